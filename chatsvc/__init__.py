@@ -1,0 +1,1 @@
+"""The conversation layer between a web frontend and any language model."""

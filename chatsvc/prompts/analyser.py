@@ -1,0 +1,44 @@
+"""Turns text into search terms, the same way for the index, for searches and for recall.
+
+Words are case-folded and stemmed. Chinese, Japanese, Korean and Thai give each character and each adjacent pair, as
+no spaces show where words end. An identifier such as `SO-2026-0042` likewise gives its parts and their adjacent pairs.
+"""
+
+import re
+import unicodedata
+from collections.abc import Iterator
+from functools import lru_cache
+from itertools import pairwise
+
+import Stemmer
+
+_UNSPACED = (
+    "\u0e01-\u0e5b\u3041-\u30fa\u30fc-\u30ff\u3400-\u4dbf\u4e00-\u9fff\uac00-\ud7a3\uf900-\ufaff\U00020000-\U000323af"
+)
+# Vowel signs and accents belong to their word, though `\w` leaves them out.
+_WORD = rf"(?:[^\W_{_UNSPACED}]+|[\u0300-\u036f\u0900-\u0963\u0966-\u0dff]+)+"
+_JOINER = re.compile(r"[-_./:@#\u2010-\u2013]")
+_RUN = re.compile(rf"([{_UNSPACED}]+)|({_WORD}(?:{_JOINER.pattern}{_WORD})*)")
+PAIR = "·"
+_LONGEST_TERM = 48
+
+_stemmer = Stemmer.Stemmer("english", 0)
+
+
+def terms(text: str) -> list[str]:
+    """Every term of `text`, in order and with repeats. A term holds no white space or ASCII punctuation."""
+    return [term for group in _groups(text) for term in group]
+
+
+def _groups(text: str) -> Iterator[tuple[str, ...]]:
+    for unspaced, word in _RUN.findall(unicodedata.normalize("NFKC", text).casefold()):
+        if unspaced:
+            yield (*unspaced, *map("".join, pairwise(unspaced)))
+        else:
+            yield _word_terms(word) if len(word) <= _LONGEST_TERM else _word_terms.__wrapped__(word)
+
+
+@lru_cache(maxsize=20_000)
+def _word_terms(word: str) -> tuple[str, ...]:
+    parts = [_stemmer.stemWord(part[:_LONGEST_TERM]) for part in _JOINER.split(word)]
+    return (*parts, *map(PAIR.join, pairwise(parts)))

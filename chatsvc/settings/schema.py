@@ -1,0 +1,271 @@
+"""Every setting, with its default and the description that docs/settings.md is made from."""
+
+import json
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
+from zoneinfo import ZoneInfo
+
+import platformdirs
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, SecretStr, model_validator
+
+from chatsvc.errors import SetupError
+
+
+def _from_json(value: object) -> object:
+    """Environment variables spell lists and tables as JSON."""
+    if not isinstance(value, str):
+        return value
+    try:
+        return json.loads(value)
+    except ValueError:
+        raise ValueError('should be a list such as ["a", "b"], or a table; in a variable, write it as JSON') from None
+
+
+def _http_url(url: str) -> str:
+    parts = urlsplit(url)
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+        raise ValueError("should be a URL that starts with http:// or https://")
+    return url
+
+
+def _header_value(value: SecretStr) -> SecretStr:
+    if not re.fullmatch(r"[!-~]+", key := value.get_secret_value().strip()):
+        raise ValueError("should be ASCII, with no spaces or line breaks")
+    return SecretStr(key)
+
+
+def _slot(text: str) -> str:
+    if text.count("{content}") != 1:
+        raise ValueError("should hold {content} exactly once")
+    return text
+
+
+Strings = Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(_from_json)]
+Table = Annotated[dict[str, Any], BeforeValidator(_from_json)]
+HttpUrl = Annotated[str, AfterValidator(_http_url)]
+Slot = Annotated[str, AfterValidator(_slot)]
+Name = Annotated[str, Field(pattern=r"^[\w.-]{1,64}$")]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True, allow_inf_nan=False)
+
+
+class SessionSettings(Section):
+    hot_ttl_seconds: int = Field(1800, ge=1)
+    """How long Redis keeps a session's window after its last use."""
+    archive_after_days: float = Field(7, gt=0, le=36500)
+    """Idle time after which a session counts as archived."""
+    delete_after_days: float = Field(0, ge=0, le=36500)
+    """Idle time after which the service erases a session. 0 keeps it for ever."""
+    keep_deleted: bool = False
+    """Keep the sessions that users delete, for the admin routes alone."""
+    lease_seconds: float = Field(10, ge=1)
+    """How long a running turn outlives its worker. Leases are renewed five times in this span."""
+
+
+class LimitSettings(Section):
+    message_chars: int = Field(100_000, ge=1)
+    """The longest message, in characters."""
+    request_bytes: int = Field(16 * 2**20, ge=1024)
+    """The largest request body."""
+    turns_per_minute: int = Field(60, ge=0)
+    """Turns that one user may start in a minute. 0 switches the limit off."""
+    tokens_per_day: int = Field(0, ge=0)
+    """Prompt and reply tokens that one user may use in a day, summaries included. 0 switches the quota off."""
+    running_turns: int = Field(1000, ge=1)
+    """Turns that one worker runs at once. Past it, a new turn is answered with `overloaded`."""
+
+
+class GuestSettings(Section):
+    enabled: bool = False
+    """Whether `POST /guests` gives out tokens."""
+    per_address_per_hour: int = Field(10, ge=0)
+    """New guests from one IPv4 address or IPv6 /64 in an hour. 0 switches the limit off."""
+    token_hours: float = Field(720, gt=0, le=87600)
+    """How long a guest's token lasts unless it is renewed."""
+
+
+class ModelSettings(Section):
+    base_url: HttpUrl | None = None
+    """An OpenAI-compatible server, usually ending in `/v1`. Unset: the embedded model."""
+    name: str | None = None
+    """The model's name on the server; unset, a server with just one model is asked for it. For the embedded back end,
+    a hub repository or a folder."""
+    api_key: Annotated[SecretStr, AfterValidator(_header_value)] | None = None
+    """Sent as a bearer token."""
+    context_tokens: int | None = Field(None, ge=16)
+    """The model's window, prompt and reply together. Unset: 4096, or 1280 for the embedded model."""
+    tokenizer: str | None = Field(None, pattern=r"^(estimate|tiktoken:.+|hf:.+)$")
+    """`tiktoken:ENCODING`, `hf:REPO_OR_FOLDER` or `estimate`. Unset: that of an `hf:` template or the embedded model;
+    otherwise `tiktoken:o200k_base` if it loads in time, or else `estimate`."""
+    template: str | None = None
+    """A template's name, or `hf:REPO_OR_FOLDER`. Set, prompts go to `/completions` as text."""
+    fold_system: bool = False
+    """Put the system text in the first user message, for a chat server whose model has no system role. A known
+    template without one is folded anyway."""
+    stop: Strings | None = None
+    """Strings that end a reply. They replace chat mode's defaults and add to a template's."""
+    echo: bool = False
+    """The server repeats the prompt before the reply."""
+    starts_thinking: bool = False
+    """Output starts inside a `<think>` block, so that only the closing tag is seen."""
+    reply_cap: Literal["max_tokens", "max_completion_tokens"] = "max_tokens"
+    """The name under which the reply's size is sent. If the server refuses it, the other is tried."""
+    omit: Strings = []
+    """Request parameters never to send, such as `temperature`."""
+    extra_body: Table = {}
+    """Merged into each request."""
+    timeout_seconds: float = Field(300, gt=0, le=86400)
+    """For the whole reply, retries and continuations included."""
+    retries: int = Field(2, ge=0, le=10)
+    """Further attempts after a passing failure, as long as no text has come."""
+    parallel: bool | None = None
+    """The server answers several requests at once, so summaries need not give way to users. Unset: true for `https`."""
+    proxy: HttpUrl | None = None
+    """An HTTP proxy through which the server is reached."""
+
+    @model_validator(mode="after")
+    def _key_needs_a_server(self) -> Self:
+        if self.api_key and not self.base_url:
+            raise ValueError("has an api_key but no base_url; say which server the key is for")
+        return self
+
+
+class ProfileSettings(Section):
+    description: str = ""
+    """Shown to users who pick a profile."""
+    offered: bool = True
+    """False withdraws the profile from end users; `developer` tokens keep it."""
+    model: str = "default"
+    """A key of `[models]`."""
+    system: str = "You are a helpful assistant. Today is {{ date }}."
+    """The system text, as a Jinja template over `date`, `claims` and `vars`."""
+    claims: Strings = []
+    """Claims of the verified JWT that `system` may use, as `{{ claims.plan }}`."""
+    vars: Table = {}
+    """Values that `system` may use, as `{{ vars.scope }}`."""
+    greeting: str | None = None
+    """What the frontend shows first. The model is told that it said this."""
+    task: str | None = None
+    """An instruction put before a session's first message, which is then fenced off as its input."""
+    reply_schema: Table | None = None
+    """A JSON Schema that replies must meet. A reply that fails is asked for once more."""
+    temperature: float = Field(0.3, ge=0, le=2)
+    """The sampling temperature."""
+    reply_tokens: int | None = Field(None, ge=1)
+    """The longest reply. Unset: 1024, or a quarter of a window smaller than 2048."""
+    continuations: int = Field(0, ge=0, le=10)
+    """Follow-up requests when a reply is cut off by length."""
+    max_turns: int = Field(0, ge=0)
+    """The most turns in the window. 0 lets the budget decide."""
+    summary: bool = True
+    """Fold the turns that leave the window into a rolling summary."""
+    summary_model: str | None = None
+    """The key of the model that writes summaries. Unset: the profile's own."""
+    summary_tokens: int = Field(400, ge=16)
+    """The longest summary. It never takes more than a fifth of the budget."""
+    summary_after_turns: int = Field(8, ge=0)
+    """With summaries on, the window jumps once it has passed both this and `summary_after_tokens`."""
+    summary_after_tokens: int = Field(2500, ge=0)
+    """See `summary_after_turns`."""
+    recall: bool = True
+    """Quote passages from outside the window that match the new message."""
+    recall_tokens: int = Field(2000, ge=0)
+    """The most that recalled passages may take."""
+    refusal_patterns: Annotated[list[re.Pattern[str]], BeforeValidator(_from_json)] = []
+    """Regular expressions. A turn whose reply matches one stays in the record and leaves later prompts."""
+
+
+class TemplateSettings(Section):
+    start: str = ""
+    """Opens the prompt."""
+    system: Slot | None = None
+    """The system block. Unset: the system text is folded into the first user message."""
+    heading: str = ""
+    """Stands between the system block and the messages."""
+    user: Slot
+    """A user message, with `{content}` for its text."""
+    assistant: Slot
+    """A reply, with `{content}` for its text."""
+    separator: str = ""
+    """Stands between two messages."""
+    generation: str = ""
+    """Closes the prompt and invites the reply."""
+    stop: Strings = Field(min_length=1)
+    """Strings that end a reply."""
+    markers: Strings = []
+    """Further strings that users' text must not spell. Stop strings and the tags above are always defused."""
+
+
+class Settings(Section):
+    host: str = "127.0.0.1"
+    """The address that `serve` listens on."""
+    port: int = Field(8000, ge=1, le=65535)
+    """The port that `serve` listens on."""
+    workers: int = Field(1, ge=1)
+    """Worker processes. More than one needs `redis_url`."""
+    grace_seconds: float = Field(30, ge=0)
+    """How long running replies may go on after SIGTERM."""
+    worker_timeout_seconds: int = Field(30, ge=2)
+    """A worker that is stuck for this long is replaced. It does not limit replies."""
+    data_dir: Annotated[Path, AfterValidator(Path.expanduser)] = Field(
+        default_factory=lambda: platformdirs.user_data_path("chatsvc")
+    )
+    """Holds the SQLite file, the generated secret and converted models. Unset: the platform's user data folder."""
+    database_url: SecretStr | None = None
+    """`postgresql://…` or `sqlite:///…`. Unset: SQLite in `data_dir`."""
+    database_pool_size: int = Field(10, ge=1)
+    """SQL connections per worker. A streaming reply holds none."""
+    redis_url: SecretStr | None = None
+    """`redis://…`, `rediss://…` or `unix://…`. Unset: an in-process store."""
+    redis_cluster: bool = False
+    """`redis_url` names a node of a Redis Cluster."""
+    secret: SecretStr | None = Field(None, min_length=1)
+    """Signs and verifies HS256 tokens; use 32 characters or more. Unset: generated in `data_dir`."""
+    previous_secrets: Annotated[list[Annotated[SecretStr, Field(min_length=1)]], BeforeValidator(_from_json)] = []
+    """Former secrets that still verify."""
+    jwks_url: HttpUrl | None = None
+    """Where an identity provider publishes its keys. Needs `issuer` and `audience`."""
+    issuer: str | None = None
+    """The `iss` that the provider's tokens must have."""
+    audience: str | None = None
+    """The `aud` that the provider's tokens must have."""
+    timezone: ZoneInfo = ZoneInfo("UTC")
+    """Decides the date in session IDs, prompts, quotas and filters."""
+    cors_origins: Strings = []
+    """Origins whose pages may call the API, such as `https://app.example.com`, or `*`."""
+    trusted_proxies: int = Field(0, ge=0)
+    """How many proxies stand in front. A guest's address is read that far back in `X-Forwarded-For`."""
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
+    """The least level that is logged."""
+    sessions: SessionSettings = SessionSettings()
+    limits: LimitSettings = LimitSettings()
+    guests: GuestSettings = GuestSettings()
+    models: dict[Name, ModelSettings]
+    profiles: dict[Name, ProfileSettings]
+    templates: dict[Name, TemplateSettings]
+
+    def private_data_dir(self) -> Path:
+        """`data_dir`, created if need be so that only its owner can read it."""
+        try:
+            self.data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+        except OSError as error:
+            raise SetupError(f"Cannot use {self.data_dir} as data_dir: {error.strerror}.") from None
+        return self.data_dir
+
+    @model_validator(mode="after")
+    def _names_refer_to_something(self) -> Self:
+        if self.jwks_url and not (self.issuer and self.audience):
+            raise ValueError("jwks_url needs issuer and audience")
+        for name, profile in self.profiles.items():
+            for key in (profile.model, profile.summary_model):
+                if key and key not in self.models:
+                    raise ValueError(f"profiles.{name} names the model '{key}'; there are: {', '.join(self.models)}")
+        for name, model in self.models.items():
+            if model.template and not model.template.startswith("hf:") and model.template not in self.templates:
+                known = ", ".join([*self.templates, "hf:REPO_OR_FOLDER"])
+                raise ValueError(f"models.{name} names the template '{model.template}'; there are: {known}")
+        return self

@@ -1,0 +1,79 @@
+"""Merges the shipped defaults, the user's file, the environment and flags, in that order."""
+
+import os
+import re
+import tomllib
+from collections.abc import Mapping
+from functools import reduce
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from chatsvc.errors import SetupError
+from chatsvc.resources import shipped
+from chatsvc.settings.schema import Settings
+
+PREFIX = "CHATSVC_"
+# Kubernetes sets these for any Service called chatsvc; they are not meant for us.
+_SERVICE_LINK = re.compile(r"CHATSVC_(\w+_)?(SERVICE_(HOST|PORT\w*)=|PORT_\d+_\w+=|PORT=tcp://)")
+
+
+def load_settings(
+    file: Path | None = None, overrides: Mapping[str, Any] | None = None, environ: Mapping[str, str] = os.environ
+) -> Settings:
+    """Raises SetupError, naming the key, for anything unknown or invalid."""
+    files = [shipped("config") / name for name in ("default.toml", "profiles.toml", "templates.toml")]
+    if chosen := file or environ.get(f"{PREFIX}CONFIG"):
+        files.append(Path(chosen))
+    layers = [*map(_read, files), *_variables(environ), overrides or {}]
+    try:
+        return Settings.model_validate(reduce(merged, layers))
+    except ValidationError as error:
+        problems = "; ".join(_describe(problem["loc"], problem["type"], problem["msg"]) for problem in error.errors())
+        raise SetupError(f"Invalid settings: {problems}") from None
+
+
+def merged(base: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
+    """Tables merge key by key; anything else in `over` replaces what `base` has."""
+    result = dict(base)
+    for key, value in over.items():
+        both_tables = isinstance(value, Mapping) and isinstance(base.get(key), Mapping)
+        result[key] = merged(base[key], value) if both_tables else value
+    return result
+
+
+def _read(file: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(file.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise SetupError(f"Cannot read the settings file {file}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise SetupError(f"The settings file {file} is not UTF-8; save it as UTF-8.") from None
+    except tomllib.TOMLDecodeError as error:
+        raise SetupError(f"The settings file {file} is not valid TOML: {error}") from None
+
+
+def _variables(environ: Mapping[str, str]) -> list[dict[str, Any]]:
+    layers = []
+    for name, value in sorted(environ.items()):
+        # An empty variable counts as unset, since Compose passes on the ones that have no value.
+        if (
+            name.startswith(PREFIX)
+            and name != f"{PREFIX}CONFIG"
+            and value
+            and not _SERVICE_LINK.match(f"{name}={value}")
+        ):
+            layer: Any = value
+            for key in reversed(name.removeprefix(PREFIX).lower().split("__")):
+                layer = {key: layer}
+            layers.append(layer)
+    return layers
+
+
+def _describe(place: tuple[int | str, ...], kind: str, message: str) -> str:
+    key = ".".join(map(str, place))
+    if kind == "extra_forbidden":
+        return f"unknown key '{key}'"
+    message = message.removeprefix("Value error, ")
+    return f"{key}: {message}" if key else message
