@@ -1,0 +1,117 @@
+"""From settings to working models. Whatever needs the network or takes long happens here, at start-up."""
+
+import importlib.util
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cache
+
+from chatsvc.errors import ModelError, ModelTimeout, SetupError
+from chatsvc.logs import log
+from chatsvc.models.backend import Backend
+from chatsvc.models.dialect import Dialect
+from chatsvc.models.remote import RemoteBackend, only_model_name
+from chatsvc.models.tokenizers import HubTokenizer, load_tokenizer
+from chatsvc.settings import ModelSettings, Settings
+
+EMBEDDED_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+# A CPU reads a few hundred tokens a second, so a larger window means a long wait for each reply.
+EMBEDDED_CONTEXT_TOKENS = 1280
+SERVER_CONTEXT_TOKENS = 4096
+USUAL_TOKENIZER = "tiktoken:o200k_base"
+
+_tokenizer = cache(load_tokenizer)
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    context_tokens: int
+    settings: ModelSettings
+    dialect: Dialect
+    backend: Backend
+
+    @property
+    def address(self) -> str:
+        """Where it runs, without any password."""
+        return re.sub(r"//[^/]*@", "//", self.settings.base_url or "embedded")
+
+
+def load_models(settings: Settings, profiles: Iterable[str] = ()) -> dict[str, Model]:
+    """The models that these profiles use, or that any does. Each one's `settings` has nothing left to find out."""
+    chosen = [settings.profiles[name] for name in profiles or settings.profiles]
+    used = [key for it in chosen for key in (it.model, it.summary_model if it.summary else None) if key]
+    return {key: _load(key, settings) for key in dict.fromkeys(used)}
+
+
+def load_dialect(key: str, settings: Settings) -> Dialect:
+    """Asks no model server and loads no weights."""
+    return _dialect(_with_defaults(settings.models[key], settings), settings)
+
+
+def _load(key: str, settings: Settings) -> Model:
+    model = settings.models[key]
+    if not model.base_url:
+        _require_local_extra()
+    elif not model.name:
+        model = model.model_copy(update={"name": _ask_for_name(key, model)})
+    model = _with_defaults(model, settings)
+    assert model.name
+    assert model.context_tokens
+    backend = RemoteBackend(model) if model.base_url else _embedded(model.name, settings)
+    return Model(model.name, model.context_tokens, model, _dialect(model, settings), backend)
+
+
+def _dialect(model: ModelSettings, settings: Settings) -> Dialect:
+    return Dialect.of(model, _tokenizer(model.tokenizer, settings.data_dir), settings.templates)
+
+
+def _with_defaults(model: ModelSettings, settings: Settings) -> ModelSettings:
+    defaults: dict[str, object]
+    if model.base_url:
+        defaults = {
+            "context_tokens": SERVER_CONTEXT_TOKENS,
+            "tokenizer": model.tokenizer or _unnamed_tokenizer(model, settings),
+            "parallel": model.base_url.startswith("https:"),
+        }
+    else:
+        name = model.name or EMBEDDED_MODEL
+        own = f"hf:{name}"
+        defaults = {"name": name, "context_tokens": EMBEDDED_CONTEXT_TOKENS, "tokenizer": own, "template": own}
+    return model.model_copy(update={key: value for key, value in defaults.items() if getattr(model, key) is None})
+
+
+def _unnamed_tokenizer(model: ModelSettings, settings: Settings) -> str:
+    if model.template and model.template.startswith("hf:"):
+        return model.template
+    try:
+        return _tokenizer(USUAL_TOKENIZER, settings.data_dir).name
+    except SetupError as error:
+        log.warning("counting_by_estimate", cause=error.message)
+        return "estimate"
+
+
+def _ask_for_name(key: str, model: ModelSettings) -> str:
+    try:
+        return only_model_name(model)
+    except (ModelError, ModelTimeout) as error:
+        raise SetupError(f"models.{key} has no name, so its server was asked. {error} Set name or --model.") from None
+
+
+def _require_local_extra() -> None:
+    if not all(importlib.util.find_spec(module) for module in ("ctranslate2", "ml_dtypes", "safetensors")):
+        raise SetupError(
+            "There is no model to talk to. Name an OpenAI-compatible server, as in "
+            "`chatsvc serve --model-url http://localhost:11434/v1 --model llama3.2`, or install chatsvc with its "
+            '`local` extra for the embedded model: `pip install ".[local]"` in a checkout.'
+        )
+
+
+def _embedded(name: str, settings: Settings) -> Backend:
+    # These need the `local` extra.
+    from chatsvc.models.conversion import converted_model
+    from chatsvc.models.embedded import EmbeddedBackend
+
+    tokenizer = _tokenizer(f"hf:{name}", settings.data_dir)
+    assert isinstance(tokenizer, HubTokenizer)
+    return EmbeddedBackend(converted_model(name, tokenizer, settings.data_dir), tokenizer)

@@ -1,0 +1,87 @@
+"""Reads the errors of model servers, which come in many shapes."""
+
+import json
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import urllib3
+
+from chatsvc.errors import ModelError
+from chatsvc.models.backend import PromptTooLong
+from chatsvc.models.transport import PassingError
+
+_OVERFLOW_CODES = {"context_length_exceeded", "exceed_context_size_error", "40303"}
+_OVERFLOW = re.compile(
+    r"maximum context length|maximum model length|(prompt|input) is too long"
+    r"|exceeds? .{0,40}context (size|length|window)",
+    re.IGNORECASE,
+)
+_UNSUPPORTED = re.compile(
+    r"unsupported|(not|n't) (support|permitted|allowed)|unknown|unrecogni[sz]ed|unexpected|unavailable", re.IGNORECASE
+)
+_ADVICE = {401: " Check api_key.", 403: " Check api_key.", 404: " Check base_url and the model's name."}
+
+
+@dataclass(frozen=True)
+class Complaint:
+    status: int
+    codes: tuple[str, ...]
+    param: str
+    message: str
+
+    @classmethod
+    def read(cls, status: int, body: str) -> "Complaint":
+        try:
+            document = json.loads(body)
+        except ValueError:
+            document = None
+        fields: dict[str, Any] = document if isinstance(document, dict) else {}
+        if isinstance(fields.get("error"), dict):
+            fields = fields["error"]
+        codes = (str(fields.get(key) or "") for key in ("code", "type"))
+        message = fields.get("message") or fields.get("error") or body
+        return cls(
+            status,
+            tuple(code for code in codes if re.fullmatch(r"\w{1,48}", code, re.ASCII) and code != str(status)),
+            str(fields.get("param") or ""),
+            str(message)[:2000],
+        )
+
+    @property
+    def is_overflow(self) -> bool:
+        return bool(_OVERFLOW_CODES.intersection(self.codes) or _OVERFLOW.search(self.message))
+
+    def refused_parameter(self, optional: Iterable[str]) -> str | None:
+        """Which of `optional` the server does not take at all, as opposed to a value that is out of range."""
+        if self.status not in (400, 422) or self.is_overflow or not _UNSUPPORTED.search(f"{self.codes} {self.message}"):
+            return None
+        found = [(match.start(), name) for name in optional if (match := re.search(rf"\b{name}\b", self._words))]
+        return min(found)[1] if found else None
+
+    @property
+    def _words(self) -> str:
+        return f"{self.param} {self.message}"
+
+    def error(self, retry_after: str | None = None) -> ModelError:
+        codes = f" ({', '.join(self.codes)})" if self.codes else ""
+        what = "reported an error in its stream" if self.status == 200 else f"answered {self.status}"
+        message = f"The model server {what}{codes}.{_ADVICE.get(self.status, '')}"
+        error: ModelError
+        if self.is_overflow:
+            error = PromptTooLong("The model server refused the prompt as too long. Lower context_tokens.")
+        elif (self.status in (200, 408, 429) or self.status >= 500) and "insufficient_quota" not in self.codes:
+            error = PassingError(message)
+            error.wait_seconds = _seconds(retry_after)
+        else:
+            error = ModelError(message)
+        error.detail = self.message
+        return error
+
+
+def _seconds(retry_after: str | None) -> float | None:
+    try:
+        return urllib3.Retry().parse_retry_after(retry_after) if retry_after else None
+    except urllib3.exceptions.InvalidHeader:
+        return None

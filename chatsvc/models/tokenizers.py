@@ -1,0 +1,106 @@
+"""Three ways to count tokens. All load at start-up; none touches the network afterwards."""
+
+import os
+import re
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Protocol
+
+import tiktoken
+import tokenizers
+
+from chatsvc.errors import SetupError
+from chatsvc.models.hub import tokenizer_folder
+
+DOWNLOAD_SECONDS = 10
+
+
+class Tokenizer(Protocol):
+    name: str
+    control_tokens: Sequence[str]
+    # What the tokenizer puts before every prompt by itself, such as `<s>`.
+    implied_start: str
+
+    def count(self, text: str) -> int: ...
+
+
+class Estimate:
+    """Needs no vocabulary and errs high, so that a prompt which fits by this count fits the model."""
+
+    name = "estimate"
+    control_tokens: Sequence[str] = ()
+    implied_start = ""
+    _ASCII_PIECE = re.compile(r"[A-Z]?[a-z]{1,4}| {2,4}| (?![A-Za-z])|[\x00-\x1f!-\x7f]")
+
+    def count(self, text: str) -> int:
+        # Outside ASCII, a token for each byte but the first: two for a Chinese character, three for an emoji.
+        return len(self._ASCII_PIECE.findall(text)) + len(text.encode()) - len(text)
+
+
+class Tiktoken:
+    implied_start = ""
+
+    def __init__(self, encoding: tiktoken.Encoding) -> None:
+        self.name = f"tiktoken:{encoding.name}"
+        self.control_tokens: Sequence[str] = sorted(encoding.special_tokens_set)
+        self._encoding = encoding
+
+    def count(self, text: str) -> int:
+        return len(self._encoding.encode(text, disallowed_special=()))
+
+
+class HubTokenizer:
+    def __init__(self, source: str) -> None:
+        self.name = f"hf:{source}"
+        file = tokenizer_folder(source) / "tokenizer.json"
+        try:
+            self.compiled = tokenizers.Tokenizer.from_file(file).compile()
+        except (OSError, ValueError) as error:
+            raise SetupError(f"Cannot load the tokenizer {self.name}: {error}") from None
+        added = self.compiled.added_tokens.values()
+        self.control_tokens: Sequence[str] = [token.content for token in added if token.special]
+        first = self.compiled.tokenize("a", padding=None)[0]
+        self.implied_start = first if first in self.control_tokens else ""
+
+    def is_one_token(self, text: str) -> bool:
+        ids = self.encode(text)
+        return len(ids) == 1 and self.compiled.decode(ids, skip_special_tokens=False).strip() == text
+
+    def encode(self, text: str) -> list[int]:
+        return self.compiled.encode(text, add_special_tokens=False, padding=None, truncation=None).ids
+
+    def count(self, text: str) -> int:
+        return len(self.compiled.encode(text, add_special_tokens=False, padding=None, truncation=None))
+
+
+def load_tokenizer(name: str, data_dir: Path) -> Tokenizer:
+    """Raises SetupError if it cannot be loaded."""
+    kind, _, source = name.partition(":")
+    if kind == "hf":
+        return HubTokenizer(source)
+    return _load_tiktoken(source, data_dir) if kind == "tiktoken" else Estimate()
+
+
+def _load_tiktoken(encoding: str, data_dir: Path) -> Tiktoken:
+    if encoding not in (known := tiktoken.list_encoding_names()):
+        raise SetupError(f"tiktoken has no encoding '{encoding}'; there are: {', '.join(known)}.")
+    os.environ.setdefault("TIKTOKEN_CACHE_DIR", str(data_dir / "tiktoken"))
+    loaded: list[tiktoken.Encoding] = []
+
+    def load() -> None:
+        try:
+            loaded.append(tiktoken.get_encoding(encoding))
+        except (OSError, ValueError):
+            return
+
+    # tiktoken downloads with no timeout, so it gets a thread that can be left behind.
+    loader = threading.Thread(target=load, daemon=True)
+    loader.start()
+    loader.join(DOWNLOAD_SECONDS)
+    if not loaded:
+        raise SetupError(
+            f"The vocabulary of tiktoken:{encoding} is not in {os.environ['TIKTOKEN_CACHE_DIR']} and could not be "
+            f'downloaded within {DOWNLOAD_SECONDS} seconds. Copy it there, or set tokenizer = "estimate" or "hf:…".'
+        )
+    return Tiktoken(loaded[0])

@@ -1,0 +1,143 @@
+"""Writes that take many turns at once: import, fork and erase."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+import sqlalchemy as sa
+
+from chatsvc.domain import Erased, PastTurn, Session
+from chatsvc.errors import SessionBusy
+from chatsvc.storage import search
+from chatsvc.storage.database import Database
+from chatsvc.storage.history import CURRENT_SUMMARIES
+from chatsvc.storage.leases import name_after
+from chatsvc.storage.schema import is_running, is_usable, sessions, summaries, turns
+from chatsvc.storage.sessions import Clock, SessionStore, new_version, no_such_session
+
+BATCH = 500
+
+
+@dataclass(frozen=True)
+class CountedTurn:
+    turn: PastTurn
+    tokens: int | None = None
+    counted_by: str | None = None
+
+
+class TranscriptStore:
+    def __init__(self, database: Database, session_store: SessionStore, clock: Clock) -> None:
+        self._database = database
+        self._sessions = session_store
+        self._clock = clock
+
+    def create(
+        self, user: str, profile: str, title: str | None, metadata: Mapping[str, Any], past: Sequence[CountedTurn] = ()
+    ) -> Session:
+        """A new session, whole with its turns or not at all."""
+        with self._database.write() as connection:
+            session = self._sessions.create(connection, user, profile, title, metadata)
+            return self._append(connection, session, past) if past else session
+
+    def append(self, session: Session, past: Sequence[CountedTurn]) -> Session:
+        with self._database.write() as connection:
+            return self._append(connection, session, past)
+
+    def fork(self, source: Session, through: int) -> Session:
+        """A new session with the usable turns up to `through`, numbered afresh, and the summaries that cover them."""
+        with self._database.write() as connection:
+            # Holding the source keeps an edit or an erasure from changing it halfway.
+            held = sa.select(sessions.c.window_start).filter_by(key=source.key, deleted_at=None)
+            if (window_start := connection.scalar(held.with_for_update(key_share=True))) is None:
+                raise no_such_session()
+            fork = self._sessions.create(connection, source.user, source.profile, source.title, source.metadata)
+            numbers = self._copy_turns(connection, source, fork, through)
+            kept = connection.execute(CURRENT_SUMMARIES, {"key": source.key, "before": through + 1})
+            copies = [
+                {
+                    "session_key": fork.key,
+                    "through": numbers[row.through],
+                    "text": row.text,
+                    "created_at": row.created_at,
+                }
+                for row in kept
+            ]
+            if copies:
+                connection.execute(sa.insert(summaries), copies)
+            if window_start <= through:
+                start = 1 + sum(number < window_start for number in numbers)
+                connection.execute(sa.update(sessions).filter_by(key=fork.key).values(window_start=start))
+        return fork
+
+    def erase(self, session: Session, idle_since: datetime | None = None) -> Erased:
+        """Hides the session at once, then removes it in short transactions. If cut short, it can be run again.
+
+        With `idle_since`, a session that has been used after that time is left alone.
+        """
+        hide = sa.update(sessions).filter_by(key=session.key).values(deleted_at=self._clock(), erasing=True)
+        if idle_since:
+            hide = hide.where(sessions.c.erasing | (sessions.c.last_active_at <= idle_since))
+        erased = Erased()
+        while not erased.sessions:
+            with self._database.write() as connection:
+                if not connection.execute(hide).rowcount:
+                    break
+                erased += _erase_batch(connection, session.key)
+        return erased
+
+    def _copy_turns(self, connection: sa.Connection, source: Session, fork: Session, through: int) -> dict[int, int]:
+        numbers: dict[int, int] = {}
+        wanted = sa.select(turns).where(turns.c.session_key == source.key, turns.c.number <= through, is_usable)
+        batch = wanted.order_by(turns.c.number).limit(BATCH)
+        while rows := connection.execute(batch.where(turns.c.number > next(reversed(numbers), 0))).all():
+            numbers |= {row.number: len(numbers) + offset for offset, row in enumerate(rows, 1)}
+            copies = [
+                CountedTurn(PastTurn(row.message, row.reply, row.created_at, row.opening), row.tokens, row.counted_by)
+                for row in rows
+            ]
+            self._append(connection, fork, copies)
+        return numbers
+
+    def _append(self, connection: sa.Connection, session: Session, past: Sequence[CountedTurn]) -> Session:
+        now = self._clock()
+        grow = sa.update(sessions).filter_by(key=session.key, user_id=session.user, deleted_at=None)
+        grow = grow.values(
+            turn_count=sessions.c.turn_count + len(past), version=new_version(), last_active_at=now, closed_at=None
+        )
+        if not (row := connection.execute(grow.returning(sessions)).first()):
+            raise no_such_session()
+        if busy := connection.scalar(sa.select(turns.c.number).where(turns.c.session_key == session.key, is_running)):
+            raise SessionBusy(f"Turn {busy} of this session is still running.", session_id=session.id, turn=busy)
+        numbered = list(enumerate(past, row.turn_count - len(past) + 1))
+        shared = {"session_key": session.key, "user_id": session.user, "profile": session.profile}
+        shared |= {"status": "completed", "imported": True}
+        rows = [
+            vars(it.turn)
+            | shared
+            | {"number": number, "tokens": it.tokens, "counted_by": it.counted_by}
+            | dict.fromkeys(("created_at", "finished_at"), it.turn.created_at or now)
+            for number, it in numbered
+        ]
+        connection.execute(sa.insert(turns), rows)
+        search.index_turns(connection, session.key, ((n, it.turn.message, it.turn.reply) for n, it in numbered))
+        if row.title is None:
+            name_after(connection, session, past[0].turn.message)
+        return self._sessions.from_row(row)
+
+
+def _erase_batch(connection: sa.Connection, key: int) -> Erased:
+    """Removes the newest turns, the running one first of all, and with the last of them the session."""
+    of_session = turns.c.session_key == key
+    newest = connection.scalar(sa.select(sa.func.max(turns.c.number)).where(of_session)) or 0
+    first = max(0, newest - BATCH)
+    erased = Erased(
+        turns=connection.execute(sa.delete(turns).where(of_session, turns.c.number >= first)).rowcount,
+        search_entries=search.unindex(connection, key, first),
+    )
+    if first:
+        return erased
+    notes = connection.execute(sa.delete(summaries).filter_by(session_key=key)).rowcount
+    return erased + Erased(
+        sessions=connection.execute(sa.delete(sessions).filter_by(key=key)).rowcount, summaries=notes
+    )
