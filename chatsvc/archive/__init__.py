@@ -1,0 +1,1 @@
+"""The record over all users: queries, statistics, export, import and erasure."""

@@ -1,0 +1,1 @@
+"""Who is calling: tokens, an identity provider's keys, and guests."""

@@ -1,0 +1,106 @@
+"""Issues and verifies JWTs."""
+
+import os
+import secrets
+import tempfile
+import time
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import jwt
+
+from chatsvc.auth.provider import ProviderKeys
+from chatsvc.domain import Caller
+from chatsvc.errors import InvalidRequest, SetupError, Unauthorized
+from chatsvc.settings import Settings
+from chatsvc.text import storable
+
+LONGEST_USER = 255
+SOUND_SECRET_BYTES = 32
+# Another machine's clock may be a little ahead when it issues a token. Expiry gets no such allowance.
+SKEW_SECONDS = 60
+
+
+class Tokens:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        own = settings.secret.get_secret_value() if settings.secret else _generated_secret(settings.private_data_dir())
+        self._secrets = [own, *(secret.get_secret_value() for secret in settings.previous_secrets)]
+        self._provider = ProviderKeys(settings.jwks_url) if settings.jwks_url else None
+
+    @property
+    def secret_is_weak(self) -> bool:
+        return any(len(secret.encode()) < SOUND_SECRET_BYTES for secret in self._secrets)
+
+    def issue(
+        self, user: str, scopes: Iterable[str] = (), lasting: timedelta = timedelta(days=1), **claims: Any
+    ) -> str:
+        if not is_user(user):
+            raise InvalidRequest(f"user: it should be 1 to {LONGEST_USER} characters of text.")
+        own = {"sub": user, "exp": int(time.time() + lasting.total_seconds()), "scope": " ".join(scopes)}
+        return jwt.encode(claims | {name: value for name, value in own.items() if value}, self._secrets[0], "HS256")
+
+    def verify(self, token: str) -> Caller:
+        """Raises Unauthorized, saying what is wrong with the token."""
+        try:
+            claims = self._decode(token)
+        except (jwt.PyJWTError, ValueError, TypeError, OverflowError) as error:
+            cause = str(error) if isinstance(error, jwt.PyJWTError) else "it is malformed"
+            raise Unauthorized(f"The token is not valid: {cause.rstrip('.')}.") from None
+        if int(claims["exp"]) <= time.time():
+            raise Unauthorized("The token is not valid: it has expired.")
+        if not is_user(claims["sub"]):
+            raise Unauthorized(f"The token is not valid: `sub` should be 1 to {LONGEST_USER} characters of text.")
+        return Caller(claims["sub"], _scopes(claims), claims)
+
+    def _decode(self, token: str) -> dict[str, Any]:
+        checks: dict[str, Any] = {"options": {"require": ["exp", "sub"]}, "leeway": SKEW_SECONDS}
+        if self._provider and (header := jwt.get_unverified_header(token)).get("alg") != "HS256":
+            key = self._provider.key(header.get("kid"))
+            issuer, audience = self._settings.issuer, self._settings.audience
+            return jwt.decode(token, key, [key.algorithm_name], issuer=issuer, audience=audience, **checks)
+        # A token that names an audience must name ours; one that names none is vouched for by the secret alone.
+        checks["options"]["verify_aud"] = False
+        for secret in self._secrets:
+            with suppress(jwt.InvalidSignatureError):
+                return self._meant_for_us(jwt.decode(token, secret, ["HS256"], **checks))
+        raise jwt.InvalidSignatureError("Signature verification failed")
+
+    def _meant_for_us(self, claims: dict[str, Any]) -> dict[str, Any]:
+        named = claims.get("aud")
+        if named and self._settings.audience not in (named if isinstance(named, list) else [named]):
+            raise jwt.InvalidAudienceError("it names an audience other than the `audience` setting")
+        return claims
+
+
+def is_user(name: str) -> bool:
+    try:
+        return 0 < len(storable(name)) <= LONGEST_USER
+    except ValueError:
+        return False
+
+
+def _scopes(claims: Mapping[str, Any]) -> frozenset[str]:
+    scope = claims.get("scope")
+    return frozenset(scope.split() if isinstance(scope, str) else map(str, scope) if isinstance(scope, list) else ())
+
+
+def _generated_secret(data_dir: Path) -> str:
+    file = data_dir / "secret"
+    try:
+        if not file.exists():
+            # Linking fails if the file exists, so processes that start together agree, and none reads half a secret.
+            with tempfile.NamedTemporaryFile("w", dir=data_dir) as draft, suppress(FileExistsError):
+                draft.write(secrets.token_urlsafe(48))
+                draft.flush()
+                os.fsync(draft.fileno())
+                os.link(draft.name, file)
+        secret = file.read_text(encoding="utf-8-sig").strip()
+    except OSError as error:
+        raise SetupError(f"Cannot use {file}: {error.strerror}. Mend that, or set `secret`.") from None
+    if not secret:
+        raise SetupError(f"{file} is empty. Delete it to have a new secret made.")
+    return secret
