@@ -1,0 +1,85 @@
+"""The archive, as text for a terminal."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import astuple, fields
+from textwrap import indent
+
+from chatsvc.archive.stats import Figures, Stats
+from chatsvc.cli.common import printable
+from chatsvc.domain import Page, Session, Turn
+from chatsvc.prompts.assembly import Prompt
+from chatsvc.text import title_from
+
+_TIME = "%Y-%m-%d %H:%M:%SZ"
+
+
+def sessions(page: Page[Session]) -> str:
+    rows = [
+        (
+            it.id,
+            it.user,
+            it.profile,
+            "deleted" if it.deleted_at else it.status,
+            it.turn_count,
+            f"{it.created_at:{_TIME}}",
+            it.title,
+        )
+        for it in page.items
+    ]
+    return _table(("id", "user", "profile", "status", "turns", "created", "title"), rows) + _more(page.next_cursor)
+
+
+def turns(page: Page[Turn]) -> str:
+    rows = [
+        (it.session_id, it.number, f"{it.created_at:{_TIME}}", ", ".join(_marks(it)), title_from(it.message))
+        for it in page.items
+    ]
+    return _table(("session", "turn", "created", "state", "message"), rows) + _more(page.next_cursor)
+
+
+def transcript_entry(turn: Turn) -> str:
+    usage = turn.usage
+    facts = [*_marks(turn), f"{usage.prompt_tokens} tokens in ({usage.cached_tokens} cached), {usage.reply_tokens} out"]
+    if turn.first_token_ms is not None:
+        facts.append(f"first token after {turn.first_token_ms} ms")
+    error, comment = turn.error and turn.error.message, turn.feedback and turn.feedback.comment
+    texts = {"user": turn.message, "assistant": turn.reply, "error": error, "comment": comment}
+    body = "".join(
+        f"{name}:\n{indent(text, '    ')}\n" for name, text in texts.items() if isinstance(text, str) and text
+    )
+    return printable(f"# {turn.number}  {turn.created_at:{_TIME}}  {'; '.join(facts)}\n{body}")
+
+
+def prompt(sent: Prompt) -> str:
+    messages = "\n".join(f"{message.role}:\n{indent(message.content, '    ')}" for message in sent.messages)
+    return printable(f"# {sent.tokens} of {sent.budget} tokens\n{messages if sent.text is None else sent.text}")
+
+
+def stats(found: Stats) -> str:
+    names = [field.name for field in fields(Figures)][1:]
+    return _table([found.by, *names], [*map(astuple, found.items), ("total", *astuple(found.total)[1:])])
+
+
+def counts(record: object) -> str:
+    return ", ".join(f"{name.replace('_', ' ')} {count}" for name, count in vars(record).items())
+
+
+def _marks(turn: Turn) -> list[str]:
+    marks = [
+        turn.status,
+        turn.finish_reason == "length" and "cut off",
+        turn.imported and "imported",
+        turn.superseded_by and f"superseded by {turn.superseded_by}",
+        turn.feedback and turn.feedback.rating and f"rated {turn.feedback.rating}",
+    ]
+    return [mark for mark in marks if isinstance(mark, str)]
+
+
+def _table(head: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    cells = [list(head), *(["-" if it is None else " ".join(printable(str(it)).split()) for it in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+def _more(cursor: str | None) -> str:
+    return f"\nThere are more: --cursor {cursor}" if cursor else ""

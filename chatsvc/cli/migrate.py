@@ -1,0 +1,19 @@
+from contextlib import closing
+
+import click
+
+from chatsvc.cli.common import settings_in_force
+from chatsvc.storage import migration
+from chatsvc.storage.database import Database
+
+
+@click.command()
+@click.option("--check", is_flag=True, help="Change nothing, and exit with 1 if migrations are pending.")
+def migrate(check: bool) -> None:
+    """Upgrade the database to this program's schema."""
+    with closing(Database(settings_in_force())) as database:
+        if check:
+            migration.require_migrated(database)
+        elif applied := migration.migrate(database):
+            click.echo(f"Applied {', '.join(applied)}.")
+        click.echo(f"{database.address} is up to date.")

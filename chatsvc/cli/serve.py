@@ -1,0 +1,97 @@
+import ipaddress
+import json
+import os
+import resource
+import socket
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import closing, suppress
+from typing import Any
+
+import click
+
+from chatsvc.app import Service
+from chatsvc.auth.tokens import SOUND_SECRET_BYTES
+from chatsvc.cli.common import config_file, given, model_options, model_overrides, settings_in_force
+from chatsvc.domain import Scope
+from chatsvc.errors import SetupError
+from chatsvc.settings import Settings
+from chatsvc.settings.sources import merged
+from chatsvc.storage.migration import migrate
+
+BACKLOG = 4096
+OPEN_FILES = 65536
+
+
+@click.command()
+@click.option("--host", help="The address to listen on.  [default: 127.0.0.1]")
+@click.option("--port", type=int, help="The port to listen on.  [default: 8000]")
+@click.option("--workers", type=int, help="Worker processes; more than one needs Redis.  [default: 1]")
+@model_options
+def serve(host: str | None, port: int | None, workers: int | None, model_url: str | None, model: str | None) -> None:
+    """Migrate the database and serve."""
+    overrides = given(host=host, port=port, workers=workers) | model_overrides(model_url, model)
+    settings = settings_in_force(overrides)
+    if settings.workers > 1 and not settings.redis_url:
+        raise SetupError("More than one worker needs redis_url, as the in-process store is not shared.")
+    listener = _listen(settings)
+    is_local = ipaddress.ip_address(listener.getsockname()[0]).is_loopback
+    with closing(Service(settings)) as service:
+        if service.tokens.secret_is_weak and not is_local:
+            raise SetupError(f"A secret shorter than {SOUND_SECRET_BYTES} characters is allowed only on loopback.")
+        migrate(service.stores.database)
+        click.echo("\n".join([*_in_force(service), "", *_first_steps(service, is_local), ""]))
+        # Workers take what was found out here, so that they all agree and none depends on the model server to start.
+        found = {key: {"name": it.name, "tokenizer": it.settings.tokenizer} for key, it in service.models.items()}
+    _become_server(listener, merged(overrides, {"models": found}))
+
+
+def _listen(settings: Settings) -> socket.socket:
+    family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
+    try:
+        return socket.create_server((settings.host, settings.port), family=family, backlog=BACKLOG)
+    except (OSError, TypeError) as error:
+        cause = str(getattr(error, "strerror", error)).partition(" (")[0]
+        raise SetupError(f"Cannot listen on {settings.host}:{settings.port}: {cause}.") from None
+
+
+def _in_force(service: Service) -> Iterator[str]:
+    for key, model in service.models.items():
+        dialect, budgets = model.dialect, {it.budget for it in service.profiles if it.model is model}
+        yield f"model      {key}: {model.name}, {model.address}"
+        yield f"template   {dialect.template.name if dialect.template else 'none (chat mode)'}"
+        yield f"tokenizer  {dialect.tokenizer.name}{' (errs high)' if dialect.tokenizer.name == 'estimate' else ''}"
+        yield f"budget     {' or '.join(map(str, sorted(budgets))) or 'all'} of {model.context_tokens} tokens"
+    yield f"database   {service.stores.database.address}"
+    yield f"redis      {service.stores.redis.address}{'' if service.stores.redis.ping() else ' (not answering)'}"
+    if cramped := [profile.name for profile in service.profiles if not profile.has_room]:
+        yield f"warning    the system text alone fills the budget of: {', '.join(cramped)}"
+    if service.tokens.secret_is_weak:
+        yield f"warning    the secret is shorter than {SOUND_SECRET_BYTES} characters"
+
+
+def _first_steps(service: Service, is_local: bool) -> Iterator[str]:
+    host = service.settings.host
+    url = f"http://{f'[{host}]' if ':' in host else host}:{service.settings.port}"
+    if not is_local:
+        yield f"Serving on {url}. `chatsvc token USER` prints a token to sign in with."
+        return
+    token = service.tokens.issue("me", [Scope.DEVELOPER])
+    body = json.dumps({"profile": "default", "message": "Hello!", "stream": True})
+    yield f"Open the chat page, signed in:\n  {url}/#token={token}\n"
+    yield f"Or call the API, which {url}/docs describes:"
+    headers = f"-H 'Content-Type: application/json' -H 'Authorization: Bearer {token}'"
+    yield f"  curl -N {url}/api/v1/expansions -d '{body}' {headers}"
+
+
+def _become_server(listener: socket.socket, overrides: Mapping[str, Any]) -> None:
+    # Each stream takes two descriptors, and the usual limit is 1,024.
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        most = OPEN_FILES if hard == resource.RLIM_INFINITY else min(OPEN_FILES, hard)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, most), hard))
+    if file := config_file():
+        os.environ["CHATSVC_CONFIG"] = str(file)
+    listener.set_inheritable(True)
+    arguments = ["-P", "-m", "chatsvc.server", str(listener.fileno()), json.dumps(overrides)]
+    os.execv(sys.executable, [sys.executable, *arguments])

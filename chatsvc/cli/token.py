@@ -1,0 +1,16 @@
+from datetime import timedelta
+
+import click
+
+from chatsvc.auth.tokens import Tokens
+from chatsvc.cli.common import settings_in_force, user_name
+from chatsvc.domain import Scope
+
+
+@click.command()
+@click.argument("user", type=user_name)
+@click.option("--scope", "scopes", multiple=True, type=click.Choice([*map(str, Scope)]), help="May be repeated.")
+@click.option("--hours", default=24, type=click.IntRange(1, 87600), show_default=True, help="How long it lasts.")
+def token(user: str, scopes: tuple[str, ...], hours: int) -> None:
+    """Print a JWT for USER."""
+    click.echo(Tokens(settings_in_force()).issue(user, scopes, timedelta(hours=hours)))

@@ -1,0 +1,1 @@
+"""Checks for the mistakes that otherwise fail in silence."""

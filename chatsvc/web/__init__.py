@@ -1,0 +1,1 @@
+"""HTTP: routes, protocols and pages. Each is a thin translation of the layers below."""

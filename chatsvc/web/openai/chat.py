@@ -1,0 +1,112 @@
+"""`/v1/models` and `/v1/chat/completions`."""
+
+from collections.abc import Iterable, Iterator
+from functools import partial
+from typing import Any
+
+from flask import Response
+from pydantic import Field
+
+from chatsvc.chat.events import Delta, Done, Event, Heartbeat, Start
+from chatsvc.domain import Turn
+from chatsvc.errors import NotFound
+from chatsvc.validation import Name
+from chatsvc.web import sse
+from chatsvc.web.context import answer, blueprint, caller, service
+from chatsvc.web.inputs import Idempotent, Parameters
+from chatsvc.web.openai.requests import OBJECT, Exchange, Generation
+
+routes = blueprint("OpenAI chat", "/v1")
+
+
+class ChatCompletionRequest(Generation):
+    model: Name
+    messages: list[dict[str, Any]] = Field(min_length=1)
+    max_tokens: int | None = Field(None, ge=1)
+    max_completion_tokens: int | None = Field(None, ge=1)
+    stream_options: dict[str, Any] | None = None
+
+
+class InSession(Idempotent):
+    session_id: str | None = Field(None, alias="X-Session-Id")
+    """The session to continue. Unset: a new one, whose ID comes back in this header."""
+
+
+class ModelPath(Parameters):
+    model: str
+
+
+@routes.get("/models", responses={200: OBJECT})
+def list_models() -> Response:
+    """List the profiles on offer, as models."""
+    return answer({"object": "list", "data": list(_models().values())})
+
+
+@routes.get("/models/<model>", responses={200: OBJECT})
+def get_model(path: ModelPath) -> Response:
+    """Read one profile, as a model."""
+    if not (found := _models().get(path.model)):
+        raise NotFound("There is no such model; /v1/models lists the profiles on offer.")
+    return answer(found)
+
+
+@routes.post("/chat/completions", responses={200: sse.json_or_stream({"type": "object"})})
+def create_chat_completion(header: InSession, body: ChatCompletionRequest) -> Response:
+    """Take a turn. History, system messages and sampling values need `developer`."""
+    exchange = Exchange.read("messages", body.messages)
+    ask = exchange.ask(body, body.max_completion_tokens or body.max_tokens, header.idempotency_key)
+    start = partial(exchange.start, ask, body.model, header.session_id)
+    if body.stream:
+        following, with_usage = start(), bool((body.stream_options or {}).get("include_usage"))
+        return sse.stream(
+            _chunks(following.turn, following.events(), with_usage), {"X-Session-Id": following.session.id}
+        )
+    turn = service().pipeline.whole(start)
+    choice = _choice(
+        turn.finish_reason or "stop", message={"role": "assistant", "content": turn.reply, "refusal": None}
+    )
+    response = answer(_head(turn, "chat.completion") | {"choices": [choice], "usage": _usage(turn)})
+    response.headers["X-Session-Id"] = turn.session_id
+    return response
+
+
+def _models() -> dict[str, dict[str, Any]]:
+    names = [profile.name for profile in service().profiles.offered_to(caller())]
+    return {name: {"id": name, "object": "model", "created": 0, "owned_by": "chatsvc"} for name in names}
+
+
+def _chunks(turn: Turn, events: Iterable[Event], with_usage: bool) -> Iterator[str]:
+    head = _head(turn, "chat.completion.chunk")
+    for event in events:
+        match event:
+            case Delta(text):
+                yield sse.event(head | {"choices": [_choice(None, delta={"content": text})]})
+            case Start():
+                yield sse.event(head | {"choices": [_choice(None, delta={"role": "assistant", "content": ""})]})
+            case Done(Turn(error=error)) if error:
+                yield sse.event({"error": vars(error) | {"type": "server_error", "param": None}})
+            case Done(final):
+                yield sse.event(head | {"choices": [_choice(final.finish_reason or "stop", delta={})]})
+                if with_usage:
+                    yield sse.event(head | {"choices": [], "usage": _usage(final)})
+            case Heartbeat():
+                yield sse.HEARTBEAT
+    yield sse.END
+
+
+def _head(turn: Turn, kind: str) -> dict[str, Any]:
+    completion_id = f"chatcmpl-{turn.session_id}_{turn.number}"
+    return {"id": completion_id, "object": kind, "created": int(turn.created_at.timestamp()), "model": turn.profile}
+
+
+def _choice(finish_reason: str | None, **content: object) -> dict[str, object]:
+    return {"index": 0, **content, "logprobs": None, "finish_reason": finish_reason}
+
+
+def _usage(turn: Turn) -> dict[str, Any]:
+    return {
+        "prompt_tokens": turn.usage.prompt_tokens,
+        "completion_tokens": turn.usage.reply_tokens,
+        "total_tokens": turn.usage.total,
+        "prompt_tokens_details": {"cached_tokens": turn.usage.cached_tokens},
+    }

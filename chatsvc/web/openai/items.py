@@ -1,0 +1,44 @@
+"""A turn as OpenAI's items: the user's message and the assistant's."""
+
+import re
+from typing import Any
+
+from chatsvc.domain import Turn
+from chatsvc.errors import NotFound
+
+Item = dict[str, Any]
+
+
+def user_item(turn: Turn) -> Item:
+    return _item(turn, "user", "completed", [{"type": "input_text", "text": turn.message}])
+
+
+def reply_item(turn: Turn) -> Item:
+    whole = turn.status == "completed" and turn.finish_reason in ("stop", None)
+    status = "in_progress" if turn.status == "running" else "completed" if whole else "incomplete"
+    return _item(turn, "assistant", status, [output_text(turn.reply)])
+
+
+def output_text(text: str) -> Item:
+    return {"type": "output_text", "text": text, "annotations": [], "logprobs": []}
+
+
+def items_of(turn: Turn) -> list[Item]:
+    """A conversation's items are what its next prompt could hold, so a failed turn has none."""
+    return [user_item(turn), reply_item(turn)] if turn.usable else []
+
+
+def item_list(items: list[Item], *, has_more: bool = False) -> dict[str, Any]:
+    first, last = (items[0]["id"], items[-1]["id"]) if items else ("", "")
+    return {"object": "list", "data": items, "first_id": first, "last_id": last, "has_more": has_more}
+
+
+def turn_number(session_id: str, item_id: str) -> int:
+    if found := re.fullmatch(rf"msg_{re.escape(session_id)}_([0-9]{{1,9}})_(user|assistant)", item_id):
+        return int(found[1])
+    raise NotFound("There is no such item.")
+
+
+def _item(turn: Turn, role: str, status: str, content: list[Item]) -> Item:
+    item_id = f"msg_{turn.session_id}_{turn.number}_{role}"
+    return {"id": item_id, "type": "message", "role": role, "status": status, "content": content}

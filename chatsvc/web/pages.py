@@ -1,0 +1,36 @@
+"""The chat page, the admin console and the API's documentation. None loads anything from elsewhere."""
+
+from importlib.resources import files
+from typing import cast
+
+from flask import Blueprint, Response, current_app, send_from_directory
+from flask_openapi import OpenAPI
+
+from chatsvc.web.context import answer
+
+routes = Blueprint("pages", __name__)
+
+_SWAGGER = str(files("flask_openapi_swagger") / "templates" / "swagger")
+_POLICY = (
+    "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src 'self' data:; "
+    "base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
+)
+
+
+@routes.get("/", defaults={"name": "chat"})
+@routes.get("/admin", defaults={"name": "admin"})
+@routes.get("/docs", defaults={"name": "docs"})
+def page(name: str) -> Response:
+    response = current_app.send_static_file(f"{name}.html")
+    response.headers.update({"Content-Security-Policy": _POLICY, "Referrer-Policy": "no-referrer"})
+    return response
+
+
+@routes.get("/static/swagger/<path:name>")
+def swagger_asset(name: str) -> Response:
+    return send_from_directory(_SWAGGER, name)
+
+
+@routes.get("/openapi.json")
+def openapi_document() -> Response:
+    return answer(cast(OpenAPI, current_app).api_doc)

@@ -1,0 +1,31 @@
+"""Server-sent events."""
+
+import json
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from flask import Response
+
+HEARTBEAT = ": keep-alive\n\n"
+END = "data: [DONE]\n\n"
+STREAM_CONTENT = {"text/event-stream": {"schema": {"type": "string"}}}
+# JSON may hold these as they are, but some clients end a line at them.
+_LINE_BREAKS = {0x85: r"\u0085", 0x2028: r"\u2028", 0x2029: r"\u2029"}
+_encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
+
+
+def event(data: Mapping[str, Any], name: str | None = None, event_id: int | None = None) -> str:
+    text = _encode(data)
+    head = ("" if event_id is None else f"id: {event_id}\n") + (f"event: {name}\n" if name else "")
+    return f"{head}data: {text if text.isascii() else text.translate(_LINE_BREAKS)}\n\n"
+
+
+def stream(events: Iterable[str], headers: Mapping[str, str] | None = None) -> Response:
+    # nginx holds a response back, and other proxies compress it in blocks, unless they are told not to.
+    unbuffered = {"X-Accel-Buffering": "no", "Cache-Control": "no-store, no-transform"}
+    return Response(events, mimetype="text/event-stream", headers=unbuffered | dict(headers or {}))
+
+
+def json_or_stream(schema: Mapping[str, Any]) -> dict[str, Any]:
+    """For OpenAPI, an answer that `stream` chooses the form of."""
+    return {"content": {"application/json": {"schema": schema}, **STREAM_CONTENT}}
