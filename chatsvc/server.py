@@ -74,7 +74,9 @@ class Server(BaseApplication):  # type: ignore[misc]
 
         logs.configure(self.settings.log_level)
         self.service = Service(self.settings)
-        return create_app(self.service)
+        application = create_app(self.service)
+        logs.log.info("worker_started", pid=os.getpid())
+        return application
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ from chatsvc.chat.background import Repeating
 from chatsvc.chat.live import LiveTurn
 from chatsvc.domain import Turn
 from chatsvc.errors import Interrupted, Overloaded
+from chatsvc.logs import log
 from chatsvc.prompts.assembly import Prompt
 from chatsvc.storage.hot import RENEW_NOW
 from chatsvc.storage.leases import Progress
@@ -73,6 +74,8 @@ class Worker:
 
     def drain(self, seconds: float) -> None:
         """Takes no more turns, and gives the running ones `seconds` to finish before interrupting them."""
+        if self._live and not self._draining:
+            log.info("worker_draining", running_turns=len(self._live), grace_seconds=seconds)
         self._draining = True
         deadline = time.monotonic() + seconds
         while (self._live or self._claiming) and time.monotonic() < deadline:

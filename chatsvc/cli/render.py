@@ -37,7 +37,7 @@ def render(file: BinaryIO, template: str | None, tokenizer: str | None, extract:
     try:
         text = file.read().decode("utf-8-sig")
     except UnicodeDecodeError:
-        raise InvalidRequest(f"{file.name} is not UTF-8; save it as UTF-8.") from None
+        raise InvalidRequest("The input is not UTF-8; save it as UTF-8.") from None
     if extract:
         rules = ReplyRules.of(find_template(settings.models["default"].template or "", settings.templates))
         click.echo(extract_from_transcript(text.replace("\r\n", "\n"), rules))
@@ -45,7 +45,7 @@ def render(file: BinaryIO, template: str | None, tokenizer: str | None, extract:
     try:
         messages = read_messages(_items(text.encode()))
     except ValueError as error:
-        raise InvalidRequest(f"{file.name}: {error}.") from None
+        raise InvalidRequest(f"Cannot read the input: {error}.") from None
     dialect = load_dialect("default", settings)
     assert dialect.template
     day = datetime.now(settings.timezone).date()

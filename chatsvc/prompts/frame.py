@@ -104,8 +104,7 @@ class Frame:
         return messages, self.template.render(messages, self.day) + run_on if self.template else None
 
     def _fenced(self, fence: str, text: str) -> str:
-        # A fence puts the text at the start of a line, where its first word could pass for a role.
-        return fence.replace(SLOT, self.defused(f"\n{text}")[1:])
+        return fence.replace(SLOT, self.defused(text))
 
     def defused(self, text: str) -> str:
         return defuse(text, self.markers)

@@ -34,7 +34,8 @@ def defuse(text: str, pattern: str) -> str:
     Nothing is removed, so nested markers cannot close up into a new one, and no invisible character is used,
     which a tokenizer might drop.
     """
-    return re.sub(pattern, lambda first: "\n> " if first[0] == "\n" else f"{first[0]} ", text)
+    # Wherever the text goes, it may stand at the start of a line.
+    return re.sub(pattern, lambda first: "\n> " if first[0] == "\n" else f"{first[0]} ", f"\n{text}")[1:]
 
 
 def _pattern(rests: dict[str, list[str]]) -> str:

@@ -1,0 +1,42 @@
+from tests.support.api import refusal
+from tests.support.model import Held, says
+
+
+def test_the_rate_limit_holds_across_workers_and_stores_nothing(stack):
+    stack.clock.set("2026-12-25T10:00:00Z")
+    first, second = (stack.start(limits={"turns_per_minute": 2}) for _ in range(2))
+    chat = first.session()
+    chat.say("one")
+    stack.clock.advance(seconds=20)
+    chat.through(second).say("two")
+    for response in (chat.send("three"), second.post("expansions", profile="default", message="three")):
+        assert (refusal(response)[:2], response.headers["Retry-After"]) == ((429, "rate_limited"), "40")
+    assert [session["turn_count"] for session in first.all("sessions")] == [2]
+    assert first.signed_in("bob").session().send("hi").is_success
+    stack.clock.advance(seconds=40)
+    assert chat.say("three")["number"] == 3
+
+
+def test_the_quota_outlasts_a_flush_and_a_deletion_until_local_midnight(stack, model):
+    stack.clock.set("2026-12-25T15:00:00Z")
+    api = stack.start(limits={"tokens_per_day": 100}, timezone="Asia/Shanghai")
+    model.script(says("ok", usage={"prompt_tokens": 60, "completion_tokens": 40}))
+    chat = api.session()
+    chat.say("one")
+    api.delete(chat.path)
+    stack.flush_redis()
+    response = api.session().send("two")
+    assert (refusal(response)[:2], response.headers["Retry-After"]) == ((429, "quota_exceeded"), "3600")
+    stack.clock.advance(hours=1)
+    assert api.session().send("two").is_success
+
+
+def test_past_its_limit_of_running_turns_a_worker_is_overloaded(lite, model):
+    api, held = lite.start(limits={"running_turns": 1}), model.script(Held())
+    waiting = api.session()
+    with api.session().stream("one") as events:
+        response = waiting.send("two")
+        assert (refusal(response)[:2], response.headers["Retry-After"]) == ((503, "overloaded"), "1")
+        held.release()
+        list(events)
+    assert waiting.say("two")["number"] == 1

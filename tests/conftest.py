@@ -1,0 +1,108 @@
+import logging
+import os
+from contextlib import ExitStack
+
+import pytest
+import structlog
+from hypothesis import settings
+
+from tests.support.api import SECRET
+from tests.support.model import ScriptedModel
+from tests.support.servers import Missing, PostgreSQL, Redis
+from tests.support.stack import Stack
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=200)
+settings.load_profile("seeded")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_setup():
+    """A missing program skips its tests, except in CI."""
+    try:
+        return (yield)
+    except Missing as missing:
+        if os.environ.get("CI"):
+            raise
+        pytest.skip(str(missing))
+
+
+pytest_runtest_call = pytest_runtest_setup
+
+
+@pytest.fixture(autouse=True)
+def logged(monkeypatch):
+    """The log lines of the service in this process."""
+    for name in [name for name in os.environ if name.startswith("CHATSVC_")]:
+        monkeypatch.delenv(name)
+    capture = structlog.testing.LogCapture()
+    structlog.reset_defaults()
+    structlog.configure(processors=[structlog.processors.format_exc_info, capture])
+    yield capture.entries
+    logging.getLogger().handlers.clear()
+    crashes = [entry["exception"] for entry in capture.entries if "exception" in entry]
+    assert not crashes, "\n".join(crashes)
+
+
+@pytest.fixture(scope="session")
+def postgresql():
+    # A zone far from UTC, so that every test would notice if it mattered.
+    with PostgreSQL(fsync="off", timezone="Asia/Shanghai") as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def shared_redis():
+    with Redis() as server:
+        yield server
+
+
+@pytest.fixture
+def model():
+    with ScriptedModel() as server:
+        yield server
+
+
+@pytest.fixture
+def lite(tmp_path, model):
+    """SQLite and the in-process Redis."""
+    with ExitStack() as cleanup:
+        base = {
+            "data_dir": tmp_path / "data",
+            "secret": SECRET,
+            "limits": {"turns_per_minute": 0},
+            "models": {"default": {"base_url": model.url, "name": "scripted", "tokenizer": "estimate", "retries": 0}},
+            "profiles": {"default": {"system": "Be brief.", "summary": False, "recall": False}},
+        }
+        yield Stack(base, cleanup)
+
+
+@pytest.fixture
+def full(postgresql, shared_redis, lite):
+    """PostgreSQL and Redis."""
+    shared_redis.client.flushall()
+    lite.base |= {"database_url": postgresql.new_database(), "redis_url": shared_redis.url}
+    return lite
+
+
+@pytest.fixture(params=["lite", "full"])
+def stack(request):
+    """Each of the two in turn."""
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def own_redis(full):
+    """A Redis for `full` that the test may break."""
+    server = full.cleanup.enter_context(Redis())
+    full.base["redis_url"] = server.url
+    return server
+
+
+@pytest.fixture
+def api(stack):
+    return stack.start()
+
+
+@pytest.fixture
+def chat(api):
+    return api.session()

@@ -1,0 +1,144 @@
+"""Real servers on free loopback ports, each a child process that can be stopped, frozen and killed."""
+
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psycopg
+import redis
+
+
+class Missing(Exception):
+    """A program is not installed."""
+
+
+def program(name, *folders):
+    if found := shutil.which(name, path=os.pathsep.join([os.environ["PATH"], *map(str, folders)])):
+        return found
+    raise Missing(f"{name} is not installed")
+
+
+def free_port():
+    """Below the range that outgoing connections use, so that it is still free after a restart."""
+    while True:
+        port = 10_000 + int.from_bytes(os.urandom(2)) % 10_000
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+
+
+def eventually(condition, seconds=30, ignoring=()):
+    """The condition's first true value."""
+    deadline = time.monotonic() + seconds
+    while True:
+        with suppress(*ignoring):
+            if value := condition():
+                return value
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"still not true after {seconds} s: {condition.__code__}")
+        time.sleep(0.02)
+
+
+class Server:
+    process = None
+    stop_signal = signal.SIGKILL
+
+    def __init__(self):
+        self.port = free_port()
+        self.folder = Path(tempfile.mkdtemp(prefix="chatsvc-test-"))
+
+    def __enter__(self):
+        try:
+            self.start()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_):
+        self.stop()
+        shutil.rmtree(self.folder)
+
+    def launch(self, *command, **options):
+        with (self.folder / "log").open("ab") as log:
+            options = {"stdout": log, "stderr": log, "stdin": subprocess.DEVNULL, "cwd": self.folder} | options
+            self.process = subprocess.Popen([*map(str, command)], start_new_session=True, **options)
+
+    def wait_until(self, ready, ignoring, seconds=60):
+        def check():
+            assert self.process.poll() is None, f"the server exited:\n{self.log}"
+            return ready()
+
+        eventually(check, seconds, ignoring)
+
+    @property
+    def log(self):
+        return (self.folder / "log").read_text()
+
+    def stop(self):
+        if self.process and self.process.poll() is None:
+            self.process.send_signal(self.stop_signal)
+            self.process.wait()
+
+
+class Redis(Server):
+    def __init__(self, *options):
+        self._command = [program("redis-server"), "--bind", "127.0.0.1", "--save", "", *options]
+        super().__init__()
+        self.url = f"redis://127.0.0.1:{self.port}/0"
+        self.client = redis.Redis.from_url(self.url, socket_timeout=5)
+
+    def start(self):
+        """From the last snapshot that SAVE made, if any."""
+        self.launch(*self._command, "--port", self.port)
+        self.wait_until(self.client.ping, [redis.ConnectionError])
+
+    def stop(self):
+        self.client.close()
+        super().stop()
+
+    def freeze(self):
+        self.process.send_signal(signal.SIGSTOP)
+
+    def thaw(self):
+        self.process.send_signal(signal.SIGCONT)
+
+
+class PostgreSQL(Server):
+    stop_signal = signal.SIGQUIT  # as a crash would, so that the next start has to recover
+
+    def __init__(self, **settings):
+        installed = sorted(Path("/usr/lib/postgresql").glob("*/bin"), reverse=True)
+        self._bin = Path(program("initdb", *installed)).resolve().parent
+        super().__init__()
+        self._settings = {"listen_addresses": "127.0.0.1", "unix_socket_directories": "", "port": self.port} | settings
+        self._databases = 0
+        # PostgreSQL refuses to run as root.
+        self._as = {"user": "nobody", "extra_groups": []} if os.getuid() == 0 else {}
+        if self._as:
+            shutil.chown(self.folder, "nobody")
+        initdb = [self._bin / "initdb", "-D", "data", "-U", "chatsvc", "-A", "trust", "-E", "UTF8", "--no-locale", "-N"]
+        subprocess.run(initdb, cwd=self.folder, check=True, capture_output=True, **self._as)
+
+    def start(self):
+        options = [f"--{name}={value}" for name, value in self._settings.items()]
+        self.launch(self._bin / "postgres", "-D", "data", *options, **self._as)
+        self.wait_until(lambda: self.query("SELECT 1"), [psycopg.OperationalError])
+
+    def url(self, database="postgres"):
+        return f"postgresql://chatsvc@127.0.0.1:{self.port}/{database}"
+
+    def query(self, statement, url=None):
+        with psycopg.connect(url or self.url(), autocommit=True) as connection:
+            cursor = connection.execute(statement)
+            return cursor.fetchall() if cursor.description else None
+
+    def new_database(self):
+        self._databases += 1
+        self.query(f"CREATE DATABASE db{self._databases}")
+        return self.url(f"db{self._databases}")

@@ -1,0 +1,80 @@
+"""The service inside the test's process, over whichever stores the test asked for."""
+
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
+from datetime import UTC, datetime, timedelta
+
+import httpx
+from click.testing import CliRunner
+
+from chatsvc.app import Service
+from chatsvc.cli import cli
+from chatsvc.settings import load_settings
+from chatsvc.settings.sources import merged
+from chatsvc.storage.migration import migrate
+from chatsvc.web.application import create_app
+from tests.support.api import Api
+from tests.support.node import Node, variables
+from tests.support.servers import eventually
+
+
+@dataclass
+class Clock:
+    """The real time, until a test sets it."""
+
+    fixed: datetime | None = None
+
+    def __call__(self):
+        return self.fixed or datetime.now(UTC)
+
+    def set(self, moment):
+        self.fixed = datetime.fromisoformat(moment)
+
+    def advance(self, **span):
+        self.fixed = self() + timedelta(**span)
+
+
+@dataclass
+class Stack:
+    """Each `start` or `node` is one more worker on the same stores."""
+
+    base: dict
+    cleanup: ExitStack
+    clock: Clock = field(default_factory=Clock)
+    service: Service | None = None
+
+    def settings(self, model=None, profile=None, **others):
+        """`model` and `profile` are settings of the default ones."""
+        return merged(
+            merged(self.base, {"models": {"default": model or {}}, "profiles": {"default": profile or {}}}), others
+        )
+
+    def start(self, **settings):
+        self.service = Service(load_settings(overrides=self.settings(**settings), environ={}), self.clock)
+        self.cleanup.enter_context(closing(self.service))
+        migrate(self.service.stores.database)
+        transport = httpx.WSGITransport(create_app(self.service))
+        return Api(self.cleanup.enter_context(httpx.Client(transport=transport, base_url="http://chatsvc.test")))
+
+    def node(self, **settings):
+        return self.cleanup.enter_context(Node(self.settings(**settings)))
+
+    def run(self, *arguments, input=None, **settings):
+        """A command. A traceback fails the test."""
+        env = dict(variables(self.settings(**settings)))
+        return CliRunner().invoke(cli, [*map(str, arguments)], input, env, catch_exceptions=False)
+
+    def redis(self, command):
+        return self.service.stores.redis.call(command)
+
+    def flush_redis(self):
+        assert self.redis(lambda redis: redis.flushall())
+
+    def sql(self, statement):
+        with self.service.stores.database.write() as connection:
+            result = connection.exec_driver_sql(statement)
+            return [tuple(row) for row in result] if result.returns_rows else None
+
+    def settle(self):
+        """Waits until no summary is being made. A turn asks for its summary before it answers."""
+        eventually(lambda: self.service.summariser.idle)

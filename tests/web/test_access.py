@@ -1,0 +1,98 @@
+"""Every route, with no token, with another user's, and with each scope."""
+
+import re
+
+import pytest
+
+from tests.support.api import Api, ok, refusal
+
+OPEN = {"GET /healthz", "GET /readyz", "POST /api/v1/guests"}
+DEVELOPER = {"import_turns", "preview_prompt", "get_prompt", "create_items"}
+ADMIN = {"erase_session", "erase_user", "import_archive"}
+TURN = [{"role": "user", "content": "q"}, {"role": "assistant", "content": "a"}]
+
+
+def bodies(session_id):
+    return {
+        "take_turn": {"message": "hi"},
+        "preview_prompt": {"message": "hi"},
+        "expand": {"profile": "default", "message": "hi"},
+        "import_turns": {"turns": [{"message": "q", "reply": "a"}]},
+        "give_feedback": {"rating": "up"},
+        "create_items": {"items": TURN},
+        "claim_guest": {"guest_token": "x"},
+        "send_ui_message": {"id": session_id, "messages": TURN[:1]},
+        "create_chat_completion": {"model": "default", "messages": TURN[:1]},
+        "create_response": {"input": "hi", "conversation": session_id},
+    }
+
+
+def calls(api):
+    """Each route's name and path, and a function that calls it on a fresh session of alice's."""
+    for template, methods in ok(api.get("/openapi.json"))["paths"].items():
+        for method, operation in methods.items():
+
+            def call(client, method=method, template=template, name=operation["operationId"]):
+                chat = api.session()
+                chat.say("alice's secret")
+                values = {"session_id": chat.id, "number": 1, "user": "alice", "model": "default"}
+                values |= {"item_id": f"msg_{chat.id}_1_user", "response_id": f"resp_{chat.id}_1"}
+                body = None if method == "get" else bodies(chat.id).get(name, {})
+                return client.request(method, template.format(**values), body, {"X-Session-Id": chat.id}), chat
+
+            if f"{method.upper()} {template}" not in OPEN:
+                yield operation["operationId"], template, call
+
+
+def test_the_document_lists_every_route_but_the_pages(lite):
+    api = lite.start()
+    listed = {re.sub(r"{\w+}", "*", path) for path in ok(api.get("/openapi.json"))["paths"]}
+    routed = {re.sub(r"<[\w:]+>", "*", rule.rule) for rule in api.http._transport.app.url_map.iter_rules()}
+    assert routed - listed == {"/", "/admin", "/docs", "/openapi.json", "/static/*", "/static/swagger/*"}
+
+
+def test_every_route_wants_a_token(lite):
+    api = lite.start()
+    for name, _, call in calls(api):
+        for header in ("", "Bearer", "Basic YTpi", "Bearer a.b.c"):
+            client = Api(api.http)
+            client.token = header.removeprefix("Bearer ")
+            assert refusal(call(client)[0])[:2] == (401, "unauthorized"), name
+
+
+@pytest.mark.parametrize("scope", ["", "developer", "reviewer", "admin"])
+def test_no_scope_opens_another_users_session_outside_the_admin_routes(lite, scope):
+    api = lite.start()
+    for name, template, call in calls(api):
+        if "/admin/" in template:
+            continue
+        response, chat = call(api.signed_in("mallory", scope))
+        assert "secret" not in response.text, name
+        assert [(turn["number"], turn["feedback"]) for turn in chat.turns()] == [(1, None)], name
+        if "_id}" in template or name in ("send_ui_message", "create_response", "create_chat_completion"):
+            lacks_scope = name in DEVELOPER and scope not in ("developer", "admin")
+            assert response.status_code == (403 if lacks_scope else 404), name
+
+
+@pytest.mark.parametrize("scope", ["", "developer", "reviewer", "admin"])
+def test_each_scope_opens_exactly_its_routes(lite, scope):
+    api = lite.start(guests={"enabled": True})
+    for name, template, call in calls(api):
+        for_reviewers = "/admin/" in template or template == "/metrics"
+        needed = "admin" if name in ADMIN else "developer" if name in DEVELOPER else "reviewer" if for_reviewers else ""
+        status = call(api.signed_in("alice", scope))[0].status_code
+        if needed in ("", scope) or scope == "admin":
+            assert status < 300 or name in ("claim_guest", "delete_item"), name
+        else:
+            assert status == 403, name
+
+
+def test_only_listed_origins_pass_a_preflight(lite):
+    http = lite.start(cors_origins=["https://app.example.com"]).http
+    asking = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "authorization"}
+    for origin, allowed in [("https://app.example.com", True), ("https://app.example.com.evil.test", False)]:
+        for path in ("/api/v1/sessions", "/api/v1/admin/turns"):
+            response = http.options(path, headers={"Origin": origin} | asking)
+            assert (response.status_code, "Access-Control-Allow-Origin" in response.headers) == (200, allowed)
+    refused = http.get("/api/v1/sessions", headers={"Origin": "https://app.example.com"})
+    assert "Retry-After" in refused.headers["Access-Control-Expose-Headers"]
