@@ -1,0 +1,52 @@
+// What the model was sent for a turn, and how the budget was spent.
+
+import { $, count, fill, h, iconButton } from "./dom.js";
+
+const PARTS = ["system", "summary", "window", "recall", "message"];
+
+export function showPrompt(number, prompt) {
+  const opener = document.activeElement;
+  const close = () => (hidePrompt(), opener.focus());
+  const closer = iconButton("close", "Close the prompt", close);
+  fill(
+    $("prompt"),
+    h("header", {}, h("h2", {}, `What the model saw in turn ${number}`), closer),
+    h("div.scroll", { tabindex: 0 }, request(prompt), ...prompt.follow_ups.map((it) => [h("h3", {}, "Then"), ...request(it)])),
+  );
+  $("prompt").hidden = false;
+  $("prompt").onkeydown = (event) => event.key === "Escape" && close();
+  closer.focus();
+}
+
+export function hidePrompt() {
+  $("prompt").hidden = true;
+}
+
+function request({ tokens, budget, breakdown, window, recalled, summary_through, messages, text }) {
+  const notes = {
+    summary: summary_through && `through turn ${summary_through}`,
+    window: window.length > 0 && turnList(window),
+    recall: recalled.length > 0 && turnList(recalled),
+  };
+  const bar = h("div.budget", { role: "img", "aria-label": `${tokens} of ${budget} tokens` });
+  const legend = h("dl.legend");
+  for (const part of PARTS) {
+    bar.appendChild(h(`span.part-${part}`, { title: part })).style.width = `${(100 * breakdown[part]) / budget}%`;
+    legend.append(h("dt", {}, h(`i.part-${part}`), part, h("small", {}, notes[part] || "")), h("dd", {}, count(breakdown[part])));
+  }
+  const blocks = text === null ? messages : [{ role: "rendered text", content: text }];
+  return [
+    h("p.spent", {}, h("b", {}, count(tokens)), ` of ${count(budget)} tokens`),
+    bar,
+    legend,
+    ...blocks.map(({ role, content }) => h("section.sent", {}, h("h3", {}, role), h("pre", {}, content))),
+  ];
+}
+
+/** [1, 2, 3, 7] reads "turns 1–3, 7". */
+function turnList(numbers) {
+  const firsts = numbers.filter((number) => !numbers.includes(number - 1));
+  const lasts = numbers.filter((number) => !numbers.includes(number + 1));
+  const runs = firsts.map((first, index) => (first === lasts[index] ? first : `${first}–${lasts[index]}`));
+  return `${numbers.length > 1 ? "turns" : "turn"} ${runs.join(", ")}`;
+}

@@ -1,0 +1,54 @@
+// Finds a token: in the URL's fragment, in storage, as a guest, or by asking.
+
+import { Client } from "./client.js";
+import { $, ask } from "./dom.js";
+
+export async function signIn({ storage, key, hint, guests }) {
+  const leave = (reason = "") => {
+    storage.removeItem(key);
+    sessionStorage.setItem("chatsvc.reason", reason);
+    location.reload();
+  };
+  addEventListener("signedout", (event) => leave(event.detail));
+  addEventListener("hashchange", () => fragment().has("token") && location.reload());
+  $("sign-out").addEventListener("click", () => leave());
+
+  const reason = sessionStorage.getItem("chatsvc.reason");
+  sessionStorage.removeItem("chatsvc.reason");
+  let token = takeFromFragment() ?? storage.getItem(key);
+  const known = claimsOf(token);
+  if (guests && (known ? known.guest : reason === null)) token = (await asGuest(known && token)) ?? token;
+  while (!claimsOf(token)) {
+    const field = { label: "Token", attributes: { type: "password", required: true } };
+    const text = `${token ? "That is not a token." : (reason ?? "")} ${hint}`;
+    token = (await ask({ title: "Sign in", text, field, confirm: "Sign in", required: true }))?.trim();
+  }
+  storage.setItem(key, token);
+
+  // The claims only decide what the page offers; the service checks every request.
+  const { sub, scope = "", guest } = claimsOf(token);
+  const scopes = Array.isArray(scope) ? scope : String(scope).split(" ");
+  $("user").textContent = guest ? "Guest" : sub;
+  return { client: new Client({ token }), may: (name) => scopes.includes(name) || scopes.includes("admin") };
+}
+
+export const fragment = () => new URLSearchParams(location.hash.slice(1));
+
+function takeFromFragment() {
+  const values = fragment();
+  const token = values.get("token");
+  values.delete("token");
+  if (token) history.replaceState(null, "", location.pathname + (values.size ? `#${values}` : ""));
+  return token;
+}
+
+const asGuest = (token) => new Client({ token }).json("POST", "guests").then((guest) => guest.token, () => null);
+
+function claimsOf(token) {
+  try {
+    const binary = atob(token.split(".")[1].replaceAll("-", "+").replaceAll("_", "/"));
+    return JSON.parse(new TextDecoder().decode(Uint8Array.from(binary, (byte) => byte.charCodeAt(0))));
+  } catch {
+    return null;
+  }
+}
