@@ -124,7 +124,7 @@ class Summariser:
         def count(text: str) -> int:
             return max(it.dialect.meter.count(frame.defused(text)) for it in (model, profile.model))
 
-        room = int(share * (assembler.budget - cap - assembler.require_fit(Parts(notes.request("", "", cap)))))
+        room = int(share * (assembler.budget - cap - assembler.require_fit(Parts(notes.request("-", "", cap)))))
         if room < 8:
             raise ModelError(f"The window of {model.name} is too small for a summary.")
         turns = self._memory.turns(session, profile, base.through + 1 if base else 1, session.window_start - 1)

@@ -20,10 +20,12 @@ class Batch:
 
 
 def request(notes: str, transcript: str, most_tokens: int) -> str:
+    # A small model copies any placeholder that stands for missing notes.
+    earlier = f"Notes so far:\n{notes}\n\nThe conversation went on:" if notes else "The conversation:"
     return (
-        f"Notes so far:\n{notes or '(none)'}\n\nThe conversation went on:\n{transcript}\n\n"
-        "Write the notes again, keeping what still matters and adding what is new, in the language of the "
-        f"conversation and in at most {most_tokens // 2} words. Answer with the notes alone."
+        f"{earlier}\n{transcript}\n\nList the facts worth keeping from all of the above, with every identifier, time, "
+        f"amount, address and promise, in the language of the conversation and in at most {most_tokens // 2} words. "
+        "Answer with the notes alone."
     )
 
 

@@ -1,0 +1,55 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check -c constraints.txt
+AI_SDK := tests/web/ai_sdk
+
+.PHONY: run test lint docs bench bench-all constraints
+
+run: .venv/run.done
+	@$(BIN)/chatsvc serve $(ARGS)
+
+test: .venv/dev.done $(if $(shell command -v npm),$(AI_SDK)/node_modules)
+	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal $(ARGS)
+
+lint: .venv/dev.done
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+
+docs: .venv/run.done
+	$(BIN)/python -m docs.generate
+
+bench: .venv/bench.done
+	$(BIN)/python -m benchmarks.speed
+
+bench-all: bench
+	for name in streams footprint archive faults; do $(BIN)/python -m benchmarks.$$name || exit; done
+	$(BIN)/python -m benchmarks.cache $(if $(LOCOMO),--locomo $(LOCOMO))
+	$(if $(LOCOMO),$(BIN)/python -m benchmarks.recall $(LOCOMO) docs/images/recall.png)
+
+# Needs uv.
+constraints:
+	uv pip compile pyproject.toml --extra local --group dev --group bench --universal --python-version 3.11 \
+		--no-header --no-annotate --quiet -o constraints.txt
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+	$(INSTALL) "pip>=25.1"
+
+.venv/run.done: pyproject.toml constraints.txt | $(BIN)/pip
+	@echo "Installing chatsvc into .venv"
+	@$(INSTALL) -e ".[local]"
+	@touch $@
+
+.venv/dev.done: .venv/run.done
+	$(INSTALL) --group dev
+	@touch $@
+
+.venv/bench.done: .venv/dev.done
+	$(INSTALL) --group bench
+	@touch $@
+
+$(AI_SDK)/node_modules: $(AI_SDK)/package.json
+	cd $(AI_SDK) && npm install --silent --no-audit --no-fund
+	@touch $@

@@ -1,0 +1,90 @@
+"""The docs' examples are run, and the generated pages are compared with their sources."""
+
+import re
+import signal
+import subprocess
+import tomllib
+from pathlib import Path
+
+import httpx
+import pytest
+
+from chatsvc.settings import load_settings
+from docs.generate import PAGES
+from tests.support.api import Api, text_of
+from tests.support.model import Held
+from tests.support.node import COMMAND, environment
+from tests.support.servers import Server, program
+
+ROOT = Path(__file__).parents[2]
+DOCS = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(language, *pages):
+    return [block for page in pages for block in re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)]
+
+
+@pytest.mark.parametrize("name", PAGES)
+def test_a_generated_page_is_current(name):
+    assert (ROOT / "docs" / name).read_text() == PAGES[name](), "run `make docs`"
+
+
+def test_links_lead_somewhere():
+    links = [(page, target) for page in DOCS for target in re.findall(r"\]\((?!http)([^)]+)\)", page.read_text())]
+    assert len(links) > 20
+    for page, target in links:
+        file, _, anchor = target.partition("#")
+        assert (path := page.parent / file if file else page).exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", it).lower().replace(" ", "-") for it in headings], target
+
+
+@pytest.mark.parametrize("block", blocks("toml", *DOCS), ids=lambda block: block[:30])
+def test_a_settings_block_is_valid(block):
+    assert load_settings(overrides=tomllib.loads(block), environ={}) != load_settings(environ={})
+
+
+@pytest.mark.parametrize("language", ["sh", "js", "python"])
+def test_the_frontend_guides_examples_run(lite, model, tmp_path, language):
+    node = lite.node()
+    runner = {"sh": ["bash", "-e"], "js": [program("node")], "python": COMMAND[:1]}[language]
+    (tmp_path / "package.json").write_text('{"type": "module"}')
+    (tmp_path / "client.js").write_bytes(node.http.get("/static/client.js").content)
+    (tmp_path / "node_modules").symlink_to(ROOT / "tests/web/ai_sdk/node_modules")
+    examples = blocks(language, ROOT / "docs/frontend.md", ROOT / "docs/protocols.md")
+    assert examples
+    for example in examples:
+        (script := tmp_path / f"example.{language}").write_text(example.replace("http://127.0.0.1:8000", node.url))
+        env = environment({}) | {"TOKEN": node.api.signed_in("bob").token}
+        run = subprocess.run([*runner, script], env=env, capture_output=True, text=True, timeout=60)
+        assert (run.returncode, "re: " in run.stdout) == (0, True), run.stdout + run.stderr
+
+
+class Nginx(Server):
+    stop_signal = signal.SIGTERM
+
+    def __init__(self, location):
+        self.program, self.location = program("nginx", "/usr/sbin"), location
+        super().__init__()
+
+    def start(self):
+        folders = "".join(f"{it}_temp_path {it};" for it in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi"))
+        server = f"server {{ listen 127.0.0.1:{self.port}; {self.location} }}"
+        main = "daemon off; master_process off; pid pid; events {}"
+        (self.folder / "nginx.conf").write_text(f"{main} http {{ access_log off; {folders} {server} }}")
+        self.launch(self.program, "-p", self.folder, "-c", "nginx.conf", "-e", "stderr")
+        self.url = f"http://127.0.0.1:{self.port}"
+        self.wait_until(lambda: httpx.get(f"{self.url}/healthz", trust_env=False).is_success, [httpx.TransportError])
+
+
+@pytest.mark.parametrize("documented", [False, True])
+def test_nginx_passes_deltas_on_as_they_come(lite, model, documented):
+    [location] = blocks("nginx", *DOCS) if documented else ["location / { proxy_pass http://127.0.0.1:8000; }"]
+    held, node = model.script(Held()), lite.node()
+    with Nginx(location.replace("http://127.0.0.1:8000", node.url)) as proxy, httpx.Client(base_url=proxy.url) as http:
+        with Api(http).session().stream("hi") as events:
+            # The model goes on only once its first words have come through.
+            next(event for event in events if event.id == str(len("Once upon")))
+            held.release()
+            assert text_of(events) == " a time."

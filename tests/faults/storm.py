@@ -1,0 +1,147 @@
+"""Clients that retry with idempotency keys while things break around them. It is seeded, and ends by itself."""
+
+import os
+import random
+import re
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+import httpx
+
+from tests.support.api import read_events
+from tests.support.model import data, says
+
+# A short window, so that jumps, summaries and recall all happen often.
+PROFILE = {"summary": True, "recall": True, "max_turns": 6}
+TAG = re.compile(r"u(\d+)m(\d+)")
+PATIENCE_SECONDS = 90
+
+
+def reply_to(message):
+    return f"You said {message} to me."
+
+
+@dataclass
+class Storm:
+    apis: list
+    model: object
+    seed: int
+    acknowledged: dict = field(default_factory=dict)  # each chat's turns, as its client was told them
+    faults: list = field(default_factory=list)
+    breakage: object = None
+    _over: bool = False
+
+    def run(self, clients, faults, turns):
+        """Spreads `faults`, which are functions, over at least `turns` turns."""
+        self.model.default = self._answer
+        self.acknowledged = {self.apis[0].signed_in(f"u{n}", "developer").session(): [] for n in range(clients)}
+        with ThreadPoolExecutor(clients) as pool:
+            self._clients = [pool.submit(self._talk, number, chat) for number, chat in enumerate(self.acknowledged)]
+            try:
+                for fault in faults:
+                    self.wait_for(turns // (len(faults) + 1) + 1)
+                    fault(self)
+                    self.faults.append(fault.__name__)
+                self.wait_for(max(clients, turns - self.turns))
+            finally:
+                self._over = True
+        for client in self._clients:
+            client.result()
+
+    @property
+    def turns(self):
+        return sum(map(len, self.acknowledged.values()))
+
+    def wait_for(self, more_turns):
+        wanted = self.turns + more_turns
+        while self.turns < wanted and not any(client.done() for client in self._clients):
+            time.sleep(0.01)
+
+    def _talk(self, number, chat):
+        dice, told = random.Random(f"{self.seed} {number}"), self.acknowledged[chat]
+        while not self._over:
+            message, deadline = f"u{number}m{len(told) + 1}", time.monotonic() + PATIENCE_SECONDS
+            while not (turn := self._attempt(dice, chat, message)):
+                assert time.monotonic() < deadline, f"{message} was never acknowledged"
+                time.sleep(0.1)
+            told.append((turn["number"], turn["message"], turn["reply"]))
+
+    def _attempt(self, dice, chat, message):
+        api = dice.choice(self.apis).signed_in(chat.id.split("_")[0])
+        body, how = {"message": message, "stream": dice.random() < 0.5}, dice.random()
+        with suppress(httpx.TransportError):
+            response = api.request("POST", f"{chat.path}/turns", body, {"Idempotency-Key": message}, stream=True)
+            try:
+                assert response.status_code in (200, 409, 502, 503), response.read()
+                if response.is_success and how > 0.05:  # otherwise the answer is lost on its way
+                    response.read()
+                    turn = [*read_events(response)][-1].data if body["stream"] else response.json()
+                    return turn if turn.get("status") == "completed" else None
+            finally:
+                response.close()
+        return None
+
+    def _answer(self, wire):
+        if wire.last_message.endswith("notes alone."):
+            return says(" ".join(tag[0] for tag in TAG.finditer(wire.last_message))[-100:].partition(" ")[2] or "-")(
+                wire
+            )
+        if breakage := self.breakage:
+            wire.begin()
+            wire.piece("You sa")
+            return breakage(wire)
+        return says(*re.findall(r" ?\S+", reply_to(wire.last_message.split()[-1])), gap=0.002)(wire)
+
+
+def break_streams(storm):
+    def hang_up(wire):
+        wire.close_connection = True
+
+    def report_an_error(wire):
+        wire.write(data({"error": {"message": "boom"}}))
+        wire.write(b"")
+
+    for storm.breakage in (hang_up, report_an_error, lambda wire: wire.write(b""), None):
+        time.sleep(0.1)
+
+
+def all_faults(nodes, postgresql, redis, rounds, seed):
+    """Each kind `rounds` times, in a seeded order."""
+    dice = random.Random(seed)
+
+    def kill_a_worker(storm):
+        node = dice.choice(nodes)
+        node.wait_for_workers()
+        os.kill(node.workers()[0], signal.SIGKILL)
+
+    def flush_redis(storm):
+        redis.client.flushall()
+
+    def stop_redis(storm):
+        redis.stop()
+        storm.wait_for(20)
+        redis.start()
+
+    def freeze_redis(storm):
+        redis.freeze()
+        try:
+            storm.wait_for(20)
+        finally:
+            redis.thaw()
+
+    def roll_redis_back(storm):
+        redis.client.save()
+        storm.wait_for(20)
+        redis.stop()
+        redis.start()
+
+    def crash_postgresql(storm):
+        postgresql.stop()
+        time.sleep(dice.random())
+        postgresql.start()
+
+    faults = [kill_a_worker, flush_redis, stop_redis, freeze_redis, roll_redis_back, crash_postgresql, break_streams]
+    return dice.sample(faults * rounds, len(faults) * rounds)

@@ -1,0 +1,69 @@
+import pytest
+
+from chatsvc.chat.events import Ask
+from chatsvc.chat.memory import Memory
+from chatsvc.storage import hot
+from tests.faults.checker import violations
+from tests.faults.storm import PROFILE, Storm, all_faults
+from tests.support.servers import PostgreSQL, Redis
+
+
+def test_nothing_is_lost_doubled_or_leaked_while_everything_breaks(lite, model):
+    postgresql, redis = (lite.cleanup.enter_context(server) for server in (PostgreSQL(), Redis()))
+    lite.base |= {"database_url": postgresql.url(), "redis_url": redis.url}
+    nodes = [lite.node(profile=PROFILE, workers=1) for _ in range(2)]
+    storm = Storm([node.api for node in nodes], model, seed=1)
+    storm.run(8, all_faults(nodes, postgresql, redis, rounds=2, seed=1), turns=600)
+    for node in nodes:
+        node.wait_for_workers()
+    assert list(violations(storm)) == []
+    assert (len(storm.faults), storm.turns >= 600) == (14, True)
+    assert {"interrupted", "model_error"} <= {
+        it["error"]["code"] for it in nodes[0].api.admin.all("admin/turns", status="failed")
+    }
+    assert [line for node in nodes for line in node.log.splitlines() if '"stack"' in line] == []
+
+
+def trust_any_hot_copy(patch):
+    read, write = Memory.hot, Memory.keep_hot
+    patch.setattr(Memory, "hot", lambda self, session, profile, _: read(self, session, profile, ""))
+    patch.setattr(
+        Memory, "keep_hot", lambda self, session, profile, _, history: write(self, session, profile, "", history)
+    )
+
+
+def share_one_hot_key(patch):
+    trust_any_hot_copy(patch)
+    patch.setattr(hot, "_key", lambda _, name: name)
+
+
+def forget_idempotency_keys(patch):
+    patch.setattr("chatsvc.web.turns.Ask", lambda message, *_: Ask(message))
+
+
+@pytest.mark.parametrize(
+    ("plant", "caught"),
+    [
+        (trust_any_hot_copy, "previous turn"),
+        (share_one_hot_key, "crossed users"),
+        (forget_idempotency_keys, "once and in order"),
+    ],
+)
+def test_the_checker_catches_a_planted_bug(lite, model, monkeypatch, plant, caught):
+    def rewind_redis(storm):
+        old = lite.redis(lambda redis: {key: redis.get(key) for key in redis.keys("*history")})
+        storm.wait_for(10)
+        lite.redis(lambda redis: redis.mset(old))
+
+    plant(monkeypatch)
+    storm = Storm([lite.start()], model, seed=1)
+    storm.run(3, [rewind_redis] * 4, turns=120)
+    assert caught in {kind for kind, _ in violations(storm)}
+
+
+def test_the_checker_catches_a_session_that_stayed_busy(lite, model):
+    storm = Storm([lite.start()], model, seed=1)
+    storm.run(2, [], turns=5)
+    assert list(violations(storm)) == []
+    lite.sql("UPDATE turns SET created_at = datetime(finished_at, '-17 seconds') WHERE number = 1")
+    assert {kind for kind, _ in violations(storm)} == {"busy"}
