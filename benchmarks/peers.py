@@ -43,7 +43,9 @@ class Floor(Peer):
     def set_up(self):
         self.redis = redis.Redis.from_url(self.redis_url)
         self.sql = psycopg.connect(self.database_url, autocommit=True)
-        self.sql.execute("CREATE TABLE floor (id bigserial PRIMARY KEY, session text, message text, reply text)")
+        self.sql.execute(
+            "CREATE TABLE IF NOT EXISTS floor (id bigserial PRIMARY KEY, session text, message text, reply text)"
+        )
 
     def seed(self, session, turns):
         self.redis.set(session, json.dumps(said(*turns)[-KEPT:]))
@@ -52,6 +54,16 @@ class Floor(Peer):
         reply = self.complete(json.loads(self.redis.get(session)), message)
         self.sql.execute("INSERT INTO floor (session, message, reply) VALUES (%s, %s, %s)", (session, message, reply))
         return reply
+
+
+class StreamingFloor(Floor):
+    """The same, but it reads the reply token by token, as chatsvc always does."""
+
+    def complete(self, history, message):
+        body = {"model": "0", "stream": True, "messages": [SYSTEM, *history, *said([message])]}
+        lines = self._model.request("POST", "/v1/chat/completions", json=body).data.splitlines()
+        chunks = [json.loads(line[6:]) for line in lines if line.startswith(b"data: {")]
+        return "".join(chunk["choices"][0]["delta"].get("content", "") for chunk in chunks)
 
 
 class LangChain(Peer):
@@ -157,7 +169,9 @@ class LlamaIndex(AsyncPeer):
 
         memory, messages = self.session(session), self.converted(turns)
         for first in range(0, len(messages) - KEPT, 1000):
-            self.run(memory.sql_store.add_messages(session, messages[:-KEPT][first : first + 1000], MessageStatus.ARCHIVED))
+            self.run(
+                memory.sql_store.add_messages(session, messages[:-KEPT][first : first + 1000], MessageStatus.ARCHIVED)
+            )
         self.run(memory.aput_messages(messages[-KEPT:]))
 
     def turn(self, session, message):

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from functools import partial
 from statistics import median
 
-from benchmarks.peers import PEERS, Floor
+from benchmarks.peers import PEERS, Floor, StreamingFloor
 from benchmarks.rig import BARE, ROOT, Line, milliseconds, rig, table
 from benchmarks.text import TOKENS_OUT, message, past
 from tests.support.servers import Server
@@ -70,8 +70,8 @@ class Theirs(Contender, Server):
 
 
 class Bare(Contender):
-    def __init__(self, urls):
-        self.floor = Floor(*urls)
+    def __init__(self, floor):
+        self.floor = floor
 
     def session(self, turns):
         self.floor.seed(f"floor-{turns}", past(turns))
@@ -125,14 +125,18 @@ def main():
         served = {"chatsvc": Ours(bare), "chatsvc, defaults": Ours(defaults)}
         served |= {name: stack.cleanup.enter_context(Theirs(name, urls)) for name in PEERS}
         cold = Ours(bare, lambda session: stack.redis_server.client.delete(f"chatsvc:{{{session}}}:history"))
-        contenders = {"floor": Bare(urls), "chatsvc, cold": cold} | served
+        contenders = {
+            "floor": Bare(Floor(*urls)),
+            "floor, streaming": Bare(StreamingFloor(*urls)),
+            "chatsvc, cold": cold,
+        } | served
 
         def settle():
             """Seeding leaves summaries to make and tables to analyse, which would fall on whoever is timed next."""
             for session in defaults.api.all("sessions"):
                 defaults.api.post(f"sessions/{session['id']}/turns", message=MESSAGES[0])
-            while (made := defaults.api.metric("chatsvc_summaries_total")) != getattr(settle, "made", None):
-                settle.made = made
+            made = None
+            while made != (made := defaults.api.metric("chatsvc_summaries_total")):
                 time.sleep(1)
             for url in (urls[0], stack.base["database_url"]):
                 stack.postgresql.query("VACUUM ANALYZE", url)

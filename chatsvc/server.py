@@ -1,14 +1,16 @@
 """gunicorn with gevent workers. `chatsvc serve` checks everything, binds the port, and then becomes this program.
 
-It is a fresh process because psycopg, urllib3 and redis must first be imported after a worker has patched itself.
+It is a fresh process because psycopg, redis and ssl must first be imported after a worker has patched itself.
 """
 
+import gc
 import json
 import math
 import os
 import shutil
 import sys
 import tempfile
+from collections.abc import Generator
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
@@ -68,15 +70,36 @@ class Server(BaseApplication):  # type: ignore[misc]
             self.cfg.set(name, value)
 
     def load(self) -> Any:
+        from psycopg import waiting
+
         from chatsvc import logs
         from chatsvc.app import Service
         from chatsvc.web.application import create_app
 
+        waiting.wait = _wait_for_postgresql
         logs.configure(self.settings.log_level)
         self.service = Service(self.settings)
         application = create_app(self.service)
+        # What start-up made lives for good, and the collector would walk all of it while streams wait.
+        gc.freeze()
         logs.log.info("worker_started", pid=os.getpid())
         return application
+
+
+def _wait_for_postgresql(
+    gen: Generator[Any, Any, Any], fileno: int, interval: float = 0, timeout: float | None = None
+) -> Any:
+    """Waits on gevent's loop itself. psycopg's own way, through an emulated `poll`, takes half of a query's time."""
+    hub = gevent.get_hub()
+    try:
+        wanted = next(gen)
+        while True:
+            # psycopg and gevent both spell readable as 1 and writable as 2.
+            with hub.loop.io(fileno, int(wanted)) as watcher:
+                hub.wait(watcher)
+            wanted = gen.send(wanted)
+    except StopIteration as done:
+        return done.value
 
 
 if __name__ == "__main__":

@@ -2,11 +2,11 @@
 
 import json
 import re
+import time
 from collections.abc import Iterable
 from dataclasses import dataclass
+from email.utils import mktime_tz, parsedate_tz
 from typing import Any
-
-import urllib3
 
 from chatsvc.errors import ModelError
 from chatsvc.models.backend import PromptTooLong
@@ -73,15 +73,15 @@ class Complaint:
             error = PromptTooLong("The model server refused the prompt as too long. Lower context_tokens.")
         elif (self.status in (200, 408, 429) or self.status >= 500) and "insufficient_quota" not in self.codes:
             error = PassingError(message)
-            error.wait_seconds = _seconds(retry_after)
+            error.wait_seconds = _seconds((retry_after or "").strip())
         else:
             error = ModelError(message)
         error.detail = self.message
         return error
 
 
-def _seconds(retry_after: str | None) -> float | None:
-    try:
-        return urllib3.Retry().parse_retry_after(retry_after) if retry_after else None
-    except urllib3.exceptions.InvalidHeader:
-        return None
+def _seconds(retry_after: str) -> float | None:
+    if re.fullmatch(r"[0-9]{1,9}(\.[0-9]+)?", retry_after):
+        return float(retry_after)
+    date = parsedate_tz(retry_after)
+    return max(0, mktime_tz(date) - time.time()) if date and date[0] < 9999 else None

@@ -1,8 +1,9 @@
 """How to write for one model and read its output: all that can be known without running it."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from datetime import date
+from functools import lru_cache
 
 from chatsvc.domain import digest
 from chatsvc.errors import InvalidRequest, SetupError
@@ -42,7 +43,7 @@ class Dialect:
             fold_system=settings.fold_system or bool(spelled and not spelled.has_system_role),
             markers=marker_pattern(markers),
             rules=replace(rules, starts_thinking=rules.starts_thinking or settings.starts_thinking),
-            meter=Meter(tokenizer.count, spelled, start_tokens=int(bool(tokenizer.implied_start))),
+            meter=Meter(_remembering(tokenizer.count), spelled, start_tokens=int(bool(tokenizer.implied_start))),
         )
 
     def frame(self, system: str, day: date, task: str | None = None) -> Frame:
@@ -51,6 +52,12 @@ class Dialect:
     def counter_name(self, task: str | None) -> str:
         """Stored beside a turn's count. Defusing and a task text change what is counted, so they are part of it."""
         return f"{self.tokenizer.name}#{digest(f'{self.markers}{task}')[:6]}"
+
+
+def _remembering(count: Callable[[str], int]) -> Callable[[str], int]:
+    """A turn asks for the same few counts several times, and every turn asks for the system text's."""
+    recent = lru_cache(maxsize=256)(count)
+    return lambda text: recent(text) if len(text) < 8000 else count(text)
 
 
 def find_template(name: str, templates: Mapping[str, TemplateSettings]) -> Template:

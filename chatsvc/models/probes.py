@@ -42,6 +42,6 @@ def token_count(model: ModelSettings, text: str) -> int | None:
 def _ask(model: ModelSettings, path: str, body: Mapping[str, Any] | None, pick: Callable[[Any], Any]) -> int | None:
     with closing(Transport(model)) as transport:
         try:
-            return int(pick(transport.fetch(transport.base_url.removesuffix("/v1") + path, body)))
+            return int(pick(transport.fetch(transport.base_path.removesuffix("/v1") + path, body)))
         except (ModelError, ModelTimeout, LookupError, TypeError, ValueError):
             return None

@@ -4,6 +4,7 @@ import json
 import random
 from collections.abc import Generator, Iterator
 from contextlib import closing
+from itertools import takewhile
 from typing import Any
 
 from chatsvc.domain import FinishReason, Usage
@@ -17,6 +18,8 @@ from chatsvc.settings import ModelSettings
 FIRST_BACKOFF_SECONDS = 0.2
 LONGEST_WAIT_SECONDS = 30
 MOST_STOP_STRINGS = 4  # OpenAI takes no more; all of them are enforced here anyway
+DONE = "[DONE]"
+_decode = json.JSONDecoder().raw_decode
 _CAPS = ("max_tokens", "max_completion_tokens")
 _OPTIONAL = (*_CAPS, "temperature", "top_p", "stop", "stream_options", "response_format")
 _REASONS: dict[str, FinishReason] = {"length": "length", "content_filter": "content_filter"}
@@ -49,11 +52,11 @@ class RemoteBackend:
         self._transport.close()
 
     def _attempt(self, request: Request, control: Control) -> Generator[str | Finish, None, None]:
-        url = self._transport.base_url + ("/chat/completions" if request.text is None else "/completions")
+        path = self._transport.base_path + ("/chat/completions" if request.text is None else "/completions")
         refused = set(self._refused)
         while True:
             body = self._body(request, refused)
-            with self._transport.open(url, body, control) as answer:
+            with self._transport.open(path, body, control) as answer:
                 if answer.status == 200:
                     self._refused |= refused
                     yield from _pieces(answer)
@@ -61,7 +64,7 @@ class RemoteBackend:
                 complaint = Complaint.read(answer.status, answer.text())
             name = complaint.refused_parameter(name for name in _OPTIONAL if name in body and name not in refused)
             if not name:
-                raise complaint.error(answer.headers.get("Retry-After"))
+                raise complaint.error(answer.headers.get("retry-after"))
             log.warning("model_refused_parameter", parameter=name)
             refused.add(name)
 
@@ -89,40 +92,39 @@ class RemoteBackend:
 
 def _pieces(answer: Answer) -> Iterator[str | Finish]:
     reason = usage = None
-    for data in _chunks(answer):
+    streams = "json" not in answer.headers.get("content-type", "")
+    for events in answer.events() if streams else [[answer.text().strip()]]:
+        texts, failure = [], None
         try:
-            chunk = json.loads(data)
-            if chunk.get("error") or chunk.get("error_code") or chunk.get("object") == "error":
-                raise Complaint.read(200, data).error()
-            usage = _usage(chunk) or usage
-            choice = (chunk.get("choices") or [{}])[0]
-            reason = choice.get("finish_reason") or reason
-            delta = choice.get("delta") or choice.get("message") or {}
-            text = "" + (delta.get("content") or choice.get("text") or "")
+            for data in filter(None, takewhile(DONE.__ne__, events)):
+                chunk = _decode(data)[0]
+                if chunk.get("error") or chunk.get("error_code") or chunk.get("object") == "error":
+                    raise Complaint.read(200, data).error()
+                usage = (_usage(chunk) or usage) if chunk.get("usage") else usage
+                choice = (chunk.get("choices") or [{}])[0]
+                reason = choice.get("finish_reason") or reason
+                delta = choice.get("delta") or choice.get("message") or {}
+                text = "" + (delta.get("content") or choice.get("text") or "")
+                if text or delta.get("reasoning") or delta.get("reasoning_content"):
+                    texts.append(text)
+        except ModelError as error:
+            failure = error
         except (ValueError, TypeError, AttributeError, LookupError):
-            raise PassingError("The model server sent something that is not a completion chunk.") from None
-        if text or delta.get("reasoning") or delta.get("reasoning_content"):
-            yield text
+            failure = PassingError("The model server sent something that is not a completion chunk.")
+        if texts:
+            yield "".join(texts)
+        if failure:
+            raise failure
+        if DONE in events:
+            answer.release()
+            break
     if not reason or reason in _BROKEN_OFF:
         raise PassingError("The model server's stream ended before the reply was finished.")
     yield Finish(_REASONS.get(str(reason), "stop"), usage)
 
 
-def _chunks(answer: Answer) -> Iterator[str]:
-    if "json" in answer.headers.get("Content-Type", ""):  # a server that does not stream
-        yield answer.text()
-        return
-    for data in answer.events():
-        if data == "[DONE]":
-            answer.release()
-            return
-        if data:
-            yield data
-
-
 def _usage(chunk: dict[str, Any]) -> Usage | None:
-    if not (usage := chunk.get("usage")):
-        return None
+    usage = chunk["usage"]
     cached = (
         (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
         or usage.get("prompt_cache_hit_tokens")
@@ -136,7 +138,7 @@ def _usage(chunk: dict[str, Any]) -> Usage | None:
 def only_model_name(settings: ModelSettings) -> str:
     """Asks the server which model it has. Raises ModelError unless there is exactly one."""
     with closing(Transport(settings)) as transport:
-        listing = transport.fetch(f"{transport.base_url}/models")
+        listing = transport.fetch(f"{transport.base_path}/models")
     try:
         names = [str(model["id"]) for model in listing["data"]]
     except (TypeError, KeyError):

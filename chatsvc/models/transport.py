@@ -1,15 +1,21 @@
-"""HTTP to a model server, under one deadline and open to interruption at any point."""
+"""HTTP to a model server, under one deadline and open to interruption at any point.
 
+The usual clients hand over a stream one HTTP chunk, and so one token, per call. Here, all that has arrived is taken
+at once, which costs a busy worker a fraction of that.
+"""
+
+import http.client
 import json
 import socket
+import ssl
+from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from contextvars import ContextVar
-from dataclasses import dataclass
 from typing import Any
+from urllib.parse import quote, urlsplit
 
-import urllib3
-from urllib3.connection import HTTPConnection, HTTPSConnection
+import httptools
+from pydantic_core import to_json
 
 from chatsvc.errors import ModelError
 from chatsvc.models.backend import Control
@@ -18,6 +24,7 @@ from chatsvc.settings import ModelSettings
 CONNECT_SECONDS = 5
 IDLE_CONNECTIONS = 100
 LARGEST_EVENT_BYTES = 4 * 2**20
+_NETWORK_ERRORS = (OSError, http.client.HTTPException, httptools.HttpParserError, httptools.HttpParserUpgrade)
 
 
 class PassingError(ModelError):
@@ -26,48 +33,36 @@ class PassingError(ModelError):
     wait_seconds: float | None = None
 
 
-@dataclass
-class _Line:
-    """The socket of a request in flight. urllib3 offers no hold on it until the headers have come."""
-
-    control: Control
-    sock: socket.socket | None = None
-
-    def hang_up(self) -> None:
-        if self.sock:
-            with suppress(OSError):
-                self.sock.shutdown(socket.SHUT_RDWR)
-
-
-_line: ContextVar[_Line] = ContextVar("line")
-
-
-class _Connection(HTTPConnection):
-    def getresponse(self) -> urllib3.HTTPResponse:  # type: ignore[override]
-        line = _line.get()
-        line.sock = self.sock
-        line.control.check()
-        return super().getresponse()
-
-
-class _SecureConnection(_Connection, HTTPSConnection):
-    pass
-
-
-class _Pool(urllib3.HTTPConnectionPool):
-    ConnectionCls = _Connection
-
-
-class _SecurePool(urllib3.HTTPSConnectionPool):
-    ConnectionCls = _SecureConnection
-
-
 class Answer:
-    def __init__(self, response: urllib3.BaseHTTPResponse, line: _Line) -> None:
-        self.status = response.status
-        self.headers = response.headers
-        self._response = response
-        self._line = line
+    """One exchange on a socket. The `on_` methods are the parser's callbacks."""
+
+    def __init__(self, sock: socket.socket, control: Control) -> None:
+        self.sock = sock
+        self.status = 0
+        self.headers: dict[str, str] = {}
+        self.reusable = False
+        self._control = control
+        self._ended = False
+        self._received: list[bytes] = []
+        self.on_body = self._received.append
+        self._parser = httptools.HttpResponseParser(self)
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self.headers[name.decode("latin-1").lower()] = value.decode("latin-1")
+
+    def on_headers_complete(self) -> None:
+        self.status = status if (status := self._parser.get_status_code()) >= 200 else 0
+
+    def on_message_complete(self) -> None:
+        self._ended, self.reusable = bool(self.status), bool(self.status) and self._parser.should_keep_alive()
+
+    def ask(self, request: bytes) -> None:
+        """Returns once the status and the headers have come."""
+        self.sock.settimeout(self._control.check())
+        self.sock.sendall(request)
+        while not self.status:
+            if not self._receive():
+                raise ConnectionResetError("the server closed the connection without an answer")
 
     def text(self) -> str:
         body = b""
@@ -75,90 +70,92 @@ class Answer:
             body += block
         return body.decode(errors="replace")
 
-    def events(self) -> Iterator[str]:
-        """The data of each server-sent event. Lines are split as bytes, so no character can be cut or end one."""
+    def events(self) -> Iterator[list[str]]:
+        """The data of the server-sent events in each read. Lines end only at LF, and are decoded only when whole."""
         rest = b""
         while block := self._read():
-            *lines, rest = (rest + block).split(b"\n")
+            whole, _, rest = (rest + block).rpartition(b"\n")
             if len(rest) > LARGEST_EVENT_BYTES:
                 raise ModelError("The model server sent an event that is too large.")
-            yield from (_data(line) for line in lines if line.startswith((b"data:", b"error:")))
-        if rest.startswith(b"data:"):
-            yield _data(rest)
+            yield _data(whole)
+        yield _data(rest)
 
     def release(self) -> None:
         """Reads the end of a finished stream, if it comes at once, so that the connection can serve again."""
-        with suppress(urllib3.exceptions.HTTPError, OSError):
-            self._read(patience=0.05)
+        if not self._ended:
+            with suppress(*_NETWORK_ERRORS):
+                self._receive(patience=0.05)
 
-    def _read(self, patience: float = float("inf")) -> bytes:
-        remaining = self._line.control.check()
-        if self._response.isclosed() or not self._line.sock:  # type: ignore[attr-defined]
-            self._line.sock = None
-        else:
-            # Keep-alives would renew a plain read timeout for ever.
-            with suppress(OSError):
-                self._line.sock.settimeout(min(remaining, patience))
-        block = self._response.read1(65536)
-        if self._response.isclosed():  # type: ignore[attr-defined]
-            self._line.sock = None  # back in the pool, and no longer ours to hang up
-        if not block:
-            self._line.control.check()
+    def hang_up(self) -> None:
+        self.reusable = False
+        with suppress(OSError):
+            self.sock.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        del self._parser  # it refers back to this object
+
+    def _read(self) -> bytes:
+        while not (self._received or self._ended) and self._receive():
+            pass
+        block = b"".join(self._received)
+        self._received.clear()
         return block
 
+    def _receive(self, patience: float = float("inf")) -> bool:
+        # Keep-alives would renew a plain read timeout for ever.
+        self.sock.settimeout(min(self._control.check(), patience))
+        if block := self.sock.recv(65536):
+            self._parser.feed_data(block)
+        else:
+            self._control.check()
+        return bool(block)
 
-def _data(line: bytes) -> str:
-    field, _, value = line.decode(errors="replace").partition(":")
-    return value.strip() if field == "data" else json.dumps({"error": value.strip()})
+
+def _data(lines: bytes) -> list[str]:
+    return [
+        line[5:].strip() if line[0] == "d" else json.dumps({"error": line[6:].strip()})
+        for line in lines.decode(errors="replace").split("\n")
+        if line.startswith(("data:", "error:"))
+    ]
 
 
 class Transport:
     def __init__(self, settings: ModelSettings) -> None:
-        self.base_url = (settings.base_url or "").rstrip("/")
-        self._headers = {"Content-Type": "application/json", "User-Agent": "chatsvc"}
+        self._url = url = urlsplit(settings.base_url or "")
+        self._proxy = urlsplit(settings.proxy) if settings.proxy else None
+        self._tls = ssl.create_default_context() if url.scheme == "https" else None
+        self._idle: deque[socket.socket] = deque()
+        self._host = url.netloc.rpartition("@")[2]
+        self.base_path = quote(url.path.rstrip("/"), "/%:@")
+        self._head = f"Host: {self._host}\r\nContent-Type: application/json\r\nUser-Agent: chatsvc\r\n"
         if settings.api_key:
-            self._headers["Authorization"] = f"Bearer {settings.api_key.get_secret_value()}"
-        self._pools = (
-            urllib3.ProxyManager(settings.proxy, maxsize=IDLE_CONNECTIONS)
-            if settings.proxy
-            else urllib3.PoolManager(maxsize=IDLE_CONNECTIONS)
-        )
-        self._pools.pool_classes_by_scheme = {"http": _Pool, "https": _SecurePool}
+            self._head += f"Authorization: Bearer {settings.api_key.get_secret_value()}\r\n"
 
     @contextmanager
-    def open(self, url: str, body: Mapping[str, Any] | None, control: Control) -> Iterator[Answer]:
+    def open(self, path: str, body: Mapping[str, Any] | None, control: Control) -> Iterator[Answer]:
         """A POST of `body`, or a GET without one. Network failures are raised as PassingError."""
-        _line.set(line := _Line(control))
-        remaining = control.check()
+        request = self._request(path, body)
         try:
-            with control.interrupted_by(line.hang_up):
-                response = self._pools.urlopen(
-                    "GET" if body is None else "POST",
-                    url,
-                    body=None if body is None else json.dumps(body, ensure_ascii=False).encode(),
-                    headers=self._headers,
-                    timeout=urllib3.Timeout(connect=min(CONNECT_SECONDS, remaining), total=remaining),
-                    retries=False,
-                    redirect=False,
-                    preload_content=False,
-                )
-                try:
-                    yield Answer(response, line)
-                finally:
-                    line.sock = None
-                    response.close()
-                    response.release_conn()
-        except urllib3.exceptions.HTTPError as error:
+            while True:
+                idle = self._take_idle()
+                with self._exchange(idle or self._connect(control), control) as answer:
+                    try:
+                        answer.ask(request)
+                    except (ConnectionError, ssl.SSLError):
+                        if idle and not answer.headers:
+                            continue  # the server had closed it since its last use
+                        raise
+                    yield answer
+                    return
+        except _NETWORK_ERRORS as error:
             control.check()
-            if isinstance(error, urllib3.exceptions.ReadTimeoutError):
-                raise control.timeout() from None
             failure = PassingError(f"The connection to the model server failed ({type(error).__name__}).")
             failure.detail = str(error)
             raise failure from None
 
-    def fetch(self, url: str, body: Mapping[str, Any] | None = None) -> Any:
+    def fetch(self, path: str, body: Mapping[str, Any] | None = None) -> Any:
         """A small JSON document from the server, or ModelError."""
-        with self.open(url, body, Control(10)) as answer:
+        with self.open(path, body, Control(10)) as answer:
             text = answer.text()
         if answer.status != 200:
             raise ModelError(f"The model server answered {answer.status}.")
@@ -168,4 +165,46 @@ class Transport:
             raise ModelError("The model server's answer is not JSON.") from None
 
     def close(self) -> None:
-        self._pools.clear()
+        while sock := self._take_idle():
+            sock.close()
+
+    def _request(self, path: str, body: Mapping[str, Any] | None) -> bytes:
+        target = f"{path}?{self._url.query}" if self._url.query else path
+        if self._proxy and not self._tls:
+            target = f"http://{self._host}{target}"
+        content = b"" if body is None else to_json(body)
+        method = "GET" if body is None else "POST"
+        return f"{method} {target} HTTP/1.1\r\n{self._head}Content-Length: {len(content)}\r\n\r\n".encode() + content
+
+    @contextmanager
+    def _exchange(self, sock: socket.socket, control: Control) -> Iterator[Answer]:
+        answer = Answer(sock, control)
+        try:
+            with control.interrupted_by(answer.hang_up):
+                yield answer
+        finally:
+            answer.close()
+            if answer.reusable and len(self._idle) < IDLE_CONNECTIONS:
+                self._idle.append(sock)
+            else:
+                sock.close()
+
+    def _take_idle(self) -> socket.socket | None:
+        try:
+            return self._idle.pop()
+        except IndexError:
+            return None
+
+    def _connect(self, control: Control) -> socket.socket:
+        peer, timeout = self._proxy or self._url, min(CONNECT_SECONDS, control.check())
+        host, port = peer.hostname or "", peer.port or (443 if peer.scheme == "https" else 80)
+        connection = (
+            http.client.HTTPSConnection(host, port, timeout=timeout, context=self._tls)
+            if self._tls
+            else http.client.HTTPConnection(host, port, timeout=timeout)
+        )
+        if self._tls and self._proxy:
+            connection.set_tunnel(self._url.hostname or "", self._url.port or 443)
+        connection.connect()
+        sock: socket.socket = connection.sock
+        return sock

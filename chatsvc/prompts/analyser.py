@@ -6,7 +6,6 @@ no spaces show where words end. An identifier such as `SO-2026-0042` likewise gi
 
 import re
 import unicodedata
-from collections.abc import Iterator
 from functools import lru_cache
 from itertools import pairwise
 
@@ -21,24 +20,25 @@ _JOINER = re.compile(r"[-_./:@#\u2010-\u2013]")
 _RUN = re.compile(rf"([{_UNSPACED}]+)|({_WORD}(?:{_JOINER.pattern}{_WORD})*)")
 PAIR = "·"
 _LONGEST_TERM = 48
+_LONGEST_USUAL = 16
 
 _stemmer = Stemmer.Stemmer("english", 0)
 
 
 def terms(text: str) -> list[str]:
     """Every term of `text`, in order and with repeats. A term holds no white space or ASCII punctuation."""
-    return [term for group in _groups(text) for term in group]
+    found: list[str] = []
+    for piece in unicodedata.normalize("NFKC", text).casefold().split():
+        found += _usual_terms(piece) if len(piece) <= _LONGEST_USUAL else _terms(piece)
+    return found
 
 
-def _groups(text: str) -> Iterator[tuple[str, ...]]:
-    for unspaced, word in _RUN.findall(unicodedata.normalize("NFKC", text).casefold()):
-        if unspaced:
-            yield (*unspaced, *map("".join, pairwise(unspaced)))
-        else:
-            yield _word_terms(word) if len(word) <= _LONGEST_TERM else _word_terms.__wrapped__(word)
+def _terms(piece: str) -> tuple[str, ...]:
+    found: list[str] = []
+    for unspaced, word in _RUN.findall(piece):
+        parts = unspaced or [_stemmer.stemWord(part[:_LONGEST_TERM]) for part in _JOINER.split(word)]
+        found += (*parts, *map(("" if unspaced else PAIR).join, pairwise(parts)))
+    return tuple(found)
 
 
-@lru_cache(maxsize=20_000)
-def _word_terms(word: str) -> tuple[str, ...]:
-    parts = [_stemmer.stemWord(part[:_LONGEST_TERM]) for part in _JOINER.split(word)]
-    return (*parts, *map(PAIR.join, pairwise(parts)))
+_usual_terms = lru_cache(maxsize=30_000)(_terms)

@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable
+from functools import lru_cache
 
 # In chat mode the server's tokens are unknown, so the shapes that model families use are always defused,
 # together with the fences that our own prompts use. Each entry is a first character and what follows it.
@@ -16,6 +17,9 @@ _COMMON = {
     ],
     "[": [r"/?(?:INST|SYSTEM_PROMPT|AVAILABLE_TOOLS|TOOL_CALLS|TOOL_RESULTS|THINK|gMASK|control_\d{1,5})\]"],
 }
+
+
+_compiled = lru_cache(re.compile)
 
 
 def marker_pattern(markers: Iterable[str] = ()) -> str:
@@ -35,7 +39,11 @@ def defuse(text: str, pattern: str) -> str:
     which a tokenizer might drop.
     """
     # Wherever the text goes, it may stand at the start of a line.
-    return re.sub(pattern, lambda first: "\n> " if first[0] == "\n" else f"{first[0]} ", f"\n{text}")[1:]
+    return _compiled(pattern).sub(_broken, f"\n{text}")[1:]
+
+
+def _broken(first: re.Match[str]) -> str:
+    return "\n> " if first[0] == "\n" else f"{first[0]} "
 
 
 def _pattern(rests: dict[str, list[str]]) -> str:

@@ -38,10 +38,11 @@ class Database:
             max_overflow=0,
             pool_timeout=WAIT_SECONDS,
             pool_use_lifo=True,
-            pool_pre_ping=self.is_postgresql,
             hide_parameters=True,
         )
         sa.event.listen(self.engine, "connect", _prepare_postgresql if self.is_postgresql else _prepare_sqlite)
+        if self.is_postgresql:
+            sa.event.listen(self.engine, "checkout", _require_open)
         self._sqlite_writer = threading.Lock()
 
     @contextmanager
@@ -124,6 +125,15 @@ def _prepare_sqlite(connection: sqlite3.Connection, _record: Any) -> None:
 def _prepare_postgresql(connection: Any, _record: Any) -> None:
     connection.execute("SET statement_timeout = '30s'; SET idle_in_transaction_session_timeout = '30s'")
     connection.commit()
+
+
+def _require_open(connection: Any, _record: Any, _proxy: Any) -> None:
+    """Notices a server's restart with no round trip: it has left its last words on the socket, and then closed it."""
+    try:
+        connection.pgconn.consume_input()
+        connection.pgconn.consume_input()
+    except connection.OperationalError:
+        raise sa.exc.DisconnectionError from None
 
 
 def _url(settings: Settings) -> sa.URL:

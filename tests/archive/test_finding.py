@@ -66,8 +66,18 @@ def test_stats_by_local_day_profile_and_user(stack, fill):
     assert first.pop("mean_first_token_ms") >= 0
     assert first == {
         "key": "2026-12-24",
-        **{"turns": 3, "imported": 0, "failed": 1, "cancelled": 0, "cut_off": 1, "rated_up": 0, "rated_down": 1},
-        **{"prompt_tokens": 80, "reply_tokens": 10, "cached_tokens": 20, "cached_share": 0.25, "summary_tokens": 0},
+        "turns": 3,
+        "imported": 0,
+        "failed": 1,
+        "cancelled": 0,
+        "cut_off": 1,
+        "rated_up": 0,
+        "rated_down": 1,
+        "prompt_tokens": 80,
+        "reply_tokens": 10,
+        "cached_tokens": 20,
+        "cached_share": 0.25,
+        "summary_tokens": 0,
     }
     assert (second["key"], second["turns"], second["imported"], second["summary_tokens"]) == ("2026-12-25", 8, 4, 90)
     for by, keys in [("user", ["alice", "bob@example.com"]), ("profile", ["default", "email"])]:

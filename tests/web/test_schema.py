@@ -23,7 +23,17 @@ def test_no_request_gets_a_5xx_or_an_undocumented_answer(stack, tmp_path):
     chat = node.api.session()
     chat.say("hi")
     (tmp_path / "schemathesis.toml").write_text(CONFIG.format(session=chat.id, spare=node.api.session().id))
-    options = "--phases coverage,fuzzing --max-examples 12 --seed 1 --no-color --generation-database none".split()
+    options = [
+        "--phases",
+        "coverage,fuzzing",
+        "--max-examples",
+        "12",
+        "--seed",
+        "1",
+        "--no-color",
+        "--generation-database",
+        "none",
+    ]
     checks = "not_a_server_error,content_type_conformance,response_schema_conformance"
     command = ["run", f"{node.url}/openapi.json", "-H", f"Authorization: Bearer {token(scope='admin')}", "-c", checks]
     run = subprocess.run(
