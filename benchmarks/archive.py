@@ -17,8 +17,8 @@ INSERT INTO sessions (key, id, user_id, profile, title, metadata, turn_count, cr
     SELECT key + {shift}, 'c' || n || id, 'user' || n % 10, profile, title, metadata, turn_count,
         created_at + {later}, last_active_at + {later}, version FROM sessions, {copies} WHERE key <= {seeds};
 INSERT INTO turns (session_key, number, user_id, profile, status, rating, created_at, message, reply)
-    SELECT session_key + {shift}, number, 'user' || n % 10, profile, status, rating, created_at + {later}, message, reply
-    FROM {copies}, turns WHERE session_key <= {seeds} ORDER BY n;
+    SELECT session_key + {shift}, number, 'user' || n % 10, profile, status, rating, created_at + {later},
+        message, reply FROM {copies}, turns WHERE session_key <= {seeds} ORDER BY n;
 DROP INDEX search_index_terms;
 INSERT INTO search_index SELECT rowid + {shift} * 4294967296,
     array_replace(terms, '§' || rowid / 4294967296, '§' || rowid / 4294967296 + {shift}) FROM {copies}, search_index;

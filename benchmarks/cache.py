@@ -1,8 +1,8 @@
 """How much of each prompt a model server can reuse from the one before."""
 
 import argparse
-import os
-from itertools import pairwise
+from itertools import pairwise, takewhile
+from operator import eq
 
 import httpx
 import tiktoken
@@ -31,7 +31,7 @@ def replay(stack, turns, profile):
     prompts = [
         encode("".join(f"<{it['role']}>\n{it['content']}\n" for it in sent["messages"])) for sent in model.requests
     ]
-    return [(len(os.path.commonprefix(pair)), len(pair[1])) for pair in pairwise(prompts[WARM_UP - 1 :])]
+    return [(sum(takewhile(bool, map(eq, *pair))), len(pair[1])) for pair in pairwise(prompts[WARM_UP - 1 :])]
 
 
 def row(name, counts):

@@ -6,7 +6,7 @@ from benchmarks.rig import BARE, Line, megabytes, rig, table
 from benchmarks.text import message
 
 CLIENTS = 4
-TOTAL_BYTES = "SELECT sum(pg_total_relation_size(oid)) FROM pg_class WHERE relkind = 'r' AND relnamespace = 'public'::regnamespace"
+TOTAL_BYTES = "SELECT sum(pg_total_relation_size(relid)) FROM pg_stat_user_tables"
 TEXT_BYTES = "SELECT sum(octet_length(message) + octet_length(reply)) FROM turns"
 
 

@@ -1,4 +1,4 @@
-"""Many replies streaming at once on two workers. Arguments such as `2000x5` give the streams and their tokens a second."""
+"""Many replies streaming at once on two workers. The argument `2000x5` means 2,000 at 5 tokens a second."""
 
 import asyncio
 import json

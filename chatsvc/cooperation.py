@@ -1,4 +1,7 @@
-"""A gevent worker runs one thing at a time, so long computations must pause for its streams and leases."""
+"""A gevent worker runs one thing at a time, so long loops must pause for its streams and leases.
+
+That includes loops of queries: one that is answered at once never waits, and so never gives way.
+"""
 
 import time
 from collections.abc import Iterable, Iterator
@@ -6,7 +9,7 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-SLICE_SECONDS = 0.02
+SLICE_SECONDS = 0.005
 
 
 def cooperatively(items: Iterable[T]) -> Iterator[T]:

@@ -8,6 +8,7 @@ from chatsvc.archive.export import csv_lines, jsonl_lines
 from chatsvc.archive.importing import Importer, Outcome
 from chatsvc.archive.retention import Retention
 from chatsvc.archive.stats import Stats, gather
+from chatsvc.cooperation import cooperatively
 from chatsvc.domain import Caller, Erased, Page, Scope, Session, Turn, user_label
 from chatsvc.logs import audit
 from chatsvc.prompts.assembly import Prompt
@@ -73,7 +74,7 @@ class Archive:
         audit.info("audit", action="erase_user", actor=caller.user, user=user_label(user))
         erased = Erased()
         while batch := self.stores.finder.owned_by(user, ERASED_AT_A_TIME):
-            erased = sum(map(self.stores.erase, batch), erased)
+            erased = sum(map(self.stores.erase, cooperatively(batch)), erased)
         return erased
 
     def prune(self, caller: Caller, *, dry_run: bool) -> Erased:

@@ -9,6 +9,7 @@ from typing import Any, Literal
 from pydantic import ValidationError
 
 from chatsvc.archive.records import FORMAT, VERSION, SessionRecord
+from chatsvc.cooperation import cooperatively
 from chatsvc.domain import digest
 from chatsvc.errors import InvalidRequest
 from chatsvc.jsonl import numbered_lines, parse_line
@@ -63,7 +64,7 @@ class Importer:
         self._seen = Counter[str]()
 
     def run(self, lines: Iterable[bytes]) -> Iterator[Outcome]:
-        for number, line in numbered_lines(lines):
+        for number, line in cooperatively(numbered_lines(lines)):
             try:
                 yield self._one(number, parse_line(line))
             except ValueError as error:

@@ -5,6 +5,7 @@ import time
 from datetime import datetime, timedelta
 from functools import partial
 
+from chatsvc.cooperation import cooperatively
 from chatsvc.domain import Erased
 from chatsvc.logs import audit
 from chatsvc.storage.allowances import forget_ended
@@ -34,7 +35,7 @@ class Retention:
         deadline, cutoff = time.monotonic() + seconds, self._cutoff()
         erased = sum(map(self._stores.erase, self._stores.finder.half_erased(BATCH)), Erased())
         for batch in pages(partial(self._stores.finder.idle, cutoff), BATCH) if self._keep else ():
-            erased = sum((self._stores.erase(session, cutoff) for session in batch), erased)
+            erased = sum((self._stores.erase(session, cutoff) for session in cooperatively(batch)), erased)
             if time.monotonic() > deadline:
                 break
         return erased

@@ -9,7 +9,8 @@ from chatsvc.chat.limits import Limits
 from chatsvc.chat.worker import Worker
 from chatsvc.domain import Caller, Session, Turn, digest
 from chatsvc.errors import InvalidRequest, QuotaExceeded, RateLimited, SessionBusy
-from chatsvc.storage.leases import ClaimConflict
+from chatsvc.storage.claiming import claim_turn
+from chatsvc.storage.database import Conflict
 from chatsvc.storage.stores import Stores
 
 ATTEMPTS = 4
@@ -45,14 +46,17 @@ class Claims:
         idempotency = (ask.idempotency_key, _request_digest(target, ask)) if ask.idempotency_key else None
         for _ in range(ATTEMPTS):
             draft = self._draft(session, admitted)
+            rate, quota = (
+                self._limits.rate(caller.user, draft.created_at),
+                self._limits.quota(caller.user, draft.created_at),
+            )
             try:
-                return self._stores.leases.claim(
-                    session, draft, idempotency, self._limits.draws(caller.user, draft.created_at)
-                )
-            except (ClaimConflict, RateLimited, QuotaExceeded, InvalidRequest) as refusal:
+                lease_seconds = self._stores.leases.lease_seconds
+                return claim_turn(self._stores.database, session, draft, lease_seconds, idempotency, rate, quota)
+            except (Conflict, RateLimited, QuotaExceeded, InvalidRequest) as refusal:
                 # The first request may have overtaken this one since the key was looked up.
                 self.raise_if_repeated(caller, target, ask)
-                if not isinstance(refusal, ClaimConflict):
+                if not isinstance(refusal, Conflict):
                     raise
             # Looking also frees a session whose turn has lost its worker.
             if running := self._stores.turns.running(session):
@@ -60,7 +64,11 @@ class Claims:
                     break
                 self.cancel(session, running)
         number = running.number if running else None
-        raise SessionBusy(f"Turn {number or ''} of this session is still running.", session_id=session.id, turn=number)
+        raise SessionBusy(
+            f"{f'Turn {number}' if number else 'A turn'} of this session is still running.",
+            session_id=session.id,
+            turn=number,
+        )
 
     def cancel(self, session: Session, turn: Turn) -> Turn:
         """Returns the turn once it has ended. One that has ended already stays as it is."""
@@ -82,6 +90,7 @@ class Claims:
             opening=admitted.question.opening,
             replaces=admitted.ask.replaces,
             message_id=admitted.ask.message_id,
+            worker=self._stores.leases.worker,
         )
 
 

@@ -12,14 +12,6 @@ class Limits:
         self._limits = settings.limits
         self._timezone = settings.timezone
 
-    def draws(self, user: str, now: datetime) -> list[tuple[Allowance, int]]:
-        """What starting a turn takes. Its tokens are not known yet, so the quota need only have some left."""
-        return [
-            (allowance, amount)
-            for allowance, amount in ((self.quota(user, now), 0), (self.rate(user, now), 1))
-            if allowance
-        ]
-
     def rate(self, user: str, now: datetime) -> Allowance | None:
         if not (limit := self._limits.turns_per_minute):
             return None

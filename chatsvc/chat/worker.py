@@ -99,20 +99,16 @@ class Worker:
             }
             if not running:
                 return
-            held = self._stores.leases.renew([self._progress(live, *state) for live, state in running.items()])
+            changed = [self._progress(it, *state) for it, state in running.items() if state != self._saved.get(it)]
+            held = self._stores.leases.renew([live.session for live in running], changed)
             self._saved.update(running)
         for live in running:
             if held.get((live.session.key, live.turn.number), True):
                 live.stop()
 
     def _progress(self, live: LiveTurn, text: str, prompts: tuple[Prompt, ...]) -> Progress:
-        saved_text, saved_prompts = self._saved.get(live, ("", ()))
-        return Progress(
-            live.session,
-            live.turn.number,
-            None if text == saved_text else text,
-            () if prompts is saved_prompts else prompts,
-        )
+        _, saved_prompts = self._saved.get(live, ("", ()))
+        return Progress(live.session, live.turn.number, text, () if prompts is saved_prompts else prompts)
 
     def _relay(self) -> None:
         worker = self._stores.leases.worker

@@ -49,10 +49,13 @@ def serve(host: str | None, port: int | None, workers: int | None, model_url: st
 def _listen(settings: Settings) -> socket.socket:
     family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
     try:
-        return socket.create_server((settings.host, settings.port), family=family, backlog=BACKLOG)
+        listener = socket.create_server((settings.host, settings.port), family=family, backlog=BACKLOG)
     except (OSError, TypeError) as error:
         cause = str(getattr(error, "strerror", error)).partition(" (")[0]
         raise SetupError(f"Cannot listen on {settings.host}:{settings.port}: {cause}.") from None
+    # gunicorn sets this too, but too late for the connections that queue during start-up.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
 
 
 def _in_force(service: Service) -> Iterator[str]:

@@ -2,10 +2,12 @@
 
 import json
 import random
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
 from itertools import takewhile
 from typing import Any
+
+from pydantic_core import from_json
 
 from chatsvc.domain import FinishReason, Usage
 from chatsvc.errors import ModelError
@@ -19,7 +21,6 @@ FIRST_BACKOFF_SECONDS = 0.2
 LONGEST_WAIT_SECONDS = 30
 MOST_STOP_STRINGS = 4  # OpenAI takes no more; all of them are enforced here anyway
 DONE = "[DONE]"
-_decode = json.JSONDecoder().raw_decode
 _CAPS = ("max_tokens", "max_completion_tokens")
 _OPTIONAL = (*_CAPS, "temperature", "top_p", "stop", "stream_options", "response_format")
 _REASONS: dict[str, FinishReason] = {"length": "length", "content_filter": "content_filter"}
@@ -96,10 +97,9 @@ def _pieces(answer: Answer) -> Iterator[str | Finish]:
     for events in answer.events() if streams else [[answer.text().strip()]]:
         texts, failure = [], None
         try:
-            for data in filter(None, takewhile(DONE.__ne__, events)):
-                chunk = _decode(data)[0]
+            for chunk in _decoded([*filter(None, takewhile(DONE.__ne__, events))]):
                 if chunk.get("error") or chunk.get("error_code") or chunk.get("object") == "error":
-                    raise Complaint.read(200, data).error()
+                    raise Complaint.read(200, json.dumps(chunk)).error()
                 usage = (_usage(chunk) or usage) if chunk.get("usage") else usage
                 choice = (chunk.get("choices") or [{}])[0]
                 reason = choice.get("finish_reason") or reason
@@ -121,6 +121,15 @@ def _pieces(answer: Answer) -> Iterator[str | Finish]:
     if not reason or reason in _BROKEN_OFF:
         raise PassingError("The model server's stream ended before the reply was finished.")
     yield Finish(_REASONS.get(str(reason), "stop"), usage)
+
+
+def _decoded(events: list[str]) -> Iterable[Any]:
+    try:
+        chunks: list[Any] = from_json(f"[{','.join(events)}]")
+    except ValueError:
+        # One by one, to keep what precedes a broken event, and to let half a surrogate pair through.
+        return map(json.loads, events)
+    return chunks
 
 
 def _usage(chunk: dict[str, Any]) -> Usage | None:

@@ -9,6 +9,9 @@ from chatsvc.prompts.frame import Exchange, Frame, Parts, Passage
 from chatsvc.prompts.meter import Meter
 from chatsvc.prompts.window import WindowPolicy, choose_window
 
+# Once this many passages have not fitted, counting the rest is not worth its time.
+MOST_MISSES = 10
+
 
 @dataclass(frozen=True)
 class History:
@@ -106,6 +109,7 @@ class Assembler:
 
     def _passages(self, candidates: Iterable[Passage], room: int) -> list[Passage]:
         chosen: list[Passage] = []
+        misses = 0
         room -= self.meter.count(self.frame.recall_fence)
         for passage in candidates:
             heading = "" if any(other.day == passage.day for other in chosen) else f"[{passage.day}]\n"
@@ -113,6 +117,8 @@ class Assembler:
             if cost <= room:
                 chosen.append(passage)
                 room -= cost
+            elif (misses := misses + 1) == MOST_MISSES:
+                break
         return chosen
 
     def _split(self, parts: Parts, bare: int, fixed: int, total: int) -> Breakdown:

@@ -19,7 +19,9 @@ _COMMON = {
 }
 
 
-_compiled = lru_cache(re.compile)
+@lru_cache
+def _compiled(pattern: str) -> re.Pattern[str]:
+    return re.compile(pattern)
 
 
 def marker_pattern(markers: Iterable[str] = ()) -> str:

@@ -8,13 +8,14 @@ import sqlalchemy as sa
 
 from chatsvc.domain import digest
 from chatsvc.errors import ChatError
+from chatsvc.storage.portable import Step, portable
 from chatsvc.storage.schema import allowances
 
-_SPEND = sa.text(
+_SPEND = portable(
     """INSERT INTO allowances (digest, used, resets_at) VALUES (:digest, :amount, :resets_at)
     ON CONFLICT (digest) DO UPDATE SET
-        used = excluded.used + CASE WHEN allowances.resets_at <= :now THEN 0 ELSE allowances.used END,
-        resets_at = CASE WHEN allowances.resets_at <= :now OR allowances.resets_at > excluded.resets_at
+        used = excluded.used + CASE WHEN allowances.resets_at <= :epoch THEN 0 ELSE allowances.used END,
+        resets_at = CASE WHEN allowances.resets_at <= :epoch OR allowances.resets_at > excluded.resets_at
             THEN excluded.resets_at ELSE allowances.resets_at END
     RETURNING used, resets_at"""
 )
@@ -31,12 +32,19 @@ class Allowance:
     refusal: type[ChatError]
     wording: str
 
+    @property
+    def digest(self) -> str:
+        return digest(self.holder)
+
+    def spending(self, amount: int) -> Step:
+        times = {"epoch": self.now.timestamp(), "resets_at": self.resets_at.timestamp()}
+        return _SPEND, {"digest": self.digest, "amount": amount, **times}
+
     def spend(self, connection: sa.Connection, amount: int) -> tuple[int, float]:
         """Returns what has been used, `amount` included, and the seconds until the period ends."""
-        now = self.now.timestamp()
-        values = {"digest": digest(self.holder), "amount": amount, "now": now, "resets_at": self.resets_at.timestamp()}
-        used, resets_at = connection.execute(_SPEND, values).one()
-        return used, resets_at - now
+        statement, values = self.spending(amount)
+        used, resets_at = connection.execute(statement[connection.dialect.name], values).one()
+        return used, resets_at - self.now.timestamp()
 
     def draw(self, connection: sa.Connection, amount: int) -> None:
         """Spends `amount`, and raises the refusal if nothing was left before."""

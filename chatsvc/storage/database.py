@@ -3,15 +3,18 @@
 import sqlite3
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from typing import Any
 
+import psycopg
 import sqlalchemy as sa
 
 from chatsvc.errors import SetupError, StorageUnavailable
 from chatsvc.logs import log
 from chatsvc.settings import Settings
+from chatsvc.storage import pipelining
+from chatsvc.storage.portable import Statement, Step
 
 WAIT_SECONDS = 5
 _POSTGRESQL_DEFAULTS = {
@@ -25,10 +28,15 @@ _POSTGRESQL_DEFAULTS = {
 }
 
 
+class Conflict(Exception):
+    """A write met a row that rules it out."""
+
+
 class Database:
     def __init__(self, settings: Settings) -> None:
         url = _url(settings)
-        self.is_postgresql = url.get_backend_name() == "postgresql"
+        self.dialect = url.get_backend_name()
+        self.is_postgresql = self.dialect == "postgresql"
         self.address = url.set(drivername=url.get_backend_name(), query={}).render_as_string(hide_password=True)
         # Reads then cost no BEGIN and ROLLBACK; `write` opens its own transaction.
         self.engine = sa.create_engine(
@@ -51,14 +59,21 @@ class Database:
         try:
             with self.engine.connect() as connection:
                 yield connection
-        except (sa.exc.DatabaseError, sa.exc.InterfaceError, sa.exc.TimeoutError) as error:
-            if isinstance(error, sa.exc.IntegrityError | sa.exc.DataError):
-                raise  # our mistake, not the database's
-            cause = str(getattr(error, "orig", "no free connection")).partition("\n")[0]
-            log.error("database_unavailable", cause=cause)
-            failure = StorageUnavailable("The database is not available.")
-            failure.detail = f"Check database_url ({self.address}): {cause}"
-            raise failure from error
+        except (sa.exc.IntegrityError, sa.exc.DataError):
+            raise  # our mistake, not the database's
+        except (sa.exc.DBAPIError, sa.exc.TimeoutError) as error:
+            raise self._unavailable(getattr(error, "orig", "no free connection")) from error
+
+    def at_once(self, steps: Sequence[Step], *, writes: bool = True) -> list[list[Any]]:
+        """One transaction whose statements are all known beforehand. Returns each one's rows, or raises Conflict."""
+        try:
+            return self._pipelined(steps) if self.is_postgresql else self._one_by_one(steps, writes)
+        except (sa.exc.IntegrityError, psycopg.errors.UniqueViolation):
+            raise Conflict from None
+
+    def first(self, statement: Statement, **values: object) -> Any:
+        """A row, or None."""
+        return next(iter(self.at_once([(statement, values)], writes=False)[0]), None)
 
     @contextmanager
     def snapshot(self) -> Iterator[sa.Connection]:
@@ -84,6 +99,33 @@ class Database:
 
     def close(self) -> None:
         self.engine.dispose()
+
+    def _one_by_one(self, steps: Sequence[Step], writes: bool) -> list[list[Any]]:
+        with self.write() if writes else self.read() as connection:
+            results = (connection.execute(statement[self.dialect], values) for statement, values in steps)
+            return [list(result) if result.returns_rows else [] for result in results]
+
+    def _pipelined(self, steps: Sequence[Step]) -> list[list[Any]]:
+        try:
+            with closing(self.engine.raw_connection()) as pooled:
+                connection: Any = pooled.driver_connection
+                try:
+                    prepared = pooled.info.setdefault("prepared", set())
+                    return pipelining.run(connection, prepared, [(it[self.dialect], values) for it, values in steps])
+                finally:
+                    if connection.closed or connection.pgconn.pipeline_status:
+                        pooled.invalidate()
+        except (psycopg.IntegrityError, psycopg.DataError):
+            raise
+        except (psycopg.Error, sa.exc.SQLAlchemyError) as error:
+            raise self._unavailable(getattr(error, "orig", error)) from error
+
+    def _unavailable(self, cause: object) -> StorageUnavailable:
+        first_line = str(cause).partition("\n")[0]
+        log.error("database_unavailable", cause=first_line)
+        failure = StorageUnavailable("The database is not available.")
+        failure.detail = f"Check database_url ({self.address}): {first_line}"
+        return failure
 
     def _place_in_line(self) -> AbstractContextManager[None]:
         """SQLite has one writer, so the others wait without a connection and leave the pool to readers."""
@@ -124,6 +166,7 @@ def _prepare_sqlite(connection: sqlite3.Connection, _record: Any) -> None:
 
 def _prepare_postgresql(connection: Any, _record: Any) -> None:
     connection.execute("SET statement_timeout = '30s'; SET idle_in_transaction_session_timeout = '30s'")
+    connection.execute("SET timezone = 'UTC'")
     connection.commit()
 
 
@@ -132,7 +175,7 @@ def _require_open(connection: Any, _record: Any, _proxy: Any) -> None:
     try:
         connection.pgconn.consume_input()
         connection.pgconn.consume_input()
-    except connection.OperationalError:
+    except psycopg.OperationalError:
         raise sa.exc.DisconnectionError from None
 
 

@@ -1,51 +1,55 @@
-"""The three writes in a turn's life: claim, renew and finish."""
+"""The writes that only a turn's own worker makes: renewing its lease, and finishing it."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import sqlalchemy as sa
 
 from chatsvc.domain import Session, Turn
-from chatsvc.errors import InvalidRequest
 from chatsvc.prompts.assembly import Prompt
 from chatsvc.prompts.recipe import dump_recipes
 from chatsvc.storage import search
 from chatsvc.storage.allowances import Allowance
 from chatsvc.storage.database import Database
-from chatsvc.storage.schema import DatabaseClock, is_running, sessions, turns
-from chatsvc.storage.sessions import SessionStore, new_version, no_such_session
-from chatsvc.text import title_from
+from chatsvc.storage.portable import Step, portable
+from chatsvc.storage.schema import DatabaseClock, is_running, turns
+from chatsvc.storage.sessions import new_version
 
-_lease_end = DatabaseClock() + sa.bindparam("lease_seconds", type_=sa.Double)
-_this_session = sessions.c.key == sa.bindparam("session")
-_our_turns = is_running & (turns.c.worker == sa.bindparam("holder"))
-_our_turn = (turns.c.session_key == sa.bindparam("session")) & (turns.c.number == sa.bindparam("turn")) & _our_turns
+_OURS = "session_key = :session AND number = :number AND worker = :worker"
+_IF_OURS = f"EXISTS (SELECT 1 FROM turns WHERE {_OURS})"
 
-_TAKE_NUMBER = (
-    sa.update(sessions)
-    .where(_this_session, sessions.c.user_id == sa.bindparam("owner"), sessions.c.deleted_at.is_(None))
-    .values(turn_count=sessions.c.turn_count + 1, closed_at=sa.null())
-    .returning(sessions)
-)
-_INSERT_TURN = sa.insert(turns).values(lease_until=_lease_end)
 _RENEW = (
     sa.update(turns)
-    .where(turns.c.session_key.in_(sa.bindparam("sessions", expanding=True)), _our_turns)
-    .values(lease_until=_lease_end)
+    .where(turns.c.session_key.in_(sa.bindparam("sessions", expanding=True)))
+    .where(is_running, turns.c.worker == sa.bindparam("holder"))
+    .values(lease_until=DatabaseClock() + sa.bindparam("lease_seconds", type_=sa.Double))
     .returning(turns.c.session_key, turns.c.number, turns.c.cancel_requested)
 )
-_UPDATE_OUR_TURN = sa.update(turns).where(_our_turn)
-_UPDATE_SESSION = sa.update(sessions).where(_this_session)
-_LOCK_SESSION = _UPDATE_SESSION.returning(sessions.c.closed_at)
-_ADVANCE_SESSION = _LOCK_SESSION.where(sessions.c.version == sa.bindparam("claimed_version"))
-_ADD_FRAME = sa.text(
+_SAVE = portable(f"UPDATE turns SET reply = :reply, recipes = COALESCE(:recipes, recipes) WHERE {_OURS}")
+_ADD_FRAME = portable(
     """INSERT INTO frames (session_key, digest, frame) SELECT key, :digest, :frame FROM sessions WHERE key = :session
-    ON CONFLICT DO NOTHING"""
+    {locking} ON CONFLICT DO NOTHING"""
 )
-
-
-class ClaimConflict(Exception):
-    """The session has a running turn or has moved on, or the idempotency key is taken."""
+# Whoever takes a turn from its worker holds this lock too, so under it the turn is ours throughout or not at all.
+_LOCK_SESSION = portable("SELECT version, closed_at IS NULL AS open FROM sessions WHERE key = :session {locking}")
+_ADVANCE_SESSION = portable(
+    f"""UPDATE sessions SET last_active_at = :now, version = COALESCE(:version, version),
+        window_start = COALESCE(:window_start, window_start), frame_digest = COALESCE(:frame_digest, frame_digest)
+    WHERE key = :session AND {_IF_OURS}"""
+)
+_SUPERSEDE = portable(
+    f"""UPDATE turns SET superseded_by = :number
+    WHERE session_key = :session AND number >= :replaces AND number < :number AND superseded_by IS NULL
+        AND {_IF_OURS}"""
+)
+_INDEX = portable(f"INSERT INTO search_index (rowid, terms) SELECT :rowid, {{terms}} WHERE {_IF_OURS}")
+_CLOSE_TURN = portable(
+    f"""UPDATE turns SET status = :status, reply = :reply, finish_reason = :finish_reason, error_code = :error_code,
+        error_message = :error_message, prompt_tokens = :prompt_tokens, reply_tokens = :reply_tokens,
+        cached_tokens = :cached_tokens, first_token_ms = :first_token_ms, finished_at = :now, tokens = :tokens,
+        counted_by = :counted_by, recipes = :recipes, worker = NULL, lease_until = NULL
+    WHERE {_OURS} RETURNING number"""
+)
 
 
 class LeaseLost(Exception):
@@ -54,11 +58,11 @@ class LeaseLost(Exception):
 
 @dataclass(frozen=True)
 class Progress:
-    """What a renewal saves, where it has changed."""
+    """What a renewal saves. `prompts` is empty unless they have changed."""
 
     session: Session
     number: int
-    reply: str | None
+    reply: str
     prompts: Sequence[Prompt]
 
 
@@ -73,155 +77,59 @@ class Ending:
 
 
 class LeaseStore:
-    def __init__(self, database: Database, session_store: SessionStore, worker: str, lease_seconds: float) -> None:
+    """A turn names its worker for as long as it runs, and no longer."""
+
+    def __init__(self, database: Database, worker: str, lease_seconds: float) -> None:
         self._database = database
-        self._sessions = session_store
-        self._lease = {"lease_seconds": lease_seconds}
         self.worker = worker
         self.lease_seconds = lease_seconds
 
-    def claim(
-        self,
-        session: Session,
-        draft: Turn,
-        idempotency: tuple[str, str] | None,
-        draws: Sequence[tuple[Allowance, int]],
-    ) -> tuple[Session, Turn]:
-        """Stores `draft` as the session's running turn, and returns both as they now are.
-
-        A draft that has a number must get that number.
-        """
-        key, request_digest = idempotency or (None, None)
-        with self._database.write() as connection:
-            values = {"session": session.key, "owner": session.user, "last_active_at": draft.created_at}
-            if not (row := connection.execute(_TAKE_NUMBER, values).first()):
-                raise no_such_session()
-            if draft.number not in (0, row.turn_count):
-                raise ClaimConflict
-            session, turn = self._sessions.from_row(row), replace(draft, number=row.turn_count, worker=self.worker)
-            if turn.replaces:
-                _require_replaceable(connection, session, turn.replaces)
-            for allowance, amount in draws:
-                allowance.draw(connection, amount)
-            try:
-                keys = {"idempotency_key": key, "request_digest": request_digest}
-                connection.execute(_INSERT_TURN, _opening_columns(session, turn) | keys | self._lease)
-            except sa.exc.IntegrityError:
-                raise ClaimConflict from None
-            if session.title is None:
-                name_after(connection, session, turn.message)
-        return session, turn
-
-    def renew(self, running: Sequence[Progress]) -> dict[tuple[int, int], bool]:
+    def renew(self, running: Sequence[Session], changed: Sequence[Progress]) -> dict[tuple[int, int], bool]:
         """Extends leases and saves progress. Returns the turns that are still ours, and whether each is to cancel."""
+        values = {"sessions": [it.key for it in running], "holder": self.worker, "lease_seconds": self.lease_seconds}
         with self._database.write() as connection:
-            # Frames first: their foreign key locks the session's row, and that must come before its turn's.
-            for progress in running:
-                if progress.prompts:
-                    _keep_frame(connection, progress.session, progress.prompts[0])
-            values = {"sessions": [p.session.key for p in running], "holder": self.worker, **self._lease}
             held = {(key, number): cancel for key, number, cancel in connection.execute(_RENEW, values)}
-            if replies := [self._ours(p.session, p.number) | {"reply": p.reply} for p in running if p.reply]:
-                connection.execute(_UPDATE_OUR_TURN, replies)
-            prompted = [p for p in running if p.prompts]
-            if recipes := [self._ours(p.session, p.number) | {"recipes": dump_recipes(p.prompts)} for p in prompted]:
-                connection.execute(_UPDATE_OUR_TURN, recipes)
+        # Frames first, as a session's row is locked before its turn's.
+        steps = [step for it in changed for step in _new_frame(it.session, it.prompts)]
+        for it in changed:
+            saved = {"reply": it.reply, "recipes": dump_recipes(it.prompts)}
+            steps.append((_SAVE, {"session": it.session.key, "number": it.number, "worker": self.worker, **saved}))
+        if steps:
+            self._database.at_once(steps)
         return held
 
     def finish(self, session: Session, ending: Ending) -> str | None:
         """Stores the reply. Returns the session's new version if a hot copy may be written under it."""
-        turn = ending.turn
-        with self._database.write() as connection:
-            version = _advance(connection, session, ending)
-            values = self._ours(session, turn.number) | _closing_columns(ending)
-            if not connection.execute(_UPDATE_OUR_TURN, values).rowcount:
-                connection.rollback()
-                if ending.quota and not connection.scalar(sa.select(sa.exists().where(sessions.c.key == session.key))):
-                    # Deleting a session in mid-reply must not be a way round the quota.
-                    ending.quota.spend(connection, turn.usage.total)
-                raise LeaseLost
-            if ending.prompts:
-                _keep_frame(connection, session, ending.prompts[0])
-            if turn.replaces and turn.usable:
-                _supersede(connection, session, turn.replaces, turn.number)
-            search.index_turns(connection, session.key, [(turn.number, turn.message, turn.reply)])
-            if ending.quota:
-                ending.quota.spend(connection, turn.usage.total)
-        return version
-
-    def _ours(self, session: Session, number: int) -> dict[str, object]:
-        return {"session": session.key, "turn": number, "holder": self.worker}
-
-
-def name_after(connection: sa.Connection, session: Session, message: str) -> None:
-    title = title_from(message)
-    connection.execute(_UPDATE_SESSION, {"session": session.key, "title": title})
-    search.index_session(connection, session.key, title, session.metadata)
-
-
-def _require_replaceable(connection: sa.Connection, session: Session, number: int) -> None:
-    current = (turns.c.session_key == session.key) & (turns.c.number == number) & turns.c.superseded_by.is_(None)
-    if not connection.scalar(sa.select(sa.exists().where(current))):
-        raise InvalidRequest(f"replaces: this session has no turn {number}, or it was replaced already.")
+        turn, version = ending.turn, None if ending.window_start is None else new_version()
+        values = (
+            vars(turn)
+            | vars(turn.usage)
+            | search.turn_entry(self._database.dialect, session.key, turn.number, turn.message, turn.reply)
+        )
+        values |= {
+            "session": session.key,
+            "now": turn.finished_at,
+            "version": version,
+            "window_start": ending.window_start,
+            "frame_digest": ending.prompts[0].frame.digest if ending.prompts else None,
+            "error_code": turn.error and turn.error.code,
+            "error_message": turn.error and turn.error.message,
+            "tokens": ending.tokens,
+            "counted_by": None if ending.tokens is None else ending.counted_by,
+            "recipes": dump_recipes(ending.prompts),
+        }
+        steps: list[Step] = [(_LOCK_SESSION, values), (_ADVANCE_SESSION, values), *_new_frame(session, ending.prompts)]
+        if turn.replaces and turn.usable:
+            steps.append((_SUPERSEDE, values))
+        if ending.quota:
+            # Even for a turn that is lost: deleting a session in mid-reply must not be a way round the quota.
+            steps.append(ending.quota.spending(turn.usage.total))
+        before, *_, closed = self._database.at_once([*steps, (_INDEX, values), (_CLOSE_TURN, values)])
+        if not closed:
+            raise LeaseLost
+        return version if before[0].version == session.version and before[0].open else None
 
 
-def _advance(connection: sa.Connection, session: Session, ending: Ending) -> str | None:
-    values: dict[str, object] = {"session": session.key, "last_active_at": ending.turn.finished_at}
-    if ending.prompts:
-        values["frame_digest"] = ending.prompts[0].frame.digest
-    if ending.window_start is not None:
-        version = new_version()
-        values |= {"version": version, "window_start": ending.window_start}
-        if row := connection.execute(_ADVANCE_SESSION, values | {"claimed_version": session.version}).first():
-            return None if row.closed_at else version
-    connection.execute(_LOCK_SESSION, values)
-    return None
-
-
-def _keep_frame(connection: sa.Connection, session: Session, prompt: Prompt) -> None:
-    frame = prompt.frame
-    if frame.digest != session.frame_digest:
-        connection.execute(_ADD_FRAME, {"session": session.key, "digest": frame.digest, "frame": frame.json})
-
-
-def _supersede(connection: sa.Connection, session: Session, first: int, by: int) -> None:
-    replaced = turns.c.number.between(first, by - 1) & turns.c.superseded_by.is_(None)
-    connection.execute(sa.update(turns).where(turns.c.session_key == session.key, replaced).values(superseded_by=by))
-
-
-def _opening_columns(session: Session, turn: Turn) -> dict[str, object]:
-    return {
-        "session_key": session.key,
-        "number": turn.number,
-        "user_id": session.user,
-        "profile": session.profile,
-        "status": turn.status,
-        "message": turn.message,
-        "model": turn.model,
-        "opening": turn.opening,
-        "replaces": turn.replaces,
-        "created_at": turn.created_at,
-        "message_id": turn.message_id,
-        "worker": turn.worker,
-    }
-
-
-def _closing_columns(ending: Ending) -> dict[str, object]:
-    turn = ending.turn
-    return {
-        "status": turn.status,
-        "reply": turn.reply,
-        "finish_reason": turn.finish_reason,
-        "error_code": turn.error and turn.error.code,
-        "error_message": turn.error and turn.error.message,
-        "prompt_tokens": turn.usage.prompt_tokens,
-        "reply_tokens": turn.usage.reply_tokens,
-        "cached_tokens": turn.usage.cached_tokens,
-        "first_token_ms": turn.first_token_ms,
-        "finished_at": turn.finished_at,
-        "tokens": ending.tokens,
-        "counted_by": None if ending.tokens is None else ending.counted_by,
-        "recipes": dump_recipes(ending.prompts),
-        "worker": None,
-        "lease_until": None,
-    }
+def _new_frame(session: Session, prompts: Sequence[Prompt]) -> Iterator[Step]:
+    if prompts and (frame := prompts[0].frame).digest != session.frame_digest:
+        yield _ADD_FRAME, {"session": session.key, "digest": frame.digest, "frame": frame.json}

@@ -28,14 +28,12 @@ class DatabaseClock(FunctionElement[float]):
     inherit_cache = True
 
 
-@compiles(DatabaseClock, "postgresql")
-def _postgresql_clock(*_: Any, **__: Any) -> str:
-    return "date_part('epoch', clock_timestamp())"
+CLOCKS = {"postgresql": "date_part('epoch', clock_timestamp())", "sqlite": "((julianday('now') - 2440587.5) * 86400)"}
 
 
-@compiles(DatabaseClock, "sqlite")
-def _sqlite_clock(*_: Any, **__: Any) -> str:
-    return "((julianday('now') - 2440587.5) * 86400)"
+@compiles(DatabaseClock)
+def _clock(_element: DatabaseClock, compiler: Any, **_: Any) -> str:
+    return CLOCKS[compiler.dialect.name]
 
 
 metadata = sa.MetaData(

@@ -14,33 +14,34 @@ from chatsvc.cooperation import cooperatively
 from chatsvc.domain import digest
 from chatsvc.prompts.analyser import terms
 from chatsvc.storage.database import Database
+from chatsvc.storage.portable import portable
 
 SPAN = 2**32
 _index = sa.table("search_index", sa.column("rowid", sa.BigInteger), sa.column("terms"))
 _REMOVE = sa.delete(_index).where(_index.c.rowid.between(sa.bindparam("first"), sa.bindparam("last")))
-_ADD = {
-    "sqlite": sa.text("INSERT INTO search_index (rowid, terms) VALUES (:rowid, :terms)"),
-    "postgresql": sa.text("INSERT INTO search_index (rowid, terms) VALUES (:rowid, string_to_array(:terms, ' '))"),
-}
+_ADD = portable("INSERT INTO search_index (rowid, terms) VALUES (:rowid, {terms})")
 _SQLITE_POSTINGS = sa.text(
     "SELECT rowid FROM search_index WHERE search_index MATCH :term AND rowid > :first AND rowid < :last LIMIT :most"
 )
-_POSTGRESQL_POSTINGS = sa.text(
+_POSTGRESQL_POSTINGS = portable(
     """SELECT term, ARRAY(SELECT rowid FROM search_index WHERE terms @> ARRAY[term, :session] LIMIT :most)
-    FROM unnest(string_to_array(:terms, ' ')) AS term"""
+    FROM unnest({terms}) AS term"""
 )
+# Under a LIMIT the planner hopes for early hits in a scan, which for a rare term reads the whole table.
+_USE_THE_INDEX = portable("SELECT set_config('enable_seqscan', 'off', true), set_config('jit', 'off', true)")
 
 
 def index_turns(connection: sa.Connection, session_key: int, turns: Iterable[tuple[int, str, str]]) -> None:
     """Adds turns that have ended, each given as its number, message and reply."""
+    dialect = connection.dialect.name
+    if entries := [turn_entry(dialect, session_key, *turn) for turn in cooperatively(turns)]:
+        connection.execute(_ADD[dialect], entries)
+
+
+def turn_entry(dialect: str, session_key: int, number: int, message: str, reply: str) -> dict[str, object]:
     # GIN cannot limit a search to a range of rows as FTS5 does, so there the session is one more term.
-    scope = [_session_term(session_key)] if connection.dialect.name == "postgresql" else []
-    entries = [
-        _entry(session_key, number, [*terms(f"{message}\n{reply}"), *scope])
-        for number, message, reply in cooperatively(turns)
-    ]
-    if entries:
-        connection.execute(_ADD[connection.dialect.name], entries)
+    scope = [_session_term(session_key)] if dialect == "postgresql" else []
+    return _entry(session_key, number, [*terms(f"{message}\n{reply}"), *scope])
 
 
 def index_session(connection: sa.Connection, session_key: int, title: str | None, metadata: Mapping[str, Any]) -> None:
@@ -85,11 +86,8 @@ def postings(database: Database, session_key: int, wanted: Sequence[str], most: 
     first = session_key * SPAN
     found: Mapping[str, Sequence[int]]
     if database.is_postgresql:
-        with database.write() as connection:
-            # Under a LIMIT the planner hopes for early hits in a scan, which for a rare term reads the whole table.
-            connection.exec_driver_sql("SET LOCAL enable_seqscan = off; SET LOCAL jit = off")
-            values = {"terms": " ".join(wanted), "session": _session_term(session_key), "most": most + 1}
-            found = {row[0]: row[1] for row in connection.execute(_POSTGRESQL_POSTINGS, values)}
+        values = {"terms": " ".join(wanted), "session": _session_term(session_key), "most": most + 1}
+        found = dict(database.at_once([(_USE_THE_INDEX, {}), (_POSTGRESQL_POSTINGS, values)])[1])
     else:
         with database.read() as connection:
             scope = {"first": first, "last": first + SPAN, "most": most + 1}

@@ -13,13 +13,15 @@ from chatsvc.settings import Settings
 from chatsvc.storage import search
 from chatsvc.storage.database import Database
 from chatsvc.storage.paging import PageRequest, fetch_page
+from chatsvc.storage.portable import everywhere
 from chatsvc.storage.schema import is_lapsed, is_running, sessions, turns
+from chatsvc.text import title_from
 
 Clock = Callable[[], datetime]
 
 _running_turn = sa.select(turns.c.number).where(turns.c.session_key == sessions.c.key, is_running, ~is_lapsed)
 SELECT_SESSIONS = sa.select(sessions, _running_turn.scalar_subquery().label("running_turn"))
-_BY_ID = SELECT_SESSIONS.where(sessions.c.id == sa.bindparam("id"))
+_BY_ID = everywhere(SELECT_SESSIONS.where(sessions.c.id == sa.bindparam("id")))
 _RAISE_COUNTER = sa.text(
     """INSERT INTO session_counters (prefix_digest, last) VALUES (:prefix, :least)
     ON CONFLICT (prefix_digest) DO UPDATE SET last = CASE
@@ -41,6 +43,13 @@ def reserve_id(connection: sa.Connection, taken_id: str) -> None:
     """Makes sure that no new session gets an ID that came from elsewhere."""
     prefix, _, count = taken_id.rpartition("_")
     connection.execute(_RAISE_COUNTER, {"prefix": digest(prefix), "least": int(count), "step": 0})
+
+
+def name_after(connection: sa.Connection, session: Session, message: str) -> None:
+    """Unless it has a title by now."""
+    naming = sa.update(sessions).filter_by(key=session.key, title=None).values(title=title_from(message))
+    if row := connection.execute(naming.returning(sessions.c.title, sessions.c.metadata)).first():
+        search.index_session(connection, session.key, row.title, row.metadata)
 
 
 class SessionStore:
@@ -73,10 +82,8 @@ class SessionStore:
 
     def any(self, session_id: str) -> Session:
         """Whoever owns it, and even if its user has deleted it."""
-        if SESSION_ID.fullmatch(session_id):
-            with self._database.read() as connection:
-                if row := connection.execute(_BY_ID, {"id": session_id}).first():
-                    return self.from_row(row)
+        if SESSION_ID.fullmatch(session_id) and (row := self._database.first(_BY_ID, id=session_id)):
+            return self.from_row(row)
         raise no_such_session()
 
     def owned(self, user: str, session_id: str) -> Session:
@@ -139,7 +146,7 @@ class SessionStore:
             metadata=row.metadata,
             status="archived" if archived else "active",
             turn_count=row.turn_count,
-            running_turn=row._mapping.get("running_turn"),
+            running_turn=getattr(row, "running_turn", None),
             created_at=row.created_at,
             last_active_at=row.last_active_at,
             deleted_at=row.deleted_at,

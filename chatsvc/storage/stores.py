@@ -24,7 +24,7 @@ class Stores:
         self.redis = RedisLink(settings)
         self.sessions = SessionStore(self.database, settings, clock)
         self.turns = TurnStore(self.database, clock)
-        self.leases = LeaseStore(self.database, self.sessions, secrets.token_hex(8), settings.sessions.lease_seconds)
+        self.leases = LeaseStore(self.database, secrets.token_hex(8), settings.sessions.lease_seconds)
         self.history = HistoryStore(self.database)
         self.transcripts = TranscriptStore(self.database, self.sessions, clock)
         self.finder = Finder(self.database, self.sessions, self.turns, settings.timezone)

@@ -3,18 +3,19 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
+from itertools import count
 from typing import Any
 
 import sqlalchemy as sa
 
+from chatsvc.cooperation import cooperatively
 from chatsvc.domain import Erased, PastTurn, Session
 from chatsvc.errors import SessionBusy
 from chatsvc.storage import search
 from chatsvc.storage.database import Database
 from chatsvc.storage.history import CURRENT_SUMMARIES
-from chatsvc.storage.leases import name_after
 from chatsvc.storage.schema import is_running, is_usable, sessions, summaries, turns
-from chatsvc.storage.sessions import Clock, SessionStore, new_version, no_such_session
+from chatsvc.storage.sessions import Clock, SessionStore, name_after, new_version, no_such_session
 
 BATCH = 500
 
@@ -79,11 +80,13 @@ class TranscriptStore:
         if idle_since:
             hide = hide.where(sessions.c.erasing | (sessions.c.last_active_at <= idle_since))
         erased = Erased()
-        while not erased.sessions:
+        for _ in cooperatively(count()):
             with self._database.write() as connection:
                 if not connection.execute(hide).rowcount:
                     break
                 erased += _erase_batch(connection, session.key)
+            if erased.sessions:
+                break
         return erased
 
     def _copy_turns(self, connection: sa.Connection, source: Session, fork: Session, through: int) -> dict[int, int]:

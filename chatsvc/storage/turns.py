@@ -86,7 +86,9 @@ class TurnStore:
     def interrupt_lapsed(self) -> None:
         """Fails every running turn whose lease has run out, keeping the text that it last saved."""
         lapsed = sa.select(turns.c.session_key).where(is_lapsed).correlate(None)
-        change = sa.update(turns).where(turns.c.session_key.in_(lapsed), is_lapsed)
+        # Their sessions are locked first, as `LeaseStore.finish` relies on.
+        owners = sa.select(sessions.c.key).where(sessions.c.key.in_(lapsed)).order_by(sessions.c.key)
+        change = sa.update(turns).where(is_lapsed)
         change = change.values(
             status="failed",
             error_code=INTERRUPTED.code,
@@ -96,7 +98,8 @@ class TurnStore:
             lease_until=None,
         )
         with self._database.write() as connection:
-            rows = connection.execute(change.returning(turns)).all()
+            locked = connection.scalars(owners.with_for_update(key_share=True)).all()
+            rows = connection.execute(change.where(turns.c.session_key.in_(locked)).returning(turns)).all()
             for row in rows:
                 search.index_turns(connection, row.session_key, [(row.number, row.message, row.reply)])
         for row in rows:

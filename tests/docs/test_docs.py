@@ -34,7 +34,8 @@ def test_links_lead_somewhere():
     assert len(links) > 20
     for page, target in links:
         file, _, anchor = target.partition("#")
-        assert (path := page.parent / file if file else page).exists(), target
+        path = page.parent / file if file else page
+        assert path.exists(), target
         if anchor:
             headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", it).lower().replace(" ", "-") for it in headings], target
