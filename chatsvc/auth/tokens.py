@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from datetime import timedelta
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ LONGEST_USER = 255
 SOUND_SECRET_BYTES = 32
 # Another machine's clock may be a little ahead when it issues a token. Expiry gets no such allowance.
 SKEW_SECONDS = 60
+_REQUIRED = ["exp", "sub"]
 
 
 class Tokens:
@@ -30,6 +32,8 @@ class Tokens:
         own = settings.secret.get_secret_value() if settings.secret else _generated_secret(settings.private_data_dir())
         self._secrets = [own, *(secret.get_secret_value() for secret in settings.previous_secrets)]
         self._provider = ProviderKeys(settings.jwks_url) if settings.jwks_url else None
+        # Unlike a provider's keys, the secrets do not change while we run. `verify` still checks expiry each time.
+        self._decode_own = lru_cache(maxsize=1024)(self._by_secret)
 
     @property
     def secret_is_weak(self) -> bool:
@@ -57,16 +61,28 @@ class Tokens:
         return Caller(claims["sub"], _scopes(claims), claims)
 
     def _decode(self, token: str) -> dict[str, Any]:
-        checks: dict[str, Any] = {"options": {"require": ["exp", "sub"]}, "leeway": SKEW_SECONDS}
         if self._provider and (header := jwt.get_unverified_header(token)).get("alg") != "HS256":
             key = self._provider.key(header.get("kid"))
             issuer, audience = self._settings.issuer, self._settings.audience
-            return jwt.decode(token, key, [key.algorithm_name], issuer=issuer, audience=audience, **checks)
+            return jwt.decode(
+                token,
+                key,
+                [key.algorithm_name],
+                {"require": _REQUIRED},
+                issuer=issuer,
+                audience=audience,
+                leeway=SKEW_SECONDS,
+            )
+        return self._decode_own(token)
+
+    def _by_secret(self, token: str) -> dict[str, Any]:
         # A token that names an audience must name ours; one that names none is vouched for by the secret alone.
-        checks["options"]["verify_aud"] = False
         for secret in self._secrets:
             with suppress(jwt.InvalidSignatureError):
-                return self._meant_for_us(jwt.decode(token, secret, ["HS256"], **checks))
+                claims = jwt.decode(
+                    token, secret, ["HS256"], {"require": _REQUIRED, "verify_aud": False}, leeway=SKEW_SECONDS
+                )
+                return self._meant_for_us(claims)
         raise jwt.InvalidSignatureError("Signature verification failed")
 
     def _meant_for_us(self, claims: dict[str, Any]) -> dict[str, Any]:

@@ -12,10 +12,12 @@ from chatsvc.prompts.frame import Exchange, Parts, Passage
 from chatsvc.prompts.ranking import Matches, query_terms, rank_passages
 from chatsvc.storage.stores import Stores
 
-# These three bound a recall's work, whatever the session's length.
+# These bound a recall's work, whatever the session's length.
 LISTED_TURNS_PER_TERM = 200
 TURNS_READ = 40
-CHARACTERS_READ = 300_000
+CHARACTERS_READ = 50_000
+# The best few turns are read even if they are long.
+FIRST_TURNS, FIRST_TURNS_CHARACTERS = 9, 300_000
 
 
 class Memory:
@@ -77,7 +79,7 @@ class Memory:
             return []
         candidates, characters = [], 0
         for stored in (found[number] for number in wanted if number in found):
-            if characters < CHARACTERS_READ:
+            if characters < (FIRST_TURNS_CHARACTERS if len(candidates) < FIRST_TURNS else CHARACTERS_READ):
                 candidates.append((stored.exchange, stored.created_at.astimezone(self._timezone).date()))
                 characters += len(stored.exchange.message) + len(stored.exchange.reply)
         return rank_passages(candidates, matches.weights())

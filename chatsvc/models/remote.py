@@ -7,7 +7,7 @@ from contextlib import closing
 from itertools import takewhile
 from typing import Any
 
-from pydantic_core import from_json
+import orjson
 
 from chatsvc.domain import FinishReason, Usage
 from chatsvc.errors import ModelError
@@ -125,7 +125,7 @@ def _pieces(answer: Answer) -> Iterator[str | Finish]:
 
 def _decoded(events: list[str]) -> Iterable[Any]:
     try:
-        chunks: list[Any] = from_json(f"[{','.join(events)}]")
+        chunks: list[Any] = orjson.loads(f"[{','.join(events)}]")
     except ValueError:
         # One by one, to keep what precedes a broken event, and to let half a surrogate pair through.
         return map(json.loads, events)

@@ -15,7 +15,7 @@ from typing import Any
 from urllib.parse import quote, urlsplit
 
 import httptools
-from pydantic_core import to_json
+import orjson
 
 from chatsvc.errors import ModelError
 from chatsvc.models.backend import Control
@@ -172,7 +172,7 @@ class Transport:
         target = f"{path}?{self._url.query}" if self._url.query else path
         if self._proxy and not self._tls:
             target = f"http://{self._host}{target}"
-        content = b"" if body is None else to_json(body)
+        content = b"" if body is None else orjson.dumps(body)
         method = "GET" if body is None else "POST"
         return f"{method} {target} HTTP/1.1\r\n{self._head}Content-Length: {len(content)}\r\n\r\n".encode() + content
 

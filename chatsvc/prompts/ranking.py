@@ -35,7 +35,7 @@ _FILLER = frozenset(
 _FILLER_CHARACTERS = frozenset(
     "的了吗呢吧啊呀哦嗯哈我你您他她它们是在有和与就都也很太不没这那哪个些一么什怎样为请问好谢感多少可以再见对行继续还"
 )
-_SENTENCE = re.compile(r"\S.*?(?:[.!?;](?=\s)|[。！？；\n]|\Z)", re.DOTALL)
+_SENTENCE = re.compile(r"\S(?:[^.!?;。！？；\n]++|[.!?;](?!\s))*+.?")
 
 
 def query_terms(message: str) -> list[str]:
@@ -98,7 +98,7 @@ def rank_passages(turns: Sequence[tuple[Exchange, date]], weights: Mapping[str, 
 
 def _bm25(counts: Counter[str], weights: Mapping[str, float], usual_length: float) -> float:
     damping = _K1 * (1 - _B + _B * counts.total() / usual_length)
-    return sum(weight * counts[t] * (_K1 + 1) / (counts[t] + damping) for t, weight in weights.items() if t in counts)
+    return math.fsum(weights[t] * counts[t] * (_K1 + 1) / (counts[t] + damping) for t in weights.keys() & counts.keys())
 
 
 def _cut(turn: Exchange, day: date) -> Iterator[Passage]:

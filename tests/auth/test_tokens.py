@@ -4,6 +4,7 @@ import jwt
 import pytest
 
 from tests.support.api import SECRET, Api, refusal, token
+from tests.support.servers import eventually
 
 OTHER = "another secret, also long enough for HS256"
 
@@ -40,3 +41,9 @@ def test_with_no_secret_one_is_made_for_the_owner_alone_and_kept(lite):
     assert Api(api.http, bearer).get("admin/sessions").is_success
     assert api.get("sessions").status_code == 401
     assert (lite.base["data_dir"] / "secret").stat().st_mode & 0o777 == 0o600
+
+
+def test_a_token_that_has_been_accepted_still_expires(lite):
+    api = Api(lite.start().http, token(exp=time.time() + 3))
+    assert api.get("sessions").is_success
+    eventually(lambda: api.get("sessions").status_code == 401)

@@ -83,9 +83,9 @@ class Nginx(Server):
 def test_nginx_passes_deltas_on_as_they_come(lite, model, documented):
     [location] = blocks("nginx", *DOCS) if documented else ["location / { proxy_pass http://127.0.0.1:8000; }"]
     held, node = model.script(Held()), lite.node()
-    with Nginx(location.replace("http://127.0.0.1:8000", node.url)) as proxy, httpx.Client(base_url=proxy.url) as http:
-        with Api(http).session().stream("hi") as events:
-            # The model goes on only once its first words have come through.
-            next(event for event in events if event.id == str(len("Once upon")))
-            held.release()
-            assert text_of(events) == " a time."
+    proxy = lite.cleanup.enter_context(Nginx(location.replace("http://127.0.0.1:8000", node.url)))
+    with httpx.Client(base_url=proxy.url, trust_env=False) as http, Api(http).session().stream("hi") as events:
+        # The model goes on only once its first words have come through.
+        next(event for event in events if event.id == str(len("Once upon")))
+        held.release()
+        assert text_of(events) == " a time."

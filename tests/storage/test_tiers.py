@@ -90,7 +90,7 @@ def test_every_key_has_a_ttl_and_its_sessions_hash_tag(full, model):
     chat.send("failed")
     with chat.stream("abandoned"), chat.through(other).follow(3) as events:
         next(event for event in events if event.name == "delta")
-        ttls = full.redis(lambda redis: {key.decode(): redis.ttl(key) for key in redis.keys()})
+        ttls = full.redis(lambda redis: {key.decode(): redis.ttl(key) for key in redis.scan_iter()})
     assert -1 not in ttls.values()
     assert {key for key in ttls if ":worker:" not in key} == {
         f"chatsvc:{{{chat.id}}}:{it}" for it in ("history", "reply")
