@@ -61,6 +61,7 @@ class Server(BaseApplication):  # type: ignore[misc]
             "timeout": settings.worker_timeout_seconds,
             "graceful_timeout": math.ceil(settings.grace_seconds) + CLOSING_SECONDS,
             "keepalive": 5,
+            "limit_request_line": 8190,  # filters in Chinese take nine bytes a character
             "control_socket_disable": True,
             "loglevel": "warning",
             "proc_name": "chatsvc",

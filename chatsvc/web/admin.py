@@ -23,7 +23,7 @@ routes.before_request(lambda: None if request.method == "OPTIONS" else _require_
 
 SHOWN_PROBLEMS = 100
 _MEDIA_TYPES = {"jsonl": "application/x-ndjson", "csv": "text/csv"}
-_FILES = {kind: {"schema": {"type": "string"}} for kind in _MEDIA_TYPES.values()}
+_BYTES = {"schema": {"type": "string", "format": "binary"}}
 
 
 class Search(Filters, Ordered):
@@ -123,7 +123,7 @@ def get_stats(query: StatsQuery) -> Response:
     return answer(Stats.of(service().archive.stats(caller(), query, query.by)))
 
 
-@routes.get("/export", responses={200: {"content": _FILES}})
+@routes.get("/export", responses={200: {"content": dict.fromkeys(_MEDIA_TYPES.values(), _BYTES)}})
 def export_archive(query: ExportQuery) -> Response:
     """Stream whole sessions as JSONL, or turns as CSV."""
     headers = {"Content-Disposition": f'attachment; filename="chatsvc.{query.format}"', "X-Accel-Buffering": "no"}
@@ -131,9 +131,7 @@ def export_archive(query: ExportQuery) -> Response:
     return Response(lines, mimetype=_MEDIA_TYPES[query.format], headers=headers)
 
 
-@routes.post(
-    "/import", responses={200: Imported}, request_body={"content": {"application/x-ndjson": _FILES["text/csv"]}}
-)
+@routes.post("/import", responses={200: Imported}, request_body={"content": {"application/octet-stream": _BYTES}})
 def import_archive(query: ImportQuery) -> Response:
     """Import JSONL of up to `request_bytes`; `chatsvc archive import` takes any size. Needs `admin`."""
     report, problems = Report(), []

@@ -8,7 +8,8 @@ from flask import Response
 
 HEARTBEAT = ": keep-alive\n\n"
 END = "data: [DONE]\n\n"
-STREAM_CONTENT = {"text/event-stream": {"schema": {"type": "string"}}}
+_EVENT = {"type": "object", "properties": {name: {"type": "string"} for name in ("id", "event", "data")}}
+STREAM_CONTENT = {"text/event-stream": {"schema": _EVENT}}
 # JSON may hold these as they are, but some clients end a line at them.
 _LINE_BREAKS = {0x85: r"\u0085", 0x2028: r"\u2028", 0x2029: r"\u2029"}
 _encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode

@@ -39,6 +39,6 @@ def test_no_request_gets_a_5xx_or_an_undocumented_answer(stack, tmp_path):
     run = subprocess.run(
         [sys.executable, "-m", "schemathesis.cli", *command, *options], cwd=tmp_path, capture_output=True, text=True
     )
-    assert run.returncode == 0, run.stdout[-6000:] + run.stderr
+    assert run.returncode == 0, run.stdout.partition("WARNINGS")[0] + run.stderr
     assert len(node.events("request")) > 1000
     assert '"stack"' not in node.log
