@@ -10,14 +10,12 @@ from itertools import count
 from typing import Any
 
 import psycopg
-import sqlalchemy as sa
 from psycopg import pq
 from psycopg.adapt import Transformer
 from psycopg.waiting import Wait
 from sqlalchemy.dialects.postgresql.psycopg import PGDialect_psycopg
 
-Statement = sa.TextClause | sa.Select[*tuple[Any, ...]]
-Step = tuple[Statement, Mapping[str, Any]]
+from chatsvc.storage.portable import Clause
 
 _DIALECT = PGDialect_psycopg(paramstyle="numeric_dollar")  # type: ignore[no-untyped-call]
 _FAILED = (pq.ExecStatus.FATAL_ERROR, pq.ExecStatus.BAD_RESPONSE)
@@ -25,7 +23,7 @@ _numbers = count()
 
 
 class _Plan:
-    def __init__(self, statement: Statement) -> None:
+    def __init__(self, statement: Clause) -> None:
         compiled = statement.compile(dialect=_DIALECT)
         self.name = f"chatsvc_{next(_numbers)}".encode()
         self.sql = str(compiled).encode()
@@ -37,16 +35,10 @@ class _Plan:
 _plan = cache(_Plan)
 
 
-def run(connection: psycopg.Connection[Any], prepared: set[bytes], steps: Sequence[Step]) -> list[list[Any]]:
+def run(
+    connection: psycopg.Connection[Any], prepared: set[bytes], steps: Sequence[tuple[Clause, Mapping[str, Any]]]
+) -> list[list[Any]]:
     """Each step's rows. `prepared` is what this connection is known to hold. If any step fails, none takes effect."""
-    try:
-        return _run(connection, prepared, steps)
-    except psycopg.errors.InvalidSqlStatementName:
-        prepared.clear()  # psycopg drops every prepared statement after a rollback
-        return _run(connection, prepared, steps)
-
-
-def _run(connection: psycopg.Connection[Any], prepared: set[bytes], steps: Sequence[Step]) -> list[list[Any]]:
     pgconn, plans = connection.pgconn, [_plan(statement) for statement, _ in steps]
     for plan in plans:
         if plan.name not in prepared:

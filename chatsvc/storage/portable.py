@@ -7,8 +7,9 @@ import sqlalchemy as sa
 
 from chatsvc.storage.schema import CLOCKS, Instant
 
+Clause = sa.TextClause | sa.Select[*tuple[Any, ...]]
 # A statement for each database, and its values.
-Statement = Mapping[str, sa.TextClause | sa.Select[*tuple[Any, ...]]]
+Statement = Mapping[str, Clause]
 Step = tuple[Statement, Mapping[str, Any]]
 
 _WORDS = {

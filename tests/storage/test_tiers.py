@@ -144,6 +144,17 @@ def test_a_turn_that_ends_while_postgresql_restarts_is_stored(lite, model):
     assert chat.say("two")["number"] == 2
 
 
+def test_a_rollback_in_mid_reply_leaves_the_connection_fit_to_finish_it(full, model):
+    api = full.start(database_pool_size=1, limits={"turns_per_minute": 9, "tokens_per_day": 9999})
+    held = model.script(Held())
+    with api.session().stream("hi") as events:
+        for _ in range(10):  # often enough for the driver to prepare the query, if it may
+            api.all("sessions")
+        assert api.admin.get("admin/export").text
+        held.release()
+        assert [*events][-1].data["status"] == "completed"
+
+
 def test_a_small_pool_serves_more_streams_than_it_has_connections(stack, model):
     api, held = stack.start(database_pool_size=2), Held()
     model.default = held
