@@ -10,6 +10,7 @@ from chatsvc.domain import Erased
 from chatsvc.logs import audit
 from chatsvc.storage.allowances import forget_ended
 from chatsvc.storage.paging import pages
+from chatsvc.storage.scrubbing import scrub
 from chatsvc.storage.stores import Stores
 
 BATCH = 50
@@ -31,13 +32,14 @@ class Retention:
         return sum((Erased(1, session.turn_count) for batch in batches for session in batch), Erased())
 
     def enforce(self, seconds: float = math.inf) -> Erased:
-        """Also completes erasures that a crash cut short."""
+        """Also completes erasures that a crash cut short, and clears away what any erasure has left in the file."""
         deadline, cutoff = time.monotonic() + seconds, self._cutoff()
         erased = sum(map(self._stores.erase, self._stores.finder.half_erased(BATCH)), Erased())
         for batch in pages(partial(self._stores.finder.idle, cutoff), BATCH) if self._keep else ():
             erased = sum((self._stores.erase(session, cutoff) for session in cooperatively(batch)), erased)
             if time.monotonic() > deadline:
                 break
+        scrub(self._stores.database, deadline)
         return erased
 
     def sweep(self) -> None:

@@ -11,7 +11,7 @@ import sqlalchemy as sa
 from chatsvc.cooperation import cooperatively
 from chatsvc.domain import Erased, PastTurn, Session
 from chatsvc.errors import SessionBusy
-from chatsvc.storage import search
+from chatsvc.storage import scrubbing, search
 from chatsvc.storage.database import Database
 from chatsvc.storage.history import CURRENT_SUMMARIES
 from chatsvc.storage.schema import is_running, is_usable, sessions, summaries, turns
@@ -85,6 +85,7 @@ class TranscriptStore:
                 if not connection.execute(hide).rowcount:
                     break
                 erased += _erase_batch(connection, session.key)
+                scrubbing.note_erasure(connection)
             if erased.sessions:
                 break
         return erased

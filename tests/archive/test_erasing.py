@@ -76,3 +76,20 @@ def test_deleted_sessions_can_be_kept_for_admins_alone(stack):
     [kept] = api.admin.all("admin/sessions", status="deleted", q="evidence")
     assert kept["deleted_at"]
     assert ok(api.admin.delete(f"admin/{chat.path}"))["turns"] == 1
+
+
+def test_erased_words_leave_sqlites_files(lite):
+    api = lite.start()
+    others = [api.session().add(*[(f"word{batch}x{n} " * 3, "kept") for n in range(1000)]) for batch in range(10)]
+    chat = api.session()
+    chat.say("My card is zq4111222233334444.")
+    others[0].say("later")
+
+    def traces():
+        return sum(file.read_bytes().count(b"4111222233334444") for file in lite.base["data_dir"].glob("chatsvc.db*"))
+
+    assert traces()
+    api.delete(chat.path)
+    lite.run("archive", "prune")
+    assert not traces()
+    assert [session["id"] for session in api.all("sessions", q="word7x77")] == [others[7].id]
