@@ -8,11 +8,13 @@ import http.client
 import json
 import socket
 import ssl
+import time
+from base64 import b64encode
 from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
-from urllib.parse import quote, urlsplit
+from urllib.parse import SplitResult, quote, unquote, urlsplit
 
 import httptools
 import orjson
@@ -23,6 +25,8 @@ from chatsvc.settings import ModelSettings
 
 CONNECT_SECONDS = 5
 IDLE_CONNECTIONS = 100
+# Firewalls forget a quiet connection without a word, and a request on it would wait for its whole timeout.
+IDLE_SECONDS = 30
 LARGEST_EVENT_BYTES = 4 * 2**20
 _NETWORK_ERRORS = (OSError, http.client.HTTPException, httptools.HttpParserError, httptools.HttpParserUpgrade)
 
@@ -119,25 +123,33 @@ def _data(lines: bytes) -> list[str]:
     ]
 
 
+def _login(header: str, url: SplitResult) -> dict[str, str]:
+    if url.username is None:
+        return {}
+    return {header: "Basic " + b64encode(unquote(f"{url.username}:{url.password or ''}").encode()).decode()}
+
+
 class Transport:
     def __init__(self, settings: ModelSettings) -> None:
         self._url = url = urlsplit(settings.base_url or "")
         self._proxy = urlsplit(settings.proxy) if settings.proxy else None
         self._tls = ssl.create_default_context() if url.scheme == "https" else None
-        self._idle: deque[socket.socket] = deque()
+        self._idle: deque[tuple[socket.socket, float]] = deque()
         self._host = url.netloc.rpartition("@")[2]
         self.base_path = quote(url.path.rstrip("/"), "/%:@")
-        self._head = f"Host: {self._host}\r\nContent-Type: application/json\r\nUser-Agent: chatsvc\r\n"
+        self._for_proxy = _login("Proxy-Authorization", self._proxy) if self._proxy else {}
+        headers = {"Host": self._host, "Content-Type": "application/json", "User-Agent": "chatsvc"}
+        headers |= _login("Authorization", url) | ({} if self._tls else self._for_proxy)
         if settings.api_key:
-            self._head += f"Authorization: Bearer {settings.api_key.get_secret_value()}\r\n"
+            headers["Authorization"] = f"Bearer {settings.api_key.get_secret_value()}"
+        self._head = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
 
     @contextmanager
     def open(self, path: str, body: Mapping[str, Any] | None, control: Control) -> Iterator[Answer]:
         """A POST of `body`, or a GET without one. Network failures are raised as PassingError."""
         request = self._request(path, body)
         try:
-            while True:
-                idle = self._take_idle()
+            for idle in (self._take_idle(), None):
                 with self._exchange(idle or self._connect(control), control) as answer:
                     try:
                         answer.ask(request)
@@ -165,8 +177,8 @@ class Transport:
             raise ModelError("The model server's answer is not JSON.") from None
 
     def close(self) -> None:
-        while sock := self._take_idle():
-            sock.close()
+        while self._idle:
+            self._idle.pop()[0].close()
 
     def _request(self, path: str, body: Mapping[str, Any] | None) -> bytes:
         target = f"{path}?{self._url.query}" if self._url.query else path
@@ -185,15 +197,18 @@ class Transport:
         finally:
             answer.close()
             if answer.reusable and len(self._idle) < IDLE_CONNECTIONS:
-                self._idle.append(sock)
+                self._idle.append((sock, time.monotonic()))
             else:
                 sock.close()
 
     def _take_idle(self) -> socket.socket | None:
-        try:
-            return self._idle.pop()
-        except IndexError:
-            return None
+        with suppress(IndexError):
+            while True:
+                sock, idle_since = self._idle.pop()
+                if time.monotonic() - idle_since < IDLE_SECONDS:
+                    return sock
+                sock.close()
+        return None
 
     def _connect(self, control: Control) -> socket.socket:
         peer, timeout = self._proxy or self._url, min(CONNECT_SECONDS, control.check())
@@ -204,7 +219,7 @@ class Transport:
             else http.client.HTTPConnection(host, port, timeout=timeout)
         )
         if self._tls and self._proxy:
-            connection.set_tunnel(self._url.hostname or "", self._url.port or 443)
+            connection.set_tunnel(self._url.hostname or "", self._url.port or 443, self._for_proxy)
         connection.connect()
         sock: socket.socket = connection.sock
         return sock

@@ -125,12 +125,14 @@ class ModelSettings(Section):
     parallel: bool | None = None
     """The server answers several requests at once, so summaries need not give way to users. Unset: true for `https`."""
     proxy: HttpUrl | None = None
-    """An HTTP proxy through which the server is reached."""
+    """An `http://` proxy through which the server is reached. It may hold `user:password@`, as may `base_url`."""
 
     @model_validator(mode="after")
-    def _key_needs_a_server(self) -> Self:
+    def _can_be_reached(self) -> Self:
         if self.api_key and not self.base_url:
             raise ValueError("has an api_key but no base_url; say which server the key is for")
+        if self.proxy and not self.proxy.startswith("http:"):
+            raise ValueError("has a proxy that is not http://; an https base_url is tunnelled through such a one")
         return self
 
 

@@ -3,6 +3,7 @@ import ipaddress
 import socket
 import ssl
 import threading
+from base64 import b64decode
 from contextlib import suppress
 
 import pytest
@@ -10,8 +11,9 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
+from chatsvc.models import transport
 from tests.support.api import refusal
-from tests.support.model import data
+from tests.support.model import data, says
 
 
 @pytest.fixture
@@ -106,3 +108,22 @@ def test_what_is_not_http_is_a_model_error(lite, model, sent):
 
     model.script(babble)
     assert refusal(lite.start().session().send("hi"))[:2] == (502, "model_error")
+
+
+def test_a_connection_that_has_been_idle_for_long_is_not_trusted(lite, model, monkeypatch):
+    ports = []
+    model.default = lambda wire: (ports.append(wire.client_address[1]), says("ok")(wire))
+    monkeypatch.setattr(transport, "IDLE_SECONDS", 0)
+    chat = lite.start().session()
+    assert [chat.say("hi")["reply"] for _ in range(2)] == ["ok"] * 2
+    assert ports[0] != ports[1]
+
+
+def test_logins_in_urls_reach_the_server_and_the_proxy(lite, model):
+    sent = []
+    model.default = lambda wire: (sent.append(wire.headers), says("ok")(wire))
+    wired = {"base_url": model.url.replace("//", "//a:p%40ss@"), "proxy": model.url.replace("//", "//b:c@")}
+    lite.start(model=wired).session().say("hi")
+    logins = [b64decode(sent[0][name].removeprefix("Basic ")) for name in ("Authorization", "Proxy-Authorization")]
+    assert logins == [b"a:p@ss", b"b:c"]
+    assert "not http://" in lite.run("migrate", model={"proxy": "https://127.0.0.1:1"}).stderr
