@@ -52,10 +52,12 @@ def query_times(nodes):
         "a page near the far end": ("admin/turns", {"cursor": deep}),
         "turns with a rare term": ("admin/turns", {"q": "SO-2026-0042"}),
         "sessions with a rare term": ("admin/sessions", {"q": "SO-2026-0042"}),
+        "a user's own search for a common word": ("sessions", {"q": "time"}),
     }
     for name, (path, filters) in queries.items():
-        assert all(ok(node.api.admin.get(path, **filters))["items"] for node in nodes)
-        samples = [[milliseconds(node.api.admin.get, path, **filters) for node in nodes] for _ in range(SAMPLES)]
+        apis = [node.api.admin if path.startswith("admin") else node.api for node in nodes]
+        assert all(ok(api.get(path, **filters))["items"] for api in apis)
+        samples = [[milliseconds(api.get, path, **filters) for api in apis] for _ in range(SAMPLES)]
         small, large = map(median, zip(*samples, strict=True))
         yield f"{name}, ms", small, large, large / small
 

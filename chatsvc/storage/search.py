@@ -15,8 +15,10 @@ from chatsvc.domain import digest
 from chatsvc.prompts.analyser import terms
 from chatsvc.storage.database import Database
 from chatsvc.storage.portable import portable
+from chatsvc.storage.schema import sessions, turns
 
 SPAN = 2**32
+_SPAN = sa.literal_column(str(SPAN), sa.BigInteger)
 _index = sa.table("search_index", sa.column("rowid", sa.BigInteger), sa.column("terms"))
 _REMOVE = sa.delete(_index).where(_index.c.rowid.between(sa.bindparam("first"), sa.bindparam("last")))
 _ADD = portable("INSERT INTO search_index (rowid, terms) VALUES (:rowid, {terms})")
@@ -31,10 +33,10 @@ _POSTGRESQL_POSTINGS = portable(
 _USE_THE_INDEX = portable("SELECT set_config('enable_seqscan', 'off', true), set_config('jit', 'off', true)")
 
 
-def index_turns(connection: sa.Connection, session_key: int, turns: Iterable[tuple[int, str, str]]) -> None:
+def index_turns(connection: sa.Connection, session_key: int, ended: Iterable[tuple[int, str, str]]) -> None:
     """Adds turns that have ended, each given as its number, message and reply."""
     dialect = connection.dialect.name
-    if entries := [turn_entry(dialect, session_key, *turn) for turn in cooperatively(turns)]:
+    if entries := [turn_entry(dialect, session_key, *turn) for turn in cooperatively(ended)]:
         connection.execute(_ADD[dialect], entries)
 
 
@@ -70,15 +72,17 @@ def metadata_term(name: str, value: str) -> str:
 
 def entries_with(database: Database, wanted: Sequence[str]) -> sa.Subquery:
     """The `session_key` and `number` of the entries that hold every term. No terms, no entries."""
-    if not wanted:
-        condition: sa.ColumnElement[bool] = sa.false()
-    elif database.is_postgresql:
-        condition = _index.c.terms.bool_op("@>")(sa.func.string_to_array(" ".join(wanted), " "))
-    else:
-        condition = sa.literal_column("search_index").bool_op("MATCH")(" ".join(f'"{term}"' for term in wanted))
-    span = sa.literal_column(str(SPAN), sa.BigInteger)
-    columns = (_index.c.rowid // span).label("session_key"), (_index.c.rowid % span).label("number")
-    return sa.select(*columns).where(condition).subquery()
+    columns = (_index.c.rowid // _SPAN).label("session_key"), (_index.c.rowid % _SPAN).label("number")
+    return sa.select(*columns).where(_holds(database, wanted)).subquery()
+
+
+def session_has(database: Database, wanted: Sequence[str]) -> sa.Exists:
+    """Whether a session's title, or a turn of it that stands, holds every term. It reads no other session's entries."""
+    first = sessions.c.key * _SPAN
+    its_turn = (turns.c.session_key == sessions.c.key) & (turns.c.number == _index.c.rowid % _SPAN)
+    superseded_by = sa.select(turns.c.superseded_by).where(its_turn).correlate_except(turns).scalar_subquery()
+    own = (_index.c.rowid >= first) & (_index.c.rowid < first + _SPAN)
+    return sa.exists().where(own, _holds(database, wanted), superseded_by.is_(None))
 
 
 def postings(database: Database, session_key: int, wanted: Sequence[str], most: int) -> dict[str, list[int] | None]:
@@ -93,6 +97,14 @@ def postings(database: Database, session_key: int, wanted: Sequence[str], most: 
             scope = {"first": first, "last": first + SPAN, "most": most + 1}
             found = {t: connection.scalars(_SQLITE_POSTINGS, {"term": f'"{t}"', **scope}).all() for t in wanted}
     return {term: [row - first for row in rows] if len(rows) <= most else None for term, rows in found.items()}
+
+
+def _holds(database: Database, wanted: Sequence[str]) -> sa.ColumnElement[bool]:
+    if not wanted:
+        return sa.false()
+    if database.is_postgresql:
+        return _index.c.terms.bool_op("@>")(sa.func.string_to_array(" ".join(wanted), " "))
+    return sa.literal_column("search_index").bool_op("MATCH")(" ".join(f'"{term}"' for term in wanted))
 
 
 def _session_term(session_key: int) -> str:

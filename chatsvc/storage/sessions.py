@@ -96,10 +96,7 @@ class SessionStore:
     def of_user(self, user: str, text: str | None, request: PageRequest) -> Page[Session]:
         query = SELECT_SESSIONS.where(sessions.c.user_id == user, sessions.c.deleted_at.is_(None))
         if text:
-            hits = search.entries_with(self._database, search.search_terms(text))
-            same_turn = (turns.c.session_key == hits.c.session_key) & (turns.c.number == hits.c.number)
-            current = sa.select(hits.c.session_key).outerjoin(turns, same_turn).where(turns.c.superseded_by.is_(None))
-            query = query.where(sessions.c.key.in_(current.correlate(None)))
+            query = query.where(search.session_has(self._database, search.search_terms(text)))
         with self._database.read() as connection:
             return fetch_page(connection, query, [sessions.c.last_active_at, sessions.c.key], request, self.from_row)
 

@@ -2,6 +2,8 @@
 
 import { $, ask, fill, h, iconButton, latestOnly, reporting } from "./dom.js";
 
+const TYPING_PAUSE_MS = 200;
+
 export class SessionList {
   #sessions = [];
   #cursor = null;
@@ -10,7 +12,11 @@ export class SessionList {
 
   constructor(client, { onRenamed, onRemoved }) {
     Object.assign(this, { client, onRenamed, onRemoved });
-    const search = reporting((event) => event.isComposing || this.load());
+    let pause;
+    const search = (event) => {
+      clearTimeout(pause);
+      if (!event.isComposing) pause = setTimeout(reporting(() => this.load()), TYPING_PAUSE_MS);
+    };
     for (const name of ["input", "compositionend"]) $("search").addEventListener(name, search);
   }
 
