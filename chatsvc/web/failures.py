@@ -6,6 +6,7 @@ from werkzeug import exceptions
 
 from chatsvc.errors import ChatError, InvalidRequest, NotFound, RequestTooLarge, SessionBusy, Unauthorized
 from chatsvc.logs import log
+from chatsvc.text import repaired
 from chatsvc.validation import describe
 from chatsvc.web.context import answer
 
@@ -32,7 +33,8 @@ def from_exception(error: Exception) -> Response:
 
 
 def _respond(error: ChatError) -> Response:
-    fields: dict[str, object] = {"code": error.code, "message": error.message, "request_id": g.request_id}
+    # A library's wording can quote its input, half surrogate pairs and all.
+    fields: dict[str, object] = {"code": error.code, "message": repaired(error.message), "request_id": g.request_id}
     fields |= {name: value for name in ("session_id", "turn") if (value := getattr(error, name))}
     status, headers = error.status, {}
     if error.retry_after:

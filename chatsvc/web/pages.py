@@ -21,8 +21,14 @@ _POLICY = (
 @routes.get("/admin", defaults={"name": "admin"})
 @routes.get("/docs", defaults={"name": "docs"})
 def page(name: str) -> Response:
-    response = current_app.send_static_file(f"{name}.html")
-    response.headers.update({"Content-Security-Policy": _POLICY, "Referrer-Policy": "no-referrer"})
+    return current_app.send_static_file(f"{name}.html")
+
+
+@routes.after_app_request
+def _confine(response: Response) -> Response:
+    """Every page, as each can be reached under /static too."""
+    if response.mimetype == "text/html":
+        response.headers.update({"Content-Security-Policy": _POLICY, "Referrer-Policy": "no-referrer"})
     return response
 
 

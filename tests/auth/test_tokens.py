@@ -1,4 +1,5 @@
 import time
+from base64 import urlsafe_b64encode
 
 import jwt
 import pytest
@@ -21,6 +22,7 @@ OTHER = "another secret, also long enough for HS256"
         (lambda: token("a\x00"), "sub"),
         (lambda: token(7), "Subject"),
         (lambda: token(aud="another service"), "audience"),
+        (lambda: urlsafe_b64encode(b'{"alg":"HS256","crit":["\\ud800"]}').decode().rstrip("=") + ".e30.AAAA", "crit"),
     ],
 )
 def test_a_bad_token_is_refused_with_its_cause(lite, bearer, cause):

@@ -99,7 +99,8 @@ def test_markdown_is_rendered_and_markup_stays_text(visit, node, hostile):
     expect(page.locator("#turns img, a[href^=javascript]")).to_have_count(0)
     expect(page.locator(".reply strong, .reply pre, .reply td")).to_have_text(["bold", "print('<b>')", "1"])
     expect(page.get_by_role("link", name="ok")).to_have_attribute("rel", "noopener noreferrer")
-    assert "unsafe" not in node.http.get("/").headers["Content-Security-Policy"]
+    for path in ("/", "/admin", "/static/chat.html"):
+        assert "unsafe" not in node.http.get(path).headers["Content-Security-Policy"]
 
 
 def test_history_pages_as_one_scrolls_up(visit, node):
