@@ -20,6 +20,7 @@ class Admitted:
     profile: Profile
     assembler: Assembler
     question: Parts
+    replaces: int | None  # as asked, unless history or an interruption says otherwise
     number: int = 0  # the number that the turn must get, if it matters
 
 
@@ -31,7 +32,10 @@ class Admission:
         self._clock = clock
 
     def to_session(self, caller: Caller, session: Session, ask: Ask, *, has_history: bool = False) -> Admitted:
-        profile = self._profiles.choose(caller, session.profile)
+        profile = self._profiles.choose(caller, ask.profile or session.profile)
+        # Past the first turn, a user could carry one profile's replies into another.
+        if profile.name != session.profile and session.turn_count and not caller.may(Scope.DEVELOPER):
+            raise InvalidRequest(f"model: this session's profile is '{session.profile}', and it cannot be changed.")
         opening = not has_history and self._memory.is_opening(session, profile, ask.replaces)
         return self._admit(caller, profile, ask, opening=opening)
 
@@ -50,9 +54,8 @@ class Admission:
         self.require_size("message", ask.message)
         if not ask.message.strip():
             raise InvalidRequest("message: it is empty.")
-        admitted = Admitted(
-            ask, profile, profile.assembler(caller, self._today(), ask.steering), Parts(ask.message, opening)
-        )
+        assembler = profile.assembler(caller, self._today(), ask.steering)
+        admitted = Admitted(ask, profile, assembler, Parts(ask.message, opening), ask.replaces)
         admitted.assembler.require_fit(admitted.question)
         return admitted
 

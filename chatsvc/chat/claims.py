@@ -1,6 +1,7 @@
 """Step two of a turn: becoming the session's one running turn, or finding that this request has been made before."""
 
 import json
+from dataclasses import replace
 
 from chatsvc.chat.admission import Admitted
 from chatsvc.chat.events import Ask
@@ -62,13 +63,22 @@ class Claims:
             if running := self._stores.turns.running(session):
                 if ask.if_busy == "reject":
                     break
-                self.cancel(session, running)
+                stopped = self.cancel(session, running)
+                if stopped.usable and stopped.replaces and stopped.replaces == admitted.replaces:
+                    admitted = replace(admitted, replaces=stopped.number)  # it has taken our target's place
         number = running.number if running else None
         raise SessionBusy(
             f"{f'Turn {number}' if number else 'A turn'} of this session is still running.",
             session_id=session.id,
             turn=number,
         )
+
+    def require_allowance(self, caller: Caller) -> None:
+        """Raises what a claim would now, for the quota or the rate limit, and spends nothing."""
+        now = self._stores.clock()
+        with self._stores.database.write() as connection:
+            for allowance in filter(None, (self._limits.quota(caller.user, now), self._limits.rate(caller.user, now))):
+                allowance.draw(connection, 0)
 
     def cancel(self, session: Session, turn: Turn) -> Turn:
         """Returns the turn once it has ended. One that has ended already stays as it is."""
@@ -83,12 +93,12 @@ class Claims:
             session_id=session.id,
             number=admitted.number,
             user=session.user,
-            profile=session.profile,
+            profile=admitted.profile.name,
             message=admitted.ask.message,
             created_at=self._stores.clock(),
             model=admitted.profile.model.name,
             opening=admitted.question.opening,
-            replaces=admitted.ask.replaces,
+            replaces=admitted.replaces,
             message_id=admitted.ask.message_id,
             worker=self._stores.leases.worker,
         )

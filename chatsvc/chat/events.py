@@ -24,6 +24,7 @@ class Ask:
     idempotency_key: str | None = None
     steering: Steering = Steering()
     message_id: str | None = None
+    profile: str | None = None  # for the session to change to, if the turn is taken
 
 
 @dataclass(frozen=True)

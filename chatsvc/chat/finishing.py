@@ -44,7 +44,7 @@ class Finisher:
         try:
             ending = Ending(turn, prompts, tokens, profile.counter_name, following.start if following else None, quota)
             version = self._commit(session, ending)
-        except LeaseLost:
+        except (LeaseLost, NotFound):
             return self._as_recorded(session, turn)
         except StorageUnavailable as error:
             return replace(turn, status="failed", finish_reason=None, error=Failure.of(error))
@@ -57,12 +57,17 @@ class Finisher:
 
     def _commit(self, session: Session, ending: Ending) -> str | None:
         give_up_at = time.monotonic() + self._stores.leases.lease_seconds
+        in_doubt = False
         while True:
             try:
+                # The last attempt may have gone through unacknowledged, and another would draw on the quota again.
+                if in_doubt and self._stores.turns.get(session, ending.turn.number).status != "running":
+                    raise LeaseLost
                 return self._stores.leases.finish(session, ending)
             except StorageUnavailable:
                 if time.monotonic() > give_up_at:
                     raise
+                in_doubt = True
                 time.sleep(RETRY_SECONDS)
 
     def _as_recorded(self, session: Session, turn: Turn) -> Turn:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from datetime import date
 from zoneinfo import ZoneInfo
 
 from chatsvc import metrics
@@ -77,7 +78,7 @@ class Memory:
         found = {number: it for number, it in found.items() if not profile.is_refusal(it.exchange.reply)}
         if found.keys().isdisjoint(best):
             return []
-        candidates, characters = [], 0
+        candidates, characters = list[tuple[Exchange, date]](), 0
         for stored in (found[number] for number in wanted if number in found):
             if characters < (FIRST_TURNS_CHARACTERS if len(candidates) < FIRST_TURNS else CHARACTERS_READ):
                 candidates.append((stored.exchange, stored.created_at.astimezone(self._timezone).date()))

@@ -14,6 +14,7 @@ from chatsvc.chat.live import LiveTurn
 from chatsvc.chat.memory import Memory
 from chatsvc.chat.precedence import Precedence
 from chatsvc.chat.reply import ReplyWriter
+from chatsvc.chat.resending import align
 from chatsvc.chat.sessions import Sessions
 from chatsvc.chat.worker import Worker
 from chatsvc.domain import Caller, Failure, PastTurn, Session, Turn
@@ -43,7 +44,7 @@ class Pipeline:
             self.claims.raise_if_repeated(caller, session_id, ask)
             admitted = self.admission.to_session(caller, session, ask, has_history=bool(history))
             if history:
-                self.sessions.catch_up(caller, session, history)
+                admitted = self._caught_up(caller, session, admitted, history)
             return self._launch(caller, session, session_id, admitted)
         except Repeated as repeat:
             return repeat.following
@@ -85,6 +86,16 @@ class Pipeline:
         turn.raise_if_failed()
         return turn
 
+    def _caught_up(self, caller: Caller, session: Session, admitted: Admitted, history: Sequence[PastTurn]) -> Admitted:
+        stored = self.stores.history.walk(session, 1, session.turn_count, backwards=True)
+        alignment = align(history, (it.exchange for it in stored))
+        if alignment.unseen:
+            # What would refuse the turn is asked first, since a refusal stores nothing.
+            with self.worker.vacancy():
+                self.claims.require_allowance(caller)
+                self.sessions.append(caller, replace(session, profile=admitted.profile.name), alignment.unseen)
+        return replace(admitted, replaces=alignment.replaces)
+
     def _launch_in(self, new: Session, caller: Caller, target: str, admitted: Admitted) -> Following:
         try:
             return self._launch(caller, new, target, admitted)
@@ -125,6 +136,6 @@ class Pipeline:
         except Exception:
             log.exception("turn_crashed", session_id=turn.session_id, turn=turn.number)
             cause = ChatError("The turn met an unexpected error; the service's log has its place.")
-        return history, replace(turn, status="failed", error=Failure.of(cause)) if cause else replace(
-            turn, status="cancelled"
-        )
+        if not cause:
+            return history, replace(turn, status="cancelled")
+        return history, replace(turn, status="failed", error=Failure.of(cause))

@@ -66,14 +66,6 @@ class Sessions:
         if running := self.stores.turns.running(session):
             self.worker.nudge(running)
 
-    def use_profile(self, caller: Caller, session_id: str, profile: str) -> None:
-        """Users may choose until the first turn. Later, they could carry one profile's replies into another."""
-        session = self.get(caller, session_id)
-        if session.profile != self.profiles.choose(caller, profile).name:
-            if session.turn_count and not caller.may(Scope.DEVELOPER):
-                raise InvalidRequest(f"model: this session's profile is '{session.profile}', and it cannot be changed.")
-            self.stores.sessions.update(session, profile=profile)
-
     def fork(self, caller: Caller, session_id: str, through: int | None) -> Session:
         source = self.get(caller, session_id)
         if through is not None and through > source.turn_count:
@@ -83,18 +75,13 @@ class Sessions:
 
     def import_turns(self, caller: Caller, session_id: str, history: Sequence[PastTurn]) -> Session:
         caller.require(Scope.DEVELOPER, "Supplying history")
-        session = self.get(caller, session_id)
+        return self.append(caller, self.get(caller, session_id), history)
+
+    def append(self, caller: Caller, session: Session, history: Sequence[PastTurn]) -> Session:
         if past := self._vetted(caller, self.profiles.choose(caller, session.profile), history):
             self.stores.turns.running(session)  # frees the session if its turn has lost its worker
             return self.stores.transcripts.append(session, past)
         return session
-
-    def catch_up(self, caller: Caller, session: Session, history: Sequence[PastTurn]) -> None:
-        """Imports what `history` has beyond the session's latest turn, since many clients send it all each time."""
-        latest = next(self.stores.history.walk(session, 1, session.turn_count, backwards=True), None)
-        said = latest and (latest.exchange.message, latest.exchange.reply)
-        known = max((n for n, turn in enumerate(history, 1) if (turn.message, turn.reply) == said), default=0)
-        self.import_turns(caller, session.id, history[known:])
 
     def _vetted(self, caller: Caller, profile: Profile, history: Sequence[PastTurn]) -> list[CountedTurn]:
         caller.require(Scope.DEVELOPER, "Supplying history")

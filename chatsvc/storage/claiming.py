@@ -27,10 +27,10 @@ _INSERT_TURN = portable(
     {locking}"""
 )
 _COUNT_TURN = portable(
-    """UPDATE sessions SET turn_count = turn_count + 1, last_active_at = :now, closed_at = NULL
+    """UPDATE sessions SET turn_count = turn_count + 1, last_active_at = :now, closed_at = NULL, profile = :profile
     WHERE key = :session
         AND EXISTS (SELECT 1 FROM turns WHERE session_key = :session AND number = sessions.turn_count + 1)
-    RETURNING turn_count, version, window_start, frame_digest, title"""
+    RETURNING turn_count, version, window_start, frame_digest, title, profile"""
 )
 
 

@@ -73,8 +73,14 @@ def resume_ui_stream(path: SessionPath) -> Response:
 def list_ui_messages(path: SessionPath, query: Paged) -> Response:
     """The latest turns as the SDK's messages, oldest first. `next_cursor` leads to earlier ones."""
     page = service().turns.page(caller(), path.session_id, PageRequest(query.limit, query.cursor, descending=True))
+    running = service().sessions.get(caller(), path.session_id).running_turn
+    replaces = running and service().turns.get(caller(), path.session_id, running).replaces
+    being_replaced = range(replaces, running) if running and replaces else ()
     items = []
     for turn in reversed(page.items):
+        came_to_nothing = turn.replaces and not turn.usable and turn.number != running
+        if came_to_nothing or turn.number in being_replaced:
+            continue
         if turn.status != "failed":
             items.append(_ui_message(turn.message_id or f"turn-{turn.number}-user", "user", turn.message, turn))
         if turn.usable:

@@ -1,3 +1,5 @@
+from chatsvc.errors import StorageUnavailable
+from chatsvc.storage.leases import LeaseStore
 from tests.support.api import refusal
 from tests.support.model import Held, says
 
@@ -40,3 +42,28 @@ def test_past_its_limit_of_running_turns_a_worker_is_overloaded(lite, model):
         held.release()
         list(events)
     assert waiting.say("two")["number"] == 1
+
+
+def test_a_commit_whose_answer_is_lost_draws_on_the_quota_once(stack, model, monkeypatch):
+    chat, finish = stack.start(limits={"tokens_per_day": 100}).session(), LeaseStore.finish
+
+    def unacknowledged(*arguments):
+        monkeypatch.setattr(LeaseStore, "finish", finish)
+        finish(*arguments)
+        raise StorageUnavailable("The connection was lost.")
+
+    monkeypatch.setattr(LeaseStore, "finish", unacknowledged)
+    model.script(says("ok", usage={"prompt_tokens": 40, "completion_tokens": 20}))
+    assert chat.say("one")["status"] == "completed"
+    assert chat.send("two").is_success
+
+
+def test_a_refused_completion_adds_no_history_and_changes_no_profile(stack):
+    api = stack.start(limits={"turns_per_minute": 1})
+    chat = api.session()
+    chat.say("one")
+    messages = [{"role": role, "content": "x"} for role in ("user", "assistant", "user")]
+    for sent in (messages, messages[:1]):
+        response = api.post("/v1/chat/completions", {"X-Session-Id": chat.id}, model="creative", messages=sent)
+        assert response.status_code == 429
+    assert (chat.read()["turn_count"], chat.read()["profile"]) == (1, "default")

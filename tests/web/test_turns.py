@@ -130,6 +130,23 @@ def test_an_edit_sees_only_what_came_before_and_supersedes_the_rest(api, chat, m
         assert "replaces" in refusal(chat.send("x", replaces=gone))[2]
 
 
+def test_a_regeneration_can_interrupt_another_of_the_same_turn(api, chat, model):
+    def shown():
+        return [it["parts"][0]["text"] for it in api.all(f"ai-sdk/chat/{chat.id}/messages")]
+
+    chat.add(("zero", "0"), ("one", "1"))
+    model.script(Held())
+    with chat.stream("one", replaces=2) as events:
+        next(event for event in events if event.name == "delta")
+        assert shown() == ["zero", "0", "one"]
+        chat.say("one", replaces=2, if_busy="interrupt")
+    assert model.said == ["zero", "0", "one"]
+    model.script(Held(before=()))
+    with chat.stream("one", replaces=4):
+        chat.cancel(5)
+    assert shown() == ["zero", "0", "one", "re: one"]
+
+
 def test_an_edit_that_fails_supersedes_nothing(chat, model):
     chat.say("one")
     model.script(refuses(500))

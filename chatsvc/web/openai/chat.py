@@ -54,8 +54,8 @@ def get_model(path: ModelPath) -> Response:
 def create_chat_completion(header: InSession, body: ChatCompletionRequest) -> Response:
     """Take a turn. History, system messages and sampling values need `developer`."""
     exchange = Exchange.read("messages", body.messages)
-    ask = exchange.ask(body, body.max_completion_tokens or body.max_tokens, header.idempotency_key)
-    start = partial(exchange.start, ask, body.model, header.session_id)
+    ask = exchange.ask(body, body.model, body.max_completion_tokens or body.max_tokens, header.idempotency_key)
+    start = partial(exchange.start, ask, header.session_id)
     if body.stream:
         following, with_usage = start(), bool((body.stream_options or {}).get("include_usage"))
         return sse.stream(

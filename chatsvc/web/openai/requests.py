@@ -65,13 +65,11 @@ class Exchange:
         system = [instructions, *(message.content for message in messages if message.role == "system")]
         return cls("\n\n".join(filter(None, system)) or None, history, said[-1].content)
 
-    def ask(self, body: Generation, reply_tokens: int | None, idempotency_key: str | None) -> Ask:
+    def ask(self, body: Generation, profile: str | None, reply_tokens: int | None, idempotency_key: str | None) -> Ask:
         steering = Steering(self.instructions, body.temperature, body.top_p, reply_tokens)
-        return Ask(self.message, idempotency_key=idempotency_key, steering=steering)
+        return Ask(self.message, idempotency_key=idempotency_key, steering=steering, profile=profile)
 
-    def start(self, ask: Ask, profile: str | None, session_id: str | None) -> Following:
+    def start(self, ask: Ask, session_id: str | None) -> Following:
         if not session_id:
-            return service().pipeline.start_session(caller(), profile or "default", ask, self.history)
-        if profile:
-            service().sessions.use_profile(caller(), session_id, profile)
+            return service().pipeline.start_session(caller(), ask.profile or "default", ask, self.history)
         return service().pipeline.start(caller(), session_id, ask, self.history)

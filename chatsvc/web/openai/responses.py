@@ -69,17 +69,15 @@ def create_response(header: Idempotent, body: ResponseRequest) -> Response:
     """Take a turn. History, instructions and sampling values need `developer`."""
     items = [{"role": "user", "content": body.input}] if isinstance(body.input, str) else body.input
     exchange = Exchange.read("input", items, body.instructions)
-    ask = exchange.ask(body, body.max_output_tokens, header.idempotency_key)
+    ask = exchange.ask(body, body.model, body.max_output_tokens, header.idempotency_key)
     echoed = body.model_dump(include={"previous_response_id", "instructions", "max_output_tokens", "temperature"})
 
     def start() -> Following:
         if not body.previous_response_id:
-            return exchange.start(ask, body.model, body.session_id)
+            return exchange.start(ask, body.session_id)
         if exchange.history:
             raise InvalidRequest("input: after previous_response_id, it should be one user message.")
         session_id, number = _turn_named(body.previous_response_id)
-        if body.model:
-            service().sessions.use_profile(caller(), session_id, body.model)
         return service().pipeline.start_after(caller(), session_id, number, ask)
 
     if body.stream:

@@ -72,6 +72,31 @@ def test_a_client_that_resends_the_whole_history_does_not_double_it(developer, m
     assert model.said[::2] == ["q", "one", "two", "three"]
 
 
+@pytest.mark.parametrize(
+    ("stored", "resent", "expected"),
+    [
+        ("abc", "ab", "abz"),
+        ("abcdefghijklm", "a", "az"),
+        ("abc", "bc", "abcz"),
+        ("ak", "akbk", "akbkz"),
+        ("c", "abcd", "cdz"),
+        ("ab", "xy", "abxyz"),
+        ("abc", "axy", None),
+    ],
+)
+def test_resent_history_is_lined_up_with_the_session(lite, model, stored, resent, expected):
+    api = lite.start()
+    chat = api.session().add(*[(letter, letter.upper()) for letter in stored])
+    messages = [it for letter in resent for it in (*said(letter), {"role": "assistant", "content": letter.upper()})]
+    body = {"model": "creative", "messages": [*messages, *said("z")]}
+    response = api.post("/v1/chat/completions", {"X-Session-Id": chat.id}, **body)
+    assert "".join(turn["message"] for turn in chat.turns()) == (expected or stored)
+    if expected:
+        assert ("".join(model.said[::2]), chat.read()["profile"]) == (expected, "creative")
+    else:
+        assert "departs from others" in response.json()["error"]["message"]
+
+
 def test_what_is_not_text_or_whole_turns_is_refused_by_name(developer):
     image = [{"role": "user", "content": [{"type": "input_image", "image_url": "data:,"}]}]
     for named, options in {
