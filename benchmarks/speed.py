@@ -1,6 +1,7 @@
 """Time per turn and turns per second, for chatsvc, its peers and the floor, interleaved in one run."""
 
 import os
+import random
 import signal
 import sys
 import time
@@ -16,8 +17,10 @@ from benchmarks.text import TOKENS_OUT, message, past
 from tests.support.servers import Server
 
 LENGTHS = (10, 30, 100, 1000, 10_000)
-ROUNDS, TURNS_A_ROUND, LONGEST_ROUND_MS = 6, 7, 400
-WORKERS, CLIENTS, LOAD_ROUNDS, LOAD_SECONDS = 2, 8, 3, 2
+ROUNDS, TURNS_A_ROUND, LONGEST_ROUND_MS = 20, 6, 400
+# A short session is new in each round, or the turns being timed would outnumber its earlier ones.
+LONGEST_RENEWED = 100
+WORKERS, CLIENTS, LOAD_ROUNDS, LOAD_SECONDS = 2, 8, 7, 2
 MESSAGES = [message(number) for number in range(997)]
 QUIET = {"LANGSMITH_TRACING": "false", "OPENAI_AGENTS_DISABLE_TRACING": "1", "PYTHONWARNINGS": "ignore"}
 
@@ -83,11 +86,17 @@ class Bare(Contender):
 
 
 def latencies(contenders, settle):
-    sessions = {(name, length): it.session(length) for name, it in contenders.items() for length in LENGTHS}
+    def for_each_round(contender, length):
+        if length > LONGEST_RENEWED:
+            return [contender.session(length)] * ROUNDS
+        return [contender.session(length) for _ in range(ROUNDS)]
+
+    sessions = {(name, length): for_each_round(it, length) for length in LENGTHS for name, it in contenders.items()}
     settle()
     samples = defaultdict(list)
-    for _ in range(ROUNDS):
-        for (name, length), session in sessions.items():
+    for round_number in range(ROUNDS):
+        for name, length in random.Random(round_number).sample(list(sessions), len(sessions)):
+            session = sessions[name, length][round_number]
             with contenders[name].connected() as take_turn:
                 # The first turn warms the connection and the worker that it reached, and is not counted.
                 times = [contenders[name].timed(take_turn, session) for _ in range(2)]

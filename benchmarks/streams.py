@@ -4,6 +4,7 @@ import asyncio
 import json
 import re
 import sys
+from collections import Counter
 from statistics import quantiles
 
 from benchmarks.rig import BARE, Line, rig, table
@@ -28,10 +29,12 @@ async def all_at_once(port, requests):
     return await asyncio.gather(*(follow(port, it, n / ARRIVALS_PER_SECOND) for n, it in enumerate(requests)))
 
 
-def is_whole(answer):
+def outcome(answer):
+    if error := re.search(rb'"code": ?"(\w+)"', answer):
+        return f"{'failed' if b'event: start' in answer else 'refused'}: {error[1].decode()}"
     _, *deltas, done = [json.loads(data) for data in re.findall(rb"data: (.*)", answer)] or [{}, {}]
     reply = "".join(delta["text"] for delta in deltas) if done.get("status") == "completed" else ""
-    return reply == done.get("reply") and len(reply.split()) == TOKENS_OUT
+    return "whole" if reply == done.get("reply") and len(reply.split()) == TOKENS_OUT else "broken"
 
 
 def measure(stack, streams, rate):
@@ -45,14 +48,14 @@ def measure(stack, streams, rate):
     node.stop()
     first_end = min(ended for *_, ended in results)
     slowest = quantiles([ended - began for _, began, ended in results], n=100)[98]
-    together, whole = sum(began < first_end for _, began, _ in results), sum(is_whole(it[0]) for it in results)
-    return streams, rate, together, whole, slowest / (TOKENS_OUT / rate)
+    together, outcomes = sum(began < first_end for _, began, _ in results), Counter(outcome(it[0]) for it in results)
+    return streams, rate, together, dict(outcomes), slowest / (TOKENS_OUT / rate)
 
 
 def main(loads):
     with rig() as stack:
         rows = (measure(stack, *map(int, load.split("x"))) for load in loads)
-        table("Streams", ["streams", "tokens/s each", "open at once", "whole", "p99 duration ÷ the model's"], rows)
+        table("Streams", ["streams", "tokens/s each", "open at once", "outcomes", "p99 duration ÷ the model's"], rows)
 
 
 if __name__ == "__main__":
