@@ -53,6 +53,7 @@ def query_times(nodes):
         "turns with a rare term": ("admin/turns", {"q": "SO-2026-0042"}),
         "sessions with a rare term": ("admin/sessions", {"q": "SO-2026-0042"}),
         "a user's own search for a common word": ("sessions", {"q": "time"}),
+        "a user's own search for a rare term": ("sessions", {"q": "SO-2026-0042"}),
     }
     for name, (path, filters) in queries.items():
         apis = [node.api.admin if path.startswith("admin") else node.api for node in nodes]

@@ -168,7 +168,7 @@ def _prepare_postgresql(connection: Any, _record: Any) -> None:
     # Once psycopg has prepared a statement of its own, each rollback makes it drop those of `pipelining` too.
     connection.prepare_threshold = None
     connection.execute("SET statement_timeout = '30s'; SET idle_in_transaction_session_timeout = '30s'")
-    connection.execute("SET timezone = 'UTC'")
+    connection.execute("SET timezone = 'UTC'; SET jit = off")  # compiling takes longer than these queries do
     connection.commit()
 
 

@@ -30,7 +30,7 @@ _POSTGRESQL_POSTINGS = portable(
     FROM unnest({terms}) AS term"""
 )
 # Under a LIMIT the planner hopes for early hits in a scan, which for a rare term reads the whole table.
-_USE_THE_INDEX = portable("SELECT set_config('enable_seqscan', 'off', true), set_config('jit', 'off', true)")
+_USE_THE_INDEX = portable("SELECT set_config('enable_seqscan', 'off', true)")
 
 
 def index_turns(connection: sa.Connection, session_key: int, ended: Iterable[tuple[int, str, str]]) -> None:
@@ -76,13 +76,18 @@ def entries_with(database: Database, wanted: Sequence[str]) -> sa.Subquery:
     return sa.select(*columns).where(_holds(database, wanted)).subquery()
 
 
-def session_has(database: Database, wanted: Sequence[str]) -> sa.Exists:
+def session_has(database: Database, wanted: Sequence[str]) -> sa.ColumnElement[bool]:
     """Whether a session's title, or a turn of it that stands, holds every term. It reads no other session's entries."""
     first = sessions.c.key * _SPAN
     its_turn = (turns.c.session_key == sessions.c.key) & (turns.c.number == _index.c.rowid % _SPAN)
     superseded_by = sa.select(turns.c.superseded_by).where(its_turn).correlate_except(turns).scalar_subquery()
     own = (_index.c.rowid >= first) & (_index.c.rowid < first + _SPAN)
-    return sa.exists().where(own, _holds(database, wanted), superseded_by.is_(None))
+    holds = _holds(database, wanted)
+    if database.is_postgresql:
+        holds = holds.is_(True)  # hides it from GIN, which would list the whole archive's hits for each session
+    # Asking for the first hit, not for any, keeps the planner to the session's range of rows.
+    hits = sa.select(_index.c.rowid).where(own, holds, superseded_by.is_(None))
+    return hits.order_by(_index.c.rowid).limit(1).scalar_subquery().is_not(None)
 
 
 def postings(database: Database, session_key: int, wanted: Sequence[str], most: int) -> dict[str, list[int] | None]:
