@@ -64,7 +64,10 @@ class Importer:
         self._seen = Counter[str]()
 
     def run(self, lines: Iterable[bytes]) -> Iterator[Outcome]:
-        for number, line in cooperatively(numbered_lines(lines)):
+        for index, (number, line) in enumerate(cooperatively(numbered_lines(lines))):
+            if not index and line in (b"[", b"{"):
+                yield Outcome(number, "refused", problem="the file is indented JSON; it should have one object a line.")
+                return
             try:
                 yield self._one(number, parse_line(line))
             except ValueError as error:

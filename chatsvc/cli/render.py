@@ -38,6 +38,8 @@ def render(file: BinaryIO, template: str | None, tokenizer: str | None, extract:
         text = file.read().decode("utf-8-sig")
     except UnicodeDecodeError:
         raise InvalidRequest("The input is not UTF-8; save it as UTF-8.") from None
+    if not text.strip():
+        raise InvalidRequest("The input is empty.")
     if extract:
         rules = ReplyRules.of(find_template(settings.models["default"].template or "", settings.templates))
         click.echo(extract_from_transcript(text.replace("\r\n", "\n"), rules))

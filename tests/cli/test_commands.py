@@ -34,6 +34,7 @@ def test_render_with_no_messages_and_in_reverse(lite):
     [
         (["render"], '[{"role": "wizard", "content": "x"}]', "message 1: unknown role 'wizard'"),
         (["render"], f"{LINES}\n{{oops", "line 4: it is not valid JSON"),
+        (["render"], "\r\n", "is empty"),
         (["render"], "7", "list of messages"),
         (["render"], LINES.encode("utf-16"), "UTF-8"),
         (["render", "--template", "chatlm"], "[]", "'chatlm'; there are"),
