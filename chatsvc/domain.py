@@ -4,7 +4,7 @@ import hashlib
 import operator
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import astuple, dataclass, field
+from dataclasses import astuple, dataclass, field, replace
 from datetime import date, datetime
 from enum import StrEnum
 from typing import Any, Generic, Literal, TypeVar
@@ -20,7 +20,8 @@ SessionStatus = Literal["active", "archived"]
 Rating = Literal["up", "down"]
 
 MAX_TURN_NUMBER = 2**31 - 1
-SESSION_ID = re.compile(r"(?P<label>[A-Za-z0-9_-]{1,40})_(?P<day>[0-9]{8})_(?P<count>[0-9]{3,9})")
+_LABEL = "[A-Za-z0-9_-]{1,40}"
+SESSION_ID = re.compile(_LABEL + "_[0-9]{8}_[0-9]{3,9}")
 
 
 class Scope(StrEnum):
@@ -133,6 +134,9 @@ class Turn:
         """Whether later prompts may hold this turn."""
         return self.status in ("completed", "cancelled") and bool(self.reply) and self.superseded_by is None
 
+    def failed_by(self, failure: Failure) -> "Turn":
+        return replace(self, status="failed", finish_reason=None, error=failure)
+
     def raise_if_failed(self) -> None:
         if self.error:
             raise error_class(self.error.code)(self.error.message, session_id=self.session_id, turn=self.number)
@@ -178,7 +182,7 @@ def digest(text: str) -> str:
 
 def user_label(user: str) -> str:
     """The first part of a user's session IDs: the name where it is safe in a URL, and a digest otherwise."""
-    return user if re.fullmatch(r"[A-Za-z0-9_-]{1,40}", user) else f"u{digest(user)[:12]}"
+    return user if re.fullmatch(_LABEL, user) else f"u{digest(user)[:12]}"
 
 
 def session_id(label: str, day: date, count: int) -> str:

@@ -51,6 +51,12 @@ class NotFound(ChatError):
 class SessionBusy(ChatError):
     code, status = "session_busy", 409
 
+    @classmethod
+    def with_turn(cls, session_id: str, number: int | None) -> "SessionBusy":
+        """`number` is None if the turn ended before it could be named."""
+        which = f"Turn {number}" if number else "A turn"
+        return cls(f"{which} of this session is still running.", session_id=session_id, turn=number)
+
 
 class MessageTooLong(ChatError):
     code, status = "message_too_long", 413

@@ -66,12 +66,7 @@ class Claims:
                 stopped = self.cancel(session, running)
                 if stopped.usable and stopped.replaces and stopped.replaces == admitted.replaces:
                     admitted = replace(admitted, replaces=stopped.number)  # it has taken our target's place
-        number = running.number if running else None
-        raise SessionBusy(
-            f"{f'Turn {number}' if number else 'A turn'} of this session is still running.",
-            session_id=session.id,
-            turn=number,
-        )
+        raise SessionBusy.with_turn(session.id, running.number if running else None)
 
     def require_allowance(self, caller: Caller) -> None:
         """Raises what a claim would now, for the quota or the rate limit, and spends nothing."""

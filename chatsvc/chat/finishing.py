@@ -47,7 +47,7 @@ class Finisher:
         except (LeaseLost, NotFound):
             return self._as_recorded(session, turn)
         except StorageUnavailable as error:
-            return replace(turn, status="failed", finish_reason=None, error=Failure.of(error))
+            return turn.failed_by(Failure.of(error))
         _report(turn, jumped=following is not None and following.start != history.start)
         if following:
             if version:
@@ -77,7 +77,7 @@ class Finisher:
         except NotFound:
             return replace(turn, status="cancelled", finish_reason=None, error=None)
         except StorageUnavailable as error:
-            return replace(turn, status="failed", finish_reason=None, error=Failure.of(error))
+            return turn.failed_by(Failure.of(error))
 
 
 def _report(turn: Turn, *, jumped: bool) -> None:

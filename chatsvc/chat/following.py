@@ -65,7 +65,7 @@ class Following:
                     turn = replace(turn, status="cancelled")
                 except StorageUnavailable as error:
                     if time.monotonic() - last_read > self._stores.leases.lease_seconds:
-                        turn = replace(turn, status="failed", error=Failure.of(error))
+                        turn = turn.failed_by(Failure.of(error))
                 next_read = time.monotonic() + SQL_POLL_SECONDS
             if turn.status == "running":
                 yield max(text, turn.reply, key=len), None

@@ -64,7 +64,7 @@ class Pipeline:
         session, target = self.stores.sessions.owned(caller.user, session_id), f"after {session_id} {number}"
         previous = self.stores.turns.get(session, number)
         if previous.status == "running":
-            raise SessionBusy(f"Turn {number} of this session is still running.", session_id=session_id, turn=number)
+            raise SessionBusy.with_turn(session_id, number)
         if previous.superseded_by:
             raise InvalidRequest(f"Turn {number} was replaced by turn {previous.superseded_by}; nothing can follow it.")
         try:
@@ -114,7 +114,7 @@ class Pipeline:
         return Following(self.stores, self.worker, session, turn, live)
 
     def _run(self, live: LiveTurn, admitted: Admitted) -> None:
-        final = replace(live.turn, status="failed", error=INTERRUPTED)  # what its lease will say if finishing breaks
+        final = live.turn.failed_by(INTERRUPTED)  # what its lease will say if finishing breaks
         try:
             final = self.finisher.finish(live, admitted, *self._generate(live, admitted))
         finally:
@@ -138,4 +138,4 @@ class Pipeline:
             cause = ChatError("The turn met an unexpected error; the service's log has its place.")
         if not cause:
             return history, replace(turn, status="cancelled")
-        return history, replace(turn, status="failed", error=Failure.of(cause))
+        return history, turn.failed_by(Failure.of(cause))

@@ -11,7 +11,6 @@ from chatsvc.models.call import Call
 from chatsvc.models.catalog import Model
 from chatsvc.models.tokenizers import Estimate
 from chatsvc.prompts.assembly import Assembler, History, Prompt
-from chatsvc.prompts.extraction import ReplyExtractor
 from chatsvc.prompts.frame import Exchange, Parts
 from chatsvc.prompts.window import WindowPolicy
 
@@ -70,11 +69,7 @@ def _ask(model: Model, said: list[tuple[str, str]], message: str) -> _Answer:
     turns = [Exchange(n, *texts, tokens=sum(map(meter.count, texts))) for n, texts in enumerate(said, 1)]
     assembler = Assembler(frame, meter, model.context_tokens - reply_tokens, WindowPolicy())
     prompt = assembler.assemble(Parts(message), History(1, turns))
-    call, extractor, pieces = (
-        Call(model, prompt, Sampling(reply_tokens, 0)),
-        ReplyExtractor(model.dialect.rules),
-        list[str](),
-    )
-    reason = call.run(Control(model.settings.timeout_seconds), extractor, pieces.append)
-    leaked_tag = extractor.stopped and prompt.text is None and not model.settings.stop
-    return _Answer(prompt, call, "".join(pieces) + extractor.finish(), reason, leaked_tag)
+    call = Call(model, prompt, Sampling(reply_tokens, 0))
+    text, reason = call.whole(Control(model.settings.timeout_seconds))
+    leaked_tag = call.met_stop_string and prompt.text is None and not model.settings.stop
+    return _Answer(prompt, call, text, reason, leaked_tag)

@@ -28,6 +28,7 @@ class Call:
         self._request = Request(prompt.messages, prompt.text, stop, sampling)
         self.usage = Usage()
         self.reported: Usage | None = None
+        self.met_stop_string = False
 
     def run(self, control: Control, extractor: ReplyExtractor, emit: Callable[[str], None]) -> FinishReason:
         """Passes settled text to `emit`, which gets an empty string for any other sign of life."""
@@ -44,6 +45,7 @@ class Call:
                     output.append(piece)
                     emit(extractor.feed(piece))
                     if extractor.stopped:
+                        self.met_stop_string = True
                         break
         finally:
             if finish.usage or output:

@@ -112,7 +112,7 @@ class TranscriptStore:
         if not (row := connection.execute(grow.returning(sessions)).first()):
             raise no_such_session()
         if busy := connection.scalar(sa.select(turns.c.number).where(turns.c.session_key == session.key, is_running)):
-            raise SessionBusy(f"Turn {busy} of this session is still running.", session_id=session.id, turn=busy)
+            raise SessionBusy.with_turn(session.id, busy)
         numbered = list(enumerate(past, row.turn_count - len(past) + 1))
         shared = {"session_key": session.key, "user_id": session.user, "profile": session.profile}
         shared |= {"status": "completed", "imported": True}

@@ -49,3 +49,19 @@ def test_a_reviewer_is_offered_no_erasure_and_a_user_is_told_why_not(visit, node
     expect(page.locator("#transcript .reply")).to_have_text("a")
     expect(page.get_by_role("button", name="Erase")).to_have_count(0)
     expect(visit(f"{node.url}/admin#token={token()}").get_by_role("alert")).to_contain_text("'reviewer' scope")
+
+
+def test_results_and_transcripts_grow_a_page_at_a_time(visit, node):
+    chat = node.api.session().add(*[(f"q{number}", "a") for number in range(1, 402)])
+    page = visit(f"{node.url}/admin#token={token('root', 'admin')}")
+    page.get_by_label("Turns", exact=True).first.check()
+    expect(page.locator("#results tbody tr")).to_have_count(50)
+    page.locator("#results").get_by_role("button", name="Show more").click()
+    expect(page.locator("#results tbody tr")).to_have_count(100)
+
+    page.goto(f"{node.url}/admin#session={chat.id}&turn=201")
+    expect(page.locator("#transcript .message")).to_have_count(400)
+    more = page.locator("#transcript").get_by_role("button", name="Show more")
+    more.click()
+    expect(page.locator("#transcript .message").last).to_have_text("q401")
+    expect(more).to_be_hidden()

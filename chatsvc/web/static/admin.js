@@ -1,7 +1,7 @@
 // The console: filters, and the sessions, turns or statistics that they select.
 
 import { statsView } from "./charts.js";
-import { $, count, fill, h, latestOnly, reporting, when } from "./dom.js";
+import { $, count, fill, h, latestOnly, pager, reporting, when } from "./dom.js";
 import { fragment, signIn } from "./sign-in.js";
 import { badge, badges, hideTranscript, showTranscript } from "./transcript.js";
 
@@ -53,15 +53,11 @@ async function search() {
 
 async function showList(kind, query, signal) {
   const rows = h("tbody");
-  const more = h("button", { onclick: () => load() }, "Show more");
-  let cursor = null;
-
-  async function load() {
-    const page = await client.json("GET", `admin/${kind}`, { query: { ...query, cursor }, signal });
-    const cells = (item) => Object.values(LISTS[kind]).map((show) => h("td", {}, show(item)));
-    rows.append(...page.items.map((item) => h("tr", {}, cells(item))));
-    more.hidden = !(cursor = page.next_cursor);
-  }
+  const cells = (item) => Object.values(LISTS[kind]).map((show) => h("td", {}, show(item)));
+  const { load, more } = pager(
+    (cursor) => client.json("GET", `admin/${kind}`, { query: { ...query, cursor }, signal }),
+    (items) => rows.append(...items.map((item) => h("tr", {}, cells(item)))),
+  );
 
   await load();
   const head = h("thead", {}, h("tr", {}, Object.keys(LISTS[kind]).map((name) => h("th", {}, name))));

@@ -81,6 +81,18 @@ export function submitOnEnter(textarea) {
   });
 }
 
+/** A list that grows a page at a time. `load` shows the next page, and `more` is its button, hidden at the end. */
+export function pager(fetchPage, show) {
+  let cursor = null;
+  const more = h("button", { onclick: load }, "Show more");
+  async function load() {
+    const page = await fetchPage(cursor);
+    show(page.items);
+    more.hidden = !(cursor = page.next_cursor);
+  }
+  return { load, more };
+}
+
 /** Returns a function that gives out a signal, and aborts the one that it gave out before. */
 export function latestOnly() {
   let controller;

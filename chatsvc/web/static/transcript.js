@@ -1,6 +1,6 @@
 // The console's view of one session.
 
-import { $, ask, count, fill, h, iconButton, latestOnly, notify, when } from "./dom.js";
+import { $, ask, count, fill, h, iconButton, latestOnly, notify, pager, when } from "./dom.js";
 import { hidePrompt, showPrompt } from "./prompt-panel.js";
 import { turnElement } from "./turn.js";
 
@@ -29,14 +29,10 @@ export async function showTranscript(client, id, { number, mayErase, onErased })
   const path = `admin/sessions/${encodeURIComponent(id)}`;
   const session = await client.json("GET", path, { signal });
   const turns = h("div.turns");
-  const more = h("button", { onclick: () => load() }, "Show more");
-  let cursor = null;
-
-  async function load() {
-    const page = await client.json("GET", `${path}/turns`, { query: { limit: 200, cursor }, signal });
-    turns.append(...page.items.map((turn) => reviewed(client, path, turn)));
-    more.hidden = !(cursor = page.next_cursor);
-  }
+  const { load, more } = pager(
+    (cursor) => client.json("GET", `${path}/turns`, { query: { limit: 200, cursor }, signal }),
+    (items) => turns.append(...items.map((turn) => reviewed(client, path, turn))),
+  );
 
   async function erase(what, target) {
     const text = "Its turns, summaries and search entries go for good. This cannot be undone.";
@@ -50,7 +46,7 @@ export async function showTranscript(client, id, { number, mayErase, onErased })
   const facts = [session.id, session.user, session.profile, session.deleted_at ? "deleted" : session.status];
   const closer = iconButton("close", "Close the transcript", () => (location.hash = ""));
   do await load();
-  while (cursor && turns.children.length < number);
+  while (!more.hidden && turns.children.length < number);
   fill(
     $("transcript"),
     h("header", {}, h("h2", {}, session.title || "Untitled"), closer),
