@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check -c constraints.txt
 AI_SDK := tests/web/ai_sdk
 
-.PHONY: run test lint docs bench bench-all constraints
+.PHONY: run test lint docs bench bench-all constraints release-fixtures
 
 run: .venv/run.done
 	@$(BIN)/chatsvc serve $(ARGS)
@@ -27,6 +27,9 @@ bench-all: bench
 	for name in streams footprint archive faults; do $(BIN)/python -m benchmarks.$$name || exit; done
 	$(BIN)/python -m benchmarks.cache $(if $(LOCOMO),--locomo $(LOCOMO))
 	$(if $(LOCOMO),$(BIN)/python -m benchmarks.recall $(LOCOMO) docs/images/recall.png)
+
+release-fixtures: .venv/dev.done
+	$(BIN)/python -m tests.releases.record $(COMMIT)
 
 # Needs uv.
 constraints:

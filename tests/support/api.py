@@ -23,8 +23,12 @@ class Event:
 
 def read_events(response):
     assert response.status_code == 200, response.read()
+    yield from parse_events(response.iter_bytes())
+
+
+def parse_events(blocks):
     rest = b""
-    for block in response.iter_bytes():
+    for block in blocks:
         *whole, rest = (rest + block).split(b"\n\n")
         for text in whole:
             fields = dict(line.split(": ", 1) for line in text.decode().split("\n"))

@@ -130,6 +130,10 @@ class PostgreSQL(Server):
         self.launch(self._bin / "postgres", "-D", "data", *options, **self._as)
         self.wait_until(lambda: self.query("SELECT 1"), [psycopg.OperationalError])
 
+    def program(self, name):
+        """A program of the same version as the server."""
+        return self._bin / name
+
     def url(self, database="postgres"):
         return f"postgresql://chatsvc@127.0.0.1:{self.port}/{database}"
 

@@ -1,0 +1,77 @@
+"""Data that a release stored opens whole in today's code."""
+
+import json
+
+import pytest
+
+from tests.releases import scenario
+from tests.releases.comparison import differences
+from tests.support.api import text_of
+
+every_source = pytest.mark.parametrize(
+    "source", ["sqlite file", "postgresql dump", "export into sqlite", "export into postgresql"]
+)
+
+
+def test_the_fixtures_hold_one_of_everything(release):
+    for name in ("sqlite-answers", "postgresql-answers"):
+        reads = release.json(name)["reads"]
+        turns = [turn for path, page in reads.items() if path.endswith("/turns") for turn in page["items"]]
+        prompts = [prompt for path, prompt in reads.items() if path.endswith("/prompt")]
+        assert {turn["status"] for turn in turns} == {"completed", "failed", "cancelled"}
+        assert all(any(turn[field] for turn in turns) for field in ("superseded_by", "feedback", "imported"))
+        assert all(any(it[field] for it in prompts) for field in ("summary", "recalled", "follow_ups", "text"))
+
+
+@every_source
+def test_sessions_turns_searches_and_past_prompts_read_as_they_did(upgrade, source):
+    _, chat, answers = upgrade(source)
+    assert list(scenario.readable_paths(chat.api)) == list(answers["reads"])
+    for path, released in answers["reads"].items():
+        assert differences(released, scenario.read(chat.api, path), path) == []
+
+
+@every_source
+def test_a_session_carries_on_with_the_prompt_that_the_release_would_have_built(upgrade, source, model):
+    _, chat, answers = upgrade(source)
+    released, last = answers["next_prompt"], chat.read()["turn_count"]
+    assert released["summary"]
+    assert released["recalled"]
+    turn = chat.say(scenario.NEXT_MESSAGE)
+    assert (turn["number"], turn["status"]) == (last + 1, "completed")
+    assert model.requests[0]["messages"] == released["messages"]
+    assert differences(released, chat.prompt(turn["number"])) == []
+    assert chat.api.session().id not in str(answers)
+
+
+@every_source
+def test_a_request_that_the_release_answered_is_still_a_repeat(upgrade, source, model):
+    _, chat, answers = upgrade(source)
+    for key, released in answers["keyed_requests"].items():
+        assert differences(released, scenario.send_keyed(chat.api, key, chat.id)) == []
+    assert model.requests == []
+
+
+def test_the_export_loses_nothing_that_the_release_exported(upgrade, release):
+    _, chat, _ = upgrade("sqlite file")
+    exports = (release.folder / "export.jsonl").read_bytes(), chat.api.admin.get("admin/export").content
+    assert differences(*([json.loads(line) for line in export.splitlines()] for export in exports)) == []
+
+
+def test_a_hot_copy_that_the_release_wrote_is_used(upgrade, release):
+    stack, chat, answers = upgrade("postgresql dump")
+    stack.redis(lambda redis: redis.mset(release.json("hot-copies")))
+    hits = chat.api.metric('chatsvc_hot_reads_total{result="hit"}')
+    assert differences(answers["next_prompt"], chat.preview(scenario.NEXT_MESSAGE)) == []
+    assert chat.api.metric('chatsvc_hot_reads_total{result="hit"}') == hits + 1
+
+
+def test_a_stream_that_began_on_the_release_resumes_from_each_of_its_events(upgrade, release):
+    _, chat, _ = upgrade("sqlite file")
+    events = release.events()
+    done = events[-1].data
+    for index, event in enumerate(events[:-1], 1):
+        with chat.follow(done["number"], event.id) as stream:
+            rest = list(stream)
+        assert text_of([*events[:index], *rest]) == done["reply"]
+        assert differences(done, rest[-1].data) == []
