@@ -3,13 +3,16 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check -c constraints.txt
 AI_SDK := tests/web/ai_sdk
 
-.PHONY: run test lint docs bench bench-all constraints release-fixtures
+.PHONY: run test test-quick lint docs bench bench-all constraints release-fixtures
 
 run: .venv/run.done
 	@$(BIN)/chatsvc serve $(ARGS)
 
 test: .venv/dev.done $(if $(shell command -v npm),$(AI_SDK)/node_modules)
 	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal $(ARGS)
+
+test-quick: .venv/dev.done
+	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal --quick -rfE -q $(ARGS)
 
 lint: .venv/dev.done
 	$(BIN)/ruff check

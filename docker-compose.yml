@@ -1,4 +1,4 @@
-# `docker compose up` chats with the embedded model. docs/operations.md lists the variables that it reads.
+# `docker compose up` chats with the embedded model. docs/guides/operations.md lists the variables that it reads.
 name: chatsvc
 
 services:

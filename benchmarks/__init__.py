@@ -1,1 +1,1 @@
-"""Measurements, each a ratio within one run. docs/benchmarks.md has the method and the figures."""
+"""Measurements, each a ratio within one run. docs/internals/benchmarks.md has the method and the figures."""

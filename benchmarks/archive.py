@@ -6,7 +6,7 @@ from statistics import median, quantiles
 
 from benchmarks.rig import BARE, Line, megabytes, milliseconds, rig, table
 from benchmarks.text import message, words
-from chatsvc.storage.paging import cursor_after
+from chatsvc.storage.sql.paging import cursor_after
 from tests.support.api import ok
 
 SIZES, SESSION_TURNS, SEED_SESSIONS, SAMPLES = (100_000, 1_000_000), 50, 20, 40

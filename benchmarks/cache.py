@@ -44,7 +44,7 @@ def on_llama_server(stack, url, tokenizer, turns=30, window=1024, reply_tokens=2
     wired = {"base_url": url, "name": None, "tokenizer": tokenizer, "context_tokens": window}
     chat = stack.start(model=wired, profile=BARE | {"reply_tokens": reply_tokens}).session()
     ours = [chat.say(message(number))["usage"] for number in range(turns)]
-    first_jump = next(n for n in range(1, turns) if ours[n]["prompt_tokens"] < ours[n - 1]["prompt_tokens"])
+    first_trim = next(n for n in range(1, turns) if ours[n]["prompt_tokens"] < ours[n - 1]["prompt_tokens"])
     system = chat.prompt(1)["messages"][0]
     said = [
         {"role": role, "content": it[key]}
@@ -52,13 +52,13 @@ def on_llama_server(stack, url, tokenizer, turns=30, window=1024, reply_tokens=2
         for role, key in [("user", "message"), ("assistant", "reply")]
     ]
     sliding = []
-    for number in range(first_jump - 1, turns):
-        messages = [system, *said[2 * max(0, number - first_jump + 2) : 2 * number + 1]]
+    for number in range(first_trim - 1, turns):
+        messages = [system, *said[2 * max(0, number - first_trim + 2) : 2 * number + 1]]
         body = {"messages": messages, "max_tokens": 1}
         usage = httpx.post(f"{url}/chat/completions", json=body, timeout=300).raise_for_status().json()["usage"]
         sliding.append((usage["prompt_tokens_details"]["cached_tokens"], usage["prompt_tokens"]))
-    jumping = [(it["cached_tokens"], it["prompt_tokens"]) for it in ours[first_jump:]]
-    return [row("chatsvc", jumping)[:2], row("sliding window", sliding[1:])[:2]]
+    trimmed = [(it["cached_tokens"], it["prompt_tokens"]) for it in ours[first_trim:]]
+    return [row("chatsvc", trimmed)[:2], row("sliding window", sliding[1:])[:2]]
 
 
 def main():

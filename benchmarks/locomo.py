@@ -1,4 +1,4 @@
-"""Reads LoCoMo's conversations as turns. The data is not part of this project; docs/benchmarks.md says where it is."""
+"""Reads LoCoMo's conversations as turns. docs/internals/benchmarks.md says where to get the data."""
 
 import json
 import re

@@ -6,7 +6,7 @@ from statistics import mean, median
 from benchmarks import locomo
 from benchmarks.rig import BUDGET, REPLY_TOKENS, milliseconds, rig, table
 from benchmarks.text import past
-from chatsvc.domain import Caller
+from chatsvc.domain.callers import Caller
 from tests.support.api import ok
 
 BUDGETS = (1000, 2000, BUDGET, 6000, 12_000)
@@ -37,7 +37,7 @@ def search_times(stack):
     api, service, sessions = stack.start(), stack.service, []
     for length in (1000, 10_000):
         chat = api.session().add(*[(f"{asked} ticket T{n}", reply) for n, (asked, reply) in enumerate(past(length))])
-        sessions.append(service.stores.sessions.any(chat.id))
+        sessions.append(service.stores.sessions.get(chat.id))
     profile, times = service.profiles.choose(Caller("alice"), "default"), ([], [])
     for number in range(100, 900, 8):
         question = f"What was the price and the plan in ticket T{number}?"
@@ -45,7 +45,7 @@ def search_times(stack):
             found = []
             samples.append(
                 milliseconds(
-                    lambda *a, f=found: f.extend(service.turns.memory.recall(*a)),
+                    lambda *a, f=found: f.extend(service.pipeline.prompts.retriever.search(*a)),
                     session,
                     profile,
                     question,

@@ -1,73 +1,80 @@
-"""Builds the object graph from settings, once."""
+"""Builds the service from its settings. This is the only place where the parts are put together."""
 
-from datetime import UTC, datetime
-
-from chatsvc.archive.archive import Archive
 from chatsvc.archive.retention import Retention
+from chatsvc.archive.service import ArchiveService
 from chatsvc.auth.guests import Guests
 from chatsvc.auth.tokens import Tokens
-from chatsvc.chat.admission import Admission
-from chatsvc.chat.background import Repeating
-from chatsvc.chat.claims import Claims
-from chatsvc.chat.finishing import Finisher
-from chatsvc.chat.limits import Limits
-from chatsvc.chat.memory import Memory
-from chatsvc.chat.pipeline import Pipeline
-from chatsvc.chat.precedence import Precedence
-from chatsvc.chat.profiles import Profiles
-from chatsvc.chat.sessions import Sessions
-from chatsvc.chat.summaries import Summariser
-from chatsvc.chat.turns import Turns
-from chatsvc.chat.worker import Worker
+from chatsvc.concurrency import PeriodicTask
+from chatsvc.domain.clock import Clock, utc_now
+from chatsvc.memory.recall import KeywordRetriever
+from chatsvc.memory.summaries import Summariser
+from chatsvc.memory.summary_scheduler import SummaryScheduler
+from chatsvc.memory.window import WindowLoader
 from chatsvc.models.catalog import load_models
+from chatsvc.profiles import Profiles
+from chatsvc.sessions.service import SessionService
 from chatsvc.settings import Settings
-from chatsvc.storage.sessions import Clock
+from chatsvc.storage.sql.migration import migrate
 from chatsvc.storage.stores import Stores
+from chatsvc.turns.admission import Admission
+from chatsvc.turns.finishing import TurnFinisher
+from chatsvc.turns.pipeline import TurnPipeline
+from chatsvc.turns.prompting import PromptBuilder
+from chatsvc.turns.service import TurnService
+from chatsvc.turns.starting import TurnStarter
+from chatsvc.turns.worker import TurnWorker
 
-UPKEEP_SECONDS = 5
-
-
-def utc_now() -> datetime:
-    return datetime.now(UTC)
+EXPIRE_KEYS_SECONDS = 5
 
 
 class Service:
-    """All of chatsvc but its protocols. Migrate its database before use, and close it when done."""
+    """All of chatsvc except its protocols. Call `migrate` before using it, and `close` when done."""
 
     def __init__(self, settings: Settings, clock: Clock = utc_now) -> None:
         self.settings = settings
         self.models = load_models(settings)
-        self.profiles = Profiles(settings, self.models)
+        self.profiles = profiles = Profiles(settings, self.models)
         self.tokens = Tokens(settings)
         self.stores = stores = Stores(settings, clock)
         self.guests = Guests(settings.guests, self.tokens, stores)
+        self.archive = ArchiveService(stores, settings)
 
-        limits = Limits(settings)
-        memory = Memory(stores, settings.timezone)
-        precedence = {key: Precedence(model) for key, model in self.models.items()}
-        admission = Admission(settings, self.profiles, memory, clock)
-        self.worker = worker = Worker(stores, settings.limits.running_turns)
-        claims = Claims(stores, worker, limits)
-        self.summariser = Summariser(stores, memory, limits, precedence)
-        finisher = Finisher(stores, memory, limits, self.summariser)
+        windows = WindowLoader(stores)
+        schedulers = {key: SummaryScheduler(model) for key, model in self.models.items()}
+        self.summariser = Summariser(stores, windows, schedulers)
 
-        self.sessions = Sessions(stores, self.profiles, admission, worker, settings.sessions.keep_deleted)
-        self.turns = Turns(stores, worker, admission, claims, memory)
-        self.pipeline = Pipeline(stores, worker, self.sessions, admission, claims, memory, finisher, precedence)
-        self.archive = Archive(stores, settings)
+        self.worker = worker = TurnWorker(stores, settings.limits.running_turns)
+        self.sessions = SessionService(stores, settings, profiles, worker.stop)
+        admission = Admission(stores, settings, profiles, windows)
+        prompts = PromptBuilder(windows, KeywordRetriever(stores, settings.timezone))
+        self.turns = TurnService(stores, worker, admission, prompts)
+        self.pipeline = TurnPipeline(
+            admission=admission,
+            starter=TurnStarter(stores, self.sessions, worker),
+            worker=worker,
+            prompts=prompts,
+            schedulers=schedulers,
+            finisher=TurnFinisher(stores, windows, self.summariser),
+            stores=stores,
+        )
+
         retention = Retention(stores, settings.sessions.delete_after_days)
-        self._upkeep = [
-            Repeating(UPKEEP_SECONDS, stores.redis.expire_keys),
-            Repeating(retention.pause_seconds, retention.sweep),
+        self._periodic_tasks = [
+            PeriodicTask(EXPIRE_KEYS_SECONDS, stores.redis.expire_keys),
+            PeriodicTask(retention.sweep_interval_seconds, retention.sweep),
         ]
 
+    def migrate(self) -> list[str]:
+        """Bring the database up to this version's schema, and return the names of the migrations that were applied."""
+        return migrate(self.stores.database)
+
     def close(self) -> None:
-        """Interrupts any turn that still runs; `worker.drain` is the way to let them finish first."""
+        """Interrupt any running turns, and release everything. To let them finish first, call `worker.drain`."""
         self.worker.drain(0)
         self.summariser.close()
         self.worker.close()
-        for loop in self._upkeep:
-            loop.close()
+        for task in self._periodic_tasks:
+            task.close()
         for model in self.models.values():
             model.backend.close()
         self.stores.close()

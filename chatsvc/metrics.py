@@ -7,18 +7,19 @@ from prometheus_client import REGISTRY, CollectorRegistry, Counter, Histogram, g
 turns = Counter("chatsvc_turns", "Turns that ended, by outcome.", ["profile", "outcome"])
 first_token_seconds = Histogram(
     "chatsvc_first_token_seconds",
-    "Time from a turn's claim to the first text of its reply.",
+    "Time from the start of a turn to the first text of its reply.",
     ["profile"],
     buckets=(0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60),
 )
 tokens = Counter("chatsvc_tokens", "Tokens used by replies and summaries.", ["model", "kind"])
-hot_reads = Counter("chatsvc_hot_reads", "Looks for a session's window in Redis.", ["result"])
+hot_reads = Counter("chatsvc_hot_reads", "Lookups of a session's hot copy in Redis.", ["result"])
 redis_failures = Counter("chatsvc_redis_failures", "Redis calls that failed.")
 truncations = Counter("chatsvc_truncations", "Times that a prompt or a reply was cut, by cause.", ["cause"])
 summaries = Counter("chatsvc_summaries", "Attempts at a summary, by outcome.", ["outcome"])
 
 
 def exposition() -> bytes:
+    """All metrics, in Prometheus's text format."""
     if "PROMETHEUS_MULTIPROC_DIR" not in os.environ:
         return generate_latest(REGISTRY)
     registry = CollectorRegistry()

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 
-def shipped(folder: str) -> Path:
-    """A wheel has `config/` and `migrations/` inside the package; a checkout has them beside it."""
+def packaged_folder(folder: str) -> Path:
+    """The path of `config` or `migrations`. A wheel has them inside the package, and a checkout beside it."""
     package = Path(__file__).parent
     return package / folder if (package / folder).is_dir() else package.parent / folder

@@ -1,6 +1,6 @@
-"""gunicorn with gevent workers. `chatsvc serve` checks everything, binds the port, and then becomes this program.
+"""Runs gunicorn with gevent workers. `chatsvc serve` checks the set-up, binds the port, and then executes this module.
 
-It is a fresh process because psycopg, redis and ssl must first be imported after a worker has patched itself.
+It must be a fresh process, because psycopg, redis and ssl may only be imported after gevent has patched a worker.
 """
 
 import gc
@@ -10,7 +10,6 @@ import os
 import shutil
 import sys
 import tempfile
-from collections.abc import Generator
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
@@ -23,19 +22,23 @@ from chatsvc.settings import Settings, load_settings
 if TYPE_CHECKING:
     from chatsvc.app import Service
 
-# Beyond the grace period, for storing the replies that it cut off.
+# Time after the grace period for storing the replies that were interrupted.
 CLOSING_SECONDS = 5
 
 
-class Worker(GeventWorker):  # type: ignore[misc]
+class DrainingWorker(GeventWorker):  # type: ignore[misc]
+    """A gevent worker that lets its running turns finish before it exits."""
+
     def handle_exit(self, signal: int, frame: FrameType | None) -> None:
+        """On SIGTERM, stop taking turns and start the grace period."""
         super().handle_exit(signal, frame)
         if service := self.app.service:
             self._draining = gevent.spawn(service.worker.drain, service.settings.grace_seconds)
 
     def run(self) -> None:
+        """Serve until told to stop, wait for the running turns, and close the service."""
         super().run()
-        # gunicorn has waited for connections only, and a reply whose client has left has none.
+        # gunicorn waits only for open connections, and a reply whose client has left has none.
         if draining := getattr(self, "_draining", None):
             while not draining.ready():
                 self.notify()
@@ -44,6 +47,8 @@ class Worker(GeventWorker):  # type: ignore[misc]
 
 
 class Server(BaseApplication):  # type: ignore[misc]
+    """The gunicorn application, on a socket that is already listening."""
+
     def __init__(self, settings: Settings, listener: int) -> None:
         self.settings = settings
         self.service: Service | None = None
@@ -51,12 +56,13 @@ class Server(BaseApplication):  # type: ignore[misc]
         super().__init__()
 
     def load_config(self) -> None:
+        """Translate chatsvc's settings into gunicorn's."""
         settings = self.settings
         options = {
             "bind": f"fd://{self._listener}",
             "workers": settings.workers,
-            "worker_class": Worker,
-            # Followers of a turn, and idle keep-alives, take connections too.
+            "worker_class": DrainingWorker,
+            # Resumed streams and idle keep-alives take connections too.
             "worker_connections": max(1000, 4 * settings.limits.running_turns),
             "timeout": settings.worker_timeout_seconds,
             "graceful_timeout": math.ceil(settings.grace_seconds) + CLOSING_SECONDS,
@@ -71,36 +77,18 @@ class Server(BaseApplication):  # type: ignore[misc]
             self.cfg.set(name, value)
 
     def load(self) -> Any:
-        from psycopg import waiting
-
+        """Build the service. This runs in each worker, after the fork."""
         from chatsvc import logs
         from chatsvc.app import Service
         from chatsvc.web.application import create_app
 
-        waiting.wait = _wait_for_postgresql
         logs.configure(self.settings.log_level)
         self.service = Service(self.settings)
         application = create_app(self.service)
-        # What start-up made lives for good, and the collector would walk all of it while streams wait.
+        # Objects from start-up are never freed, so spare the garbage collector from scanning them while streams wait.
         gc.freeze()
         logs.log.info("worker_started", pid=os.getpid())
         return application
-
-
-def _wait_for_postgresql(
-    gen: Generator[Any, Any, Any], fileno: int, interval: float = 0, timeout: float | None = None
-) -> Any:
-    """Waits on gevent's loop itself. psycopg's own way, through an emulated `poll`, takes half of a query's time."""
-    hub = gevent.get_hub()
-    try:
-        wanted = next(gen)
-        while True:
-            # psycopg and gevent both spell readable as 1 and writable as 2.
-            with hub.loop.io(fileno, int(wanted)) as watcher:
-                hub.wait(watcher)
-            wanted = gen.send(wanted)
-    except StopIteration as done:
-        return done.value
 
 
 if __name__ == "__main__":

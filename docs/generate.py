@@ -21,7 +21,7 @@ SECTIONS = {
 }
 SOURCES = """Each source wins over the one before it, key by key:
 
-1. The files in [`config/`](../config), which ship in the package.
+1. The files in [`config/`](../../config), which ship in the package.
 2. Your TOML file, in UTF-8, named by `--config` or `CHATSVC_CONFIG`.
 3. Variables such as `CHATSVC_PORT` and `CHATSVC_MODELS__DEFAULT__BASE_URL`. Lists and tables are written as JSON, and
    an empty variable counts as unset.
@@ -55,8 +55,8 @@ def _helps(context):
         yield from _helps(click.Context(command, context, name))
 
 
-PAGES = {"settings.md": settings_page, "commands.md": commands_page}
+PAGES = {"reference/settings.md": settings_page, "reference/commands.md": commands_page}
 
 if __name__ == "__main__":
     for name, page in PAGES.items():
-        Path(__file__).with_name(name).write_text(page(), encoding="utf-8")
+        (Path(__file__).parent / name).write_text(page(), encoding="utf-8")

@@ -15,6 +15,28 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--quick", action="store_true", help="skip slow tests, and those that need a server or a real model"
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if config.getoption("--quick") and item.get_closest_marker("slow"):
+            item.add_marker(pytest.mark.skip("not in the quick tier"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quick_tier(request):
+    """With --quick, a test is skipped at the moment that it would start a process or load a model from the hub."""
+    with pytest.MonkeyPatch.context() as patch:
+        if request.config.getoption("--quick"):
+            for target in ("tests.support.servers.Server.__init__", "chatsvc.models.hub.hub_folder"):
+                patch.setattr(target, lambda *_: pytest.skip("not in the quick tier"))
+        yield
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_setup():
     """A missing program skips its tests, except in CI."""
@@ -58,7 +80,7 @@ def shared_redis():
 
 @pytest.fixture
 def model():
-    with ScriptedModel() as server:
+    with ScriptedModel(summaries_apart=True) as server:
         yield server
 
 
@@ -71,7 +93,7 @@ def lite(tmp_path, model):
             "secret": SECRET,
             "limits": {"turns_per_minute": 0},
             "models": {"default": {"base_url": model.url, "name": "scripted", "tokenizer": "estimate", "retries": 0}},
-            "profiles": {"default": {"system": "Be brief.", "summary": False, "recall": False}},
+            "profiles": {"default": {"system": "Be brief."}},
         }
         yield Stack(base, cleanup)
 
@@ -81,6 +103,7 @@ def full(postgresql, shared_redis, lite):
     """PostgreSQL and Redis."""
     shared_redis.client.flushall()
     lite.base |= {"database_url": postgresql.new_database(), "redis_url": shared_redis.url}
+    lite.postgresql = postgresql
     return lite
 
 

@@ -1,1 +1,1 @@
-"""The record over all users: queries, statistics, export, import and erasure."""
+"""Admins' work over all users' data: queries, statistics, export, import and erasure."""

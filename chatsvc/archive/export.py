@@ -1,26 +1,44 @@
-"""Streams the archive out, a batch at a time. No connection is held while the reader takes its time."""
+"""Streams exports a batch at a time. No database connection is held while the client reads."""
 
 import csv
 import io
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import datetime
 from functools import partial
 
 from chatsvc.archive.records import SessionRecord
-from chatsvc.cooperation import cooperatively
-from chatsvc.domain import Session, Turn
-from chatsvc.storage.backup import read_sessions
-from chatsvc.storage.filters import Filters
-from chatsvc.storage.paging import pages
+from chatsvc.concurrency import cooperatively
+from chatsvc.domain.paging import iter_pages
+from chatsvc.domain.sessions import Session
+from chatsvc.domain.turns import Turn
+from chatsvc.storage.archive.backup import read_sessions
+from chatsvc.storage.archive.queries import Filters
 from chatsvc.storage.stores import Stores
 
-TURNS_AT_A_TIME = 500
-CSV_COLUMNS = (
-    *("session_id", "number", "user", "profile", "created_at", "finished_at", "status", "finish_reason", "error"),
-    *("message", "reply", "rating", "comment", "model", "prompt_tokens", "reply_tokens", "cached_tokens"),
-    *("first_token_ms", "imported", "superseded_by"),
-)
+BATCH_TURNS = 500
+CSV_COLUMNS: dict[str, Callable[[Turn], object]] = {
+    "session_id": lambda turn: turn.session_id,
+    "number": lambda turn: turn.number,
+    "user": lambda turn: turn.user,
+    "profile": lambda turn: turn.profile,
+    "created_at": lambda turn: turn.created_at,
+    "finished_at": lambda turn: turn.finished_at,
+    "status": lambda turn: turn.status,
+    "finish_reason": lambda turn: turn.finish_reason,
+    "error": lambda turn: turn.error and turn.error.code,
+    "message": lambda turn: turn.message,
+    "reply": lambda turn: turn.reply,
+    "rating": lambda turn: turn.feedback and turn.feedback.rating,
+    "comment": lambda turn: turn.feedback and turn.feedback.comment,
+    "model": lambda turn: turn.model,
+    "prompt_tokens": lambda turn: turn.usage.prompt_tokens,
+    "reply_tokens": lambda turn: turn.usage.reply_tokens,
+    "cached_tokens": lambda turn: turn.usage.cached_tokens,
+    "first_token_ms": lambda turn: turn.first_token_ms,
+    "imported": lambda turn: turn.imported,
+    "superseded_by": lambda turn: turn.superseded_by,
+}
 # Excel spills a cell of more than 32,767 UTF-16 units into the next row.
 CELL_UNITS = 32_700
 CUT_MARK = "… [cut for Excel; the JSONL export has the whole text]"
@@ -28,23 +46,25 @@ _FORMULA = re.compile(r"[\t\r\n]|\s*[-=+@＝＋－＠]")
 
 
 def jsonl_lines(stores: Stores, filters: Filters) -> Iterator[bytes]:
-    for page in pages(partial(stores.finder.sessions, filters), 200):
+    """Yield one line for each session that `filters` select."""
+    for page in iter_pages(partial(stores.archive.sessions, filters), 200):
         for batch in _batches(page):
             for rows in cooperatively(read_sessions(stores.database, batch)):
-                yield SessionRecord.from_rows(rows).model_dump_json().encode() + b"\n"
+                yield SessionRecord.from_rows(rows).model_dump_json(by_alias=True).encode() + b"\n"
 
 
 def csv_lines(stores: Stores, filters: Filters) -> Iterator[bytes]:
+    """Yield a header, and then one row for each turn that `filters` select, in a form that is safe to open in Excel."""
     # Without the byte order mark, Excel reads the file in the system's legacy encoding.
-    yield _csv([CSV_COLUMNS]).encode("utf-8-sig")
-    for page in cooperatively(pages(partial(stores.finder.turns, filters), TURNS_AT_A_TIME)):
+    yield _csv([list(CSV_COLUMNS)]).encode("utf-8-sig")
+    for page in cooperatively(iter_pages(partial(stores.archive.turns, filters), BATCH_TURNS)):
         yield _csv(map(_row, page)).encode()
 
 
 def _batches(sessions: Sequence[Session]) -> Iterator[list[Session]]:
     batch, turns = list[Session](), 0
     for session in sessions:
-        if batch and turns + session.turn_count > TURNS_AT_A_TIME:
+        if batch and turns + session.turn_count > BATCH_TURNS:
             yield batch
             batch, turns = [], 0
         batch.append(session)
@@ -59,9 +79,7 @@ def _csv(rows: Iterable[Sequence[object]]) -> str:
 
 
 def _row(turn: Turn) -> list[object]:
-    values = vars(turn) | vars(turn.usage) | (vars(turn.feedback) if turn.feedback else {})
-    values["error"] = turn.error and turn.error.code
-    return [_cell(values.get(name)) for name in CSV_COLUMNS]
+    return [_cell(value_of(turn)) for value_of in CSV_COLUMNS.values()]
 
 
 def _cell(value: object) -> object:

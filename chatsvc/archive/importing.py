@@ -1,4 +1,4 @@
-"""Reads JSONL into the archive: exported sessions, or lists of messages as OpenAI's files have them."""
+"""Imports JSONL: exported sessions, or lists of messages in OpenAI's format."""
 
 import json
 from collections import Counter
@@ -8,49 +8,54 @@ from typing import Any, Literal
 
 from pydantic import ValidationError
 
+from chatsvc.archive.jsonl import numbered_lines, parse_line
 from chatsvc.archive.records import FORMAT, VERSION, SessionRecord
-from chatsvc.cooperation import cooperatively
-from chatsvc.domain import digest
-from chatsvc.errors import InvalidRequest
-from chatsvc.jsonl import numbered_lines, parse_line
-from chatsvc.prompts.roles import read_messages, whole_turns
+from chatsvc.concurrency import cooperatively
+from chatsvc.domain.errors import InvalidRequest
+from chatsvc.domain.messages import pair_into_turns, read_messages
+from chatsvc.domain.paging import PageRequest
+from chatsvc.domain.text import digest
+from chatsvc.domain.validation import describe_errors
 from chatsvc.settings import Settings
-from chatsvc.storage.backup import restore_session
-from chatsvc.storage.filters import Filters
-from chatsvc.storage.paging import PageRequest
+from chatsvc.storage.archive.backup import restore_session
+from chatsvc.storage.archive.queries import Filters
 from chatsvc.storage.stores import Stores
 from chatsvc.storage.transcripts import CountedTurn
-from chatsvc.validation import describe
 
-# The metadata entry by which a second run recognises a list of messages.
-MARK = "import_digest"
+# The entry of a session's metadata by which a second run recognises a list of messages that it has imported.
+IMPORT_KEY = "import_digest"
 
 
 @dataclass(frozen=True)
-class Outcome:
+class LineOutcome:
+    """What became of one line of the file."""
+
     line: int
     result: Literal["imported", "skipped", "refused"]
     turns: int = 0
-    system_messages: int = 0  # left out: a session's system text comes from its profile
+    system_messages: int = 0  # these are left out, since a session's system text comes from its profile
     problem: str | None = None
 
 
 @dataclass
 class Report:
+    """The totals of an import. The first three count lines."""
+
     imported: int = 0
     skipped: int = 0
     refused: int = 0
     turns: int = 0
     system_messages_left_out: int = 0
 
-    def add(self, outcome: Outcome) -> None:
+    def add(self, outcome: LineOutcome) -> None:
+        """Count one line's outcome."""
         setattr(self, outcome.result, getattr(self, outcome.result) + 1)
         self.turns += outcome.turns
         self.system_messages_left_out += outcome.system_messages
 
 
 class Importer:
-    """Each line is one transaction. A bad line is reported, and the rest go on."""
+    """Imports one file. Each line is one transaction, and a bad line does not stop the others."""
 
     def __init__(self, stores: Stores, settings: Settings, user: str | None, profile: str) -> None:
         if profile not in settings.profiles:
@@ -58,55 +63,62 @@ class Importer:
                 f"profile: there is none called '{profile}'; there are: {', '.join(settings.profiles)}."
             )
         self._stores = stores
-        self._longest = settings.limits.message_chars
+        self._max_chars = settings.limits.message_chars
         self._user = user
         self._profile = profile
         self._seen = Counter[str]()
 
-    def run(self, lines: Iterable[bytes]) -> Iterator[Outcome]:
+    def run(self, lines: Iterable[bytes]) -> Iterator[LineOutcome]:
+        """Import each line, and yield its outcome."""
         for index, (number, line) in enumerate(cooperatively(numbered_lines(lines))):
             if not index and line in (b"[", b"{"):
-                yield Outcome(number, "refused", problem="the file is indented JSON; it should have one object a line.")
+                yield LineOutcome(
+                    number, "refused", problem="the file is indented JSON; it should have one object a line."
+                )
                 return
             try:
-                yield self._one(number, parse_line(line))
+                yield self._import_line(number, parse_line(line))
             except ValueError as error:
-                problem = describe(error) if isinstance(error, ValidationError) else f"{error}."
-                yield Outcome(number, "refused", problem=problem)
+                problem = describe_errors(error) if isinstance(error, ValidationError) else f"{error}."
+                yield LineOutcome(number, "refused", problem=problem)
 
-    def _one(self, line: int, document: Any) -> Outcome:
+    def _import_line(self, line: int, document: Any) -> LineOutcome:
         fields = document if isinstance(document, dict) else {}
         if fields.get("format") == FORMAT:
             if fields.get("version") != VERSION:
                 raise ValueError(f"its format version is {fields.get('version')!r}, and this program reads {VERSION}")
             return self._restore(line, SessionRecord.model_validate(fields))
         if isinstance(messages := fields.get("messages", fields.get("conversations")), list):
-            return self._adopt(line, messages)
+            return self._import_messages(line, messages)
         raise ValueError('it is neither an exported session nor an object with a list of "messages"')
 
-    def _restore(self, line: int, record: SessionRecord) -> Outcome:
-        if restore_session(self._stores.database, record.rows()):
-            return Outcome(line, "imported", len(record.turns))
-        present = self._stores.sessions.any(record.id)
+    def _restore(self, line: int, record: SessionRecord) -> LineOutcome:
+        if restore_session(self._stores.database, record.to_rows()):
+            return LineOutcome(line, "imported", len(record.turns))
+        present = self._stores.sessions.get(record.id)
         if present.created_at != record.created_at:
             raise ValueError(f"a different session has the ID {record.id} here")
         if present.turn_count < len(record.turns):
             raise ValueError(f"{record.id} is here already, with fewer turns; erase it to take the file's instead")
-        return Outcome(line, "skipped")
+        return LineOutcome(line, "skipped")
 
-    def _adopt(self, line: int, items: list[Any]) -> Outcome:
+    def _import_messages(self, line: int, items: list[Any]) -> LineOutcome:
         if not self._user:
             raise ValueError("a list of messages needs a user to belong to; name one with the option `user`")
         messages = read_messages(items)
-        if not (past := whole_turns([message for message in messages if message.role != "system"])):
+        if not (past := pair_into_turns([message for message in messages if message.role != "system"])):
             raise ValueError("it has no turns")
-        if (size := max(len(message.content) for message in messages)) > self._longest:
-            raise ValueError(f"a message has {size} characters; the limit is {self._longest}")
-        # Equal conversations in one file are all wanted, so each is marked with its place among them.
+        if (size := max(len(message.content) for message in messages)) > self._max_chars:
+            raise ValueError(f"a message has {size} characters; the limit is {self._max_chars}")
+        # A file may hold the same conversation twice, and both are wanted. So each is marked with its count as well.
         content = digest(json.dumps([self._user, [(turn.message, turn.reply) for turn in past]]))
         self._seen[content] += 1
         mark = f"{content}-{self._seen[content]}"
-        if self._stores.finder.sessions(Filters(user=self._user, metadata=f"{MARK}={mark}"), PageRequest(1)).items:
-            return Outcome(line, "skipped")
-        self._stores.transcripts.create(self._user, self._profile, None, {MARK: mark}, [CountedTurn(it) for it in past])
-        return Outcome(line, "imported", len(past), len(messages) - 2 * len(past))
+        if self._stores.archive.sessions(
+            Filters(user=self._user, metadata=f"{IMPORT_KEY}={mark}"), PageRequest(1)
+        ).items:
+            return LineOutcome(line, "skipped")
+        self._stores.transcripts.create(
+            self._user, self._profile, None, {IMPORT_KEY: mark}, [CountedTurn(it) for it in past]
+        )
+        return LineOutcome(line, "imported", len(past), len(messages) - 2 * len(past))

@@ -1,15 +1,19 @@
-"""The export's line: one whole session. It is a public format, so its fields are listed here and not taken from SQL."""
+"""The format of a line of the JSONL export: one whole session.
+
+The format is public and versioned, so its fields are listed here and not derived from the tables.
+"""
 
 from typing import Annotated, Literal, Self, cast
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from chatsvc.domain import MAX_TURN_NUMBER, SESSION_ID, FinishReason, Rating, TurnStatus
-from chatsvc.prompts.frame import Frame
-from chatsvc.prompts.recipe import Recipe, load_recipes, write_recipes
-from chatsvc.storage.backup import Row, SessionRows
-from chatsvc.storage.turns import INTERRUPTED
-from chatsvc.validation import Instant, Metadata, Name, Text
+from chatsvc.domain.sessions import SESSION_ID
+from chatsvc.domain.turns import MAX_TURN_NUMBER, FinishReason, Rating, TurnStatus
+from chatsvc.domain.validation import Instant, Metadata, Name, Text
+from chatsvc.prompts.format import PromptFormat
+from chatsvc.prompts.manifest import PromptManifest, dump_manifests, load_manifests
+from chatsvc.storage.archive.backup import Row, SessionRows
+from chatsvc.storage.turns import WORKER_LOST
 
 FORMAT = "chatsvc"
 VERSION = 1
@@ -19,16 +23,21 @@ Number = Annotated[int, Field(ge=1, le=MAX_TURN_NUMBER)]
 
 
 class Record(BaseModel):
-    # A field that this program does not know would be lost in silence.
+    """A part of the export whose fields are named like the columns of its table."""
+
+    # Unknown fields are refused, because ignoring them would lose data without a word.
     model_config = ConfigDict(extra="forbid")
 
     @classmethod
-    def of(cls, row: Row, **changed: object) -> Self:
+    def from_row(cls, row: Row, **changed: object) -> Self:
+        """Build the record from a row, without validation. `changed` replaces or adds values."""
         values = {**row, **changed}
         return cast(Self, cls.model_construct(**{name: values[name] for name in cls.model_fields}))
 
 
-class Spending(Record):
+class UsageRecord(Record):
+    """The fields of anything that a model wrote."""
+
     model: Text | None
     prompt_tokens: Count
     reply_tokens: Count
@@ -36,12 +45,16 @@ class Spending(Record):
     created_at: Instant
 
 
-class SummaryRecord(Spending):
+class SummaryRecord(UsageRecord):
+    """A row of `summaries`."""
+
     through: Number
     text: Text
 
 
-class TurnRecord(Spending):
+class TurnRecord(UsageRecord):
+    """A row of `turns`. `recipes` has the manifest of each of its prompts."""
+
     number: Number
     message: Text
     reply: Text
@@ -63,16 +76,19 @@ class TurnRecord(Spending):
     idempotency_key: Name | None
     request_digest: Name | None
     message_id: Name | None
-    recipes: list[Recipe]
+    recipes: list[PromptManifest]
 
-    def row(self) -> Row:
-        values = vars(self) | {"recipes": write_recipes(self.recipes)}
-        if self.status == "running":  # no worker here is running it
-            values |= {"status": "failed", "error_code": INTERRUPTED.code, "error_message": INTERRUPTED.message}
+    def to_row(self) -> Row:
+        """The row to restore. A turn that was running at the export is restored as interrupted."""
+        values = dict(self) | {"recipes": dump_manifests(self.recipes)}
+        if self.status == "running":  # no worker of this service is running it
+            values |= {"status": "failed", "error_code": WORKER_LOST.code, "error_message": WORKER_LOST.message}
         return values
 
 
 class SessionRecord(Record):
+    """A session with everything that belongs to it. `frames` has the formats of its prompts, by digest."""
+
     format: Literal["chatsvc"]
     version: Literal[1]
     id: str = Field(pattern=f"^{SESSION_ID.pattern}$")
@@ -87,31 +103,33 @@ class SessionRecord(Record):
     window_start: Number
     turns: list[TurnRecord]
     summaries: list[SummaryRecord]
-    frames: dict[Name, Frame]
+    frames: dict[Name, PromptFormat]
 
     @classmethod
     def from_rows(cls, rows: SessionRows) -> Self:
-        return cls.of(
+        """The record for a session that was read from SQL."""
+        return cls.from_row(
             rows.session,
             format=FORMAT,
             version=VERSION,
             user=rows.session["user_id"],
-            turns=[TurnRecord.of(row, recipes=load_recipes(row["recipes"] or "[]")) for row in rows.turns],
-            summaries=[SummaryRecord.of(row) for row in rows.summaries],
-            frames={row["digest"]: Frame.from_json(row["frame"]) for row in rows.frames},
+            turns=[TurnRecord.from_row(row, recipes=load_manifests(row["recipes"] or "[]")) for row in rows.turns],
+            summaries=[SummaryRecord.from_row(row) for row in rows.summaries],
+            frames={row["digest"]: PromptFormat.from_json(row["frame"]) for row in rows.prompt_formats},
         )
 
-    def rows(self) -> SessionRows:
+    def to_rows(self) -> SessionRows:
+        """The rows to restore."""
         own = self.model_dump(exclude={"format", "version", "user", "turns", "summaries", "frames"})
         return SessionRows(
             own | {"user_id": self.user, "turn_count": len(self.turns)},
-            [turn.row() for turn in self.turns],
-            [vars(summary) for summary in self.summaries],
+            [turn.to_row() for turn in self.turns],
+            [dict(summary) for summary in self.summaries],
             [{"digest": digest, "frame": frame.json} for digest, frame in self.frames.items()],
         )
 
     @model_validator(mode="after")
-    def _references_hold(self) -> Self:
+    def _check_references(self) -> Self:
         count, covered = len(self.turns), [summary.through for summary in self.summaries]
         if [turn.number for turn in self.turns] != list(range(1, count + 1)):
             raise ValueError("turns: they should be numbered from 1, with none missing")
@@ -120,9 +138,9 @@ class SessionRecord(Record):
         if len(set(covered)) < len(covered) or max(covered, default=0) > count:
             raise ValueError("summaries: each should end at a different turn of this session")
         for turn in self.turns:
-            for recipe in turn.recipes:
-                quoted = [*(n for run in recipe.window for n in run), *(passage[0] for passage in recipe.passages)]
-                known = recipe.frame in self.frames and (not recipe.summary or recipe.summary in covered)
+            for manifest in turn.recipes:
+                quoted = [*(n for run in manifest.window for n in run), *(passage[0] for passage in manifest.passages)]
+                known = manifest.format_digest in self.frames and (not manifest.summary or manifest.summary in covered)
                 if not (known and all(0 < number < turn.number for number in quoted)):
                     raise ValueError(f"turn {turn.number}: its prompt refers to something that is not in the session")
         return self

@@ -1,41 +1,49 @@
-"""Enforces `delete_after_days`. Any number of workers may do so at once: each erasure checks again under a lock."""
+"""Erases the sessions that have been idle for `delete_after_days`."""
 
 import math
 import time
+from dataclasses import asdict
 from datetime import datetime, timedelta
 from functools import partial
 
-from chatsvc.cooperation import cooperatively
-from chatsvc.domain import Erased
+from chatsvc.concurrency import cooperatively
+from chatsvc.domain.paging import iter_pages
+from chatsvc.domain.sessions import Erased
 from chatsvc.logs import audit
-from chatsvc.storage.allowances import forget_ended
-from chatsvc.storage.paging import pages
-from chatsvc.storage.scrubbing import scrub
+from chatsvc.storage.search.scrubbing import scrub
 from chatsvc.storage.stores import Stores
 
 BATCH = 50
-LONGEST_PAUSE_SECONDS = 60
+MAX_SWEEP_INTERVAL_SECONDS = 60
 # A backlog is worked off a little at a time, so that closing the service never waits long for it.
 SWEEP_SECONDS = 3
 
 
 class Retention:
+    """Applies the retention period. Many workers may do so at once, since each erasure checks again under a lock."""
+
     def __init__(self, stores: Stores, days: float) -> None:
         self._stores = stores
         self._keep = timedelta(days=days)
-        self.pause_seconds = min(max(1, self._keep.total_seconds()), 10) if days else LONGEST_PAUSE_SECONDS
+        self.sweep_interval_seconds = (
+            min(max(1, self._keep.total_seconds()), 10) if days else MAX_SWEEP_INTERVAL_SECONDS
+        )
 
-    def due(self) -> Erased:
+    def count_due(self) -> Erased:
+        """Count the sessions and turns that `enforce` would erase."""
         if not self._keep:
             return Erased()
-        batches = pages(partial(self._stores.finder.idle, self._cutoff()), 1000)
+        batches = iter_pages(partial(self._stores.archive.idle_sessions, self._cutoff()), 1000)
         return sum((Erased(1, session.turn_count) for batch in batches for session in batch), Erased())
 
     def enforce(self, seconds: float = math.inf) -> Erased:
-        """Also completes erasures that a crash cut short, and clears away what any erasure has left in the file."""
+        """Erase what is due, stopping after about `seconds`.
+
+        It also completes erasures that a crash cut short, and scrubs erased words from SQLite's files.
+        """
         deadline, cutoff = time.monotonic() + seconds, self._cutoff()
-        erased = sum(map(self._stores.erase, self._stores.finder.half_erased(BATCH)), Erased())
-        for batch in pages(partial(self._stores.finder.idle, cutoff), BATCH) if self._keep else ():
+        erased = sum(map(self._stores.erase, self._stores.archive.partly_erased_sessions(BATCH)), Erased())
+        for batch in iter_pages(partial(self._stores.archive.idle_sessions, cutoff), BATCH) if self._keep else ():
             erased = sum((self._stores.erase(session, cutoff) for session in cooperatively(batch)), erased)
             if time.monotonic() > deadline:
                 break
@@ -43,11 +51,10 @@ class Retention:
         return erased
 
     def sweep(self) -> None:
-        """The service's own round."""
+        """The periodic clean-up of a running service."""
         if (erased := self.enforce(SWEEP_SECONDS)).sessions:
-            audit.info("audit", action="prune", actor="chatsvc", **vars(erased))
-        with self._stores.database.write() as connection:
-            forget_ended(connection, self._stores.clock())
+            audit.info("audit", action="prune", actor="chatsvc", **asdict(erased))
+        self._stores.quotas.delete_expired()
 
     def _cutoff(self) -> datetime:
         return self._stores.clock() - self._keep

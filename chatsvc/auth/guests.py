@@ -1,4 +1,4 @@
-"""Anonymous users, and the handing over of their sessions when they sign in."""
+"""Anonymous users, and the transfer of their sessions when they sign in."""
 
 import ipaddress
 import secrets
@@ -6,10 +6,9 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 
 from chatsvc.auth.tokens import Tokens
-from chatsvc.domain import Caller
-from chatsvc.errors import Forbidden, InvalidRequest, RateLimited, Unauthorized
+from chatsvc.domain.callers import Caller
+from chatsvc.domain.errors import Forbidden, InvalidRequest, Unauthorized
 from chatsvc.settings.schema import GuestSettings
-from chatsvc.storage.allowances import Allowance
 from chatsvc.storage.stores import Stores
 
 PREFIX = "guest-"
@@ -17,6 +16,8 @@ PREFIX = "guest-"
 
 @dataclass(frozen=True)
 class GuestToken:
+    """A guest's JWT, with the user name that it holds."""
+
     token: str
     user: str
     expires_at: datetime
@@ -24,22 +25,24 @@ class GuestToken:
 
 @dataclass(frozen=True)
 class Guests:
+    """Issues tokens to guests. Both methods raise Forbidden if guests are switched off."""
+
     settings: GuestSettings
     tokens: Tokens
     stores: Stores
 
-    def admit(self, address: str, current_token: str | None) -> GuestToken:
-        """A token for a new guest, or a fresh one for the guest whom `current_token` names."""
+    def issue_token(self, address: str, current_token: str | None) -> GuestToken:
+        """Issue a token for a new guest, or a fresh one for the guest whom `current_token` names."""
         self._require_enabled()
         if not current_token:
-            self._count_arrival(address)
+            self.stores.quotas.count_new_guest(_network(address))
             return self._token_for(PREFIX + secrets.token_hex(12))
         if not _is_guest(caller := self.tokens.verify(current_token)):
             raise Forbidden("Only a guest's token can be renewed.")
         return self._token_for(caller.user)
 
-    def claim(self, caller: Caller, guest_token: str) -> int:
-        """Returns how many sessions became the caller's."""
+    def transfer_sessions(self, caller: Caller, guest_token: str) -> int:
+        """Give a guest's sessions to the signed-in caller, and return how many there were."""
         self._require_enabled()
         if _is_guest(caller):
             raise Forbidden("A guest cannot claim sessions; sign in first.")
@@ -55,16 +58,9 @@ class Guests:
         if not self.settings.enabled:
             raise Forbidden("Guests are switched off; the setting is guests.enabled.")
 
-    def _count_arrival(self, address: str) -> None:
-        if limit := self.settings.per_address_per_hour:
-            now, holder = self.stores.clock(), f"guests {_network(address)}"
-            allowance = Allowance(holder, limit, now, now + timedelta(hours=1), RateLimited, "new guests an hour")
-            with self.stores.database.write() as connection:
-                allowance.draw(connection, 1)
-
     def _token_for(self, user: str) -> GuestToken:
-        lasting = timedelta(hours=self.settings.token_hours)
-        return GuestToken(self.tokens.issue(user, lasting=lasting, guest=True), user, self.stores.clock() + lasting)
+        lifetime = timedelta(hours=self.settings.token_hours)
+        return GuestToken(self.tokens.issue(user, lifetime=lifetime, guest=True), user, self.stores.clock() + lifetime)
 
 
 def _is_guest(caller: Caller) -> bool:
@@ -72,7 +68,7 @@ def _is_guest(caller: Caller) -> bool:
 
 
 def _network(address: str) -> str:
-    """One IPv6 subscriber has a whole /64."""
+    """The network that an address is counted under. For IPv6 it is the /64, all of which one subscriber may use."""
     try:
         parsed = ipaddress.ip_address(address)
     except ValueError:

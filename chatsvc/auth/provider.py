@@ -1,4 +1,4 @@
-"""An identity provider's public keys. Those last fetched keep working while the provider is down."""
+"""Fetches an identity provider's public keys."""
 
 import threading
 import time
@@ -6,16 +6,18 @@ from typing import Any
 
 import jwt
 
-from chatsvc.errors import Overloaded
+from chatsvc.domain.errors import Overloaded
 from chatsvc.logs import log
 
 FRESH_SECONDS = 300
-# Anyone can send a token with an unknown key ID, and must not make us hammer the provider.
-LEAST_SECONDS_BETWEEN_FETCHES = 2
+# Anyone can send a token with an unknown key ID, so the fetches that this causes are limited.
+MIN_SECONDS_BETWEEN_FETCHES = 2
 TIMEOUT_SECONDS = 3
 
 
 class ProviderKeys:
+    """A cache of the keys at a JWKS URL. Those last fetched keep working while the provider is down."""
+
     def __init__(self, url: str) -> None:
         self._client = jwt.PyJWKClient(url, cache_jwk_set=False, timeout=TIMEOUT_SECONDS)
         self._keys: list[jwt.PyJWK] = []
@@ -23,8 +25,9 @@ class ProviderKeys:
         self._fetching = threading.Lock()
 
     def key(self, key_id: Any) -> jwt.PyJWK:
+        """The key with this ID. Raises InvalidKeyError if there is none, or Overloaded if the provider is down."""
         known = self._find(key_id)
-        # A caller whose key is known does not queue behind another's fetch.
+        # A caller whose key is known does not wait for another's fetch.
         stale = time.monotonic() - self._fetched_at > FRESH_SECONDS
         if (stale or not known) and self._fetching.acquire(blocking=not known):
             try:
@@ -42,7 +45,7 @@ class ProviderKeys:
         return next((key for key in self._keys if key.key_id == key_id), None)
 
     def _fetch(self) -> None:
-        if time.monotonic() - self._tried_at < LEAST_SECONDS_BETWEEN_FETCHES:
+        if time.monotonic() - self._tried_at < MIN_SECONDS_BETWEEN_FETCHES:
             return
         try:
             keys = self._client.get_jwk_set().keys

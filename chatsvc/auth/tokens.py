@@ -14,41 +14,45 @@ from typing import Any
 import jwt
 
 from chatsvc.auth.provider import ProviderKeys
-from chatsvc.domain import Caller
-from chatsvc.errors import InvalidRequest, SetupError, Unauthorized
+from chatsvc.domain.callers import Caller
+from chatsvc.domain.errors import InvalidRequest, SetupError, Unauthorized
+from chatsvc.domain.text import require_storable
 from chatsvc.settings import Settings
-from chatsvc.text import storable
 
-LONGEST_USER = 255
-SOUND_SECRET_BYTES = 32
-# Another machine's clock may be a little ahead when it issues a token. Expiry gets no such allowance.
+MAX_USER_CHARS = 255
+MIN_SECRET_BYTES = 32
+# Another machine's clock may be a little ahead when it issues a token. This does not apply to expiry.
 SKEW_SECONDS = 60
 _REQUIRED = ["exp", "sub"]
 
 
 class Tokens:
+    """Signs tokens with the service's secret, and verifies those and an identity provider's."""
+
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         own = settings.secret.get_secret_value() if settings.secret else _generated_secret(settings.private_data_dir())
         self._secrets = [own, *(secret.get_secret_value() for secret in settings.previous_secrets)]
         self._provider = ProviderKeys(settings.jwks_url) if settings.jwks_url else None
         # Unlike a provider's keys, the secrets do not change while we run. `verify` still checks expiry each time.
-        self._decode_own = lru_cache(maxsize=1024)(self._by_secret)
+        self._decode_own = lru_cache(maxsize=1024)(self._decode_with_secrets)
 
     @property
     def secret_is_weak(self) -> bool:
-        return any(len(secret.encode()) < SOUND_SECRET_BYTES for secret in self._secrets)
+        """Whether any of the secrets is short enough to be guessed."""
+        return any(len(secret.encode()) < MIN_SECRET_BYTES for secret in self._secrets)
 
     def issue(
-        self, user: str, scopes: Iterable[str] = (), lasting: timedelta = timedelta(days=1), **claims: Any
+        self, user: str, scopes: Iterable[str] = (), lifetime: timedelta = timedelta(days=1), **claims: Any
     ) -> str:
-        if not is_user(user):
-            raise InvalidRequest(f"user: it should be 1 to {LONGEST_USER} characters of text.")
-        own = {"sub": user, "exp": int(time.time() + lasting.total_seconds()), "scope": " ".join(scopes)}
+        """Sign a token for `user`, with these scopes and any further JWT claims."""
+        if not is_valid_user(user):
+            raise InvalidRequest(f"user: it should be 1 to {MAX_USER_CHARS} characters of text.")
+        own = {"sub": user, "exp": int(time.time() + lifetime.total_seconds()), "scope": " ".join(scopes)}
         return jwt.encode(claims | {name: value for name, value in own.items() if value}, self._secrets[0], "HS256")
 
     def verify(self, token: str) -> Caller:
-        """Raises Unauthorized, saying what is wrong with the token."""
+        """The caller that a token identifies. Raises Unauthorized, saying what is wrong with the token."""
         try:
             claims = self._decode(token)
         except (jwt.PyJWTError, ValueError, TypeError, OverflowError) as error:
@@ -56,8 +60,8 @@ class Tokens:
             raise Unauthorized(f"The token is not valid: {cause.rstrip('.')}.") from None
         if int(claims["exp"]) <= time.time():
             raise Unauthorized("The token is not valid: it has expired.")
-        if not is_user(claims["sub"]):
-            raise Unauthorized(f"The token is not valid: `sub` should be 1 to {LONGEST_USER} characters of text.")
+        if not is_valid_user(claims["sub"]):
+            raise Unauthorized(f"The token is not valid: `sub` should be 1 to {MAX_USER_CHARS} characters of text.")
         return Caller(claims["sub"], _scopes(claims), claims)
 
     def _decode(self, token: str) -> dict[str, Any]:
@@ -75,26 +79,27 @@ class Tokens:
             )
         return self._decode_own(token)
 
-    def _by_secret(self, token: str) -> dict[str, Any]:
-        # A token that names an audience must name ours; one that names none is vouched for by the secret alone.
+    def _decode_with_secrets(self, token: str) -> dict[str, Any]:
+        # A token that names an audience must name ours. For one that names none, the secret is proof enough.
         for secret in self._secrets:
             with suppress(jwt.InvalidSignatureError):
                 claims = jwt.decode(
                     token, secret, ["HS256"], {"require": _REQUIRED, "verify_aud": False}, leeway=SKEW_SECONDS
                 )
-                return self._meant_for_us(claims)
+                return self._check_audience(claims)
         raise jwt.InvalidSignatureError("Signature verification failed")
 
-    def _meant_for_us(self, claims: dict[str, Any]) -> dict[str, Any]:
+    def _check_audience(self, claims: dict[str, Any]) -> dict[str, Any]:
         named = claims.get("aud")
         if named and self._settings.audience not in (named if isinstance(named, list) else [named]):
             raise jwt.InvalidAudienceError("it names an audience other than the `audience` setting")
         return claims
 
 
-def is_user(name: str) -> bool:
+def is_valid_user(name: str) -> bool:
+    """Whether `name` can be stored as the name of a user."""
     try:
-        return 0 < len(storable(name)) <= LONGEST_USER
+        return 0 < len(require_storable(name)) <= MAX_USER_CHARS
     except ValueError:
         return False
 
@@ -116,7 +121,7 @@ def _generated_secret(data_dir: Path) -> str:
                 os.link(draft.name, file)
         secret = file.read_text(encoding="utf-8-sig").strip()
     except OSError as error:
-        raise SetupError(f"Cannot use {file}: {error.strerror}. Mend that, or set `secret`.") from None
+        raise SetupError(f"Cannot use {file}: {error.strerror}. Fix that, or set `secret`.") from None
     if not secret:
         raise SetupError(f"{file} is empty. Delete it to have a new secret made.")
     return secret

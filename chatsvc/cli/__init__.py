@@ -13,11 +13,11 @@ from chatsvc.cli.migrate import migrate
 from chatsvc.cli.render import render
 from chatsvc.cli.serve import serve
 from chatsvc.cli.token import token
-from chatsvc.errors import ChatError
+from chatsvc.domain.errors import ChatError
 
 
 class _Commands(click.Group):
-    """A mistake gets one line that names its cause."""
+    """Reports an expected error as one line, with no traceback."""
 
     def invoke(self, context: click.Context) -> Any:
         try:
@@ -38,4 +38,5 @@ def cli(config: Path | None) -> None:
 
 
 def main() -> None:
+    """Run the command line."""
     cli(prog_name="chatsvc")

@@ -1,4 +1,4 @@
-"""`chatsvc archive`: the admin routes' work, straight on the database."""
+"""`chatsvc archive`: what the admin routes do, directly on the database."""
 
 import getpass
 import os
@@ -13,20 +13,21 @@ from typing import Any, BinaryIO, get_args
 import click
 from pydantic import ValidationError
 
-from chatsvc.app import utc_now
-from chatsvc.archive.archive import Archive, ExportFormat
 from chatsvc.archive.importing import Report
+from chatsvc.archive.service import ArchiveService, ExportFormat
 from chatsvc.cli import listing
-from chatsvc.cli.common import given, settings_in_force, user_name
-from chatsvc.domain import Caller, Scope
-from chatsvc.errors import InvalidRequest, SetupError
-from chatsvc.storage.filters import Filters
-from chatsvc.storage.migration import migrate, require_migrated
-from chatsvc.storage.paging import PageRequest, pages
+from chatsvc.cli.common import load_command_settings, user_name, without_none
+from chatsvc.domain.callers import Caller, Scope
+from chatsvc.domain.clock import utc_now
+from chatsvc.domain.errors import InvalidRequest, SetupError
+from chatsvc.domain.paging import PageRequest, iter_pages
+from chatsvc.domain.validation import describe_errors
+from chatsvc.storage.archive.queries import Filters
+from chatsvc.storage.archive.statistics import Grouping
+from chatsvc.storage.sql.migration import migrate, require_migrated
 from chatsvc.storage.stores import Stores
-from chatsvc.storage.tallies import Grouping
-from chatsvc.validation import describe
-from chatsvc.web import admin, shapes
+from chatsvc.web.admin.schemas import ArchivedSessionPage, ArchivedTurn, ArchivedTurnPage, Stats
+from chatsvc.web.native import schemas
 
 Command = Callable[..., None]
 as_json = click.option("--json", "as_json", is_flag=True, help="Print what the admin route would answer.")
@@ -37,17 +38,17 @@ def archive() -> None:
     """Find, review, export, import and erase conversations."""
 
 
-def _opened(*, create: bool = False) -> Archive:
-    settings = settings_in_force()
+def _open_archive(*, create: bool = False) -> ArchiveService:
+    settings = load_command_settings()
     stores = click.get_current_context().with_resource(closing(Stores(settings, utc_now)))
     if create:
         migrate(stores.database)
     require_migrated(stores.database)
-    return Archive(stores, settings)
+    return ArchiveService(stores, settings)
 
 
 def _operator() -> Caller:
-    """Whoever can read the settings can read the database, so there is no token to ask for."""
+    """The caller for audit lines. It needs no token, since whoever can read the settings can read the database."""
     try:
         name = getpass.getuser()
     except (KeyError, OSError):  # a container's user may have no name
@@ -55,13 +56,15 @@ def _operator() -> Caller:
     return Caller(f"cli:{name}", frozenset([Scope.ADMIN]))
 
 
-def filtered(command: Command) -> Command:
+def filter_options(command: Command) -> Command:
+    """Give a command one option for each filter, and pass them to it as `filters`."""
+
     @wraps(command)
     def run(**options: Any) -> None:
         try:
-            filters = Filters(**given(**{name: options.pop(name) for name in Filters.model_fields}))
+            filters = Filters(**without_none(**{name: options.pop(name) for name in Filters.model_fields}))
         except ValidationError as error:
-            raise InvalidRequest(describe(error)) from None
+            raise InvalidRequest(describe_errors(error)) from None
         command(filters=filters, **options)
 
     for name, field in reversed(Filters.model_fields.items()):
@@ -70,27 +73,28 @@ def filtered(command: Command) -> Command:
     return run
 
 
-def paged(command: Command) -> Command:
+def page_options(command: Command) -> Command:
+    """Give a command the options `--limit`, `--cursor` and `--json`."""
     limit = click.option("--limit", default=50, type=click.IntRange(1, 1000), show_default=True, help="Rows to list.")
     return limit(click.option("--cursor", help="Where the page before ended.")(as_json(command)))
 
 
 @archive.command()
-@filtered
-@paged
+@filter_options
+@page_options
 def sessions(filters: Filters, limit: int, cursor: str | None, as_json: bool) -> None:
     """Find sessions, newest first."""
-    page = _opened().sessions(_operator(), filters, PageRequest(limit, cursor, descending=True))
-    click.echo(admin.ArchivedSessionPage.of(page).model_dump_json() if as_json else listing.sessions(page))
+    page = _open_archive().sessions(_operator(), filters, PageRequest(limit, cursor, descending=True))
+    click.echo(ArchivedSessionPage.model_validate(page).model_dump_json() if as_json else listing.sessions(page))
 
 
 @archive.command()
-@filtered
-@paged
+@filter_options
+@page_options
 def turns(filters: Filters, limit: int, cursor: str | None, as_json: bool) -> None:
     """Find turns, newest first."""
-    page = _opened().turns(_operator(), filters, PageRequest(limit, cursor, descending=True))
-    click.echo(admin.ArchivedTurnPage.of(page).model_dump_json() if as_json else listing.turns(page))
+    page = _open_archive().turns(_operator(), filters, PageRequest(limit, cursor, descending=True))
+    click.echo(ArchivedTurnPage.model_validate(page).model_dump_json() if as_json else listing.turns(page))
 
 
 @archive.command()
@@ -98,9 +102,11 @@ def turns(filters: Filters, limit: int, cursor: str | None, as_json: bool) -> No
 @click.option("--json", "as_json", is_flag=True, help="Print each turn as a line of JSON.")
 def show(session_id: str, as_json: bool) -> None:
     """Print a session's whole transcript."""
-    for batch in pages(partial(_opened().transcript, _operator(), session_id), 1000):
+    for batch in iter_pages(partial(_open_archive().transcript, _operator(), session_id), 1000):
         for turn in batch:
-            click.echo(admin.ArchivedTurn.of(turn).model_dump_json() if as_json else listing.transcript_entry(turn))
+            click.echo(
+                ArchivedTurn.model_validate(turn).model_dump_json() if as_json else listing.transcript_entry(turn)
+            )
 
 
 @archive.command()
@@ -109,28 +115,30 @@ def show(session_id: str, as_json: bool) -> None:
 @as_json
 def prompt(session_id: str, number: int, as_json: bool) -> None:
     """Print exactly what the model was sent for a turn."""
-    sent = _opened().prompts(_operator(), session_id, number)
-    click.echo(shapes.Prompt.sent(*sent).model_dump_json() if as_json else "\n\n".join(map(listing.prompt, sent)))
+    sent = _open_archive().prompts(_operator(), session_id, number)
+    click.echo(
+        schemas.Prompt.from_prompts(*sent).model_dump_json() if as_json else "\n\n".join(map(listing.prompt, sent))
+    )
 
 
 @archive.command()
 @click.option("--by", type=click.Choice(get_args(Grouping)), default="day", show_default=True, help="The grouping.")
-@filtered
+@filter_options
 @as_json
 def stats(by: Grouping, filters: Filters, as_json: bool) -> None:
     """Print figures over the selected turns."""
-    found = _opened().stats(_operator(), filters, by)
-    click.echo(admin.Stats.of(found).model_dump_json() if as_json else listing.stats(found))
+    found = _open_archive().stats(_operator(), filters, by)
+    click.echo(Stats.model_validate(found).model_dump_json() if as_json else listing.stats(found))
 
 
 @archive.command()
 @click.option("--format", "form", type=click.Choice(get_args(ExportFormat)), help="[default: by --output, or jsonl]")
 @click.option("--output", "-o", type=click.Path(dir_okay=False, path_type=Path), help="[default: standard output]")
-@filtered
+@filter_options
 def export(form: ExportFormat | None, output: Path | None, filters: Filters) -> None:
     """Write whole sessions as JSONL, which `import` restores, or turns as CSV."""
     form = form or ("csv" if output and output.suffix.lower() == ".csv" else "jsonl")
-    lines = _opened().export(_operator(), filters, form)
+    lines = _open_archive().export(_operator(), filters, form)
     if not output:
         sys.stdout.buffer.writelines(lines)
         return
@@ -157,7 +165,7 @@ def import_file(file: BinaryIO, user: str | None, profile: str) -> None:
     A bad line is reported by number and the rest go on; the exit status is then 1.
     """
     report = Report()
-    for outcome in _opened(create=True).import_lines(_operator(), _with_progress(file), user, profile):
+    for outcome in _open_archive(create=True).import_lines(_operator(), _with_progress(file), user, profile):
         report.add(outcome)
         if outcome.problem:
             click.echo(f"line {outcome.line}: {outcome.problem}", err=True)
@@ -183,10 +191,10 @@ def erase(session_id: str | None, user: str | None, yes: bool) -> None:
     """Erase a session or a user for good, and print the counts."""
     if bool(session_id) == bool(user):
         raise click.UsageError("Give either --session or --user.")
-    opened = _opened()
+    service = _open_archive()
     if not yes:
         click.confirm(f"Erase {session_id or f'all sessions of {user}'} for good?", abort=True, err=True)
-    erased = opened.erase_user(_operator(), user) if user else opened.erase_session(_operator(), session_id or "")
+    erased = service.erase_user(_operator(), user) if user else service.erase_session(_operator(), session_id or "")
     click.echo(listing.counts(erased))
 
 
@@ -194,8 +202,8 @@ def erase(session_id: str | None, user: str | None, yes: bool) -> None:
 @click.option("--dry-run", is_flag=True, help="Count what is due, and erase nothing.")
 def prune(dry_run: bool) -> None:
     """Erase now what has been idle for `delete_after_days`. A running service does so by itself."""
-    opened = _opened()
-    if not opened.settings.sessions.delete_after_days:
+    service = _open_archive()
+    if not service.settings.sessions.delete_after_days:
         click.echo("sessions.delete_after_days is 0, so everything is kept.", err=True)
-    erased = opened.prune(_operator(), dry_run=dry_run)
+    erased = service.prune(_operator(), dry_run=dry_run)
     click.echo(f"due: sessions {erased.sessions}, turns {erased.turns}" if dry_run else listing.counts(erased))

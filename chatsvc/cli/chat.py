@@ -1,3 +1,5 @@
+"""`chatsvc chat`."""
+
 import sys
 from collections.abc import Iterator
 from contextlib import closing, suppress
@@ -5,30 +7,37 @@ from contextlib import closing, suppress
 import click
 
 from chatsvc.app import Service
-from chatsvc.chat.events import Ask, Delta, Done
-from chatsvc.chat.following import Following
-from chatsvc.cli.common import model_options, model_overrides, printable, require_profile, settings_in_force, user_name
-from chatsvc.domain import Caller, Scope
-from chatsvc.errors import ChatError
-from chatsvc.storage.migration import migrate
-from chatsvc.text import repaired
+from chatsvc.cli.common import (
+    load_command_settings,
+    model_options,
+    model_overrides,
+    printable,
+    require_profile,
+    user_name,
+)
+from chatsvc.domain.callers import Caller, Scope
+from chatsvc.domain.errors import ChatError
+from chatsvc.domain.events import Delta, Done
+from chatsvc.domain.requests import ExistingSession, TurnRequest
+from chatsvc.domain.text import repair_text
+from chatsvc.turns.handle import TurnHandle
 
 
 @click.command()
 @click.option("--user", default="me", type=user_name, metavar="USER", show_default=True, help="Whose session it is.")
 @click.option("--profile", default="default", show_default=True, help="The profile of a new session.")
-@click.option("--session", "session_id", metavar="ID", help="Carry on with this session.")
+@click.option("--session", "session_id", metavar="ID", help="Continue this session.")
 @model_options
 def chat(user: str, profile: str, session_id: str | None, model_url: str | None, model: str | None) -> None:
     """Hold a conversation in the terminal. It needs no running service.
 
     Each line is a message. Ctrl-C stops a reply, and Ctrl-D ends the conversation.
     """
-    settings = settings_in_force(model_overrides(model_url, model))
+    settings = load_command_settings(model_overrides(model_url, model))
     require_profile(settings, profile)
     caller, failed = Caller(user, frozenset([Scope.DEVELOPER])), False
     with closing(Service(settings)) as service:
-        migrate(service.stores.database)
+        service.migrate()
         if session_id:
             service.sessions.get(caller, session_id)
         elif greeting := settings.profiles[profile].greeting:
@@ -36,7 +45,9 @@ def chat(user: str, profile: str, session_id: str | None, model_url: str | None,
         for message in _messages():
             try:
                 session_id = session_id or service.sessions.create(caller, profile).id
-                _show(service, caller, service.pipeline.start(caller, session_id, Ask(message)))
+                _show(
+                    service, caller, service.pipeline.start(caller, TurnRequest(ExistingSession(session_id), message))
+                )
             except ChatError as error:
                 click.secho(f"Error: {error.for_operator}", fg="red", err=True)
                 failed = True
@@ -50,13 +61,13 @@ def _messages() -> Iterator[str]:
         import readline  # noqa: F401  (gives `input` line editing that knows wide characters)
     with suppress(EOFError, KeyboardInterrupt):
         while True:
-            if message := repaired(input("\n> " if sys.stdin.isatty() else "")).strip():
+            if message := repair_text(input("\n> " if sys.stdin.isatty() else "")).strip():
                 yield message
 
 
-def _show(service: Service, caller: Caller, following: Following) -> None:
+def _show(service: Service, caller: Caller, handle: TurnHandle) -> None:
     try:
-        for event in following.events():
+        for event in handle.events():
             match event:
                 case Delta(text):
                     click.echo(printable(text), nl=False)
@@ -64,5 +75,5 @@ def _show(service: Service, caller: Caller, following: Following) -> None:
                     click.echo(" [cut off]" if turn.finish_reason == "length" else "")
                     turn.raise_if_failed()
     except KeyboardInterrupt:
-        service.turns.cancel(caller, following.session.id, following.turn.number)
+        service.turns.cancel(caller, handle.session.id, handle.turn.number)
         click.echo(" [stopped]")

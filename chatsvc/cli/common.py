@@ -1,4 +1,4 @@
-"""What several commands need."""
+"""Options and helpers that several commands share."""
 
 import re
 from collections.abc import Callable
@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 import click
 
 from chatsvc import logs
-from chatsvc.auth.tokens import LONGEST_USER, is_user
-from chatsvc.errors import SetupError
+from chatsvc.auth.tokens import MAX_USER_CHARS, is_valid_user
+from chatsvc.domain.errors import SetupError
 from chatsvc.settings import Settings, load_settings
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -18,42 +18,48 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def config_file() -> Path | None:
+    """The file that `--config` names, if any."""
     file: Path | None = click.get_current_context().find_root().params["config"]
     return file
 
 
-def settings_in_force(overrides: dict[str, Any] | None = None) -> Settings:
-    """Also sets logging up. A command's output is its own, so only warnings and audit lines are logged."""
+def load_command_settings(overrides: dict[str, Any] | None = None) -> Settings:
+    """Load the settings, and log only warnings and audit lines, so that they do not drown the command's output."""
     settings = load_settings(config_file(), overrides)
     logs.configure("warning")
     return settings
 
 
 def model_options(command: F) -> F:
+    """Give a command the options `--model-url` and `--model`."""
     url = click.option("--model-url", metavar="URL", help="An OpenAI-compatible server, for the default model.")
     name = click.option("--model", metavar="NAME", help="The default model's name.")
     return url(name(command))
 
 
 def model_overrides(model_url: str | None, model: str | None) -> dict[str, Any]:
-    return {"models": {"default": given(base_url=model_url, name=model)}}
+    """The settings that `--model-url` and `--model` stand for."""
+    return {"models": {"default": without_none(base_url=model_url, name=model)}}
 
 
-def given(**values: Any) -> dict[str, Any]:
+def without_none(**values: Any) -> dict[str, Any]:
+    """The options that were given."""
     return {name: value for name, value in values.items() if value is not None}
 
 
 def require_profile(settings: Settings, name: str) -> None:
+    """Raise SetupError unless there is a profile with this name."""
     if name not in settings.profiles:
         raise SetupError(f"There is no profile called '{name}'; there are: {', '.join(settings.profiles)}.")
 
 
 def user_name(text: str) -> str:
-    if not is_user(text):
-        raise ValueError(f"it should be 1 to {LONGEST_USER} characters of text")
+    """Validate an argument that names a user."""
+    if not is_valid_user(text):
+        raise ValueError(f"it should be 1 to {MAX_USER_CHARS} characters of text")
     return text
 
 
 def printable(text: str) -> str:
-    """Conversations can hold escape sequences, which a terminal would obey."""
+    """Replace control characters, so that a terminal does not obey escape sequences in a conversation."""
     return _CONTROL.sub("\ufffd", text.replace("\r\n", "\n"))

@@ -1,3 +1,5 @@
+"""`chatsvc compare`."""
+
 import shutil
 import unicodedata
 from contextlib import closing
@@ -6,19 +8,18 @@ from itertools import zip_longest
 
 import click
 
-from chatsvc.chat.events import Steering
-from chatsvc.chat.profiles import Profile
-from chatsvc.chat.reply import ReplyWriter
-from chatsvc.cli.common import model_options, model_overrides, printable, require_profile, settings_in_force
-from chatsvc.domain import Caller
-from chatsvc.errors import InvalidRequest, ModelError
-from chatsvc.models.backend import Control
+from chatsvc.cli.common import load_command_settings, model_options, model_overrides, printable, require_profile
+from chatsvc.domain.callers import Caller
+from chatsvc.domain.errors import InvalidRequest, ModelError
+from chatsvc.domain.requests import TurnOverrides
+from chatsvc.domain.text import repair_text
 from chatsvc.models.catalog import load_models
-from chatsvc.prompts.assembly import Assembler, History, Prompt
-from chatsvc.prompts.frame import Parts
-from chatsvc.text import repaired
+from chatsvc.profiles import Profile
+from chatsvc.prompts.assembly import Assembler, Prompt
+from chatsvc.prompts.inputs import History, PromptInputs
+from chatsvc.turns.generation import ReplyGenerator
 
-USUAL_TEMPERATURES = (0.2, 0.6, 1.0)
+DEFAULT_TEMPERATURES = (0.2, 0.6, 1.0)
 NARROWEST_COLUMN = 16
 GUTTER = " │ "
 
@@ -32,21 +33,21 @@ GUTTER = " │ "
     "temperatures",
     multiple=True,
     type=click.FloatRange(0, 2),
-    default=USUAL_TEMPERATURES,
+    default=DEFAULT_TEMPERATURES,
     show_default=True,
     help="May be repeated.",
 )
 @model_options
 def compare(message: str, name: str, temperatures: tuple[float, ...], model_url: str | None, model: str | None) -> None:
     """Answer MESSAGE at several temperatures, side by side. Nothing is stored."""
-    settings = settings_in_force(model_overrides(model_url, model))
+    settings = load_command_settings(model_overrides(model_url, model))
     require_profile(settings, name)
     if not message.strip():
         raise InvalidRequest("The message is empty.")
     profile = Profile(name, settings.profiles[name], load_models(settings, [name]))
     with closing(profile.model.backend):
         assembler = profile.assembler(Caller(""), datetime.now(settings.timezone).date())
-        prompt = assembler.assemble(Parts(repaired(message), opening=True), History())
+        prompt = assembler.assemble(assembler.plan(PromptInputs(repair_text(message), opening=True), History()))
         replies = [_reply(profile, assembler, prompt, temperature) for temperature in temperatures]
     width = max(NARROWEST_COLUMN, (shutil.get_terminal_size().columns + len(GUTTER)) // len(replies) - len(GUTTER))
     columns = [
@@ -58,12 +59,12 @@ def compare(message: str, name: str, temperatures: tuple[float, ...], model_url:
 
 
 def _reply(profile: Profile, assembler: Assembler, prompt: Prompt, temperature: float) -> str:
-    control, pieces = Control(profile.model.settings.timeout_seconds), list[str]()
-    writer = ReplyWriter(profile, assembler, Steering(temperature=temperature), control)
+    pieces: list[str] = []
+    generator = ReplyGenerator(profile, assembler, TurnOverrides(temperature=temperature))
     try:
-        reason = writer.write(prompt, pieces.append)
+        reason = generator.generate(prompt, pieces.append)
     except ModelError as error:
-        if not writer.usage.total:
+        if not generator.usage.total:
             raise
         return f"[{error.message}]"  # a reply that misses its schema is a result of that temperature
     return printable("".join(pieces)).expandtabs(4) + (" [cut off]" if reason == "length" else "")
@@ -74,7 +75,7 @@ def _width(text: str) -> int:
 
 
 def _wrapped(text: str, width: int) -> list[str]:
-    """By the columns that a terminal gives each character; `textwrap` takes Chinese ones for narrow."""
+    """Wrap text by the columns that a terminal gives each character. `textwrap` takes Chinese ones for narrow."""
     lines = []
     for rest in text.splitlines():
         while _width(rest) > width:

@@ -1,9 +1,11 @@
+"""`chatsvc doctor`."""
+
 import sys
 
 import click
 
-from chatsvc.cli.common import model_options, model_overrides, printable, settings_in_force
-from chatsvc.doctor.examination import examine
+from chatsvc.cli.common import load_command_settings, model_options, model_overrides, printable
+from chatsvc.doctor.checks import run_checks
 
 _COLOURS = {"ok": "green", "skip": "yellow", "FAIL": "red"}
 
@@ -13,8 +15,8 @@ _COLOURS = {"ok": "green", "skip": "yellow", "FAIL": "red"}
 def doctor(model_url: str | None, model: str | None) -> None:
     """Check the stores, and that each model is wired right. Exits with 1 if anything fails."""
     failures = 0
-    for subject, finding in examine(settings_in_force(model_overrides(model_url, model))):
-        verdict = click.style(finding.verdict.ljust(4), fg=_COLOURS[finding.verdict])
-        click.echo(f"{verdict}  {subject}: {printable(finding.text)}")
-        failures += finding.verdict == "FAIL"
+    for subject, result in run_checks(load_command_settings(model_overrides(model_url, model))):
+        status = click.style(result.status.ljust(4), fg=_COLOURS[result.status])
+        click.echo(f"{status}  {subject}: {printable(result.text)}")
+        failures += result.status == "FAIL"
     sys.exit(bool(failures))

@@ -1,19 +1,23 @@
-"""The archive, as text for a terminal."""
+"""Formats the archive as text for a terminal."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import astuple, fields
+from dataclasses import asdict, astuple, fields
 from textwrap import indent
 
-from chatsvc.archive.stats import Figures, Stats
+from chatsvc.archive.importing import Report
 from chatsvc.cli.common import printable
-from chatsvc.domain import Page, Session, Turn
+from chatsvc.domain.paging import Page
+from chatsvc.domain.sessions import Erased, Session
+from chatsvc.domain.text import title_from
+from chatsvc.domain.turns import Turn
 from chatsvc.prompts.assembly import Prompt
-from chatsvc.text import title_from
+from chatsvc.storage.archive.statistics import Figures, Statistics
 
 _TIME = "%Y-%m-%d %H:%M:%SZ"
 
 
 def sessions(page: Page[Session]) -> str:
+    """A table of sessions."""
     rows = [
         (
             it.id,
@@ -30,16 +34,21 @@ def sessions(page: Page[Session]) -> str:
 
 
 def turns(page: Page[Turn]) -> str:
+    """A table of turns."""
     rows = [
-        (it.session_id, it.number, f"{it.created_at:{_TIME}}", ", ".join(_marks(it)), title_from(it.message))
+        (it.session_id, it.number, f"{it.created_at:{_TIME}}", ", ".join(_labels(it)), title_from(it.message))
         for it in page.items
     ]
     return _table(("session", "turn", "created", "state", "message"), rows) + _more(page.next_cursor)
 
 
 def transcript_entry(turn: Turn) -> str:
+    """One turn in full."""
     usage = turn.usage
-    facts = [*_marks(turn), f"{usage.prompt_tokens} tokens in ({usage.cached_tokens} cached), {usage.reply_tokens} out"]
+    facts = [
+        *_labels(turn),
+        f"{usage.prompt_tokens} tokens in ({usage.cached_tokens} cached), {usage.reply_tokens} out",
+    ]
     if turn.first_token_ms is not None:
         facts.append(f"first token after {turn.first_token_ms} ms")
     error, comment = turn.error and turn.error.message, turn.feedback and turn.feedback.comment
@@ -51,20 +60,23 @@ def transcript_entry(turn: Turn) -> str:
 
 
 def prompt(sent: Prompt) -> str:
+    """A prompt as it was sent, under its token count."""
     messages = "\n".join(f"{message.role}:\n{indent(message.content, '    ')}" for message in sent.messages)
     return printable(f"# {sent.tokens} of {sent.budget} tokens\n{messages if sent.text is None else sent.text}")
 
 
-def stats(found: Stats) -> str:
+def stats(found: Statistics) -> str:
+    """A table of statistics, with the total last."""
     names = [field.name for field in fields(Figures)][1:]
     return _table([found.by, *names], [*map(astuple, found.items), ("total", *astuple(found.total)[1:])])
 
 
-def counts(record: object) -> str:
-    return ", ".join(f"{name.replace('_', ' ')} {count}" for name, count in vars(record).items())
+def counts(record: Erased | Report) -> str:
+    """The counts of an erasure or an import, on one line."""
+    return ", ".join(f"{name.replace('_', ' ')} {count}" for name, count in asdict(record).items())
 
 
-def _marks(turn: Turn) -> list[str]:
+def _labels(turn: Turn) -> list[str]:
     marks = [
         turn.status,
         turn.finish_reason == "length" and "cut off",

@@ -1,17 +1,19 @@
+"""`chatsvc migrate`."""
+
 from contextlib import closing
 
 import click
 
-from chatsvc.cli.common import settings_in_force
-from chatsvc.storage import migration
-from chatsvc.storage.database import Database
+from chatsvc.cli.common import load_command_settings
+from chatsvc.storage.sql import migration
+from chatsvc.storage.sql.database import Database
 
 
 @click.command()
 @click.option("--check", is_flag=True, help="Change nothing, and exit with 1 if migrations are pending.")
 def migrate(check: bool) -> None:
     """Upgrade the database to this program's schema."""
-    with closing(Database(settings_in_force())) as database:
+    with closing(Database(load_command_settings())) as database:
         if check:
             migration.require_migrated(database)
         elif applied := migration.migrate(database):

@@ -1,3 +1,5 @@
+"""`chatsvc render`."""
+
 import json
 from collections.abc import Sequence
 from dataclasses import replace
@@ -6,15 +8,14 @@ from typing import Any, BinaryIO
 
 import click
 
-from chatsvc.cli.common import given, settings_in_force
-from chatsvc.domain import Message
-from chatsvc.errors import InvalidRequest
-from chatsvc.jsonl import numbered_lines, parse_line
-from chatsvc.models.catalog import load_dialect
-from chatsvc.models.dialect import Dialect, find_template
+from chatsvc.archive.jsonl import numbered_lines, parse_line
+from chatsvc.cli.common import load_command_settings, without_none
+from chatsvc.domain.errors import InvalidRequest
+from chatsvc.domain.messages import Message, read_messages
+from chatsvc.models.catalog import load_chat_format
+from chatsvc.models.chat_format import ChatFormat, find_template
 from chatsvc.prompts.extraction import ReplyRules, extract_from_transcript
-from chatsvc.prompts.markers import defuse
-from chatsvc.prompts.roles import read_messages
+from chatsvc.prompts.markers import escape_markers
 from chatsvc.prompts.templates import fold_system
 from chatsvc.settings import Settings
 
@@ -48,30 +49,30 @@ def render(file: BinaryIO, template: str | None, tokenizer: str | None, extract:
         messages = read_messages(_items(text.encode()))
     except ValueError as error:
         raise InvalidRequest(f"Cannot read the input: {error}.") from None
-    dialect = load_dialect("default", settings)
-    assert dialect.template
+    chat_format = load_chat_format("default", settings)
+    assert chat_format.template
     day = datetime.now(settings.timezone).date()
-    prompt = dialect.template.render(_as_sent(messages, dialect), day)
-    tokens = dialect.meter.prompt([], prompt, [], day)
+    prompt = chat_format.template.render(_as_sent(messages, chat_format), day)
+    tokens = chat_format.counter.count_prompt([], prompt, [], day)
     if as_json:
-        facts = {"tokens": tokens, "tokenizer": dialect.tokenizer.name, "stop": dialect.rules.stop}
+        facts = {"tokens": tokens, "tokenizer": chat_format.tokenizer.name, "stop": chat_format.reply_rules.stop}
         click.echo(json.dumps({"text": prompt, **facts}, ensure_ascii=False))
     else:
         click.echo(prompt.encode(), nl=False)
-        click.echo(f"\n{tokens} tokens ({dialect.tokenizer.name})", err=True)
+        click.echo(f"\n{tokens} tokens ({chat_format.tokenizer.name})", err=True)
 
 
 def _settings(template: str | None, tokenizer: str | None) -> Settings:
-    """Nothing is downloaded unless it was named."""
-    model = settings_in_force().models["default"]
+    """The settings to render with. The defaults need no download."""
+    model = load_command_settings().models["default"]
     template = template or model.template or FALLBACK_TEMPLATE
     tokenizer = tokenizer or model.tokenizer or (template if template.startswith("hf:") else "estimate")
-    return settings_in_force({"models": {"default": given(template=template, tokenizer=tokenizer)}})
+    return load_command_settings({"models": {"default": without_none(template=template, tokenizer=tokenizer)}})
 
 
 def _items(content: bytes) -> list[Any]:
     lines = list(numbered_lines(content.splitlines()))
-    # A line that is a whole object, and is not the only one, cannot begin a single document.
+    # If the first of several lines is a whole object, the input is JSONL and not one document.
     if len(lines) != 1 and all(line.startswith(b"{") and line.endswith(b"}") for _, line in lines[:1]):
         items = []
         for number, line in lines:
@@ -88,9 +89,11 @@ def _items(content: bytes) -> list[Any]:
     return document
 
 
-def _as_sent(messages: Sequence[Message], dialect: Dialect) -> list[Message]:
-    """One system message, first, and no marker in what users and the model wrote."""
+def _as_sent(messages: Sequence[Message], chat_format: ChatFormat) -> list[Message]:
+    """The messages as the service would send them: one system message first, and all other text escaped."""
     system = "\n\n".join(message.content for message in messages if message.role == "system")
-    said = [replace(it, content=defuse(it.content, dialect.markers)) for it in messages if it.role != "system"]
+    said = [
+        replace(it, content=escape_markers(it.content, chat_format.markers)) for it in messages if it.role != "system"
+    ]
     sent = [Message("system", system), *said] if system else said
-    return fold_system(sent) if dialect.fold_system else sent
+    return fold_system(sent) if chat_format.fold_system else sent

@@ -1,3 +1,5 @@
+"""`chatsvc serve`."""
+
 import ipaddress
 import json
 import os
@@ -11,13 +13,12 @@ from typing import Any
 import click
 
 from chatsvc.app import Service
-from chatsvc.auth.tokens import SOUND_SECRET_BYTES
-from chatsvc.cli.common import config_file, given, model_options, model_overrides, settings_in_force
-from chatsvc.domain import Scope
-from chatsvc.errors import SetupError
+from chatsvc.auth.tokens import MIN_SECRET_BYTES
+from chatsvc.cli.common import config_file, load_command_settings, model_options, model_overrides, without_none
+from chatsvc.domain.callers import Scope
+from chatsvc.domain.errors import SetupError
 from chatsvc.settings import Settings
 from chatsvc.settings.sources import merged
-from chatsvc.storage.migration import migrate
 
 BACKLOG = 4096
 OPEN_FILES = 65536
@@ -30,20 +31,20 @@ OPEN_FILES = 65536
 @model_options
 def serve(host: str | None, port: int | None, workers: int | None, model_url: str | None, model: str | None) -> None:
     """Migrate the database and serve."""
-    overrides = given(host=host, port=port, workers=workers) | model_overrides(model_url, model)
-    settings = settings_in_force(overrides)
+    overrides = without_none(host=host, port=port, workers=workers) | model_overrides(model_url, model)
+    settings = load_command_settings(overrides)
     if settings.workers > 1 and not settings.redis_url:
         raise SetupError("More than one worker needs redis_url, as the in-process store is not shared.")
     listener = _listen(settings)
     is_local = ipaddress.ip_address(listener.getsockname()[0]).is_loopback
     with closing(Service(settings)) as service:
         if service.tokens.secret_is_weak and not is_local:
-            raise SetupError(f"A secret shorter than {SOUND_SECRET_BYTES} characters is allowed only on loopback.")
-        migrate(service.stores.database)
-        click.echo("\n".join([*_in_force(service), "", *_first_steps(service, is_local), ""]))
-        # Workers take what was found out here, so that they all agree and none depends on the model server to start.
+            raise SetupError(f"A secret shorter than {MIN_SECRET_BYTES} characters is allowed only on loopback.")
+        service.migrate()
+        click.echo("\n".join([*_describe_setup(service), "", *_first_steps(service, is_local), ""]))
+        # The workers get these results, so that they all agree and none needs the model server to start.
         found = {key: {"name": it.name, "tokenizer": it.settings.tokenizer} for key, it in service.models.items()}
-    _become_server(listener, merged(overrides, {"models": found}))
+    _exec_server(listener, merged(overrides, {"models": found}))
 
 
 def _listen(settings: Settings) -> socket.socket:
@@ -58,19 +59,20 @@ def _listen(settings: Settings) -> socket.socket:
     return listener
 
 
-def _in_force(service: Service) -> Iterator[str]:
+def _describe_setup(service: Service) -> Iterator[str]:
     for key, model in service.models.items():
-        dialect, budgets = model.dialect, {it.budget for it in service.profiles if it.model is model}
+        chat_format, budgets = model.chat_format, {it.budget for it in service.profiles if it.model is model}
+        tokenizer = chat_format.tokenizer.name
         yield f"model      {key}: {model.name}, {model.address}"
-        yield f"template   {dialect.template.name if dialect.template else 'none (chat mode)'}"
-        yield f"tokenizer  {dialect.tokenizer.name}{' (errs high)' if dialect.tokenizer.name == 'estimate' else ''}"
+        yield f"template   {chat_format.template.name if chat_format.template else 'none (chat mode)'}"
+        yield f"tokenizer  {tokenizer}{' (errs high)' if tokenizer == 'estimate' else ''}"
         yield f"budget     {' or '.join(map(str, sorted(budgets))) or 'all'} of {model.context_tokens} tokens"
     yield f"database   {service.stores.database.address}"
     yield f"redis      {service.stores.redis.address}{'' if service.stores.redis.ping() else ' (not answering)'}"
-    if cramped := [profile.name for profile in service.profiles if not profile.has_room]:
-        yield f"warning    the system text alone fills the budget of: {', '.join(cramped)}"
+    if too_full := [profile.name for profile in service.profiles if not profile.has_room]:
+        yield f"warning    the system text alone fills the budget of: {', '.join(too_full)}"
     if service.tokens.secret_is_weak:
-        yield f"warning    the secret is shorter than {SOUND_SECRET_BYTES} characters"
+        yield f"warning    the secret is shorter than {MIN_SECRET_BYTES} characters"
 
 
 def _first_steps(service: Service, is_local: bool) -> Iterator[str]:
@@ -87,7 +89,7 @@ def _first_steps(service: Service, is_local: bool) -> Iterator[str]:
     yield f"  curl -N {url}/api/v1/expansions -d '{body}' {headers}"
 
 
-def _become_server(listener: socket.socket, overrides: Mapping[str, Any]) -> None:
+def _exec_server(listener: socket.socket, overrides: Mapping[str, Any]) -> None:
     # Each stream takes two descriptors, and the usual limit is 1,024.
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):

@@ -1,10 +1,12 @@
+"""`chatsvc token`."""
+
 from datetime import timedelta
 
 import click
 
 from chatsvc.auth.tokens import Tokens
-from chatsvc.cli.common import settings_in_force, user_name
-from chatsvc.domain import Scope
+from chatsvc.cli.common import load_command_settings, user_name
+from chatsvc.domain.callers import Scope
 
 
 @click.command()
@@ -13,4 +15,4 @@ from chatsvc.domain import Scope
 @click.option("--hours", default=24, type=click.IntRange(1, 87600), show_default=True, help="How long it lasts.")
 def token(user: str, scopes: tuple[str, ...], hours: int) -> None:
     """Print a JWT for USER."""
-    click.echo(Tokens(settings_in_force()).issue(user, scopes, timedelta(hours=hours)))
+    click.echo(Tokens(load_command_settings()).issue(user, scopes, timedelta(hours=hours)))

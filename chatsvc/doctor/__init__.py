@@ -1,1 +1,1 @@
-"""Checks for the mistakes that otherwise fail in silence."""
+"""Checks a set-up for mistakes that would otherwise go unnoticed, such as the wrong template for a model."""

@@ -1,64 +1,79 @@
 """Checks that a model's settings agree with its tokenizer and its server."""
 
-from chatsvc.doctor.finding import Finding
-from chatsvc.models import probes
+from chatsvc.doctor.result import CheckResult
 from chatsvc.models.catalog import Model
-from chatsvc.models.hub import own_template
+from chatsvc.models.hub import own_template, read_json, tokenizer_folder
+from chatsvc.models.remote import probes
 from chatsvc.models.tokenizers import HubTokenizer
 from chatsvc.prompts.templates import MarkerTemplate
 
 
-def markers(model: Model) -> Finding:
-    template, tokenizer = model.dialect.meter.template, model.dialect.tokenizer
+def markers(model: Model) -> CheckResult:
+    """Check that each of the template's control markers is a single token for the model."""
+    template, tokenizer = model.chat_format.counter.template, model.chat_format.tokenizer
     if not template or not template.tags:
-        return Finding("skip", "No control markers are written here.")
-    broken, judges = set[str](), []
+        return CheckResult("skip", "No control markers are written here.")
+    broken, checked_by = set[str](), []
     if isinstance(tokenizer, HubTokenizer):
-        judges.append(tokenizer.name)
+        checked_by.append(tokenizer.name)
         broken |= {tag for tag in template.tags if not tokenizer.is_one_token(tag)}
-    counts = {tag: probes.token_count(model.settings, tag) for tag in template.tags}
-    if None not in counts.values():
-        judges.append("the server")
+    counts = {tag: probes.token_count(model.settings, tag) for tag in template.tags if model.settings.base_url}
+    if counts and None not in counts.values():
+        checked_by.append("the server")
         broken |= {tag for tag, count in counts.items() if count != 1}
-    if not judges:
-        return Finding("skip", 'The server does not tokenize for us. Set tokenizer = "hf:…" to have this checked.')
+    if not checked_by:
+        return CheckResult("skip", 'The server does not tokenize for us. Set tokenizer = "hf:…" to have this checked.')
     if broken:
-        return Finding(
+        return CheckResult(
             "FAIL",
             f"The model reads {', '.join(sorted(broken))} as plain text, not as one token, so {template.name} is not "
             'its format. Set template and tokenizer to the model\'s own, as "hf:REPO".',
         )
-    return Finding("ok", f"{', '.join(template.tags)}: one token each, by {' and '.join(judges)}.")
+    return CheckResult("ok", f"{', '.join(template.tags)}: one token each, by {' and '.join(checked_by)}.")
 
 
-def stop_strings(model: Model) -> Finding:
-    template, stop, tokenizer = model.dialect.template, model.dialect.rules.stop, model.dialect.tokenizer
+def stop_strings(model: Model) -> CheckResult:
+    """Check that the stop strings cover the marker that ends a reply."""
+    template, stop, tokenizer = (
+        model.chat_format.template,
+        model.chat_format.reply_rules.stop,
+        model.chat_format.tokenizer,
+    )
     if not template:
-        return Finding("skip", "In chat mode, the server knows where its model stops.")
+        return CheckResult("skip", "In chat mode, the server knows where its model stops.")
     ending = template.after_reply
     if isinstance(template, MarkerTemplate) and ending == template.separator:
-        return Finding("skip", f"{template.name} writes no end marker to compare with.")
+        return CheckResult("skip", f"{template.name} writes no end marker to compare with.")
     first_tag = min((tag for tag in template.tags if tag in ending), key=ending.index, default="")
     if not any(
         it in ending and ending.index(it) <= (ending.index(first_tag) if first_tag else len(ending)) for it in stop
     ):
         wanted = first_tag or ending.rstrip()
-        return Finding("FAIL", f"A reply ends at {wanted!r}, which is no stop string. Add it to the template's stop.")
+        return CheckResult(
+            "FAIL", f"A reply ends at {wanted!r}, which is no stop string. Add it to the template's stop."
+        )
     own = own_template(tokenizer.name.removeprefix("hf:")) if isinstance(tokenizer, HubTokenizer) else None
     if own and template.tags and own.stop and own.stop[0] not in stop:
         advice = f'Add it to stop, or set template = "{tokenizer.name}".'
-        return Finding("FAIL", f"The model ends its replies with {own.stop[0]!r}, which is no stop string. {advice}")
-    return Finding("ok", f"They cover what follows a reply, {ending!r}.")
+        return CheckResult(
+            "FAIL", f"The model ends its replies with {own.stop[0]!r}, which is no stop string. {advice}"
+        )
+    return CheckResult("ok", f"They cover what follows a reply, {ending!r}.")
 
 
-def window(model: Model) -> Finding:
-    if not (real := probes.context_tokens(model.settings)):
-        return Finding(
+def window(model: Model) -> CheckResult:
+    """Check that `context_tokens` is within the model's real window."""
+    if model.settings.base_url:
+        real = probes.context_tokens(model.settings)
+    else:
+        real = read_json(tokenizer_folder(model.name) / "config.json").get("max_position_embeddings")
+    if not real:
+        return CheckResult(
             "skip", f"The server does not tell its window. Make sure that it is {model.context_tokens} or more."
         )
     if real < model.context_tokens:
         advice = f"Set context_tokens = {real}, or give the server a larger window."
-        return Finding(
+        return CheckResult(
             "FAIL", f"The real window is {real} tokens, and context_tokens is {model.context_tokens}. {advice}"
         )
-    return Finding("ok", f"context_tokens is {model.context_tokens}, within the real {real}.")
+    return CheckResult("ok", f"context_tokens is {model.context_tokens}, within the real {real}.")

@@ -1,1 +1,1 @@
-"""Model back ends and tokenizers: a prompt in, a stream of text out, then a finish reason and usage."""
+"""Models: their back ends, tokenizers and chat formats. A prompt goes in, and a stream of text comes out."""

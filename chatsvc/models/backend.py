@@ -1,18 +1,19 @@
-"""The one interface that every back end has."""
+"""The interface that every model back end implements."""
 
-import threading
-import time
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from chatsvc.domain import FinishReason, Message, Usage
-from chatsvc.errors import ModelError, ModelTimeout
+from chatsvc.concurrency import Cancellation
+from chatsvc.domain.errors import ModelError
+from chatsvc.domain.messages import Message
+from chatsvc.domain.turns import FinishReason, Usage
 
 
 @dataclass(frozen=True)
 class Sampling:
+    """How a reply is to be generated."""
+
     max_tokens: int
     temperature: float
     top_p: float | None = None
@@ -20,7 +21,9 @@ class Sampling:
 
 
 @dataclass(frozen=True)
-class Request:
+class CompletionRequest:
+    """A prompt to complete: `text` if it is set, and `messages` otherwise."""
+
     messages: Sequence[Message]
     text: str | None
     stop: Sequence[str]
@@ -29,66 +32,24 @@ class Request:
 
 @dataclass(frozen=True)
 class Finish:
+    """The end of a model's output. `usage` is None if the back end does not know it."""
+
     reason: FinishReason
     usage: Usage | None = None
 
 
 class PromptTooLong(ModelError):
-    """The server refused the prompt for its length."""
-
-
-class Stopped(Exception):
-    """The reply is no longer wanted."""
-
-
-class Control:
-    """A reply's deadline, and the means to stop it from another thread."""
-
-    def __init__(self, seconds: float) -> None:
-        self._seconds = seconds
-        self._deadline = time.monotonic() + seconds
-        self._stop = threading.Event()
-        self._interrupt: Callable[[], None] | None = None
-
-    def stop(self) -> None:
-        self._stop.set()
-        if interrupt := self._interrupt:
-            interrupt()
-
-    @property
-    def remaining(self) -> float:
-        return self._deadline - time.monotonic()
-
-    def check(self) -> float:
-        """Returns the seconds left, or raises Stopped or ModelTimeout."""
-        if self._stop.is_set():
-            raise Stopped
-        if (remaining := self.remaining) <= 0:
-            raise self.timeout()
-        return remaining
-
-    def timeout(self) -> ModelTimeout:
-        return ModelTimeout(f"The model did not finish its reply within {self._seconds:g} seconds.")
-
-    def sleep(self, seconds: float) -> None:
-        self._stop.wait(min(seconds, self.check()))
-        self.check()
-
-    @contextmanager
-    def interrupted_by(self, interrupt: Callable[[], None]) -> Iterator[None]:
-        """While this is open, `stop` also calls `interrupt`, to wake a blocked read."""
-        self._interrupt = interrupt
-        try:
-            yield
-        finally:
-            self._interrupt = None
+    """The server refused the prompt because of its length."""
 
 
 class Backend(Protocol):
-    def stream(self, request: Request, control: Control) -> Generator[str | Finish, None, None]:
-        """Yields text, then one Finish. An empty string says that the model is at work, as when it reasons.
+    """Turns a prompt into a stream of text. One instance serves many requests at once."""
 
-        Closing the generator ends the model's work. Raises ModelError, ModelTimeout or Stopped.
+    def stream(self, request: CompletionRequest, cancellation: Cancellation) -> Generator[str | Finish, None, None]:
+        """Yield pieces of text, and then one Finish. An empty piece says that the model is working, as when it reasons.
+
+        Closing the generator stops the model. Raises ModelError, Cancelled or DeadlineExceeded.
         """
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Release the connections or the loaded model."""

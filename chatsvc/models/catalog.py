@@ -1,4 +1,4 @@
-"""From settings to working models. Whatever needs the network or takes long happens here, at start-up."""
+"""Loads models from the settings. Whatever needs the network or takes long happens here, at start-up."""
 
 import importlib.util
 import re
@@ -6,11 +6,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
 
-from chatsvc.errors import ModelError, ModelTimeout, SetupError
+from chatsvc.domain.errors import ModelError, SetupError
 from chatsvc.logs import log
 from chatsvc.models.backend import Backend
-from chatsvc.models.dialect import Dialect
-from chatsvc.models.remote import RemoteBackend, only_model_name
+from chatsvc.models.chat_format import ChatFormat
+from chatsvc.models.remote.backend import RemoteBackend
+from chatsvc.models.remote.probes import only_model_name
 from chatsvc.models.tokenizers import HubTokenizer, load_tokenizer
 from chatsvc.settings import ModelSettings, Settings
 
@@ -18,35 +19,38 @@ EMBEDDED_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 # A CPU reads a few hundred tokens a second, so a larger window means a long wait for each reply.
 EMBEDDED_CONTEXT_TOKENS = 1280
 SERVER_CONTEXT_TOKENS = 4096
-USUAL_TOKENIZER = "tiktoken:o200k_base"
+DEFAULT_TOKENIZER = "tiktoken:o200k_base"
 
 _tokenizer = cache(load_tokenizer)
 
 
 @dataclass(frozen=True)
 class Model:
+    """A model that is ready to use."""
+
+    key: str  # its key under `[models]` in the settings
     name: str
     context_tokens: int
     settings: ModelSettings
-    dialect: Dialect
+    chat_format: ChatFormat
     backend: Backend
 
     @property
     def address(self) -> str:
-        """Where it runs, without any password."""
+        """Where the model runs, without any password."""
         return re.sub(r"//[^/]*@", "//", self.settings.base_url or "embedded")
 
 
 def load_models(settings: Settings, profiles: Iterable[str] = ()) -> dict[str, Model]:
-    """The models that these profiles use, or that any does. Each one's `settings` has nothing left to find out."""
+    """Load the models that the named profiles use, or that any profile does. Their unset settings are filled in."""
     chosen = [settings.profiles[name] for name in profiles or settings.profiles]
     used = [key for it in chosen for key in (it.model, it.summary_model if it.summary else None) if key]
     return {key: _load(key, settings) for key in dict.fromkeys(used)}
 
 
-def load_dialect(key: str, settings: Settings) -> Dialect:
-    """Asks no model server and loads no weights."""
-    return _dialect(_with_defaults(settings.models[key], settings), settings)
+def load_chat_format(key: str, settings: Settings) -> ChatFormat:
+    """A model's chat format alone. No model server is contacted, and no weights are loaded."""
+    return _chat_format(_with_defaults(settings.models[key], settings), settings)
 
 
 def _load(key: str, settings: Settings) -> Model:
@@ -59,11 +63,11 @@ def _load(key: str, settings: Settings) -> Model:
     assert model.name
     assert model.context_tokens
     backend = RemoteBackend(model) if model.base_url else _embedded(model.name, settings)
-    return Model(model.name, model.context_tokens, model, _dialect(model, settings), backend)
+    return Model(key, model.name, model.context_tokens, model, _chat_format(model, settings), backend)
 
 
-def _dialect(model: ModelSettings, settings: Settings) -> Dialect:
-    return Dialect.of(model, _tokenizer(model.tokenizer, settings.data_dir), settings.templates)
+def _chat_format(model: ModelSettings, settings: Settings) -> ChatFormat:
+    return ChatFormat.from_settings(model, _tokenizer(model.tokenizer, settings.data_dir), settings.templates)
 
 
 def _with_defaults(model: ModelSettings, settings: Settings) -> ModelSettings:
@@ -71,7 +75,7 @@ def _with_defaults(model: ModelSettings, settings: Settings) -> ModelSettings:
     if model.base_url:
         defaults = {
             "context_tokens": SERVER_CONTEXT_TOKENS,
-            "tokenizer": model.tokenizer or _unnamed_tokenizer(model, settings),
+            "tokenizer": model.tokenizer or _default_tokenizer(model, settings),
             "parallel": model.base_url.startswith("https:"),
         }
     else:
@@ -81,11 +85,11 @@ def _with_defaults(model: ModelSettings, settings: Settings) -> ModelSettings:
     return model.model_copy(update={key: value for key, value in defaults.items() if getattr(model, key) is None})
 
 
-def _unnamed_tokenizer(model: ModelSettings, settings: Settings) -> str:
+def _default_tokenizer(model: ModelSettings, settings: Settings) -> str:
     if model.template and model.template.startswith("hf:"):
         return model.template
     try:
-        return _tokenizer(USUAL_TOKENIZER, settings.data_dir).name
+        return _tokenizer(DEFAULT_TOKENIZER, settings.data_dir).name
     except SetupError as error:
         log.warning("counting_by_estimate", cause=error.message)
         return "estimate"
@@ -94,7 +98,7 @@ def _unnamed_tokenizer(model: ModelSettings, settings: Settings) -> str:
 def _ask_for_name(key: str, model: ModelSettings) -> str:
     try:
         return only_model_name(model)
-    except (ModelError, ModelTimeout) as error:
+    except ModelError as error:
         raise SetupError(f"models.{key} has no name, so its server was asked. {error} Set name or --model.") from None
 
 
@@ -109,8 +113,8 @@ def _require_local_extra() -> None:
 
 def _embedded(name: str, settings: Settings) -> Backend:
     # These need the `local` extra.
-    from chatsvc.models.conversion import converted_model
-    from chatsvc.models.embedded import EmbeddedBackend
+    from chatsvc.models.embedded.backend import EmbeddedBackend
+    from chatsvc.models.embedded.conversion import converted_model
 
     tokenizer = _tokenizer(f"hf:{name}", settings.data_dir)
     assert isinstance(tokenizer, HubTokenizer)

@@ -1,17 +1,17 @@
-"""Files of a model on the Hugging Face hub, or in a folder of the same layout."""
+"""Finds the files of a model on the Hugging Face hub, or in a folder of the same layout."""
 
 import json
 from pathlib import Path
 from typing import Any
 
-from chatsvc.errors import SetupError
+from chatsvc.domain.errors import SetupError
 from chatsvc.prompts.templates import JinjaTemplate
 
 TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "*config.json"]
 
 
 def hub_folder(source: str, patterns: list[str], needed: str) -> Path:
-    """The folder that holds `source`'s files. The hub is asked only if the cache has nothing matching `needed`."""
+    """The folder that holds the files of `source`. They are downloaded unless the cache has those matching `needed`."""
     if (folder := Path(source).expanduser()).is_dir():
         if not any(folder.glob(needed)):
             raise SetupError(f"The folder {folder} has no {needed}.")
@@ -22,7 +22,7 @@ def hub_folder(source: str, patterns: list[str], needed: str) -> Path:
     try:
         cached = huggingface_hub.try_to_load_from_cache(source, "tokenizer.json")
         folder = Path(cached).parent if isinstance(cached, str) else folder
-        if not isinstance(cached, str) or not _whole(folder, needed):
+        if not isinstance(cached, str) or not _is_complete(folder, needed):
             folder = Path(huggingface_hub.snapshot_download(source, allow_patterns=patterns))
     except Exception as error:  # the hub's client raises its HTTP library's errors too
         raise SetupError(
@@ -34,19 +34,20 @@ def hub_folder(source: str, patterns: list[str], needed: str) -> Path:
     return folder
 
 
-def _whole(folder: Path, needed: str) -> bool:
-    """A download that was cut short leaves some files and not others."""
+def _is_complete(folder: Path, needed: str) -> bool:
+    """Whether a cached download is complete. An interrupted one leaves some files and not others."""
     shards = read_json(folder / "model.safetensors.index.json").get("weight_map", {}).values()
-    weights_whole = "safetensors" not in needed or all((folder / shard).exists() for shard in shards)
-    return any(folder.glob(needed)) and (folder / "tokenizer_config.json").exists() and weights_whole
+    has_all_weights = "safetensors" not in needed or all((folder / shard).exists() for shard in shards)
+    return any(folder.glob(needed)) and (folder / "tokenizer_config.json").exists() and has_all_weights
 
 
 def tokenizer_folder(source: str) -> Path:
+    """The folder that holds the tokenizer and the chat template of `source`."""
     return hub_folder(source, TOKENIZER_FILES, "tokenizer*.json")
 
 
 def read_json(file: Path) -> dict[str, Any]:
-    """An optional file: empty if it is not there."""
+    """Read an optional file that holds a JSON object. A missing file gives an empty one."""
     try:
         return dict(json.loads(file.read_bytes())) if file.exists() else {}
     except (ValueError, TypeError) as error:
@@ -54,7 +55,7 @@ def read_json(file: Path) -> dict[str, Any]:
 
 
 def own_template(source: str) -> JinjaTemplate | None:
-    """The chat template that comes with a model, if one does. Its end tokens are its stop strings."""
+    """The chat template that comes with a model, if it has one. Its end tokens become its stop strings."""
     folder = tokenizer_folder(source)
     config = read_json(folder / "tokenizer_config.json")
     file = folder / "chat_template.jinja"

@@ -10,23 +10,26 @@ from typing import Protocol
 import tiktoken
 import tokenizers
 
-from chatsvc.errors import SetupError
+from chatsvc.domain.errors import SetupError
 from chatsvc.models.hub import tokenizer_folder
 
 DOWNLOAD_SECONDS = 10
 
 
 class Tokenizer(Protocol):
+    """Counts the tokens of a model's vocabulary."""
+
     name: str
     control_tokens: Sequence[str]
     # What the tokenizer puts before every prompt by itself, such as `<s>`.
     implied_start: str
 
-    def count(self, text: str) -> int: ...
+    def count(self, text: str) -> int:
+        """The number of tokens in `text`."""
 
 
 class Estimate:
-    """Needs no vocabulary and errs high, so that a prompt which fits by this count fits the model."""
+    """A count that needs no vocabulary. It errs high, so that a prompt which fits by this count fits the model."""
 
     name = "estimate"
     control_tokens: Sequence[str] = ()
@@ -34,11 +37,14 @@ class Estimate:
     _ASCII_PIECE = re.compile(r"[A-Z]?[a-z]{1,4}| {2,4}| (?![A-Za-z])|[\x00-\x1f!-\x7f]")
 
     def count(self, text: str) -> int:
+        """Estimate the number of tokens in `text`."""
         # Outside ASCII, a token for each byte but the first: two for a Chinese character, three for an emoji.
         return len(self._ASCII_PIECE.findall(text)) + len(text.encode()) - len(text)
 
 
 class Tiktoken:
+    """One of OpenAI's vocabularies."""
+
     implied_start = ""
 
     def __init__(self, encoding: tiktoken.Encoding) -> None:
@@ -47,10 +53,13 @@ class Tiktoken:
         self._encoding = encoding
 
     def count(self, text: str) -> int:
+        """The number of tokens in `text`. Control tokens count as plain text."""
         return len(self._encoding.encode(text, disallowed_special=()))
 
 
 class HubTokenizer:
+    """The tokenizer of a model on the Hugging Face hub, or in a folder."""
+
     def __init__(self, source: str) -> None:
         self.name = f"hf:{source}"
         file = tokenizer_folder(source) / "tokenizer.json"
@@ -64,18 +73,21 @@ class HubTokenizer:
         self.implied_start = first if first in self.control_tokens else ""
 
     def is_one_token(self, text: str) -> bool:
+        """Whether the vocabulary has a single token for `text`."""
         ids = self.encode(text)
         return len(ids) == 1 and self.compiled.decode(ids, skip_special_tokens=False).strip() == text
 
     def encode(self, text: str) -> list[int]:
+        """The token IDs of `text`, with no start token added."""
         return self.compiled.encode(text, add_special_tokens=False, padding=None, truncation=None).ids
 
     def count(self, text: str) -> int:
+        """The number of tokens in `text`."""
         return len(self.compiled.encode(text, add_special_tokens=False, padding=None, truncation=None))
 
 
 def load_tokenizer(name: str, data_dir: Path) -> Tokenizer:
-    """Raises SetupError if it cannot be loaded."""
+    """Load the tokenizer that a `tokenizer` setting names. Raises SetupError."""
     kind, _, source = name.partition(":")
     if kind == "hf":
         return HubTokenizer(source)
@@ -94,7 +106,7 @@ def _load_tiktoken(encoding: str, data_dir: Path) -> Tiktoken:
         except (OSError, ValueError):
             return
 
-    # tiktoken downloads with no timeout, so it gets a thread that can be left behind.
+    # tiktoken downloads with no timeout, so it runs in a thread that can be abandoned.
     loader = threading.Thread(target=load, daemon=True)
     loader.start()
     loader.join(DOWNLOAD_SECONDS)

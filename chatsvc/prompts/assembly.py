@@ -1,30 +1,26 @@
-"""Fits the system text, summary, window, recalled passages and new message into a token budget."""
+"""Fits the system text, summary, window, recalled passages and new message into a token budget.
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+Recall searches the turns before the window, so assembly has two steps: `plan` chooses the summary and the window, and
+`assemble` adds the passages that the caller has found in between.
+"""
 
-from chatsvc.domain import Message, Summary
-from chatsvc.errors import MessageTooLong
-from chatsvc.prompts.frame import Exchange, Frame, Parts, Passage
-from chatsvc.prompts.meter import Meter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+
+from chatsvc.domain.errors import MessageTooLong
+from chatsvc.domain.messages import Message
+from chatsvc.prompts.counting import TokenCounter
+from chatsvc.prompts.format import PromptFormat
+from chatsvc.prompts.inputs import History, Passage, PromptInputs
 from chatsvc.prompts.window import WindowPolicy, choose_window
 
-# Once this many passages have not fitted, counting the rest is not worth its time.
-MOST_MISSES = 10
-
-
-@dataclass(frozen=True)
-class History:
-    """What a session brings to its next prompt: the turns from number `start` on, and notes on earlier ones."""
-
-    start: int = 1
-    turns: Sequence[Exchange] = ()
-    summary: Summary | None = None
+# Once this many passages have not fitted, it is not worth the time to count the rest.
+MAX_SKIPPED_PASSAGES = 10
 
 
 @dataclass(frozen=True)
 class Breakdown:
-    """A prompt's tokens, by what they were spent on. The template's framing counts towards each part."""
+    """A prompt's tokens, by what they were spent on. Each part includes the template's markers around it."""
 
     system: int
     summary: int
@@ -35,8 +31,10 @@ class Breakdown:
 
 @dataclass(frozen=True)
 class Prompt:
-    frame: Frame
-    parts: Parts
+    """What is sent to a model: `text` if the model has a template, and `messages` otherwise."""
+
+    format: PromptFormat
+    inputs: PromptInputs
     messages: Sequence[Message]
     text: str | None
     tokens: int
@@ -44,89 +42,96 @@ class Prompt:
     breakdown: Breakdown
 
 
-# Given the number of the window's first turn, or None for an empty window, finds earlier passages, best first.
-Recall = Callable[[int | None], Iterable[Passage]]
+@dataclass(frozen=True)
+class PromptPlan:
+    """A prompt whose summary and window are chosen, and which has no recalled passages yet."""
+
+    inputs: PromptInputs
+    required_tokens: int  # the system text and the new message
+    summary_tokens: int
 
 
 @dataclass(frozen=True)
 class Assembler:
-    frame: Frame
-    meter: Meter
-    budget: int
-    policy: WindowPolicy
+    """Builds prompts in one format and within one budget.
 
-    def require_fit(self, question: Parts) -> int:
-        """The size of the prompt that holds only the system text and `question`. Neither is ever cut."""
-        tokens = self._measure(question)
+    When space is short, recall is dropped first, then old turns, then the summary.
+    """
+
+    format: PromptFormat
+    counter: TokenCounter
+    budget: int
+    policy: WindowPolicy = field(default_factory=WindowPolicy)
+
+    def require_fit(self, question: PromptInputs) -> int:
+        """Count the prompt that holds only the system text and `question`. Raises MessageTooLong past the budget."""
+        tokens = self._count(question)
         if tokens > self.budget:
             raise MessageTooLong(
                 f"With the system text, the message takes {tokens} tokens; the budget is {self.budget}."
             )
         return tokens
 
-    def assemble(self, question: Parts, history: History, recall: Recall | None = None) -> Prompt:
-        """When space is short, recall goes first, then old turns, then the summary."""
-        bare = self.require_fit(question)
-        parts, fixed = self._with_summary(question, bare, history.summary)
-        parts = replace(parts, window=self._window(history, self.budget - fixed))
-        if recall and self.policy.recall_tokens:
-            spare = self.budget - fixed - self._window_tokens(parts.window)
-            found = recall(parts.window[0].number if parts.window else None)
-            parts = replace(parts, passages=self._passages(found, min(spare, self.policy.recall_tokens)))
-        # Tokens can merge or split where parts meet, so the whole has the last word.
-        while True:
-            messages, text = self.frame.write(parts)
-            tokens = self.meter.prompt(messages, text, parts.window, self.frame.day)
-            if tokens <= self.budget:
-                return Prompt(
-                    self.frame, parts, messages, text, tokens, self.budget, self._split(parts, bare, fixed, tokens)
-                )
-            parts = replace(parts, passages=parts.passages[:-1]) if parts.passages else _without_oldest(parts)
+    def plan(self, question: PromptInputs, history: History) -> PromptPlan:
+        """Choose the summary and the window that fit beside `question`."""
+        return self._plan(question, self.require_fit(question), history)
 
-    def settle(self, history: History) -> History:
-        """Makes a jump now if any next message would, so that its summary can be ready in time."""
-        empty = Parts("")
-        _, fixed = self._with_summary(empty, self._measure(empty), history.summary)
-        window = self._window(history, self.budget - fixed)
+    def assemble(self, plan: PromptPlan, passages: Iterable[Passage] = ()) -> Prompt:
+        """Add as many of `passages` as fit, in the order given, and render the prompt."""
+        inputs = plan.inputs
+        if passages and self.policy.recall_tokens:
+            window_tokens = sum(turn.tokens + self.counter.turn_overhead for turn in inputs.window)
+            spare = self.budget - plan.required_tokens - plan.summary_tokens - window_tokens
+            inputs = replace(inputs, passages=self._choose_passages(passages, min(spare, self.policy.recall_tokens)))
+        # Count the rendered prompt again, because token counts do not add up exactly.
+        while True:
+            messages, text = self.format.render(inputs)
+            tokens = self.counter.count_prompt(messages, text, inputs.window, self.format.day)
+            if tokens <= self.budget:
+                breakdown = self._breakdown(plan, inputs.passages, tokens)
+                return Prompt(self.format, inputs, messages, text, tokens, self.budget, breakdown)
+            if inputs.passages:
+                inputs = replace(inputs, passages=inputs.passages[:-1])
+            else:
+                inputs = replace(inputs, window=inputs.window[1:])
+
+    def trim_ahead(self, history: History) -> History:
+        """Trim the window now if the next turn would have to, so that summarising starts early."""
+        empty = PromptInputs("")
+        window = self._plan(empty, self._count(empty), history).inputs.window
         if len(window) == len(history.turns):
             return history
         return replace(history, start=window[0].number if window else history.turns[-1].number + 1, turns=window)
 
-    def _measure(self, parts: Parts) -> int:
-        return self.meter.prompt(*self.frame.write(parts), parts.window, self.frame.day)
+    def _count(self, inputs: PromptInputs) -> int:
+        return self.counter.count_prompt(*self.format.render(inputs), inputs.window, self.format.day)
 
-    def _with_summary(self, question: Parts, bare: int, summary: Summary | None) -> tuple[Parts, int]:
-        if summary and (tokens := self._measure(noted := replace(question, summary=summary))) <= self.budget:
-            return noted, tokens
-        return question, bare
+    def _plan(self, question: PromptInputs, required: int, history: History) -> PromptPlan:
+        inputs, used = question, required
+        if history.summary:
+            with_summary = replace(question, summary=history.summary)
+            if (tokens := self._count(with_summary)) <= self.budget:
+                inputs, used = with_summary, tokens
+        limits = self.policy.limits(self.budget - used, has_older_turns=history.start > 1)
+        window = choose_window(history.turns, limits, self.counter.turn_overhead)
+        return PromptPlan(replace(inputs, window=window), required, used - required)
 
-    def _window(self, history: History, room: int) -> Sequence[Exchange]:
-        limits = self.policy.limits(room, has_past=history.start > 1)
-        return choose_window(history.turns, limits, self.meter.turn_framing)
-
-    def _window_tokens(self, window: Sequence[Exchange]) -> int:
-        return sum(turn.tokens + self.meter.turn_framing for turn in window)
-
-    def _passages(self, candidates: Iterable[Passage], room: int) -> list[Passage]:
+    def _choose_passages(self, candidates: Iterable[Passage], room: int) -> list[Passage]:
         chosen: list[Passage] = []
-        misses = 0
-        room -= self.meter.count(self.frame.recall_fence)
+        skipped = 0
+        room -= self.counter.count(self.format.recall_fence)
         for passage in candidates:
             heading = "" if any(other.day == passage.day for other in chosen) else f"[{passage.day}]\n"
-            cost = self.meter.count(f"{heading}{self.frame.quoted(passage)}\n")
+            cost = self.counter.count(f"{heading}{self.format.passage_line(passage)}\n")
             if cost <= room:
                 chosen.append(passage)
                 room -= cost
-            elif (misses := misses + 1) == MOST_MISSES:
+            elif (skipped := skipped + 1) == MAX_SKIPPED_PASSAGES:
                 break
         return chosen
 
-    def _split(self, parts: Parts, bare: int, fixed: int, total: int) -> Breakdown:
-        system = min(bare, self.meter.count(self.frame.system))
-        history = max(0, total - fixed)
-        recall = min(history, self.meter.count(self.frame.recall_text(parts.passages))) if parts.passages else 0
-        return Breakdown(system, fixed - bare, history - recall, recall, bare - system)
-
-
-def _without_oldest(parts: Parts) -> Parts:
-    return replace(parts, window=parts.window[1:])
+    def _breakdown(self, plan: PromptPlan, passages: Sequence[Passage], total: int) -> Breakdown:
+        system = min(plan.required_tokens, self.counter.count(self.format.system))
+        history = max(0, total - plan.required_tokens - plan.summary_tokens)
+        recall = min(history, self.counter.count(self.format.recall_text(passages))) if passages else 0
+        return Breakdown(system, plan.summary_tokens, history - recall, recall, plan.required_tokens - system)

@@ -1,18 +1,18 @@
-"""Finds the bare reply in a model's output, however that output is cut into chunks."""
+"""Extracts the reply from a model's output, without role tags or reasoning, however the output is split into chunks."""
 
 import re
 from dataclasses import dataclass
 from functools import cached_property
 
+from chatsvc.domain.text import repair_text
 from chatsvc.prompts.templates import Template
-from chatsvc.text import repaired
 
 THINK, END_THINK = "<think>", "</think>"
 
 
 @dataclass(frozen=True)
 class ReplyRules:
-    """The tags that may open a reply and the strings that end it. The defaults are chat mode's."""
+    """The tags that may open a reply and the strings that end it. The defaults are those for chat mode."""
 
     openers: tuple[str, ...] = ("<|assistant|>", "<|im_start|>assistant")
     stop: tuple[str, ...] = ("<|system|>", "<|user|>", "<|assistant|>", "<|end|>", "<|im_start|>", "<|im_end|>")
@@ -20,6 +20,7 @@ class ReplyRules:
 
     @classmethod
     def of(cls, template: Template) -> "ReplyRules":
+        """The rules for the output of a model that is prompted with `template`."""
         tag = template.assistant_tag
         # A template may open the reasoning block itself, or write an empty one.
         opener = tag.partition(THINK)[0].strip()
@@ -29,14 +30,14 @@ class ReplyRules:
 
     @cached_property
     def boundary(self) -> re.Pattern[str]:
-        """Matches a stop string, as group 1, or an unfinished one at the end of the text."""
+        """Matches a whole stop string, as group 1, or the beginning of one at the end of the text."""
         beginnings = sorted({stop[:size] for stop in self.stop for size in range(1, len(stop))})
         whole, begun = ("|".join(map(re.escape, options)) or "(?!)" for options in (self.stop, beginnings))
         return re.compile(rf"({whole})|(?:{begun})\Z")
 
 
 class ReplyExtractor:
-    """Feed it chunks, and it returns text as soon as that is certain to be part of the reply."""
+    """Extracts a reply from a stream. It holds text back for as long as that might turn out to be part of a tag."""
 
     def __init__(self, rules: ReplyRules) -> None:
         self._rules = rules
@@ -45,40 +46,41 @@ class ReplyExtractor:
         self._pending = ""
         self._half_pair = ""
         self._echo = ""
-        self._at_head = True
+        self._at_start = True
         self._thinking = rules.starts_thinking
         self.stopped = False
 
     def expect_echo(self, prompt: str) -> None:
-        """Removes `prompt` if the next output starts with exactly that."""
+        """Remove `prompt` from the output, if the output starts with exactly that."""
         self._echo = prompt
 
     def restart(self) -> None:
-        """Prepares for a new message that carries on the same reply, and may have its own tag and reasoning."""
-        self._at_head, self._thinking = True, self._rules.starts_thinking
+        """Prepare for a new message that continues the same reply, and may have its own tag and reasoning."""
+        self._at_start, self._thinking = True, self._rules.starts_thinking
 
     @property
     def held(self) -> str:
-        """Output that follows the text returned so far and is not yet settled."""
+        """The output that has been held back so far."""
         return self._spaces + self._pending
 
     def feed(self, chunk: str) -> str:
+        """Take the next chunk of output, and return the text that is now certain to be part of the reply."""
         chunk, self._half_pair = self._half_pair + chunk, ""
         if "\ud800" <= chunk[-1:] <= "\udbff":
             chunk, self._half_pair = chunk[:-1], chunk[-1]
-        return self._advance(repaired(chunk), final=False)
+        return self._advance(repair_text(chunk), final=False)
 
     def finish(self) -> str:
-        """Returns what was held back only because it might have become a tag."""
-        return self._advance(repaired(self._half_pair), final=True)
+        """End the output, and return the text that was held back and did not become a tag."""
+        return self._advance(repair_text(self._half_pair), final=True)
 
     def _advance(self, text: str, *, final: bool) -> str:
         if self.stopped:
             return ""
         self._pending += text
-        if (self._echo and not self._skip_echo(final)) or (self._at_head and not self._skip_head(final)):
+        if (self._echo and not self._skip_echo(final)) or (self._at_start and not self._skip_opening(final)):
             return ""
-        return self._trimmed(self._take_settled(final))
+        return self._trimmed(self._take_certain(final))
 
     def _skip_echo(self, final: bool) -> bool:
         if not final and len(self._pending) < len(self._echo) and self._echo.startswith(self._pending):
@@ -86,8 +88,8 @@ class ReplyExtractor:
         self._pending, self._echo = self._pending.removeprefix(self._echo), ""
         return True
 
-    def _skip_head(self, final: bool) -> bool:
-        """Drops opening tags and reasoning. False while it is unclear where they end."""
+    def _skip_opening(self, final: bool) -> bool:
+        """Drop the opening tags and the reasoning. Returns False while it is not yet clear where they end."""
         tags = (*self._rules.openers, THINK)
         while True:
             if self._thinking:
@@ -102,10 +104,10 @@ class ReplyExtractor:
             elif not final and any(tag.startswith(head) for tag in tags):
                 return False
             else:
-                self._at_head = False
+                self._at_start = False
                 return True
 
-    def _take_settled(self, final: bool) -> str:
+    def _take_certain(self, final: bool) -> str:
         text = self._pending
         found = self._rules.boundary.search(text)
         while final and found and found[1] is None:
@@ -117,10 +119,10 @@ class ReplyExtractor:
 
     def _trimmed(self, text: str) -> str:
         text = self._spaces + text if self._started else text.lstrip()
-        settled = text.rstrip()
-        self._spaces = text[len(settled) :]
-        self._started = self._started or bool(settled)
-        return settled
+        kept = text.rstrip()
+        self._spaces = text[len(kept) :]
+        self._started = self._started or bool(kept)
+        return kept
 
 
 def extract_reply(output: str, rules: ReplyRules) -> str:

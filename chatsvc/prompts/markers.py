@@ -1,12 +1,12 @@
-"""Keeps text from spelling a role marker or a control token."""
+"""Escapes role markers and control tokens in untrusted text, so that it cannot pose as part of the template."""
 
 import re
 from collections import defaultdict
 from collections.abc import Iterable
 from functools import lru_cache
 
-# In chat mode the server's tokens are unknown, so the shapes that model families use are always defused,
-# together with the fences that our own prompts use. Each entry is a first character and what follows it.
+# In chat mode the server's tokens are unknown, so the markers of the common model families are always escaped, and
+# so are the tags of our own prompts. Each entry is a first character, with patterns for what may follow it.
 _COMMON = {
     "<": [
         r"[|｜][^\s|｜<>]{1,64}[|｜]?>",
@@ -25,7 +25,7 @@ def _compiled(pattern: str) -> re.Pattern[str]:
 
 
 def marker_pattern(markers: Iterable[str] = ()) -> str:
-    """A regular expression for the first character of each of `markers`, and of every common control token."""
+    """A regular expression that matches the first character of each of `markers`, and of every common marker."""
     common = _pattern(_COMMON)
     rests = defaultdict(list, {first: list(tails) for first, tails in _COMMON.items()})
     for marker in sorted(set(markers)):
@@ -34,17 +34,17 @@ def marker_pattern(markers: Iterable[str] = ()) -> str:
     return _pattern(rests)
 
 
-def defuse(text: str, pattern: str) -> str:
-    """Breaks each marker with a space, and quotes a line that starts like a role.
+def escape_markers(text: str, pattern: str) -> str:
+    """Put a space inside each marker, and quote each line that starts like a role.
 
-    Nothing is removed, so nested markers cannot close up into a new one, and no invisible character is used,
-    which a tokenizer might drop.
+    Nothing is removed, because the text around a removed marker could form a new one. No invisible character is used,
+    because a tokenizer might drop it.
     """
-    # Wherever the text goes, it may stand at the start of a line.
-    return _compiled(pattern).sub(_broken, f"\n{text}")[1:]
+    # The text may be placed at the start of a line, so it is matched as if it were.
+    return _compiled(pattern).sub(_escape_match, f"\n{text}")[1:]
 
 
-def _broken(first: re.Match[str]) -> str:
+def _escape_match(first: re.Match[str]) -> str:
     return "\n> " if first[0] == "\n" else f"{first[0]} "
 
 

@@ -1,63 +1,70 @@
 """Decides which turns stay in the window.
 
-Model servers reuse their work on a prompt's unchanged beginning. So the window keeps its start until it meets a limit,
-and then gives up about half of itself at once.
+Model servers cache the unchanged beginning of a prompt, and dropping one turn each time would defeat that. So the
+window keeps its first turn until it exceeds a limit, and is then trimmed to about half its size at once.
 """
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from chatsvc.prompts.frame import Exchange
+from chatsvc.prompts.inputs import HistoryTurn
 
-# Once turns have left the window, it jumps a little early, or recall would never have room.
-# A very short window is exempt: there, recall gives way.
+# Once turns have left the window, this share of its room is kept free, or recall would never have any.
+# That does not apply to a window of only a few turns, which matter more than recall.
 RECALL_RESERVE = 0.15
 RESERVE_AFTER_TURNS = 4
 
 
 @dataclass(frozen=True)
-class Limit:
-    """Passed by a window that has both more than `turns` turns and more than `tokens` tokens."""
+class WindowLimit:
+    """A window exceeds this limit if it has both more than `turns` turns and more than `tokens` tokens."""
 
     turns: int = 0
     tokens: float = 0
 
-    def passed(self, turns: int, tokens: int) -> bool:
+    def is_exceeded(self, turns: int, tokens: int) -> bool:
+        """Whether a window of this size exceeds the limit."""
         return turns > self.turns and tokens > self.tokens
 
-    def halved(self) -> "Limit":
-        return Limit(self.turns // 2, self.tokens / 2)
+    def halved(self) -> "WindowLimit":
+        """The size that a window is trimmed to."""
+        return WindowLimit(self.turns // 2, self.tokens / 2)
 
 
 @dataclass(frozen=True)
 class WindowPolicy:
+    """A profile's settings for the size of its window."""
+
     max_turns: int = 0
-    summarise_after: Limit | None = None
+    summarise_after: WindowLimit | None = None
     recall_tokens: int = 0
 
-    def limits(self, room: int, *, has_past: bool) -> list[Limit]:
-        limits = [Limit(tokens=room)]
+    def limits(self, room: int, *, has_older_turns: bool) -> list[WindowLimit]:
+        """All the limits on a window for which the budget leaves `room` tokens."""
+        limits = [WindowLimit(tokens=room)]
         if self.max_turns:
-            limits.append(Limit(self.max_turns, -math.inf))
+            limits.append(WindowLimit(self.max_turns, -math.inf))
         if self.summarise_after:
             limits.append(self.summarise_after)
-        if self.recall_tokens and has_past:
-            limits.append(Limit(RESERVE_AFTER_TURNS, room - min(self.recall_tokens, room * RECALL_RESERVE)))
+        if self.recall_tokens and has_older_turns:
+            limits.append(WindowLimit(RESERVE_AFTER_TURNS, room - min(self.recall_tokens, room * RECALL_RESERVE)))
         return limits
 
 
-def choose_window(turns: Sequence[Exchange], limits: Sequence[Limit], framing: int) -> Sequence[Exchange]:
-    """All of `turns` while they pass no limit; otherwise the newest of them, up to half a limit and one turn more."""
-    total = sum(turn.tokens + framing for turn in turns)
-    if not any(limit.passed(len(turns), total) for limit in limits):
+def choose_window(
+    turns: Sequence[HistoryTurn], limits: Sequence[WindowLimit], turn_overhead: int
+) -> Sequence[HistoryTurn]:
+    """All of `turns` if they exceed no limit. Otherwise the newest of them, up to half a limit plus one turn."""
+    total = sum(turn.tokens + turn_overhead for turn in turns)
+    if not any(limit.is_exceeded(len(turns), total) for limit in limits):
         return turns
     halves = [limit.halved() for limit in limits]
     kept = tokens = 0
     for turn in reversed(turns):
-        cost = turn.tokens + framing
-        if any(half.passed(kept, tokens) for half in halves) or any(
-            it.passed(kept + 1, tokens + cost) for it in limits
+        cost = turn.tokens + turn_overhead
+        if any(half.is_exceeded(kept, tokens) for half in halves) or any(
+            it.is_exceeded(kept + 1, tokens + cost) for it in limits
         ):
             break
         kept, tokens = kept + 1, tokens + cost

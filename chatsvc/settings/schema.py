@@ -1,4 +1,4 @@
-"""Every setting, with its default and the description that docs/settings.md is made from."""
+"""Every setting, with its default and the description that docs/reference/settings.md is made from."""
 
 import json
 import re
@@ -10,11 +10,11 @@ from zoneinfo import ZoneInfo
 import platformdirs
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, SecretStr, model_validator
 
-from chatsvc.errors import SetupError
+from chatsvc.domain.errors import SetupError
 
 
 def _from_json(value: object) -> object:
-    """Environment variables spell lists and tables as JSON."""
+    """Environment variables give lists and tables as JSON."""
     if not isinstance(value, str):
         return value
     try:
@@ -50,10 +50,14 @@ Name = Annotated[str, Field(pattern=r"^[\w.-]{1,64}$")]
 
 
 class Section(BaseModel):
+    """A table of settings. Unknown keys are refused."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True, allow_inf_nan=False)
 
 
 class SessionSettings(Section):
+    """The `[sessions]` table."""
+
     hot_ttl_seconds: int = Field(1800, ge=1)
     """How long Redis keeps a session's window after its last use."""
     archive_after_days: float = Field(7, gt=0, le=36500)
@@ -67,6 +71,8 @@ class SessionSettings(Section):
 
 
 class LimitSettings(Section):
+    """The `[limits]` table."""
+
     message_chars: int = Field(100_000, ge=1)
     """The longest message, in characters."""
     request_bytes: int = Field(16 * 2**20, ge=1024)
@@ -80,6 +86,8 @@ class LimitSettings(Section):
 
 
 class GuestSettings(Section):
+    """The `[guests]` table."""
+
     enabled: bool = False
     """Whether `POST /guests` gives out tokens."""
     per_address_per_hour: int = Field(10, ge=0)
@@ -89,6 +97,8 @@ class GuestSettings(Section):
 
 
 class ModelSettings(Section):
+    """A `[models.NAME]` table."""
+
     base_url: HttpUrl | None = None
     """An OpenAI-compatible server, usually ending in `/v1`. Unset: the embedded model."""
     name: str | None = None
@@ -113,7 +123,7 @@ class ModelSettings(Section):
     starts_thinking: bool = False
     """Output starts inside a `<think>` block, so that only the closing tag is seen."""
     reply_cap: Literal["max_tokens", "max_completion_tokens"] = "max_tokens"
-    """The name under which the reply's size is sent. If the server refuses it, the other is tried."""
+    """The name of the parameter that limits the reply's tokens. If the server refuses it, the other is tried."""
     omit: Strings = []
     """Request parameters never to send, such as `temperature`."""
     extra_body: Table = {}
@@ -121,14 +131,14 @@ class ModelSettings(Section):
     timeout_seconds: float = Field(300, gt=0, le=86400)
     """For the whole reply, retries and continuations included."""
     retries: int = Field(2, ge=0, le=10)
-    """Further attempts after a passing failure, as long as no text has come."""
+    """Further attempts after a temporary failure, as long as no text has come."""
     parallel: bool | None = None
-    """The server answers several requests at once, so summaries need not give way to users. Unset: true for `https`."""
+    """The server answers several requests at once, so summaries need not wait for users. Unset: true for `https`."""
     proxy: HttpUrl | None = None
     """An `http://` proxy through which the server is reached. It may hold `user:password@`, as may `base_url`."""
 
     @model_validator(mode="after")
-    def _can_be_reached(self) -> Self:
+    def _check_connection(self) -> Self:
         if self.api_key and not self.base_url:
             raise ValueError("has an api_key but no base_url; say which server the key is for")
         if self.proxy and not self.proxy.startswith("http:"):
@@ -137,6 +147,8 @@ class ModelSettings(Section):
 
 
 class ProfileSettings(Section):
+    """A `[profiles.NAME]` table."""
+
     description: str = ""
     """Shown to users who pick a profile."""
     offered: bool = True
@@ -170,7 +182,7 @@ class ProfileSettings(Section):
     summary_tokens: int = Field(400, ge=16)
     """The longest summary. It never takes more than a fifth of the budget."""
     summary_after_turns: int = Field(8, ge=0)
-    """With summaries on, the window jumps once it has passed both this and `summary_after_tokens`."""
+    """With summaries on, the window is trimmed once it exceeds both this and `summary_after_tokens`."""
     summary_after_tokens: int = Field(2500, ge=0)
     """See `summary_after_turns`."""
     recall: bool = True
@@ -182,27 +194,31 @@ class ProfileSettings(Section):
 
 
 class TemplateSettings(Section):
+    """A `[templates.NAME]` table."""
+
     start: str = ""
     """Opens the prompt."""
     system: Slot | None = None
     """The system block. Unset: the system text is folded into the first user message."""
     heading: str = ""
-    """Stands between the system block and the messages."""
+    """Goes between the system block and the messages."""
     user: Slot
     """A user message, with `{content}` for its text."""
     assistant: Slot
     """A reply, with `{content}` for its text."""
     separator: str = ""
-    """Stands between two messages."""
+    """Goes between two messages."""
     generation: str = ""
-    """Closes the prompt and invites the reply."""
+    """Ends the prompt, just before the reply."""
     stop: Strings = Field(min_length=1)
     """Strings that end a reply."""
     markers: Strings = []
-    """Further strings that users' text must not spell. Stop strings and the tags above are always defused."""
+    """Further strings that users' text must not contain. Stop strings and the tags above are always escaped."""
 
 
 class Settings(Section):
+    """All the settings."""
+
     host: str = "127.0.0.1"
     """The address that `serve` listens on."""
     port: int = Field(8000, ge=1, le=65535)
@@ -240,9 +256,9 @@ class Settings(Section):
     cors_origins: Strings = []
     """Origins whose pages may call the API, such as `https://app.example.com`, or `*`."""
     trusted_proxies: int = Field(0, ge=0)
-    """How many proxies stand in front. A guest's address is read that far back in `X-Forwarded-For`."""
+    """How many proxies are in front of the service. A guest's address is read that far back in `X-Forwarded-For`."""
     log_level: Literal["debug", "info", "warning", "error"] = "info"
-    """The least level that is logged."""
+    """The lowest level that is logged."""
     sessions: SessionSettings = SessionSettings()
     limits: LimitSettings = LimitSettings()
     guests: GuestSettings = GuestSettings()
@@ -251,7 +267,7 @@ class Settings(Section):
     templates: dict[Name, TemplateSettings]
 
     def private_data_dir(self) -> Path:
-        """`data_dir`, created if need be so that only its owner can read it."""
+        """Return `data_dir`, creating it if needed so that only its owner can read it."""
         try:
             self.data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
         except OSError as error:
@@ -259,7 +275,7 @@ class Settings(Section):
         return self.data_dir
 
     @model_validator(mode="after")
-    def _names_refer_to_something(self) -> Self:
+    def _check_references(self) -> Self:
         if self.jwks_url and not (self.issuer and self.audience):
             raise ValueError("jwks_url needs issuer and audience")
         for name, profile in self.profiles.items():

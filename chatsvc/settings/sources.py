@@ -10,8 +10,8 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from chatsvc.errors import SetupError
-from chatsvc.resources import shipped
+from chatsvc.domain.errors import SetupError
+from chatsvc.resources import packaged_folder
 from chatsvc.settings.schema import Settings
 
 PREFIX = "CHATSVC_"
@@ -22,8 +22,8 @@ _SERVICE_LINK = re.compile(r"CHATSVC_(\w+_)?(SERVICE_(HOST|PORT\w*)=|PORT_\d+_\w
 def load_settings(
     file: Path | None = None, overrides: Mapping[str, Any] | None = None, environ: Mapping[str, str] = os.environ
 ) -> Settings:
-    """Raises SetupError, naming the key, for anything unknown or invalid."""
-    files = [shipped("config") / name for name in ("default.toml", "profiles.toml", "templates.toml")]
+    """Read the settings from all sources. Raises SetupError, naming the key, for anything unknown or invalid."""
+    files = [packaged_folder("config") / name for name in ("default.toml", "profiles.toml", "templates.toml")]
     if chosen := file or environ.get(f"{PREFIX}CONFIG"):
         files.append(Path(chosen))
     layers = [*map(_read, files), *_variables(environ), overrides or {}]
@@ -35,7 +35,7 @@ def load_settings(
 
 
 def merged(base: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
-    """Tables merge key by key; anything else in `over` replaces what `base` has."""
+    """Merge two sets of settings. Tables merge key by key, and any other value in `over` replaces that in `base`."""
     result = dict(base)
     for key, value in over.items():
         both_tables = isinstance(value, Mapping) and isinstance(base.get(key), Mapping)

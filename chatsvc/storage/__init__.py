@@ -1,1 +1,1 @@
-"""SQL decides, Redis accelerates: the record is in the database, and Redis can vanish at any moment."""
+"""The stores, one for each subject. SQL holds the record; Redis only makes things faster, and may be lost."""

@@ -1,54 +1,91 @@
-"""The writes that only a turn's own worker makes: renewing its lease, and finishing it."""
+"""The writes of a running turn: beginning it, renewing its lease, and finishing it.
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+A running turn belongs to the worker whose ID is in its row. The worker must keep renewing the turn's lease. If it stops
+doing so, whoever next reads the turn marks it as interrupted.
+
+The preconditions of each write are WHERE clauses, so its statements can be sent as one batch.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import NamedTuple, NoReturn
 
 import sqlalchemy as sa
 
-from chatsvc.domain import Session, Turn
+from chatsvc.domain.errors import InvalidRequest, StorageUnavailable
+from chatsvc.domain.sessions import Session
+from chatsvc.domain.turns import Turn
 from chatsvc.prompts.assembly import Prompt
-from chatsvc.prompts.recipe import dump_recipes
-from chatsvc.storage import search
-from chatsvc.storage.allowances import Allowance
-from chatsvc.storage.database import Database
-from chatsvc.storage.portable import Step, portable
-from chatsvc.storage.schema import DatabaseClock, is_running, turns
-from chatsvc.storage.sessions import new_version
+from chatsvc.prompts.manifest import PromptManifest, dump_manifests
+from chatsvc.storage.quotas import Quota, QuotaStore
+from chatsvc.storage.search import index as search_index
+from chatsvc.storage.sessions import new_version, no_such_session, set_default_title
+from chatsvc.storage.sql.database import Conflict, Database
+from chatsvc.storage.sql.schema import DatabaseClock, UtcDateTime, is_running, sessions, turns
+from chatsvc.storage.sql.statements import BoundStatement, Statement
 
-_OURS = "session_key = :session AND number = :number AND worker = :worker"
-_IF_OURS = f"EXISTS (SELECT 1 FROM turns WHERE {_OURS})"
+_INSERT_TURN = Statement(
+    """INSERT INTO turns (session_key, number, user_id, profile, status, message, model, opening, replaces, message_id,
+        idempotency_key, request_digest, created_at, worker, lease_until)
+    SELECT key, turn_count + 1, user_id, :profile, 'running', :message, :model, :opening, NULLIF(:replaces, 0),
+        :message_id, :idempotency_key, :request_digest, :now, :worker, {clock} + :lease_seconds
+    FROM sessions
+    WHERE key = :session AND user_id = :user AND deleted_at IS NULL AND :number IN (0, turn_count + 1)
+        AND (:replaces = 0 OR EXISTS (
+            SELECT 1 FROM turns WHERE session_key = :session AND number = :replaces AND superseded_by IS NULL))
+        AND NOT EXISTS (SELECT 1 FROM allowances WHERE digest = :rate AND used > :rate_limit)
+        AND NOT EXISTS (SELECT 1 FROM allowances WHERE digest = :quota AND used >= :quota_limit AND resets_at > :epoch)
+    {lock_rows}""",
+    now=UtcDateTime,
+)
+_COUNT_TURN = Statement(
+    """UPDATE sessions SET turn_count = turn_count + 1, last_active_at = :now, closed_at = NULL, profile = :profile
+    WHERE key = :session
+        AND EXISTS (SELECT 1 FROM turns WHERE session_key = :session AND number = sessions.turn_count + 1)
+    RETURNING turn_count, version, window_start, frame_digest, title""",
+    now=UtcDateTime,
+)
+
+_OUR_TURN = "session_key = :session AND number = :number AND worker = :worker"
+_TURN_IS_OURS = f"EXISTS (SELECT 1 FROM turns WHERE {_OUR_TURN})"
 
 _RENEW = (
     sa.update(turns)
     .where(turns.c.session_key.in_(sa.bindparam("sessions", expanding=True)))
-    .where(is_running, turns.c.worker == sa.bindparam("holder"))
+    .where(is_running, turns.c.worker == sa.bindparam("worker_id"))
     .values(lease_until=DatabaseClock() + sa.bindparam("lease_seconds", type_=sa.Double))
     .returning(turns.c.session_key, turns.c.number, turns.c.cancel_requested)
 )
-_SAVE = portable(f"UPDATE turns SET reply = :reply, recipes = COALESCE(:recipes, recipes) WHERE {_OURS}")
-_ADD_FRAME = portable(
-    """INSERT INTO frames (session_key, digest, frame) SELECT key, :digest, :frame FROM sessions WHERE key = :session
-    {locking} ON CONFLICT DO NOTHING"""
+_SAVE_PROGRESS = Statement(
+    f"UPDATE turns SET reply = :reply, recipes = COALESCE(:manifests, recipes) WHERE {_OUR_TURN}"
 )
-# Whoever takes a turn from its worker holds this lock too, so under it the turn is ours throughout or not at all.
-_LOCK_SESSION = portable("SELECT version, closed_at IS NULL AS open FROM sessions WHERE key = :session {locking}")
-_ADVANCE_SESSION = portable(
+_ADD_FORMAT = Statement(
+    """INSERT INTO frames (session_key, digest, frame) SELECT key, :digest, :format FROM sessions WHERE key = :session
+    {lock_rows} ON CONFLICT DO NOTHING"""
+)
+
+# Marking a turn as interrupted takes this lock too. So while we hold it, the turn cannot stop being ours.
+_LOCK_SESSION = Statement("SELECT version, closed_at IS NULL AS open FROM sessions WHERE key = :session {lock_rows}")
+_UPDATE_SESSION = Statement(
     f"""UPDATE sessions SET last_active_at = :now, version = COALESCE(:version, version),
-        window_start = COALESCE(:window_start, window_start), frame_digest = COALESCE(:frame_digest, frame_digest)
-    WHERE key = :session AND {_IF_OURS}"""
+        window_start = COALESCE(:window_start, window_start), frame_digest = COALESCE(:format_digest, frame_digest)
+    WHERE key = :session AND {_TURN_IS_OURS}""",
+    now=UtcDateTime,
 )
-_SUPERSEDE = portable(
+_SUPERSEDE = Statement(
     f"""UPDATE turns SET superseded_by = :number
     WHERE session_key = :session AND number >= :replaces AND number < :number AND superseded_by IS NULL
-        AND {_IF_OURS}"""
+        AND {_TURN_IS_OURS}"""
 )
-_INDEX = portable(f"INSERT INTO search_index (rowid, terms) SELECT :rowid, {{terms}} WHERE {_IF_OURS}")
-_CLOSE_TURN = portable(
+_INDEX_TURN = Statement(f"INSERT INTO search_index (rowid, terms) SELECT :rowid, {{terms}} WHERE {_TURN_IS_OURS}")
+_CLOSE_TURN = Statement(
     f"""UPDATE turns SET status = :status, reply = :reply, finish_reason = :finish_reason, error_code = :error_code,
         error_message = :error_message, prompt_tokens = :prompt_tokens, reply_tokens = :reply_tokens,
         cached_tokens = :cached_tokens, first_token_ms = :first_token_ms, finished_at = :now, tokens = :tokens,
-        counted_by = :counted_by, recipes = :recipes, worker = NULL, lease_until = NULL
-    WHERE {_OURS} RETURNING number"""
+        counted_by = :counted_by, recipes = :manifests, worker = NULL, lease_until = NULL
+    WHERE {_OUR_TURN} RETURNING number""",
+    now=UtcDateTime,
 )
 
 
@@ -56,9 +93,16 @@ class LeaseLost(Exception):
     """The turn is no longer this worker's: it was marked as interrupted, or its session was deleted."""
 
 
+class IdempotencyKey(NamedTuple):
+    """A client's idempotency key, and the fingerprint of the request that came with it."""
+
+    key: str
+    fingerprint: str
+
+
 @dataclass(frozen=True)
-class Progress:
-    """What a renewal saves. `prompts` is empty unless they have changed."""
+class TurnProgress:
+    """A running turn's reply so far. `prompts` is empty unless they have changed since they were last saved."""
 
     session: Session
     number: int
@@ -67,69 +111,164 @@ class Progress:
 
 
 @dataclass(frozen=True)
-class Ending:
+class TurnResult:
+    """Everything that is stored when a turn ends. The last three fields are set only if the turn is usable."""
+
     turn: Turn
     prompts: Sequence[Prompt]
-    tokens: int | None
-    counted_by: str
-    window_start: int | None  # None when the turn does not enter later prompts
-    quota: Allowance | None
+    tokens: int | None = None  # the size of the turn's message and reply in later prompts
+    counted_by: str | None = None  # the name of the counter that gave `tokens`
+    window_start: int | None = None  # where the next prompt's window begins
 
 
 class LeaseStore:
-    """A turn names its worker for as long as it runs, and no longer."""
+    """Makes one worker's writes to its running turns."""
 
-    def __init__(self, database: Database, worker: str, lease_seconds: float) -> None:
+    def __init__(self, database: Database, quotas: QuotaStore, worker_id: str, lease_seconds: float) -> None:
         self._database = database
-        self.worker = worker
+        self._quotas = quotas
+        self.worker_id = worker_id
         self.lease_seconds = lease_seconds
 
-    def renew(self, running: Sequence[Session], changed: Sequence[Progress]) -> dict[tuple[int, int], bool]:
-        """Extends leases and saves progress. Returns the turns that are still ours, and whether each is to cancel."""
-        values = {"sessions": [it.key for it in running], "holder": self.worker, "lease_seconds": self.lease_seconds}
-        with self._database.write() as connection:
-            held = {(key, number): cancel for key, number, cancel in connection.execute(_RENEW, values)}
-        # Frames first, as a session's row is locked before its turn's.
-        steps = [step for it in changed for step in _new_frame(it.session, it.prompts)]
-        for it in changed:
-            saved = {"reply": it.reply, "recipes": dump_recipes(it.prompts)}
-            steps.append((_SAVE, {"session": it.session.key, "number": it.number, "worker": self.worker, **saved}))
-        if steps:
-            self._database.at_once(steps)
-        return held
+    def begin(self, session: Session, draft: Turn, idempotency: IdempotencyKey | None) -> tuple[Session, Turn]:
+        """Store `draft` as the session's running turn, and return the updated session and the numbered turn.
 
-    def finish(self, session: Session, ending: Ending) -> str | None:
-        """Stores the reply. Returns the session's new version if a hot copy may be written under it."""
-        turn, version = ending.turn, None if ending.window_start is None else new_version()
-        values = (
-            vars(turn)
-            | vars(turn.usage)
-            | search.turn_entry(self._database.dialect, session.key, turn.number, turn.message, turn.reply)
+        A draft numbered 0 takes the next number; any other must get exactly its own. Raises Conflict if it cannot, if
+        another turn is running, or if the idempotency key is taken. Also raises RateLimited and QuotaExceeded.
+        """
+        rate, quota = self._quotas.turn_rate(session.user), self._quotas.daily_tokens(session.user)
+        insert = _INSERT_TURN.bind(
+            session=session.key,
+            user=draft.user,
+            number=draft.number,
+            profile=draft.profile,
+            message=draft.message,
+            model=draft.model,
+            opening=draft.opening,
+            replaces=draft.replaces or 0,
+            message_id=draft.message_id,
+            idempotency_key=idempotency and idempotency.key,
+            request_digest=idempotency and idempotency.fingerprint,
+            now=draft.created_at,
+            epoch=draft.created_at.timestamp(),
+            worker=self.worker_id,
+            lease_seconds=self.lease_seconds,
+            rate=rate and rate.digest,
+            rate_limit=rate and rate.limit,
+            quota=quota and quota.digest,
+            quota_limit=quota and quota.limit,
         )
-        values |= {
-            "session": session.key,
-            "now": turn.finished_at,
-            "version": version,
-            "window_start": ending.window_start,
-            "frame_digest": ending.prompts[0].frame.digest if ending.prompts else None,
-            "error_code": turn.error and turn.error.code,
-            "error_message": turn.error and turn.error.message,
-            "tokens": ending.tokens,
-            "counted_by": None if ending.tokens is None else ending.counted_by,
-            "recipes": dump_recipes(ending.prompts),
-        }
-        steps: list[Step] = [(_LOCK_SESSION, values), (_ADVANCE_SESSION, values), *_new_frame(session, ending.prompts)]
+        count_turn = _COUNT_TURN.bind(session=session.key, now=draft.created_at, profile=draft.profile)
+        if not (rows := self._database.execute_batch([*([rate.charge(1)] if rate else []), insert, count_turn])[-1]):
+            self._raise_why_not_begun(session, draft, filter(None, (quota, rate)))
+        [row] = rows
+        if row.title is None:
+            # The turn is stored, so nothing may fail it now. If this write fails, the next turn sets the title.
+            with suppress(StorageUnavailable), self._database.write() as connection:
+                set_default_title(connection, session, draft.message)
+        updated = replace(
+            session,
+            turn_count=row.turn_count,
+            version=row.version,
+            window_start=row.window_start,
+            format_digest=row.frame_digest,
+            title=row.title,
+            profile=draft.profile,
+        )
+        return updated, replace(draft, number=row.turn_count, worker_id=self.worker_id)
+
+    def renew(self, running: Sequence[Session], changed: Sequence[TurnProgress]) -> set[tuple[int, int]]:
+        """Extend the leases of this worker's turns in these sessions, and save their progress.
+
+        Returns the session key and number of each turn that may go on: it is still ours, and nobody has cancelled it.
+        """
+        keys = [session.key for session in running]
+        with self._database.write() as connection:
+            renewed = connection.execute(
+                _RENEW, {"sessions": keys, "worker_id": self.worker_id, "lease_seconds": self.lease_seconds}
+            ).all()
+        # Formats go first, because a session's row must be locked before its turn's.
+        statements = [statement for it in changed for statement in _store_format_if_new(it.session, it.prompts)]
+        statements += [
+            _SAVE_PROGRESS.bind(**self._ours(it.session, it.number), reply=it.reply, manifests=_manifests(it.prompts))
+            for it in changed
+        ]
+        if statements:
+            self._database.execute_batch(statements)
+        return {(row.session_key, row.number) for row in renewed if not row.cancel_requested}
+
+    def finish(self, session: Session, result: TurnResult) -> str | None:
+        """Store the reply and release the lease, in one transaction. Raises LeaseLost if the turn is no longer ours.
+
+        Returns the session's new version, under which a hot copy may be written. It is None if the turn is not usable,
+        or if the session was changed or closed while the turn ran.
+        """
+        turn, ours = result.turn, self._ours(session, result.turn.number)
+        version = None if result.window_start is None else new_version()
+        statements = [
+            _LOCK_SESSION.bind(session=session.key),
+            _UPDATE_SESSION.bind(
+                **ours,
+                now=turn.finished_at,
+                version=version,
+                window_start=result.window_start,
+                format_digest=result.prompts[0].format.digest if result.prompts else None,
+            ),
+            *_store_format_if_new(session, result.prompts),
+        ]
         if turn.replaces and turn.usable:
-            steps.append((_SUPERSEDE, values))
-        if ending.quota:
-            # Even for a turn that is lost: deleting a session in mid-reply must not be a way round the quota.
-            steps.append(ending.quota.spending(turn.usage.total))
-        before, *_, closed = self._database.at_once([*steps, (_INDEX, values), (_CLOSE_TURN, values)])
+            statements.append(_SUPERSEDE.bind(**ours, replaces=turn.replaces))
+        if quota := self._quotas.daily_tokens(turn.user):
+            # Charged even if the lease is lost, or deleting a session in mid-reply would be a way round the quota.
+            statements.append(quota.charge(turn.usage.total))
+        entry = search_index.turn_entry(self._database.engine.name, session.key, turn.number, turn.message, turn.reply)
+        close = _CLOSE_TURN.bind(
+            **ours,
+            status=turn.status,
+            reply=turn.reply,
+            finish_reason=turn.finish_reason,
+            error_code=turn.error and turn.error.code,
+            error_message=turn.error and turn.error.message,
+            prompt_tokens=turn.usage.prompt_tokens,
+            reply_tokens=turn.usage.reply_tokens,
+            cached_tokens=turn.usage.cached_tokens,
+            first_token_ms=turn.first_token_ms,
+            now=turn.finished_at,
+            tokens=result.tokens,
+            counted_by=result.counted_by,
+            manifests=_manifests(result.prompts),
+        )
+        locked, *_, closed = self._database.execute_batch([*statements, _INDEX_TURN.bind(**ours, **entry), close])
         if not closed:
             raise LeaseLost
-        return version if before[0].version == session.version and before[0].open else None
+        return version if locked[0].version == session.version and locked[0].open else None
+
+    def _ours(self, session: Session, number: int) -> dict[str, object]:
+        return {"session": session.key, "number": number, "worker": self.worker_id}
+
+    def _raise_why_not_begun(self, session: Session, draft: Turn, quotas: Iterable[Quota]) -> NoReturn:
+        """The insert matched no row, so find the precondition that did not hold."""
+        owned = sa.select(sessions.c.turn_count).filter_by(key=session.key, user_id=session.user, deleted_at=None)
+        replaceable = sa.select(turns.c.number).filter_by(
+            session_key=session.key, number=draft.replaces, superseded_by=None
+        )
+        with self._database.write() as connection:
+            if (turn_count := connection.scalar(owned)) is None:
+                raise no_such_session()
+            if draft.replaces and not connection.scalar(replaceable):
+                raise InvalidRequest(
+                    f"replaces: this session has no turn {draft.replaces}, or it was replaced already."
+                )
+            if draft.number in (0, turn_count + 1):
+                for quota in quotas:
+                    quota.enforce(connection)
+        raise Conflict
 
 
-def _new_frame(session: Session, prompts: Sequence[Prompt]) -> Iterator[Step]:
-    if prompts and (frame := prompts[0].frame).digest != session.frame_digest:
-        yield _ADD_FRAME, {"session": session.key, "digest": frame.digest, "frame": frame.json}
+def _manifests(prompts: Sequence[Prompt]) -> str | None:
+    return dump_manifests(map(PromptManifest.from_prompt, prompts))
+
+
+def _store_format_if_new(session: Session, prompts: Sequence[Prompt]) -> Iterator[BoundStatement]:
+    if prompts and (used := prompts[0].format).digest != session.format_digest:
+        yield _ADD_FORMAT.bind(session=session.key, digest=used.digest, format=used.json)

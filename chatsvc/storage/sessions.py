@@ -1,29 +1,28 @@
-"""Session rows."""
+"""The store for sessions."""
 
 import secrets
-from collections.abc import Callable, Mapping
-from datetime import datetime, timedelta
+from collections.abc import Mapping
+from datetime import timedelta
 from typing import Any
 
 import sqlalchemy as sa
 
-from chatsvc.domain import SESSION_ID, Page, Session, digest, session_id, user_label
-from chatsvc.errors import NotFound
+from chatsvc.domain.clock import Clock
+from chatsvc.domain.errors import NotFound
+from chatsvc.domain.paging import Page, PageRequest
+from chatsvc.domain.sessions import SESSION_ID, Session, session_id_prefix
+from chatsvc.domain.text import digest, title_from
 from chatsvc.settings import Settings
-from chatsvc.storage import search
-from chatsvc.storage.database import Database
-from chatsvc.storage.paging import PageRequest, fetch_page
-from chatsvc.storage.portable import everywhere
-from chatsvc.storage.schema import is_lapsed, is_running, sessions, turns
-from chatsvc.text import title_from
+from chatsvc.storage.search import index as search_index
+from chatsvc.storage.sql.database import Database
+from chatsvc.storage.sql.paging import fetch_page
+from chatsvc.storage.sql.schema import is_running, lease_has_expired, sessions, turns
 
-Clock = Callable[[], datetime]
-
-_running_turn = sa.select(turns.c.number).where(turns.c.session_key == sessions.c.key, is_running, ~is_lapsed)
+_running_turn = sa.select(turns.c.number).where(turns.c.session_key == sessions.c.key, is_running, ~lease_has_expired)
 SELECT_SESSIONS = sa.select(sessions, _running_turn.scalar_subquery().label("running_turn"))
-_BY_ID = everywhere(SELECT_SESSIONS.where(sessions.c.id == sa.bindparam("id")))
+_BY_ID = SELECT_SESSIONS.where(sessions.c.id == sa.bindparam("id"))
 _RAISE_COUNTER = sa.text(
-    """INSERT INTO session_counters (prefix_digest, last) VALUES (:prefix, :least)
+    """INSERT INTO session_counters (prefix_digest, last) VALUES (:prefix, :minimum)
     ON CONFLICT (prefix_digest) DO UPDATE SET last = CASE
         WHEN session_counters.last + :step > excluded.last THEN session_counters.last + :step ELSE excluded.last END
     RETURNING last"""
@@ -31,28 +30,35 @@ _RAISE_COUNTER = sa.text(
 
 
 def new_version() -> str:
-    """Random, not counted: a database restored from a backup would count up to an old hot copy again."""
+    """A new value for `Session.version`.
+
+    It is random, because a counter in a database that was restored from a backup would reach the version of an old hot
+    copy again.
+    """
     return secrets.token_hex(8)
 
 
 def no_such_session() -> NotFound:
+    """The error for a session that does not exist or is not the caller's."""
     return NotFound("There is no such session.")
 
 
 def reserve_id(connection: sa.Connection, taken_id: str) -> None:
-    """Makes sure that no new session gets an ID that came from elsewhere."""
+    """Raise the counter behind session IDs, so that no new session gets the ID of one that is being restored."""
     prefix, _, count = taken_id.rpartition("_")
-    connection.execute(_RAISE_COUNTER, {"prefix": digest(prefix), "least": int(count), "step": 0})
+    connection.execute(_RAISE_COUNTER, {"prefix": digest(prefix), "minimum": int(count), "step": 0})
 
 
-def name_after(connection: sa.Connection, session: Session, message: str) -> None:
-    """Unless it has a title by now."""
-    naming = sa.update(sessions).filter_by(key=session.key, title=None).values(title=title_from(message))
-    if row := connection.execute(naming.returning(sessions.c.title, sessions.c.metadata)).first():
-        search.index_session(connection, session.key, row.title, row.metadata)
+def set_default_title(connection: sa.Connection, session: Session, message: str) -> None:
+    """Make a title from `message`, unless the session has one already."""
+    update = sa.update(sessions).filter_by(key=session.key, title=None).values(title=title_from(message))
+    if row := connection.execute(update.returning(sessions.c.title, sessions.c.metadata)).first():
+        search_index.index_session(connection, session.key, row.title, row.metadata)
 
 
 class SessionStore:
+    """Creates, reads and changes sessions."""
+
     def __init__(self, database: Database, settings: Settings, clock: Clock) -> None:
         self._database = database
         self._timezone = settings.timezone
@@ -62,12 +68,12 @@ class SessionStore:
     def create(
         self, connection: sa.Connection, user: str, profile: str, title: str | None, metadata: Mapping[str, Any]
     ) -> Session:
+        """Insert a session under its user's next ID for today, within the caller's transaction."""
         now = self._clock()
-        label, day = user_label(user), now.astimezone(self._timezone).date()
-        prefix = session_id(label, day, 0).rpartition("_")[0]
-        count = connection.execute(_RAISE_COUNTER, {"prefix": digest(prefix), "least": 1, "step": 1}).scalar_one()
+        prefix = session_id_prefix(user, now.astimezone(self._timezone).date())
+        count = connection.execute(_RAISE_COUNTER, {"prefix": digest(prefix), "minimum": 1, "step": 1}).scalar_one()
         values = {
-            "id": session_id(label, day, count),
+            "id": f"{prefix}_{count:03}",
             "user_id": user,
             "profile": profile,
             "title": title,
@@ -77,39 +83,43 @@ class SessionStore:
             "version": new_version(),
         }
         row = connection.execute(sa.insert(sessions).returning(sessions), values).one()
-        search.index_session(connection, row.key, title, metadata)
+        search_index.index_session(connection, row.key, title, metadata)
         return self.from_row(row)
 
-    def any(self, session_id: str) -> Session:
-        """Whoever owns it, and even if its user has deleted it."""
-        if SESSION_ID.fullmatch(session_id) and (row := self._database.first(_BY_ID, id=session_id)):
-            return self.from_row(row)
+    def get(self, session_id: str) -> Session:
+        """The session with this ID, whoever owns it and even if its user has deleted it. Raises NotFound."""
+        if SESSION_ID.fullmatch(session_id):
+            with self._database.read() as connection:
+                if row := connection.execute(_BY_ID, {"id": session_id}).first():
+                    return self.from_row(row)
         raise no_such_session()
 
-    def owned(self, user: str, session_id: str) -> Session:
-        """Another user's session is not told apart from none."""
-        session = self.any(session_id)
+    def get_owned(self, user: str, session_id: str) -> Session:
+        """One of the user's own sessions. Another user's raises the same NotFound as one that does not exist."""
+        session = self.get(session_id)
         if session.user != user or session.deleted_at:
             raise no_such_session()
         return session
 
-    def of_user(self, user: str, text: str | None, request: PageRequest) -> Page[Session]:
+    def list_for_user(self, user: str, text: str | None, request: PageRequest) -> Page[Session]:
+        """A page of the user's sessions by last activity; with `text`, only those that match it."""
         query = SELECT_SESSIONS.where(sessions.c.user_id == user, sessions.c.deleted_at.is_(None))
         if text:
-            query = query.where(search.session_has(self._database, search.search_terms(text)))
+            query = query.where(search_index.session_matches(self._database, search_index.distinct_terms(text)))
         with self._database.read() as connection:
             return fetch_page(connection, query, [sessions.c.last_active_at, sessions.c.key], request, self.from_row)
 
     def update(self, session: Session, **values: Any) -> None:
+        """Set columns of a session, and keep its search entry in step."""
         with self._database.write() as connection:
             change = sa.update(sessions).where(sessions.c.key == session.key).values(values).returning(sessions)
             if not (row := connection.execute(change).first()):
                 raise no_such_session()
             if "title" in values or "metadata" in values:
-                search.index_session(connection, session.key, row.title, row.metadata)
+                search_index.index_session(connection, session.key, row.title, row.metadata)
 
-    def hide(self, session: Session) -> None:
-        """Takes the session from its user, and leaves it to the admin routes."""
+    def soft_delete(self, session: Session) -> None:
+        """Hide a session from its user and cancel its running turn. Admins can still read it."""
         with self._database.write() as connection:
             connection.execute(sa.update(sessions).filter_by(key=session.key).values(deleted_at=self._clock()))
             its_turns = sa.update(turns).filter_by(session_key=session.key)
@@ -117,22 +127,24 @@ class SessionStore:
             connection.execute(its_turns.where(turns.c.idempotency_key.is_not(None)).values(idempotency_key=None))
 
     def transfer(self, from_user: str, to_user: str) -> int:
-        """Gives all of one user's sessions to another, under the IDs that they have."""
+        """Give all of one user's sessions to another, under the same IDs, and return how many there were."""
         with self._database.write() as connection:
             moved = connection.execute(
                 sa.update(sessions).where(sessions.c.user_id == from_user).values(user_id=to_user)
             ).rowcount
-            # The keys are dropped, as the new owner may have used the same ones.
+            # Idempotency keys are dropped, since the new owner may have used the same ones.
             connection.execute(
                 sa.update(turns).where(turns.c.user_id == from_user).values(user_id=to_user, idempotency_key=None)
             )
             return moved
 
     def is_archived(self) -> sa.ColumnElement[bool]:
+        """A condition on `sessions`: it is closed, deleted, or has been idle for long enough."""
         ended = sessions.c.closed_at.is_not(None) | sessions.c.deleted_at.is_not(None)
         return ended | (sessions.c.last_active_at <= self._clock() - self._archive_after)
 
     def from_row(self, row: Any) -> Session:
+        """Build a Session from a row of `SELECT_SESSIONS` or of the bare table."""
         archived = row.closed_at or row.deleted_at or row.last_active_at <= self._clock() - self._archive_after
         return Session(
             key=row.key,
@@ -149,5 +161,5 @@ class SessionStore:
             deleted_at=row.deleted_at,
             version=row.version,
             window_start=row.window_start,
-            frame_digest=row.frame_digest,
+            format_digest=row.frame_digest,
         )

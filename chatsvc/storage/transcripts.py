@@ -1,4 +1,4 @@
-"""Writes that take many turns at once: import, fork and erase."""
+"""The store for writes of many turns at once: import, fork and erase."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -8,26 +8,33 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from chatsvc.cooperation import cooperatively
-from chatsvc.domain import Erased, PastTurn, Session
-from chatsvc.errors import SessionBusy
-from chatsvc.storage import scrubbing, search
-from chatsvc.storage.database import Database
-from chatsvc.storage.history import CURRENT_SUMMARIES
-from chatsvc.storage.schema import is_running, is_usable, sessions, summaries, turns
-from chatsvc.storage.sessions import Clock, SessionStore, name_after, new_version, no_such_session
+from chatsvc.concurrency import cooperatively
+from chatsvc.domain.clock import Clock
+from chatsvc.domain.errors import SessionBusy
+from chatsvc.domain.sessions import Erased, Session
+from chatsvc.domain.turns import PastTurn
+from chatsvc.storage.history import VALID_SUMMARIES
+from chatsvc.storage.search import index as search_index
+from chatsvc.storage.search.scrubbing import mark_scrub_due
+from chatsvc.storage.sessions import SessionStore, new_version, no_such_session, set_default_title
+from chatsvc.storage.sql.database import Database
+from chatsvc.storage.sql.schema import is_running, is_usable, sessions, summaries, turns
 
 BATCH = 500
 
 
 @dataclass(frozen=True)
 class CountedTurn:
+    """A turn to import, with its token count and the name of the counter, if those are known."""
+
     turn: PastTurn
     tokens: int | None = None
     counted_by: str | None = None
 
 
 class TranscriptStore:
+    """Creates, extends, copies and erases whole conversations."""
+
     def __init__(self, database: Database, session_store: SessionStore, clock: Clock) -> None:
         self._database = database
         self._sessions = session_store
@@ -36,25 +43,26 @@ class TranscriptStore:
     def create(
         self, user: str, profile: str, title: str | None, metadata: Mapping[str, Any], past: Sequence[CountedTurn] = ()
     ) -> Session:
-        """A new session, whole with its turns or not at all."""
+        """Create a session with these turns, in one transaction."""
         with self._database.write() as connection:
             session = self._sessions.create(connection, user, profile, title, metadata)
             return self._append(connection, session, past) if past else session
 
     def append(self, session: Session, past: Sequence[CountedTurn]) -> Session:
+        """Add turns at the end of a session. Raises SessionBusy if it has a running turn."""
         with self._database.write() as connection:
             return self._append(connection, session, past)
 
     def fork(self, source: Session, through: int) -> Session:
-        """A new session with the usable turns up to `through`, numbered afresh, and the summaries that cover them."""
+        """Copy the usable turns up to `through`, and their summaries, into a new session. They are numbered from 1."""
         with self._database.write() as connection:
-            # Holding the source keeps an edit or an erasure from changing it halfway.
-            held = sa.select(sessions.c.window_start).filter_by(key=source.key, deleted_at=None)
-            if (window_start := connection.scalar(held.with_for_update(key_share=True))) is None:
+            # Lock the source, so that no edit or erasure changes it during the copy.
+            source_row = sa.select(sessions.c.window_start).filter_by(key=source.key, deleted_at=None)
+            if (window_start := connection.scalar(source_row.with_for_update(key_share=True))) is None:
                 raise no_such_session()
             fork = self._sessions.create(connection, source.user, source.profile, source.title, source.metadata)
             numbers = self._copy_turns(connection, source, fork, through)
-            kept = connection.execute(CURRENT_SUMMARIES, {"key": source.key, "before": through + 1})
+            kept = connection.execute(VALID_SUMMARIES, {"key": source.key, "before": through + 1})
             copies = [
                 {
                     "session_key": fork.key,
@@ -72,7 +80,7 @@ class TranscriptStore:
         return fork
 
     def erase(self, session: Session, idle_since: datetime | None = None) -> Erased:
-        """Hides the session at once, then removes it in short transactions. If cut short, it can be run again.
+        """Hide a session at once, and then delete it in short transactions. If that is cut short, run it again.
 
         With `idle_since`, a session that has been used after that time is left alone.
         """
@@ -85,12 +93,13 @@ class TranscriptStore:
                 if not connection.execute(hide).rowcount:
                     break
                 erased += _erase_batch(connection, session.key)
-                scrubbing.note_erasure(connection)
+                mark_scrub_due(connection)
             if erased.sessions:
                 break
         return erased
 
     def _copy_turns(self, connection: sa.Connection, source: Session, fork: Session, through: int) -> dict[int, int]:
+        """Copy turns into the fork, and return a map from each turn's old number to its new one."""
         numbers: dict[int, int] = {}
         wanted = sa.select(turns).where(turns.c.session_key == source.key, turns.c.number <= through, is_usable)
         batch = wanted.order_by(turns.c.number).limit(BATCH)
@@ -114,34 +123,43 @@ class TranscriptStore:
         if busy := connection.scalar(sa.select(turns.c.number).where(turns.c.session_key == session.key, is_running)):
             raise SessionBusy.with_turn(session.id, busy)
         numbered = list(enumerate(past, row.turn_count - len(past) + 1))
-        shared = {"session_key": session.key, "user_id": session.user, "profile": session.profile}
-        shared |= {"status": "completed", "imported": True}
         rows = [
-            vars(it.turn)
-            | shared
-            | {"number": number, "tokens": it.tokens, "counted_by": it.counted_by}
-            | dict.fromkeys(("created_at", "finished_at"), it.turn.created_at or now)
+            {
+                "session_key": session.key,
+                "number": number,
+                "user_id": session.user,
+                "profile": session.profile,
+                "status": "completed",
+                "imported": True,
+                "message": it.turn.message,
+                "reply": it.turn.reply,
+                "opening": it.turn.opening,
+                "tokens": it.tokens,
+                "counted_by": it.counted_by,
+                "created_at": it.turn.created_at or now,
+                "finished_at": it.turn.created_at or now,
+            }
             for number, it in numbered
         ]
         connection.execute(sa.insert(turns), rows)
-        search.index_turns(connection, session.key, ((n, it.turn.message, it.turn.reply) for n, it in numbered))
+        search_index.index_turns(connection, session.key, ((n, it.turn.message, it.turn.reply) for n, it in numbered))
         if row.title is None:
-            name_after(connection, session, past[0].turn.message)
+            set_default_title(connection, session, past[0].turn.message)
         return self._sessions.from_row(row)
 
 
 def _erase_batch(connection: sa.Connection, key: int) -> Erased:
-    """Removes the newest turns, the running one first of all, and with the last of them the session."""
+    """Delete the newest turns, so that a running turn goes first. With the last of them, delete the session."""
     of_session = turns.c.session_key == key
     newest = connection.scalar(sa.select(sa.func.max(turns.c.number)).where(of_session)) or 0
     first = max(0, newest - BATCH)
     erased = Erased(
         turns=connection.execute(sa.delete(turns).where(of_session, turns.c.number >= first)).rowcount,
-        search_entries=search.unindex(connection, key, first),
+        search_entries=search_index.remove_entries(connection, key, first),
     )
     if first:
         return erased
-    notes = connection.execute(sa.delete(summaries).filter_by(session_key=key)).rowcount
+    summary_count = connection.execute(sa.delete(summaries).filter_by(session_key=key)).rowcount
     return erased + Erased(
-        sessions=connection.execute(sa.delete(sessions).filter_by(key=key)).rowcount, summaries=notes
+        sessions=connection.execute(sa.delete(sessions).filter_by(key=key)).rowcount, summaries=summary_count
     )

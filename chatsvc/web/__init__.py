@@ -1,1 +1,1 @@
-"""HTTP: routes, protocols and pages. Each is a thin translation of the layers below."""
+"""HTTP. Each protocol has a folder, and translates between its own formats and the services below."""

@@ -14,24 +14,30 @@ from werkzeug.middleware.proxy_fix import ProxyFix
 
 from chatsvc.app import Service
 from chatsvc.logs import log
-from chatsvc.web import access, admin, ai_sdk, failures, health, pages, sessions, turns
-from chatsvc.web.bodies import JsonRequest
+from chatsvc.web import errors, health
+from chatsvc.web.admin import routes as admin
+from chatsvc.web.ai_sdk import routes as ai_sdk
+from chatsvc.web.inputs import JsonRequest
+from chatsvc.web.native import guests, profiles, sessions, turns
+from chatsvc.web.native.schemas import Error
 from chatsvc.web.openai import chat, conversations, responses
-from chatsvc.web.shapes import Error
+from chatsvc.web.pages import rendering
+from chatsvc.web.pages import routes as pages
 
-_ROUTES = (sessions, turns, access, admin, ai_sdk, chat, conversations, responses, health)
+_API_MODULES = (sessions, turns, profiles, guests, admin, ai_sdk, chat, conversations, responses, rendering, health)
 _REQUEST_ID = re.compile(r"[\w.-]{1,64}", re.ASCII)
 _PROBES = ("/healthz", "/readyz")
 
 
 def create_app(service: Service) -> OpenAPI:
+    """The WSGI application that serves all of the routes and pages of `service`."""
     settings = service.settings
     app = OpenAPI(
         __name__,
         info={"title": "chatsvc", "version": version("chatsvc")},
         security_schemes={"token": {"type": "http", "scheme": "bearer", "bearerFormat": "JWT"}},
         validation_error_model=Error,
-        validation_error_callback=failures.from_validation,
+        validation_error_callback=errors.handle_validation_error,
         doc_ui=False,
     )
     app.openapi_version = "3.1.0"
@@ -39,12 +45,12 @@ def create_app(service: Service) -> OpenAPI:
     app.url_map.merge_slashes = False
     app.config["MAX_CONTENT_LENGTH"] = settings.limits.request_bytes
     app.extensions["chatsvc"] = service
-    app.before_request(_begin)
-    app.after_request(_end)
-    app.register_error_handler(Exception, failures.from_exception)
-    for module in _ROUTES:
+    app.before_request(_before_request)
+    app.after_request(_after_request)
+    app.register_error_handler(Exception, errors.handle_exception)
+    for module in _API_MODULES:
         app.register_api(module.routes)
-    app.register_api(access.open_routes)
+    app.register_api(guests.open_routes)
     app.register_api(health.open_routes)
     app.register_blueprint(pages.routes)
     if settings.cors_origins:
@@ -61,19 +67,19 @@ def _allow_origins(app: OpenAPI, origins: list[str]) -> None:
     CORS(app, origins=exact, expose_headers=[*exposed, ai_sdk.PROTOCOL_HEADER], max_age=600, always_send=False)
 
 
-def _begin() -> None:
+def _before_request() -> None:
     given = request.headers.get("X-Request-Id", "")
     g.request_id = given if _REQUEST_ID.fullmatch(given) else secrets.token_hex(8)
     g.began = time.monotonic()
     structlog.contextvars.bind_contextvars(request_id=g.request_id)
 
 
-def _end(response: Response) -> Response:
+def _after_request(response: Response) -> Response:
     response.headers["X-Request-Id"] = g.request_id
     response.headers["X-Content-Type-Options"] = "nosniff"
     response.headers.setdefault("Cache-Control", "no-store")
     if request.path not in _PROBES:
-        # The route, not the URL: a query string holds what someone searched for.
+        # Log the route and not the URL, whose query string may hold what someone searched for.
         route = request.url_rule and request.url_rule.rule
         took = round(1000 * (time.monotonic() - g.began), 1)
         log.info("request", method=request.method, route=route, status=response.status_code, duration_ms=took)

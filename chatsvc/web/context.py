@@ -1,4 +1,4 @@
-"""What every view works with: the service, the caller, and the ways to answer."""
+"""What every view uses: the service, the caller, and helpers for blueprints and responses."""
 
 import json
 from collections.abc import Mapping
@@ -9,30 +9,33 @@ from flask_openapi import APIBlueprint
 from pydantic import BaseModel
 
 from chatsvc.app import Service
-from chatsvc.domain import Caller
-from chatsvc.errors import Unauthorized
-from chatsvc.web.shapes import Error
+from chatsvc.domain.callers import Caller
+from chatsvc.domain.errors import Unauthorized
+from chatsvc.web.native.schemas import Error
 
 
 def service() -> Service:
+    """The service behind the current Flask application."""
     found: Service = current_app.extensions["chatsvc"]
     return found
 
 
 def caller() -> Caller:
+    """The authenticated caller of the current request."""
     found: Caller = g.caller
     return found
 
 
 def bearer_token() -> str | None:
+    """The token in the request's Authorization header, if there is one."""
     scheme, _, token = request.headers.get("Authorization", "").partition(" ")
     return token.strip() if scheme.lower() == "bearer" else None
 
 
-def blueprint(tag: str, prefix: str, *, needs_token: bool = True) -> APIBlueprint:
-    """Routes whose caller is authenticated before their input is looked at."""
+def blueprint(tag: str, prefix: str, *, name: str | None = None, needs_token: bool = True) -> APIBlueprint:
+    """A group of routes under one OpenAPI tag. Its callers are authenticated before their input is read."""
     routes = APIBlueprint(
-        tag.replace(" ", "_") + ("" if needs_token else "_open"),
+        (name or tag.replace(" ", "_")) + ("" if needs_token else "_open"),
         __name__,
         url_prefix=prefix,
         abp_tags=[{"name": tag}],
@@ -45,7 +48,8 @@ def blueprint(tag: str, prefix: str, *, needs_token: bool = True) -> APIBlueprin
     return routes
 
 
-def answer(body: BaseModel | Mapping[str, Any], status: int = 200) -> Response:
+def json_response(body: BaseModel | Mapping[str, Any], status: int = 200) -> Response:
+    """A response with `body` as JSON."""
     text = body.model_dump_json() if isinstance(body, BaseModel) else json.dumps(body, ensure_ascii=False)
     return Response(text, status, mimetype="application/json")
 

@@ -10,7 +10,8 @@ def fill(model):
     """Fills a stack with a little of everything, over two days in Shanghai. Returns its API and three chats."""
 
     def fill(stack, **settings):
-        profile = {"summary": True, "recall": True, "max_turns": 2}
+        profile = {"max_turns": 2}
+        model.summaries_apart = False
         api = stack.start(timezone="Asia/Shanghai", profile=profile, **settings)
         stack.clock.set("2026-12-24T15:59:00Z")
         model.script(says("晴", usage=USAGE), refuses(500), says("Half", finish="length", usage=USAGE))

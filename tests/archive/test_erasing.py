@@ -2,7 +2,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from chatsvc.storage import search
+from chatsvc.storage.search import index
 from tests.support.api import ok
 from tests.support.model import Held
 from tests.support.servers import eventually
@@ -37,15 +37,16 @@ def test_erasing_from_another_process_stops_the_running_turn(stack, chat, model)
 
 def test_an_erasure_that_is_cut_short_is_hidden_and_then_completed(stack, api, chat, monkeypatch):
     chat.add(*[("q", "a")] * 1200)
-    batches, unindex = iter([True]), search.unindex
+    batches, remove = iter([True]), index.remove_entries
     with monkeypatch.context() as crash:
-        crash.setattr(search, "unindex", lambda *where: unindex(*where) if next(batches, False) else 1 / 0)
+        crash.setattr(index, "remove_entries", lambda *where: remove(*where) if next(batches, False) else 1 / 0)
         with pytest.raises(ZeroDivisionError):
             stack.run("archive", "erase", "--session", chat.id, "--yes")
     assert (api.all("sessions"), api.admin.all("admin/turns"), api.admin.get("admin/export").text) == ([], [], "")
     assert stack.run("archive", "prune").stdout.startswith("sessions 1, turns 699")
 
 
+@pytest.mark.slow
 def test_the_service_erases_what_has_been_idle_with_many_workers(stack):
     api, settings = stack.start(), {"sessions": {"delete_after_days": 30}}
     stack.clock.set("2020-01-01T00:00:00Z")

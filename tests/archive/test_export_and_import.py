@@ -37,7 +37,7 @@ def test_an_archive_moves_from_sqlite_to_postgresql_and_the_conversation_goes_on
     assert empty.run("archive", "export", "-o", file).exit_code == 0
     assert full.run("archive", "import", file).stdout.startswith("imported 3, skipped 0, refused 0, turns 11")
     assert full.run("archive", "import", file).stdout.startswith("imported 0, skipped 3, refused 0, turns 0")
-    there = full.start(timezone="Asia/Shanghai", profile={"summary": True, "recall": True, "max_turns": 2})
+    there = full.start(timezone="Asia/Shanghai", profile={"max_turns": 2})
     assert export(there) == file.read_bytes()
     moved, expected = long.through(there), long.preview("And my badge?")
     assert (moved.prompt(6), weather.through(there).turns()) == (long.prompt(6), weather.turns())

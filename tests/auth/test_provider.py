@@ -45,6 +45,7 @@ def test_the_issuer_the_audience_and_the_key_must_all_be_right(call):
     assert [it.status_code for it in (call("old", iss="x"), call("old", aud="x"), call("new"))] == [401] * 3
 
 
+@pytest.mark.slow
 def test_a_rotated_key_is_picked_up_and_the_withdrawn_one_stops(call, publish):
     assert call("old").is_success
     publish("new")
@@ -52,6 +53,7 @@ def test_a_rotated_key_is_picked_up_and_the_withdrawn_one_stops(call, publish):
     assert call("old").status_code == 401
 
 
+@pytest.mark.slow
 def test_known_keys_outlast_an_outage_and_unknown_ones_are_not_called_invalid(call, publish, monkeypatch):
     monkeypatch.setattr(provider, "FRESH_SECONDS", 0)
     assert call("old").is_success

@@ -45,6 +45,7 @@ def test_with_no_secret_one_is_made_for_the_owner_alone_and_kept(lite):
     assert (lite.base["data_dir"] / "secret").stat().st_mode & 0o777 == 0o600
 
 
+@pytest.mark.slow
 def test_a_token_that_has_been_accepted_still_expires(lite):
     api = Api(lite.start().http, token(exp=time.time() + 3))
     assert api.get("sessions").is_success

@@ -2,23 +2,31 @@
 
 import json
 import re
+import shutil
 import subprocess
 from pathlib import Path
 
 import pytest
 
 from tests.support.node import COMMAND, Node, environment
-from tests.support.servers import Missing, PostgreSQL, program
+from tests.support.servers import Missing, PostgreSQL
 
 ROOT = Path(__file__).parents[2]
 
 
+def compose_command():
+    """Compose 2 or later, alone or as a plugin. A Docker client may lack the plugin, and Compose 1 prints no JSON."""
+    for command in (["docker-compose"], ["docker", "compose"]):
+        if shutil.which(command[0]):
+            version = subprocess.run([*command, "version", "--short"], capture_output=True, text=True)
+            if version.returncode == 0 and not version.stdout.lstrip("v").startswith("1."):
+                return command
+    raise Missing("Docker Compose 2 or later is not installed")
+
+
 @pytest.fixture
 def services(model):
-    try:
-        compose = [program("docker-compose")]
-    except Missing:
-        compose = [program("docker"), "compose"]
+    compose = compose_command()
     env = environment({}) | {"MODEL_URL": model.url, "MODEL_TOKENIZER": "estimate"}
     printed = subprocess.run(
         [*compose, "config", "--format", "json"], cwd=ROOT, env=env, capture_output=True, check=True

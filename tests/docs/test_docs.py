@@ -17,7 +17,7 @@ from tests.support.node import COMMAND, environment
 from tests.support.servers import Server, program
 
 ROOT = Path(__file__).parents[2]
-DOCS = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+DOCS = sorted([*ROOT.glob("*.md"), *(ROOT / "docs").rglob("*.md")])
 
 
 def blocks(language, *pages):
@@ -53,7 +53,7 @@ def test_the_frontend_guides_examples_run(lite, model, tmp_path, language):
     (tmp_path / "package.json").write_text('{"type": "module"}')
     (tmp_path / "client.js").write_bytes(node.http.get("/static/client.js").content)
     (tmp_path / "node_modules").symlink_to(ROOT / "tests/web/ai_sdk/node_modules")
-    examples = blocks(language, ROOT / "docs/frontend.md", ROOT / "docs/protocols.md")
+    examples = blocks(language, ROOT / "docs/guides/frontend.md", ROOT / "docs/guides/protocols.md")
     assert examples
     for example in examples:
         (script := tmp_path / f"example.{language}").write_text(example.replace("http://127.0.0.1:8000", node.url))

@@ -14,8 +14,8 @@ import httpx
 from tests.support.api import read_events
 from tests.support.model import data, says
 
-# A short window, so that jumps, summaries and recall all happen often.
-PROFILE = {"summary": True, "recall": True, "max_turns": 6}
+# A short window, so that trimming, summaries and recall all happen often.
+PROFILE = {"max_turns": 6}
 TAG = re.compile(r"u(\d+)m(\d+)")
 PATIENCE_SECONDS = 90
 
@@ -36,7 +36,7 @@ class Storm:
 
     def run(self, clients, faults, turns):
         """Spreads `faults`, which are functions, over at least `turns` turns."""
-        self.model.default = self._answer
+        self.model.default, self.model.summaries_apart = self._answer, False
         self.acknowledged = {self.apis[0].signed_in(f"u{n}", "developer").session(): [] for n in range(clients)}
         with ThreadPoolExecutor(clients) as pool:
             self._clients = [pool.submit(self._talk, number, chat) for number, chat in enumerate(self.acknowledged)]
@@ -85,7 +85,7 @@ class Storm:
         return None
 
     def _answer(self, wire):
-        if wire.last_message.endswith("notes alone."):
+        if wire.asks_for_summary:
             return says(" ".join(tag[0] for tag in TAG.finditer(wire.last_message))[-100:].partition(" ")[2] or "-")(
                 wire
             )

@@ -1,8 +1,7 @@
 import pytest
 
-from chatsvc.chat.events import Ask
-from chatsvc.chat.memory import Memory
-from chatsvc.storage import hot
+from chatsvc.domain.requests import TurnRequest
+from chatsvc.storage.redis.hot_copies import HotCopyStore
 from tests.faults.checker import violations
 from tests.faults.storm import PROFILE, Storm, all_faults
 from tests.support.servers import PostgreSQL, Redis
@@ -25,20 +24,18 @@ def test_nothing_is_lost_doubled_or_leaked_while_everything_breaks(lite, model):
 
 
 def trust_any_hot_copy(patch):
-    read, write = Memory.hot, Memory.keep_hot
-    patch.setattr(Memory, "hot", lambda self, session, profile, _: read(self, session, profile, ""))
-    patch.setattr(
-        Memory, "keep_hot", lambda self, session, profile, _, history: write(self, session, profile, "", history)
-    )
+    get, put = HotCopyStore.get, HotCopyStore.put
+    patch.setattr(HotCopyStore, "get", lambda self, session_id, _stamp: get(self, session_id, ""))
+    patch.setattr(HotCopyStore, "put", lambda self, session_id, _stamp, history: put(self, session_id, "", history))
 
 
 def share_one_hot_key(patch):
     trust_any_hot_copy(patch)
-    patch.setattr(hot, "_key", lambda _, name: name)
+    patch.setattr("chatsvc.storage.redis.hot_copies.session_key", lambda _, name: name)
 
 
 def forget_idempotency_keys(patch):
-    patch.setattr("chatsvc.web.turns.Ask", lambda message, *_: Ask(message))
+    patch.setattr("chatsvc.web.native.turns.TurnRequest", lambda target, message, **_: TurnRequest(target, message))
 
 
 @pytest.mark.parametrize(
@@ -49,6 +46,7 @@ def forget_idempotency_keys(patch):
         (forget_idempotency_keys, "once and in order"),
     ],
 )
+@pytest.mark.slow
 def test_the_checker_catches_a_planted_bug(lite, model, monkeypatch, plant, caught):
     def rewind_redis(storm):
         old = lite.redis(lambda redis: {key: redis.get(key) for key in redis.keys("*history")})

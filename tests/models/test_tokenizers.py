@@ -6,7 +6,7 @@ from huggingface_hub import hf_hub_download
 from tiktoken.load import data_gym_to_mergeable_bpe_ranks
 from tiktoken_ext.openai_public import r50k_pat_str
 
-from chatsvc.errors import SetupError
+from chatsvc.domain.errors import SetupError
 from chatsvc.models.tokenizers import Estimate, HubTokenizer, Tiktoken
 from tests.support.hub import OWN, SMALL_MODEL
 from tests.support.node import Node

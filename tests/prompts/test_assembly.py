@@ -4,35 +4,39 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from chatsvc.domain import Summary
-from chatsvc.errors import MessageTooLong
-from chatsvc.models.dialect import Dialect
+from chatsvc.domain.errors import MessageTooLong
+from chatsvc.domain.sessions import Summary
+from chatsvc.models.chat_format import ChatFormat
 from chatsvc.models.tokenizers import Estimate
-from chatsvc.prompts.assembly import Assembler, History
-from chatsvc.prompts.frame import Exchange, Parts, Passage
+from chatsvc.prompts.assembly import Assembler
+from chatsvc.prompts.inputs import History, HistoryTurn, Passage, PromptInputs
 from chatsvc.prompts.window import WindowPolicy
 from chatsvc.settings import ModelSettings, load_settings
 
 DAY = date(2026, 12, 25)
 TEMPLATES = load_settings(environ={}).templates
-DIALECTS = {name: Dialect.of(ModelSettings(template=name), Estimate(), TEMPLATES) for name in [None, *TEMPLATES]}
+CHAT_FORMATS = {
+    name: ChatFormat.from_settings(ModelSettings(template=name), Estimate(), TEMPLATES) for name in [None, *TEMPLATES]
+}
 texts = st.lists(st.sampled_from(["word ", "中文", "\n", "<|user|>", "42", "😀"]), min_size=1, max_size=20).map("".join)
 
 
 def assemble(name, budget, message, turns=(), summary=None, recalled=(), max_turns=0):
-    dialect = DIALECTS[name]
-    frame = dialect.frame("Be brief.", DAY)
+    chat_format = CHAT_FORMATS[name]
+    prompt_format = chat_format.prompt_format("Be brief.", DAY)
     history = [
-        Exchange(number, *texts, tokens=sum(Estimate().count(frame.defused(text)) for text in texts))
+        HistoryTurn(number, *texts, tokens=sum(Estimate().count(prompt_format.escape(text)) for text in texts))
         for number, texts in enumerate(turns, 10)
     ]
     passages = [Passage(1, "reply", 0, len(text), DAY, text) for text in recalled]
-    assembler = Assembler(frame, dialect.meter, budget, WindowPolicy(max_turns, None, 1000))
-    return assembler.assemble(Parts(message), History(1, history, summary and Summary(9, summary)), lambda _: passages)
+    assembler = Assembler(prompt_format, chat_format.counter, budget, WindowPolicy(max_turns, None, 1000))
+    return assembler.assemble(
+        assembler.plan(PromptInputs(message), History(1, history, summary and Summary(9, summary))), passages
+    )
 
 
 @given(
-    st.sampled_from(list(DIALECTS)),
+    st.sampled_from(list(CHAT_FORMATS)),
     st.integers(1, 900),
     texts,
     st.lists(st.tuples(texts, texts), max_size=12),
@@ -50,17 +54,17 @@ def test_a_prompt_never_exceeds_its_budget_or_splits_a_turn(name, budget, messag
         Estimate().count(prompt.text) if name else 6 + sum(6 + Estimate().count(it.content) for it in prompt.messages)
     )
     assert recount == prompt.tokens <= budget
-    said, kept = [it for it in prompt.messages if it.role != "system"], len(prompt.parts.window)
+    said, kept = [it for it in prompt.messages if it.role != "system"], len(prompt.inputs.window)
     assert [it.role for it in said] == ["user", "assistant"] * kept + ["user"]
     assert kept <= (max_turns or kept)
     wanted = [text for turn in turns[len(turns) - kept :] for text in turn] + [message]
-    assert all(it.content.endswith(prompt.frame.defused(text)) for it, text in zip(said, wanted, strict=True))
+    assert all(it.content.endswith(prompt.format.escape(text)) for it, text in zip(said, wanted, strict=True))
 
 
 def test_when_space_is_short_recall_goes_first_then_old_turns_then_the_summary():
     def kept(budget):
-        parts = assemble(None, budget, "hi", [("q " * 10, "a " * 10)] * 2, "notes", ["old " * 20]).parts
-        return bool(parts.passages), len(parts.window), bool(parts.summary)
+        inputs = assemble(None, budget, "hi", [("q " * 10, "a " * 10)] * 2, "notes", ["old " * 20]).inputs
+        return bool(inputs.passages), len(inputs.window), bool(inputs.summary)
 
     assert [kept(budget) for budget in (300, 170, 120, 90, 40)] == [
         (True, 2, True),
@@ -73,7 +77,7 @@ def test_when_space_is_short_recall_goes_first_then_old_turns_then_the_summary()
 
 @given(st.sampled_from(sorted(TEMPLATES)), st.data())
 def test_no_text_adds_a_marker_to_the_prompt(name, data):
-    template = DIALECTS[name].template
+    template = CHAT_FORMATS[name].template
     markers = [*template.tags, *template.stop]
     bits = [*markers, *(it[:2] for it in markers), *(it[2:] for it in markers), *(it.strip() for it in markers), "\n"]
     text = "".join(data.draw(st.lists(st.sampled_from(bits), min_size=1, max_size=8)))

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from chatsvc.models.dialect import find_template
+from chatsvc.models.chat_format import find_template
 from chatsvc.prompts.extraction import ReplyExtractor, ReplyRules, extract_from_transcript, extract_reply
 from chatsvc.settings import load_settings
 

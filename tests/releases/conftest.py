@@ -31,7 +31,7 @@ def release(request):
 
 @pytest.fixture
 def upgrade(release, model, request):
-    """Starts today's code on data that the release stored. Returns the stack, the main chat and the release's answers."""
+    """Starts today's code on the release's data. Returns the stack, the main chat and the release's answers."""
 
     def upgrade(source):
         stack = request.getfixturevalue("full" if "postgresql" in source else "lite")
@@ -43,7 +43,7 @@ def upgrade(release, model, request):
             shutil.copyfile(release.folder / "sqlite.db", stack.base["data_dir"] / "chatsvc.db")
         elif source == "postgresql dump":
             dump = (release.folder / "postgresql.sql").read_bytes()
-            request.getfixturevalue("postgresql").query(dump, stack.base["database_url"])
+            stack.postgresql.query(dump, stack.base["database_url"])
         else:
             imported = stack.run("archive", "import", release.folder / "export.jsonl")
             assert imported.exit_code == 0, imported.output

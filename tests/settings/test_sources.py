@@ -1,6 +1,6 @@
 import pytest
 
-from chatsvc.errors import SetupError
+from chatsvc.domain.errors import SetupError
 from chatsvc.settings import load_settings
 
 FILE = '''port = 1

@@ -1,24 +1,24 @@
 """Redis may do anything, and prompts stay right."""
 
 import pytest
-import sqlalchemy as sa
 
 from chatsvc.models.tokenizers import Estimate
+from chatsvc.storage.leases import LeaseStore
+from chatsvc.storage.sql.statements import Statement
 from tests.support.api import ok, refusal
 from tests.support.model import Held, refuses, says
 from tests.support.servers import PostgreSQL, eventually
+from tests.support.statements import recorded_statements
 
 
-def watch_sql(stack):
-    statements = []
-    engine = stack.service.stores.database.engine
-    sa.event.listen(engine, "before_cursor_execute", lambda *call: statements.append(call[2]))
-    return statements
+def window_reads(statements):
+    return [it for it in statements if it.startswith("SELECT") and "turns.reply" in it]
 
 
 @pytest.mark.parametrize("flushed", [False, True])
 def test_with_room_for_two_turns_the_prompt_has_the_last_two(stack, model, flushed):
-    chat = stack.start(model={"context_tokens": 300}, profile={"reply_tokens": 100}).session()
+    profile = {"reply_tokens": 100, "summary": False, "recall": False}  # all the room is the window's
+    chat = stack.start(model={"context_tokens": 300}, profile=profile).session()
     model.default = says("word " * 25)
     for number in range(1, 7):
         if flushed:
@@ -29,12 +29,13 @@ def test_with_room_for_two_turns_the_prompt_has_the_last_two(stack, model, flush
 
 def test_a_hot_session_reads_no_window_from_sql(stack, chat):
     chat.say("one")
-    statements = watch_sql(stack)
-    chat.say("two")
-    assert not [it for it in statements if it.startswith("SELECT") and "turns.reply" in it]
+    with recorded_statements(stack) as hot:
+        chat.say("two")
     stack.flush_redis()
-    chat.say("three")
-    assert [it for it in statements if it.startswith("SELECT") and "turns.reply" in it]
+    with recorded_statements(stack) as cold:
+        chat.say("three")
+    assert not window_reads(hot)
+    assert window_reads(cold)
 
 
 def test_a_flush_in_mid_reply_loses_none_of_the_window(stack, chat, model):
@@ -165,17 +166,36 @@ def test_a_small_pool_serves_more_streams_than_it_has_connections(stack, model):
     assert [list(events)[-1].data["status"] for events in streams] == ["completed"] * 6
 
 
-def test_the_work_of_a_cold_turn_does_not_grow_with_the_session(stack, monkeypatch):
+def cold_turn_work(stack, monkeypatch):
+    """The texts that a cold turn counts and the statements that it runs, after 100 earlier turns and after 1,000."""
     counted, count = [], Estimate.count
     monkeypatch.setattr(Estimate, "count", lambda self, text: counted.append(text) or count(self, text))
-    api, work = stack.start(), []
-    statements = watch_sql(stack)
+    # Summarising a backlog and renewing leases are background work, and would be counted with the turn's own.
+    api = stack.start(profile={"summary": False}, sessions={"lease_seconds": 600})
     for length in (100, 1000):
         chat = api.session().add(*[("word " * 20, "word " * 80)] * length)
         counted.clear()
-        statements.clear()
-        chat.say("hello")
-        work.append((len(counted), len(statements)))
-    assert work[1] <= work[0]
-    assert work[1][0] < 15
-    assert all("LIMIT" in it for it in statements if it.startswith("SELECT") and "turns.reply" in it)
+        with recorded_statements(stack) as statements:
+            chat.say("Where is the parcel?")
+        yield list(counted), statements
+
+
+def test_the_work_of_a_cold_turn_does_not_grow_with_the_session(stack, monkeypatch):
+    (short_counted, short_statements), (counted, statements) = cold_turn_work(stack, monkeypatch)
+    assert len(counted) <= len(short_counted)
+    assert len(counted) < 15
+    assert len(statements) <= len(short_statements)
+    assert any(it.startswith("INSERT INTO turns") for it in statements), "batched statements were not recorded"
+    assert all("LIMIT" in it for it in window_reads(statements))
+
+
+def test_that_measure_notices_a_batch_that_grows_with_the_session(stack, monkeypatch):
+    begin = LeaseStore.begin
+
+    def wasteful_begin(store, session, *arguments):
+        stack.service.stores.database.execute_batch([Statement("SELECT 1").bind()] * (session.turn_count // 100))
+        return begin(store, session, *arguments)
+
+    monkeypatch.setattr(LeaseStore, "begin", wasteful_begin)
+    (_, short_statements), (_, statements) = cold_turn_work(stack, monkeypatch)
+    assert len(statements) == len(short_statements) + 9

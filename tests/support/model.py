@@ -26,6 +26,9 @@ class Wire(BaseHTTPRequestHandler):
         self.body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         if not self.path.endswith("completions"):
             return self.do_GET()
+        if self.server.summaries_apart and self.asks_for_summary:
+            self.server.summary_requests.append(self.body)
+            return says("Notes.")(self)
         self.server.requests.append(self.body)
         self.server.headers = self.headers
         behaviour = self.server.scripted.popleft() if self.server.scripted else self.server.default
@@ -62,6 +65,10 @@ class Wire(BaseHTTPRequestHandler):
     @property
     def last_message(self):
         return self.body["messages"][-1]["content"] if "messages" in self.body else self.body["prompt"]
+
+    @property
+    def asks_for_summary(self):
+        return "Answer with the notes alone." in self.last_message
 
     def handle(self):
         with suppress(ConnectionError):
@@ -131,12 +138,17 @@ class Held:
 
 
 class ScriptedModel(ThreadingHTTPServer):
-    """Unless told otherwise, it answers `re: ` and the last line that it was sent."""
+    """Unless told otherwise, it answers `re: ` and the last line that it was sent.
+
+    Summaries are requested in the background, at moments that a test cannot know. With `summaries_apart`, they get a
+    fixed answer and go in `summary_requests`, so that they neither use up the script nor become the `last` request.
+    """
 
     request_queue_size = 256
 
-    def __init__(self):
+    def __init__(self, summaries_apart=False):
         super().__init__(("127.0.0.1", 0), Wire)
+        self.summaries_apart, self.summary_requests = summaries_apart, []
         self.url = f"http://127.0.0.1:{self.server_port}/v1"
         self.requests, self.scripted = [], deque()
         self.documents = {"/v1/models": {"data": [{"id": "scripted"}]}}

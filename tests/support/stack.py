@@ -11,11 +11,10 @@ from chatsvc.app import Service
 from chatsvc.cli import cli
 from chatsvc.settings import load_settings
 from chatsvc.settings.sources import merged
-from chatsvc.storage.migration import migrate
 from chatsvc.web.application import create_app
 from tests.support.api import Api
 from tests.support.node import Node, variables
-from tests.support.servers import eventually
+from tests.support.servers import PostgreSQL, eventually
 
 
 @dataclass
@@ -42,6 +41,7 @@ class Stack:
     cleanup: ExitStack
     clock: Clock = field(default_factory=Clock)
     service: Service | None = None
+    postgresql: PostgreSQL | None = None
 
     def settings(self, model=None, profile=None, **others):
         """`model` and `profile` are settings of the default ones."""
@@ -52,7 +52,7 @@ class Stack:
     def start(self, **settings):
         self.service = Service(load_settings(overrides=self.settings(**settings), environ={}), self.clock)
         self.cleanup.enter_context(closing(self.service))
-        migrate(self.service.stores.database)
+        self.service.migrate()
         transport = httpx.WSGITransport(create_app(self.service))
         return Api(self.cleanup.enter_context(httpx.Client(transport=transport, base_url="http://chatsvc.test")))
 

@@ -18,6 +18,7 @@ def bodies(session_id):
         "preview_prompt": {"message": "hi"},
         "expand": {"profile": "default", "message": "hi"},
         "import_turns": {"turns": [{"message": "q", "reply": "a"}]},
+        "render_texts": {"texts": ["hi"]},
         "give_feedback": {"rating": "up"},
         "create_items": {"items": TURN},
         "claim_guest": {"guest_token": "x"},

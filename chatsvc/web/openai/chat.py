@@ -1,25 +1,27 @@
 """`/v1/models` and `/v1/chat/completions`."""
 
 from collections.abc import Iterable, Iterator
-from functools import partial
 from typing import Any
 
 from flask import Response
 from pydantic import Field
 
-from chatsvc.chat.events import Delta, Done, Event, Heartbeat, Start
-from chatsvc.domain import Turn
-from chatsvc.errors import NotFound
-from chatsvc.validation import Name
+from chatsvc.domain.errors import NotFound
+from chatsvc.domain.events import Delta, Done, Event, Heartbeat, Start
+from chatsvc.domain.requests import ExistingSession, NewSession
+from chatsvc.domain.turns import Turn
+from chatsvc.domain.validation import Name
 from chatsvc.web import sse
-from chatsvc.web.context import answer, blueprint, caller, service
+from chatsvc.web.context import blueprint, caller, json_response, service
 from chatsvc.web.inputs import Idempotent, Parameters
-from chatsvc.web.openai.requests import OBJECT, Exchange, Generation
+from chatsvc.web.openai.requests import OBJECT, GenerationRequest, ParsedMessages
 
 routes = blueprint("OpenAI chat", "/v1")
 
 
-class ChatCompletionRequest(Generation):
+class ChatCompletionRequest(GenerationRequest):
+    """OpenAI's request for a chat completion."""
+
     model: Name
     messages: list[dict[str, Any]] = Field(min_length=1)
     max_tokens: int | None = Field(None, ge=1)
@@ -28,18 +30,22 @@ class ChatCompletionRequest(Generation):
 
 
 class InSession(Idempotent):
+    """The headers of a chat completion."""
+
     session_id: str | None = Field(None, alias="X-Session-Id")
     """The session to continue. Unset: a new one, whose ID comes back in this header."""
 
 
 class ModelPath(Parameters):
+    """A path that names a profile."""
+
     model: str
 
 
 @routes.get("/models", responses={200: OBJECT})
 def list_models() -> Response:
     """List the profiles on offer, as models."""
-    return answer({"object": "list", "data": list(_models().values())})
+    return json_response({"object": "list", "data": list(_models().values())})
 
 
 @routes.get("/models/<model>", responses={200: OBJECT})
@@ -47,25 +53,27 @@ def get_model(path: ModelPath) -> Response:
     """Read one profile, as a model."""
     if not (found := _models().get(path.model)):
         raise NotFound("There is no such model; /v1/models lists the profiles on offer.")
-    return answer(found)
+    return json_response(found)
 
 
 @routes.post("/chat/completions", responses={200: sse.json_or_stream({"type": "object"})})
 def create_chat_completion(header: InSession, body: ChatCompletionRequest) -> Response:
     """Take a turn. History, system messages and sampling values need `developer`."""
-    exchange = Exchange.read("messages", body.messages)
-    ask = exchange.ask(body, body.model, body.max_completion_tokens or body.max_tokens, header.idempotency_key)
-    start = partial(exchange.start, ask, header.session_id)
+    target = ExistingSession(header.session_id) if header.session_id else NewSession(body.model)
+    request = ParsedMessages.parse("messages", body.messages).to_request(
+        target, body, body.max_completion_tokens or body.max_tokens, header.idempotency_key
+    )
     if body.stream:
-        following, with_usage = start(), bool((body.stream_options or {}).get("include_usage"))
-        return sse.stream(
-            _chunks(following.turn, following.events(), with_usage), {"X-Session-Id": following.session.id}
+        handle, with_usage = (
+            service().pipeline.start(caller(), request),
+            bool((body.stream_options or {}).get("include_usage")),
         )
-    turn = service().pipeline.whole(start)
+        return sse.stream(_chunks(handle.turn, handle.events(), with_usage), {"X-Session-Id": handle.session.id})
+    turn = service().pipeline.run(caller(), request)
     choice = _choice(
         turn.finish_reason or "stop", message={"role": "assistant", "content": turn.reply, "refusal": None}
     )
-    response = answer(_head(turn, "chat.completion") | {"choices": [choice], "usage": _usage(turn)})
+    response = json_response(_head(turn, "chat.completion") | {"choices": [choice], "usage": _usage(turn)})
     response.headers["X-Session-Id"] = turn.session_id
     return response
 
@@ -84,7 +92,9 @@ def _chunks(turn: Turn, events: Iterable[Event], with_usage: bool) -> Iterator[s
             case Start():
                 yield sse.event(head | {"choices": [_choice(None, delta={"role": "assistant", "content": ""})]})
             case Done(Turn(error=error)) if error:
-                yield sse.event({"error": vars(error) | {"type": "server_error", "param": None}})
+                yield sse.event(
+                    {"error": {"code": error.code, "message": error.message, "type": "server_error", "param": None}}
+                )
             case Done(final):
                 yield sse.event(head | {"choices": [_choice(final.finish_reason or "stop", delta={})]})
                 if with_usage:

@@ -7,12 +7,15 @@ from typing import Any, Literal
 from flask import Response
 from pydantic import Field
 
-from chatsvc.domain import PastTurn, Scope, Session
-from chatsvc.errors import InvalidRequest, NotFound
-from chatsvc.prompts.roles import read_messages, whole_turns
-from chatsvc.storage.paging import PageRequest, cursor_after
-from chatsvc.validation import Metadata, Name
-from chatsvc.web.context import answer, blueprint, caller, service
+from chatsvc.domain.callers import Scope
+from chatsvc.domain.errors import InvalidRequest, NotFound
+from chatsvc.domain.messages import pair_into_turns, read_messages
+from chatsvc.domain.paging import PageRequest
+from chatsvc.domain.sessions import Session
+from chatsvc.domain.turns import PastTurn
+from chatsvc.domain.validation import Metadata, Name
+from chatsvc.storage.sql.paging import cursor_after
+from chatsvc.web.context import blueprint, caller, json_response, service
 from chatsvc.web.inputs import Body, Parameters, SessionPath
 from chatsvc.web.openai.items import Item, item_list, items_of, turn_number
 from chatsvc.web.openai.requests import OBJECT
@@ -21,26 +24,36 @@ routes = blueprint("OpenAI conversations", "/v1/conversations")
 
 
 class ConversationChange(Body):
+    """A conversation's new metadata."""
+
     metadata: Metadata | None = None
 
 
 class NewConversation(ConversationChange):
+    """A conversation to create."""
+
     items: list[dict[str, Any]] | None = None
     model: Name = "default"
     """The profile. The first response may name another."""
 
 
 class NewItems(Body):
+    """Items to add to a conversation."""
+
     items: list[dict[str, Any]] = Field(min_length=1)
 
 
 class ItemQuery(Parameters):
+    """The query for a page of items."""
+
     limit: int = Field(20, ge=1, le=100)
     order: Literal["asc", "desc"] = "desc"
     after: str | None = None
 
 
 class ItemPath(SessionPath):
+    """A path that names an item."""
+
     item_id: str
 
 
@@ -67,7 +80,7 @@ def update_conversation(path: SessionPath, body: ConversationChange) -> Response
 def delete_conversation(path: SessionPath) -> Response:
     """Delete a conversation with its items."""
     service().sessions.delete(caller(), path.session_id)
-    return answer({"id": path.session_id, "object": "conversation.deleted", "deleted": True})
+    return json_response({"id": path.session_id, "object": "conversation.deleted", "deleted": True})
 
 
 @routes.post("/<session_id>/items", responses={200: OBJECT})
@@ -77,14 +90,14 @@ def create_items(path: SessionPath, body: NewItems) -> Response:
     session = service().sessions.import_turns(caller(), path.session_id, history)
     added = PageRequest(len(history), cursor_after(session.turn_count - len(history)))
     turns = service().turns.page(caller(), session.id, added).items
-    return answer(item_list([item for turn in turns for item in items_of(turn)]))
+    return json_response(item_list([item for turn in turns for item in items_of(turn)]))
 
 
 @routes.get("/<session_id>/items", responses={200: OBJECT})
 def list_items(path: SessionPath, query: ItemQuery) -> Response:
     """List a conversation's items, newest first by default."""
     items = list(islice(_items(path.session_id, query), query.limit + 1))
-    return answer(item_list(items[: query.limit], has_more=len(items) > query.limit))
+    return json_response(item_list(items[: query.limit], has_more=len(items) > query.limit))
 
 
 @routes.get("/<session_id>/items/<item_id>", responses={200: OBJECT})
@@ -93,7 +106,7 @@ def get_item(path: ItemPath) -> Response:
     turn = service().turns.get(caller(), path.session_id, turn_number(path.session_id, path.item_id))
     if not (item := next((item for item in items_of(turn) if item["id"] == path.item_id), None)):
         raise NotFound("There is no such item.")
-    return answer(item)
+    return json_response(item)
 
 
 @routes.delete("/<session_id>/items/<item_id>")
@@ -108,7 +121,7 @@ def delete_item(path: ItemPath) -> Response:
 def _history(items: list[dict[str, Any]]) -> list[PastTurn]:
     caller().require(Scope.DEVELOPER, "Supplying history")
     try:
-        return whole_turns(read_messages(items))
+        return pair_into_turns(read_messages(items))
     except ValueError as error:
         raise InvalidRequest(f"items: {error}.") from None
 
@@ -128,4 +141,6 @@ def _items(session_id: str, query: ItemQuery) -> Iterator[Item]:
 
 def _conversation(session: Session) -> Response:
     created = int(session.created_at.timestamp())
-    return answer({"id": session.id, "object": "conversation", "created_at": created, "metadata": session.metadata})
+    return json_response(
+        {"id": session.id, "object": "conversation", "created_at": created, "metadata": session.metadata}
+    )

@@ -8,16 +8,16 @@ from typing import Any, Self
 from flask import Response
 from pydantic import Field, model_validator
 
-from chatsvc.chat.events import Delta, Done, Event, Heartbeat, Start
-from chatsvc.chat.following import Following
-from chatsvc.domain import Turn
-from chatsvc.errors import InvalidRequest, NotFound
-from chatsvc.validation import Name, Text
+from chatsvc.domain.errors import InvalidRequest, NotFound
+from chatsvc.domain.events import Delta, Done, Event, Heartbeat, Start
+from chatsvc.domain.requests import AfterTurn, ExistingSession, NewSession, TurnTarget
+from chatsvc.domain.turns import Turn
+from chatsvc.domain.validation import Name, Text
 from chatsvc.web import sse
-from chatsvc.web.context import answer, blueprint, caller, service
+from chatsvc.web.context import blueprint, caller, json_response, service
 from chatsvc.web.inputs import Body, Idempotent, Parameters
 from chatsvc.web.openai.items import item_list, output_text, reply_item, user_item
-from chatsvc.web.openai.requests import OBJECT, Exchange, Generation
+from chatsvc.web.openai.requests import OBJECT, GenerationRequest, ParsedMessages
 
 routes = blueprint("OpenAI responses", "/v1/responses")
 _OBJECT_OR_EVENTS = sse.json_or_stream({"type": "object"})
@@ -26,11 +26,14 @@ _FIXED = {"object": "response", "tools": [], "tool_choice": "none", "parallel_to
 
 
 class ConversationReference(Body):
+    """A conversation, by its ID."""
+
     id: str
 
 
-class ResponseRequest(Generation):
-    model: Name | None = None
+class ResponseRequest(GenerationRequest):
+    """OpenAI's request for a response."""
+
     input: str | list[dict[str, Any]]
     instructions: Text | None = None
     conversation: str | ConversationReference | None = None
@@ -41,7 +44,7 @@ class ResponseRequest(Generation):
     store: bool | None = True
 
     @model_validator(mode="after")
-    def _can_be_honoured(self) -> Self:
+    def _check_supported(self) -> Self:
         if self.conversation and self.previous_response_id:
             raise ValueError("previous_response_id: it cannot be used together with conversation")
         if self.store is False:
@@ -49,15 +52,23 @@ class ResponseRequest(Generation):
         return self
 
     @property
-    def session_id(self) -> str | None:
-        return self.conversation.id if isinstance(self.conversation, ConversationReference) else self.conversation
+    def target(self) -> TurnTarget:
+        """Where the turn goes."""
+        if self.previous_response_id:
+            return AfterTurn(*_parse_response_id(self.previous_response_id))
+        session_id = self.conversation.id if isinstance(self.conversation, ConversationReference) else self.conversation
+        return ExistingSession(session_id) if session_id else NewSession(self.model or "default")
 
 
 class ResponsePath(Parameters):
+    """A path that names a response."""
+
     response_id: str
 
 
 class Retrieval(Parameters):
+    """The query for reading a response."""
+
     stream: bool = False
     """Replay the response's events from the first."""
     starting_after: int | None = None
@@ -68,21 +79,16 @@ class Retrieval(Parameters):
 def create_response(header: Idempotent, body: ResponseRequest) -> Response:
     """Take a turn. History, instructions and sampling values need `developer`."""
     items = [{"role": "user", "content": body.input}] if isinstance(body.input, str) else body.input
-    exchange = Exchange.read("input", items, body.instructions)
-    ask = exchange.ask(body, body.model, body.max_output_tokens, header.idempotency_key)
+    messages = ParsedMessages.parse("input", items, body.instructions)
+    if body.previous_response_id and messages.history:
+        raise InvalidRequest("input: after previous_response_id, it should be one user message.")
+    request = messages.to_request(body.target, body, body.max_output_tokens, header.idempotency_key)
     echoed = body.model_dump(include={"previous_response_id", "instructions", "max_output_tokens", "temperature"})
-
-    def start() -> Following:
-        if not body.previous_response_id:
-            return exchange.start(ask, body.session_id)
-        if exchange.history:
-            raise InvalidRequest("input: after previous_response_id, it should be one user message.")
-        session_id, number = _turn_named(body.previous_response_id)
-        return service().pipeline.start_after(caller(), session_id, number, ask)
-
+    pipeline = service().pipeline
     if body.stream:
-        return sse.stream(_encoded(start().events(), echoed))
-    return answer(_response(start().turn if body.background else service().pipeline.whole(start)) | echoed)
+        return sse.stream(_encode_events(pipeline.start(caller(), request).events(), echoed))
+    turn = pipeline.start(caller(), request).turn if body.background else pipeline.run(caller(), request)
+    return json_response(_response(turn) | echoed)
 
 
 @routes.get("/<response_id>", responses={200: _OBJECT_OR_EVENTS})
@@ -90,23 +96,23 @@ def get_response(path: ResponsePath, query: Retrieval) -> Response:
     """Read a response, or replay it as events."""
     if query.starting_after is not None:
         raise InvalidRequest("starting_after: not supported; a stream is replayed from its first event.")
-    following = service().turns.follow(caller(), *_turn_named(path.response_id))
-    return sse.stream(_encoded(following.events(), {})) if query.stream else answer(_response(following.turn))
+    handle = service().turns.follow(caller(), *_parse_response_id(path.response_id))
+    return sse.stream(_encode_events(handle.events(), {})) if query.stream else json_response(_response(handle.turn))
 
 
 @routes.post("/<response_id>/cancel", responses={200: OBJECT})
 def cancel_response(path: ResponsePath) -> Response:
     """Stop a response and keep what there is of it."""
-    return answer(_response(service().turns.cancel(caller(), *_turn_named(path.response_id))))
+    return json_response(_response(service().turns.cancel(caller(), *_parse_response_id(path.response_id))))
 
 
 @routes.get("/<response_id>/input_items", responses={200: OBJECT})
 def list_input_items(path: ResponsePath) -> Response:
     """The message that a response answers."""
-    return answer(item_list([user_item(service().turns.get(caller(), *_turn_named(path.response_id)))]))
+    return json_response(item_list([user_item(service().turns.get(caller(), *_parse_response_id(path.response_id)))]))
 
 
-def _turn_named(response_id: str) -> tuple[str, int]:
+def _parse_response_id(response_id: str) -> tuple[str, int]:
     if found := re.fullmatch(r"resp_(.+)_([0-9]{1,9})", response_id):
         return found[1], int(found[2])
     raise NotFound("There is no such response.")
@@ -134,7 +140,7 @@ def _response(turn: Turn) -> dict[str, Any]:
     }
 
 
-def _encoded(events: Iterable[Event], echoed: dict[str, Any]) -> Iterator[str]:
+def _encode_events(events: Iterable[Event], echoed: dict[str, Any]) -> Iterator[str]:
     sequence, place = count(), dict[str, Any]()
 
     def send(name: str, **fields: Any) -> str:

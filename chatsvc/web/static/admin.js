@@ -7,7 +7,7 @@ import { badge, badges, hideTranscript, showTranscript } from "./transcript.js";
 
 const EXCERPT_CHARS = 140;
 
-// A token that can read everyone's conversations does not outlive its tab.
+// This token can read everyone's conversations, so it is kept only for as long as the tab is open.
 const { client, may } = await signIn({
   storage: sessionStorage,
   key: "chatsvc.admin-token",
@@ -35,7 +35,7 @@ const LISTS = {
   },
 };
 
-/** The part of a text where the search's first word stands. */
+/** The part of a text around the first word of the search. */
 function excerpt(text) {
   const found = text.toLowerCase().indexOf(filters().q.trim().toLowerCase().split(" ")[0]);
   const start = found > EXCERPT_CHARS / 2 ? found - 20 : 0;

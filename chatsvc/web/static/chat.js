@@ -76,7 +76,7 @@ function showTitle(title) {
   document.title = `${$("title").textContent} · chatsvc`;
 }
 
-/** With a name, it is a session's own and cannot be changed. */
+/** Shows the choice of profile. With a name, it shows the open session's profile, which cannot be changed. */
 function showProfile(name) {
   if (name || !$("profile").value) $("profile").value = name ?? profiles[0]?.name;
   $("profile").disabled = Boolean(name);

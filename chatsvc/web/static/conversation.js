@@ -1,9 +1,9 @@
 // One open session: its turns, the reply that is streaming, and what can be done to them.
 
 import { $, fill, h, iconButton, notify, reporting, submitOnEnter } from "./dom.js";
-import { copyButton } from "./markdown.js";
+import { copyButton, renderReplies, showReply, StreamRenderer } from "./markdown.js";
 import { showPrompt } from "./prompt-panel.js";
-import { showReply, turnElement } from "./turn.js";
+import { turnElement } from "./turn.js";
 
 const PAGE = 20;
 const NEAR_PX = 120;
@@ -15,7 +15,7 @@ export class Conversation {
   #loading = false;
   #sending = false;
 
-  /** `signal` ends it, when another session is opened. */
+  /** `signal` is aborted when another session is opened. */
   constructor(client, id, { signal, isDeveloper, onChange }) {
     Object.assign(this, { client, id, signal, isDeveloper, onChange });
     $("scroll").addEventListener("scroll", reporting(() => this.#loadEarlier()), { signal });
@@ -65,18 +65,24 @@ export class Conversation {
   }
 
   async #watch(states, onStored) {
-    let shown, frame;
+    let shown;
+    const renderer = new StreamRenderer(this.client, (html) => {
+      shown.html = html;
+      if (!this.signal.aborted) this.#keepingEndInView(() => showReply(this.#element(shown).querySelector(".reply"), shown));
+    });
     for await (const turn of states) {
       this.signal.throwIfAborted();
-      cancelAnimationFrame(frame);
       if (shown && turn.status === "running") {
-        // Markdown is parsed at most once a frame, however fast the text comes.
-        shown.reply = turn.reply;
-        frame = requestAnimationFrame(() => this.#following(() => showReply(this.#element(shown).querySelector(".reply"), turn)));
+        renderer.update((shown.reply = turn.reply));
         continue;
       }
       if (!shown) onStored?.();
-      this.#following(() => this.#put((shown = { ...turn })), turn.status === "running");
+      if (turn.status !== "running") {
+        await renderReplies(this.client, [turn]);
+        renderer.stop();
+        this.signal.throwIfAborted();
+      }
+      this.#keepingEndInView(() => this.#put((shown = { ...turn })), turn.status === "running");
       this.onChange({ stored: true });
     }
   }
@@ -89,7 +95,7 @@ export class Conversation {
   }
 
   /** Keeps the end in view, unless the reader has scrolled away from it. */
-  #following(change, always) {
+  #keepingEndInView(change, always) {
     const view = $("scroll");
     const atEnd = view.scrollHeight - view.scrollTop - view.clientHeight < NEAR_PX;
     change();
@@ -98,6 +104,7 @@ export class Conversation {
 
   async #page() {
     const page = await this.client.turns(this.id, { order: "desc", limit: PAGE, cursor: this.#cursor });
+    await renderReplies(this.client, page.items);
     this.signal.throwIfAborted();
     this.#cursor = page.next_cursor;
     return page.items.reverse();

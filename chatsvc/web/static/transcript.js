@@ -1,6 +1,7 @@
 // The console's view of one session.
 
 import { $, ask, count, fill, h, iconButton, latestOnly, notify, pager, when } from "./dom.js";
+import { renderReplies } from "./markdown.js";
 import { hidePrompt, showPrompt } from "./prompt-panel.js";
 import { turnElement } from "./turn.js";
 
@@ -30,7 +31,12 @@ export async function showTranscript(client, id, { number, mayErase, onErased })
   const session = await client.json("GET", path, { signal });
   const turns = h("div.turns");
   const { load, more } = pager(
-    (cursor) => client.json("GET", `${path}/turns`, { query: { limit: 200, cursor }, signal }),
+    async (cursor) => {
+      const page = await client.json("GET", `${path}/turns`, { query: { limit: 200, cursor }, signal });
+      await renderReplies(client, page.items);
+      signal.throwIfAborted();
+      return page;
+    },
     (items) => turns.append(...items.map((turn) => reviewed(client, path, turn))),
   );
 

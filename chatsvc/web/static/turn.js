@@ -1,8 +1,9 @@
 // One turn, as both pages show it.
 
 import { h } from "./dom.js";
-import { showMarkdown } from "./markdown.js";
+import { showReply } from "./markdown.js";
 
+/** The reply is shown as Markdown if the turn has been through `renderReplies`. */
 export function turnElement(turn, { head, messageTools, replyTools, retry } = {}) {
   const problem = problemOf(turn);
   return h(
@@ -17,23 +18,10 @@ export function turnElement(turn, { head, messageTools, replyTools, retry } = {}
   );
 }
 
-export function showReply(element, { reply }) {
-  return showMarkdown(element, isJson(reply) ? `\`\`\`json\n${JSON.stringify(JSON.parse(reply), null, 2)}\n\`\`\`` : reply);
-}
-
 function problemOf(turn) {
   if (turn.error) return turn.error.message;
   if (turn.status === "cancelled") return "Stopped.";
   if (turn.finish_reason === "length") return "This reply was cut off at its length limit.";
   if (turn.finish_reason === "content_filter") return "The model's content filter ended this reply.";
   return turn.status === "completed" && !turn.reply ? "The model answered with nothing." : null;
-}
-
-function isJson(text) {
-  try {
-    // Long numbers would not survive parsing.
-    return text.startsWith("{") && !/\d{16}/.test(text) && Boolean(JSON.parse(text));
-  } catch {
-    return false;
-  }
 }

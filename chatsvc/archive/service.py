@@ -1,0 +1,117 @@
+"""What admins can do, for the routes and the commands alike."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from chatsvc.archive.export import csv_lines, jsonl_lines
+from chatsvc.archive.importing import Importer, LineOutcome
+from chatsvc.archive.retention import Retention
+from chatsvc.concurrency import cooperatively
+from chatsvc.domain.callers import Caller, Scope
+from chatsvc.domain.paging import Page, PageRequest
+from chatsvc.domain.sessions import Erased, Session, user_label
+from chatsvc.domain.turns import Turn
+from chatsvc.logs import audit
+from chatsvc.prompts.assembly import Prompt
+from chatsvc.settings import Settings
+from chatsvc.storage.archive.queries import Filters
+from chatsvc.storage.archive.statistics import Grouping, Statistics, compute_statistics
+from chatsvc.storage.stores import Stores
+
+ExportFormat = Literal["jsonl", "csv"]
+ERASE_BATCH = 100
+
+
+@dataclass(frozen=True)
+class ArchiveService:
+    """Every method checks the caller's scope and writes an audit line. `reviewer` reads; `admin` also writes."""
+
+    stores: Stores
+    settings: Settings
+
+    def sessions(self, caller: Caller, filters: Filters, request: PageRequest) -> Page[Session]:
+        """A page of the sessions that `filters` select."""
+        _authorise_and_audit(caller, "list_sessions", **_for_audit(filters))
+        return self.stores.archive.sessions(filters, request)
+
+    def turns(self, caller: Caller, filters: Filters, request: PageRequest) -> Page[Turn]:
+        """A page of the turns that `filters` select."""
+        _authorise_and_audit(caller, "list_turns", **_for_audit(filters))
+        return self.stores.archive.turns(filters, request)
+
+    def session(self, caller: Caller, session_id: str) -> Session:
+        """Read any user's session."""
+        return self._read_session(caller, "read_session", session_id)
+
+    def transcript(self, caller: Caller, session_id: str, request: PageRequest) -> Page[Turn]:
+        """A page of a session's turns, including superseded ones."""
+        return self.stores.turns.list_for_session(
+            self._read_session(caller, "read_turns", session_id), request, include_superseded=True
+        )
+
+    def prompts(self, caller: Caller, session_id: str, number: int) -> list[Prompt]:
+        """What the model was sent for a turn."""
+        session = self._read_session(caller, "read_prompt", session_id, turn=number)
+        return self.stores.history.prompts(session, self.stores.turns.get(session, number))
+
+    def stats(self, caller: Caller, filters: Filters, by: Grouping) -> Statistics:
+        """Statistics over the turns that `filters` select."""
+        _authorise_and_audit(caller, "read_stats", by=by, **_for_audit(filters))
+        self.stores.turns.fail_abandoned_turns()
+        return compute_statistics(self.stores.database, self.stores.archive, filters, by)
+
+    def export(self, caller: Caller, filters: Filters, form: ExportFormat) -> Iterator[bytes]:
+        """Stream an export: the selected sessions, each whole, as JSONL; or the selected turns as CSV."""
+        _authorise_and_audit(caller, "export", format=form, **_for_audit(filters))
+        self.stores.turns.fail_abandoned_turns()
+        return (jsonl_lines if form == "jsonl" else csv_lines)(self.stores, filters)
+
+    def import_lines(
+        self, caller: Caller, lines: Iterable[bytes], user: str | None, profile: str
+    ) -> Iterator[LineOutcome]:
+        """Import JSONL, yielding each line's outcome. `user` and `profile` apply to lists of messages."""
+        caller.require(Scope.ADMIN, "Importing")
+        audit.info("audit", action="import", actor=caller.user, user=user)
+        return Importer(self.stores, self.settings, user, profile).run(lines)
+
+    def erase_session(self, caller: Caller, session_id: str) -> Erased:
+        """Erase a session for good."""
+        caller.require(Scope.ADMIN, "Erasing")
+        session = self.stores.sessions.get(session_id)
+        # Logged first, so that an erasure which is cut short is in the audit log too.
+        audit.info("audit", action="erase_session", actor=caller.user, session_id=session_id)
+        return self.stores.erase(session)
+
+    def erase_user(self, caller: Caller, user: str) -> Erased:
+        """Erase all of a user's sessions for good."""
+        caller.require(Scope.ADMIN, "Erasing")
+        audit.info("audit", action="erase_user", actor=caller.user, user=user_label(user))
+        erased = Erased()
+        while batch := self.stores.archive.sessions_of(user, ERASE_BATCH):
+            erased = sum(map(self.stores.erase, cooperatively(batch)), erased)
+        return erased
+
+    def prune(self, caller: Caller, *, dry_run: bool) -> Erased:
+        """Erase now the sessions that have been idle for `delete_after_days`. A dry run only counts them."""
+        caller.require(Scope.ADMIN, "Erasing")
+        audit.info("audit", action="prune", actor=caller.user, dry_run=dry_run)
+        retention = Retention(self.stores, self.settings.sessions.delete_after_days)
+        return retention.count_due() if dry_run else retention.enforce()
+
+    def _read_session(self, caller: Caller, action: str, session_id: str, **details: object) -> Session:
+        caller.require(Scope.REVIEWER, "Reading the archive")
+        session = self.stores.sessions.get(session_id)
+        _authorise_and_audit(caller, action, session_id=session.id, **details)
+        return session
+
+
+def _authorise_and_audit(caller: Caller, action: str, **details: object) -> None:
+    caller.require(Scope.REVIEWER, "Reading the archive")
+    audit.info("audit", action=action, actor=caller.user, **details)
+
+
+def _for_audit(filters: Filters) -> dict[str, object]:
+    """The filters, for the audit log. A search may hold someone's words, so only the fact of it is logged."""
+    given = filters.model_dump(mode="json", include=set(Filters.model_fields), exclude_none=True)
+    return {"filters": given | {name: True for name in ("q", "metadata") if name in given}}

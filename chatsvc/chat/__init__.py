@@ -1,1 +1,0 @@
-"""The life of a turn, and the upkeep of a session's memory. Start reading at `pipeline`."""

@@ -1,0 +1,135 @@
+"""Background tasks, cancellation, and fairness between requests.
+
+The code uses ordinary threads. In a gunicorn worker, gevent turns them into greenlets, which run one at a time and
+switch only when one of them waits.
+"""
+
+import contextvars
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import TypeVar
+
+from chatsvc.domain.errors import StorageUnavailable
+from chatsvc.logs import log
+
+T = TypeVar("T")
+
+TIME_SLICE_SECONDS = 0.005
+
+
+def spawn(task: Callable[[], None]) -> threading.Thread:
+    """Run `task` in the background. Its log lines carry the ID of the request that started it."""
+    thread = threading.Thread(target=contextvars.copy_context().run, args=(_run_and_log_errors, task), daemon=True)
+    thread.start()
+    return thread
+
+
+class PeriodicTask:
+    """Runs a task in the background every `seconds` until it is closed. An exception does not stop it."""
+
+    def __init__(self, seconds: float, task: Callable[[], None]) -> None:
+        self._closed = threading.Event()
+
+        def repeat() -> None:
+            while not self._closed.wait(seconds):
+                _run_and_log_errors(task)
+
+        self._thread = spawn(repeat)
+
+    def close(self) -> None:
+        """Stop repeating, and wait for a run that is in progress."""
+        self._closed.set()
+        self._thread.join()
+
+
+def _run_and_log_errors(task: Callable[[], None]) -> None:
+    try:
+        task()
+    except StorageUnavailable:
+        pass  # the storage layer has logged it, and all background work is tried again later
+    except Exception:
+        log.exception("background_task_failed")
+
+
+class TimeSlice:
+    """Lets other requests run during a long computation, which would otherwise block the whole worker."""
+
+    def __init__(self) -> None:
+        self._started_at = time.monotonic()
+        self.seconds_used = 0.0  # in whole slices, without the pauses
+
+    def pause_if_due(self) -> None:
+        """Sleep briefly if the computation has run for a whole time slice since its last pause."""
+        if (seconds := time.monotonic() - self._started_at) > TIME_SLICE_SECONDS:
+            self.seconds_used += seconds
+            time.sleep(0.001)
+            self._started_at = time.monotonic()
+
+
+def cooperatively(items: Iterable[T]) -> Iterator[T]:
+    """Iterate over `items`, pausing now and then so that other requests can run.
+
+    Loops of queries need this too: a query that is answered at once never waits, so nothing else gets to run.
+    """
+    time_slice = TimeSlice()
+    for item in items:
+        time_slice.pause_if_due()
+        yield item
+
+
+class Cancelled(Exception):
+    """The operation was cancelled."""
+
+
+class DeadlineExceeded(Exception):
+    """The operation ran out of time."""
+
+
+class Cancellation:
+    """The deadline of one operation, such as a reply, and the means to cancel it from another thread."""
+
+    def __init__(self, timeout_seconds: float) -> None:
+        self.timeout_seconds = timeout_seconds
+        self._deadline = time.monotonic() + timeout_seconds
+        self._cancelled = threading.Event()
+        self._interrupt: Callable[[], None] | None = None
+
+    def cancel(self) -> None:
+        """Make the operation raise Cancelled as soon as possible."""
+        self._cancelled.set()
+        if interrupt := self._interrupt:
+            interrupt()
+
+    @property
+    def remaining_seconds(self) -> float:
+        """The time until the deadline. It is negative once that has passed."""
+        return self._deadline - time.monotonic()
+
+    def check(self) -> float:
+        """Raise Cancelled or DeadlineExceeded if the operation should end. Otherwise return the seconds left."""
+        if self._cancelled.is_set():
+            raise Cancelled
+        if (remaining := self._deadline - time.monotonic()) <= 0:
+            raise DeadlineExceeded
+        return remaining
+
+    def sleep(self, seconds: float) -> None:
+        """Wait, but raise as `check` does as soon as the operation should end."""
+        self._cancelled.wait(min(seconds, self.check()))
+        self.check()
+
+    @contextmanager
+    def interrupting(self, interrupt: Callable[[], None]) -> Iterator[None]:
+        """Within the block, call `interrupt` on cancellation or at the deadline, so that a blocked read wakes up."""
+        # A millisecond late, so that `check` agrees that the deadline has passed.
+        timer = threading.Timer(self.check() + 0.001, interrupt)
+        timer.daemon = True
+        self._interrupt = interrupt
+        timer.start()
+        try:
+            yield
+        finally:
+            self._interrupt = None
+            timer.cancel()

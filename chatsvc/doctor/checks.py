@@ -1,0 +1,64 @@
+"""Runs the checks of `chatsvc doctor`."""
+
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from functools import partial
+
+from chatsvc.doctor import conversation, wiring
+from chatsvc.doctor.result import CheckResult
+from chatsvc.domain.errors import ChatError
+from chatsvc.models.catalog import load_models
+from chatsvc.profiles import Profile, Profiles
+from chatsvc.settings import Settings
+from chatsvc.storage.redis.client import RedisClient
+from chatsvc.storage.sql.database import Database
+from chatsvc.storage.sql.migration import require_migrated
+
+# The window is checked last, because Ollama tells it only for a model that has been loaded.
+_MODEL_CHECKS = {
+    "markers": wiring.markers,
+    "stop strings": wiring.stop_strings,
+    "token count": conversation.token_count,
+    "reference": conversation.reference,
+    "stopping": conversation.stopping,
+    "window": wiring.window,
+}
+
+
+def run_checks(settings: Settings) -> Iterator[tuple[str, CheckResult]]:
+    """Yield the subject and result of each check. A failure does not stop the later ones."""
+    yield "database", _run(partial(_database, settings))
+    yield "redis", _run(partial(_redis, settings))
+    models = load_models(settings)
+    yield "profiles", _run(lambda: _profiles(list(Profiles(settings, models))))
+    for key, model in models.items():
+        with closing(model.backend):
+            for name, check in _MODEL_CHECKS.items():
+                yield f"models.{key} {name}", _run(partial(check, model))
+
+
+def _run(check: Callable[[], CheckResult]) -> CheckResult:
+    try:
+        return check()
+    except ChatError as error:
+        return CheckResult("FAIL", error.for_operator)
+
+
+def _database(settings: Settings) -> CheckResult:
+    with closing(Database(settings)) as database:
+        require_migrated(database)
+        return CheckResult("ok", f"{database.address} answers and is up to date.")
+
+
+def _redis(settings: Settings) -> CheckResult:
+    with closing(RedisClient(settings)) as client:
+        if client.call(lambda redis: redis.set("chatsvc:doctor", "", ex=1)):
+            return CheckResult("ok", f"{client.address} takes writes.")
+        return CheckResult("FAIL", f"{client.address} takes no writes. Start it, or fix redis_url and redis_cluster.")
+
+
+def _profiles(profiles: list[Profile]) -> CheckResult:
+    if too_full := ", ".join(profile.name for profile in profiles if not profile.has_room):
+        advice = "Shorten it, lower reply_tokens or raise context_tokens."
+        return CheckResult("FAIL", f"The system text alone fills the budget of: {too_full}. {advice}")
+    return CheckResult("ok", f"All {len(profiles)} leave room for a message.")

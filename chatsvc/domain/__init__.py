@@ -1,0 +1,1 @@
+"""The data types and errors that every other layer shares. Nothing here does I/O."""

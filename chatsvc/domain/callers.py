@@ -1,0 +1,34 @@
+"""Who is making a request, and what they may do."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any
+
+from chatsvc.domain.errors import Forbidden
+
+
+class Scope(StrEnum):
+    """A permission that a token can carry. `admin` includes all the others."""
+
+    DEVELOPER = "developer"
+    REVIEWER = "reviewer"
+    ADMIN = "admin"
+
+
+@dataclass(frozen=True)
+class Caller:
+    """The user behind a verified token, with the token's scopes and its JWT claims."""
+
+    user: str
+    scopes: frozenset[str] = frozenset()
+    claims: Mapping[str, Any] = field(default_factory=dict)
+
+    def has_scope(self, scope: Scope) -> bool:
+        """Whether the caller holds `scope`, directly or through `admin`."""
+        return scope in self.scopes or Scope.ADMIN in self.scopes
+
+    def require(self, scope: Scope, action: str) -> None:
+        """Raise Forbidden, naming `action`, unless the caller holds `scope`."""
+        if not self.has_scope(scope):
+            raise Forbidden(f"{action} needs a token with the '{scope}' scope.")

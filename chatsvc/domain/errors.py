@@ -1,0 +1,134 @@
+"""Every error that a caller or an operator is told about. Messages name the cause and never quote a conversation."""
+
+from typing import ClassVar
+
+
+class ChatError(Exception):
+    """The base of all expected errors. Each subclass has a stable `code` and an HTTP `status`."""
+
+    code: ClassVar[str] = "internal_error"
+    status: ClassVar[int] = 500
+    retry_after: int | None = None
+    # What a database or model server said. It can quote a prompt, a key or an address, so only commands show it.
+    detail = ""
+
+    def __init__(
+        self, message: str, *, session_id: str | None = None, turn: int | None = None, retry_after: int | None = None
+    ) -> None:
+        super().__init__(message)
+        self.message = message
+        self.session_id = session_id
+        self.turn = turn
+        self.retry_after = retry_after or self.retry_after
+
+    @property
+    def for_operator(self) -> str:
+        """The message with its `detail`, on one line, for a terminal."""
+        return " ".join(f"{self.message} {self.detail[:300]}".split())
+
+
+class SetupError(ChatError):
+    """The settings or the environment are wrong, and only the operator can fix them."""
+
+
+class InvalidRequest(ChatError):
+    """A field of the request is missing or wrong."""
+
+    code, status = "invalid_request", 422
+
+
+class MalformedRequest(InvalidRequest):
+    """The request's body cannot be parsed."""
+
+    status = 400
+
+
+class Unauthorized(ChatError):
+    """The token is missing or not valid."""
+
+    code, status = "unauthorized", 401
+
+
+class Forbidden(ChatError):
+    """The token is valid, but lacks the scope for this request."""
+
+    code, status = "forbidden", 403
+
+
+class NotFound(ChatError):
+    """It does not exist, or belongs to another user."""
+
+    code, status = "not_found", 404
+
+
+class SessionBusy(ChatError):
+    """The session already has a running turn."""
+
+    code, status = "session_busy", 409
+
+    @classmethod
+    def with_turn(cls, session_id: str, number: int | None) -> "SessionBusy":
+        """The error that names the running turn. `number` is None if that turn has ended in the meantime."""
+        which = f"Turn {number}" if number else "A turn"
+        return cls(f"{which} of this session is still running.", session_id=session_id, turn=number)
+
+
+class MessageTooLong(ChatError):
+    """A message passes the limit on characters, or does not fit the prompt's budget."""
+
+    code, status = "message_too_long", 413
+
+
+class RequestTooLarge(ChatError):
+    """The request's body is too large."""
+
+    code, status = "request_too_large", 413
+
+
+class RateLimited(ChatError):
+    """The caller has made too many requests of this kind."""
+
+    code, status = "rate_limited", 429
+
+
+class QuotaExceeded(ChatError):
+    """The user's tokens for the day are used up."""
+
+    code, status = "quota_exceeded", 429
+
+
+class ModelError(ChatError):
+    """The model or its server failed."""
+
+    code, status = "model_error", 502
+
+
+class ModelTimeout(ChatError):
+    """The model did not finish its reply in time."""
+
+    code, status = "model_timeout", 504
+
+
+class StorageUnavailable(ChatError):
+    """The database does not answer."""
+
+    code, status, retry_after = "storage_unavailable", 503, 2
+
+
+class Overloaded(ChatError):
+    """The service cannot take the request now, but may soon."""
+
+    code, status, retry_after = "overloaded", 503, 1
+
+
+class Interrupted(ChatError):
+    """The turn's worker stopped before the reply was finished."""
+
+    code, status, retry_after = "interrupted", 503, 1
+
+
+def error_class(code: str) -> type[ChatError]:
+    """The error class that has this code."""
+    return next(
+        (kind for kind in ChatError.__subclasses__() if kind.code == code and kind is not SetupError), ChatError
+    )

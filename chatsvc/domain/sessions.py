@@ -1,0 +1,67 @@
+"""Sessions, their IDs and their summaries."""
+
+import operator
+import re
+from dataclasses import astuple, dataclass
+from datetime import date, datetime
+from typing import Any, Literal
+
+from chatsvc.domain.text import digest
+
+SessionStatus = Literal["active", "archived"]
+
+_LABEL = "[A-Za-z0-9_-]{1,40}"
+SESSION_ID = re.compile(_LABEL + "_[0-9]{8}_[0-9]{3,9}")
+
+
+@dataclass(frozen=True)
+class Session:
+    """One conversation, owned by one user."""
+
+    key: int  # the primary key in SQL; callers see only `id`
+    id: str
+    user: str
+    profile: str
+    title: str | None
+    metadata: dict[str, Any]
+    status: SessionStatus
+    turn_count: int
+    running_turn: int | None
+    created_at: datetime
+    last_active_at: datetime
+    deleted_at: datetime | None
+    version: str  # changes with every write that affects prompts, which makes older hot copies stale
+    window_start: int  # the number of the first turn in the next prompt's window
+    format_digest: str | None  # identifies the PromptFormat of the latest prompt
+
+
+@dataclass(frozen=True)
+class Summary:
+    """A model's notes on a session's turns, from the first up to turn number `through`."""
+
+    through: int
+    text: str
+
+
+@dataclass(frozen=True)
+class Erased:
+    """How many things of each kind an erasure removed."""
+
+    sessions: int = 0
+    turns: int = 0
+    summaries: int = 0
+    search_entries: int = 0
+    hot_keys: int = 0
+
+    def __add__(self, other: "Erased") -> "Erased":
+        return Erased(*map(operator.add, astuple(self), astuple(other)))
+
+
+def user_label(user: str) -> str:
+    """The first part of a user's session IDs: the name if it is safe in a URL, and a digest of it otherwise."""
+    return user if re.fullmatch(_LABEL, user) else f"u{digest(user)[:12]}"
+
+
+def session_id_prefix(user: str, day: date) -> str:
+    """What all of a user's session IDs of one day start with, such as `alice_20261225`."""
+    return f"{user_label(user)}_{day:%Y%m%d}"

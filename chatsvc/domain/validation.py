@@ -1,0 +1,41 @@
+"""Pydantic types for fields that come from outside, and the wording of their errors."""
+
+from datetime import UTC, datetime
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, Field, ValidationError
+
+from chatsvc.domain.text import repair_text, require_storable, require_storable_metadata
+
+SHOWN_PROBLEMS = 5
+
+
+def require_plausible_time(moment: datetime) -> datetime:
+    """Return `moment` unchanged, or raise ValueError if its year cannot be meant."""
+    if not 1970 <= moment.year < 9000:
+        raise ValueError("should lie between the years 1970 and 9000")
+    return moment
+
+
+def _in_utc(moment: datetime) -> datetime:
+    return moment.astimezone(UTC) if moment.tzinfo else moment.replace(tzinfo=UTC)
+
+
+Text = Annotated[str, AfterValidator(require_storable)]
+Name = Annotated[str, Field(min_length=1, max_length=255), AfterValidator(require_storable)]
+Title = Annotated[str, Field(max_length=200), AfterValidator(require_storable)]
+Comment = Annotated[str, Field(max_length=4000), AfterValidator(require_storable)]
+Query = Annotated[str, Field(max_length=200), AfterValidator(require_storable), AfterValidator(str.strip)]
+Metadata = Annotated[dict[str, Any], AfterValidator(require_storable_metadata)]
+Instant = Annotated[datetime, AfterValidator(require_plausible_time), AfterValidator(_in_utc)]
+
+
+def describe_errors(error: ValidationError) -> str:
+    """One sentence that names the faulty fields. It never repeats their values, which may be a user's text."""
+    problems = [
+        (".".join(str(part)[:64] for part in problem["loc"]), problem["msg"].removeprefix("Value error, "))
+        for problem in error.errors(include_input=False, include_url=False)[:SHOWN_PROBLEMS]
+    ]
+    return repair_text(
+        "; ".join(f"{field}: {cause}" if field else cause for field, cause in problems).rstrip(".") + "."
+    )

@@ -1,0 +1,226 @@
+"""Outgoing HTTP, on urllib3. This module adds a deadline for the whole exchange, and cancellation at any point.
+
+urllib3's own timeouts apply to each read, so a server that keeps sending would never run into them.
+"""
+
+import contextvars
+import http.client
+import socket
+import ssl
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager, suppress
+from functools import partial
+from typing import Any
+from urllib.parse import unquote, urlsplit
+
+import urllib3
+from urllib3.connection import HTTPConnection, HTTPSConnection
+
+from chatsvc.concurrency import Cancellation
+
+CONNECT_SECONDS = 5
+MAX_IDLE_CONNECTIONS = 100
+# Firewalls silently drop idle connections, and a request on a dropped one would wait for its whole timeout.
+MAX_IDLE_SECONDS = 30
+READ_BYTES = 65536
+# ValueError is what a TLS socket raises when it is shut down during a read.
+_NETWORK_ERRORS = (urllib3.exceptions.HTTPError, http.client.HTTPException, OSError, ValueError)
+
+
+class NetworkError(Exception):
+    """The connection failed, or what came back was not HTTP."""
+
+    def __init__(self, error: BaseException, *, stale_connection: bool = False) -> None:
+        while cause := error.__cause__ or (None if error.__suppress_context__ else error.__context__):
+            error = cause
+        super().__init__(str(error))
+        # The name of the root cause, such as `ConnectionRefusedError`. Unlike the message, it holds no address.
+        self.kind = type(error).__name__
+        # The server closed a kept-alive connection just as it was reused, so it probably never saw the request.
+        self.stale_connection = stale_connection and isinstance(error, ConnectionError | ssl.SSLError)
+
+
+class HttpClient:
+    """A pool of connections to one server. It never repeats a request and never follows a redirect.
+
+    `user:password@` in `url` or `proxy` is sent as basic authentication.
+    """
+
+    def __init__(self, url: str, headers: Mapping[str, str], proxy: str | None = None) -> None:
+        self._origin, login = _split_login(url)
+        self._headers = urllib3.HTTPHeaderDict(urllib3.make_headers(user_agent="chatsvc", basic_auth=login))
+        self._headers.update(headers)
+        # One context for all connections, since loading the trusted certificates is slow.
+        tls = ssl.create_default_context() if url.startswith("https:") else None
+        self._pools = urllib3.PoolManager(maxsize=MAX_IDLE_CONNECTIONS, ssl_context=tls)
+        if proxy:
+            proxy_origin, proxy_login = _split_login(proxy)
+            proxy_headers = urllib3.make_headers(proxy_basic_auth=proxy_login)
+            self._pools = urllib3.ProxyManager(
+                proxy_origin, proxy_headers=proxy_headers, maxsize=MAX_IDLE_CONNECTIONS, ssl_context=tls
+            )
+        self._pools.pool_classes_by_scheme = {"http": _HttpPool, "https": _HttpsPool}
+
+    @contextmanager
+    def request(
+        self, method: str, path: str, body: bytes | None, cancellation: Cancellation
+    ) -> Iterator["HttpResponse"]:
+        """Send a request, and give its response as soon as the headers have arrived.
+
+        Leaving the block before the body has been read closes the connection. Sending and reading raise NetworkError,
+        Cancelled or DeadlineExceeded.
+        """
+        request_socket = _RequestSocket(cancellation)
+        with closing(request_socket), cancellation.interrupting(request_socket.shut_down):
+            response = self._send(method, path, body, request_socket)
+            try:
+                yield HttpResponse(response, request_socket)
+            finally:
+                response.close()
+                response.release_conn()
+
+    def close(self) -> None:
+        """Close the idle connections. The client can still be used afterwards."""
+        self._pools.clear()
+
+    def _send(
+        self, method: str, path: str, body: bytes | None, request_socket: "_RequestSocket"
+    ) -> urllib3.BaseHTTPResponse:
+        timeout = urllib3.Timeout(connect=min(CONNECT_SECONDS, request_socket.cancellation.check()), read=None)
+        previous = _current_request.set(request_socket)
+        try:
+            return self._pools.urlopen(
+                method,
+                self._origin + path,
+                body=body,
+                headers=self._headers,
+                timeout=timeout,
+                retries=False,
+                redirect=False,
+                preload_content=False,
+            )
+        except _NETWORK_ERRORS as error:
+            request_socket.cancellation.check()
+            raise NetworkError(error, stale_connection=request_socket.reused) from None
+        finally:
+            _current_request.reset(previous)
+
+
+class HttpResponse:
+    """A response whose body is still to be read. A compressed body is decompressed."""
+
+    def __init__(self, response: urllib3.BaseHTTPResponse, request_socket: "_RequestSocket") -> None:
+        self.status = response.status
+        self.headers = response.headers
+        self._socket = request_socket
+        # `stream` would wait for a full buffer on a body that is not chunked.
+        self._blocks = (
+            response.read_chunked(READ_BYTES, decode_content=True)
+            if response.chunked
+            else iter(partial(response.read1, READ_BYTES, decode_content=True), b"")
+        )
+
+    def blocks(self) -> Iterator[bytes]:
+        """Yield the body piece by piece, as it arrives."""
+        check = self._socket.cancellation.check
+        try:
+            for block in self._blocks:
+                check()
+                yield block
+        except _NETWORK_ERRORS as error:
+            check()
+            raise NetworkError(error) from None
+        check()
+
+    def text(self, max_bytes: int) -> str:
+        """Read the body as UTF-8, stopping once `max_bytes` have come."""
+        body = bytearray()
+        for block in self.blocks():
+            body += block
+            if len(body) >= max_bytes:
+                break
+        return body.decode(errors="replace")
+
+    def skip_end(self) -> None:
+        """Read the end of the body if it arrives at once, so that the connection can be used again."""
+        with suppress(*_NETWORK_ERRORS):
+            self._socket.set_timeout(0.05)
+            next(self._blocks, None)
+
+
+class _RequestSocket:
+    """Gives one request access to the socket that urllib3 picks for it, for as long as no other request has it."""
+
+    def __init__(self, cancellation: Cancellation) -> None:
+        self.cancellation = cancellation
+        self.reused = False
+        self._connection: _Connection | None = None
+        self._socket: socket.socket | None = None
+
+    def attach(self, connection: "_Connection") -> None:
+        self._connection, self._socket, self.reused = connection, connection.sock, connection.last_used_at is not None
+        connection.used_by = self
+        self.cancellation.check()  # a cancellation during the connect had no socket to shut down
+
+    def set_timeout(self, seconds: float) -> None:
+        if sock := self._own_socket():
+            sock.settimeout(seconds)
+
+    def shut_down(self) -> None:
+        if sock := self._own_socket():
+            with suppress(OSError):
+                sock.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        if self._connection and self._connection.used_by is self:
+            self._connection.used_by, self._connection.last_used_at = None, time.monotonic()
+
+    def _own_socket(self) -> socket.socket | None:
+        return self._socket if self._connection and self._connection.used_by is self else None
+
+
+_current_request = contextvars.ContextVar[_RequestSocket]("request")
+
+
+class _Connection(HTTPConnection):
+    used_by: _RequestSocket | None = None
+    last_used_at: float | None = None
+
+    def connect(self) -> None:
+        super().connect()
+        self.last_used_at = None
+
+    @property
+    def is_connected(self) -> bool:
+        idle_too_long = self.last_used_at and time.monotonic() - self.last_used_at >= MAX_IDLE_SECONDS
+        return not idle_too_long and super().is_connected
+
+    def request(self, *arguments: Any, **options: Any) -> None:
+        if self.is_closed:
+            self.connect()
+        _current_request.get().attach(self)
+        self.timeout = None  # from here on, the deadline is the only limit
+        super().request(*arguments, **options)
+
+
+class _TlsConnection(_Connection, HTTPSConnection):
+    pass
+
+
+class _HttpPool(urllib3.HTTPConnectionPool):
+    ConnectionCls = _Connection
+
+
+class _HttpsPool(urllib3.HTTPSConnectionPool):
+    ConnectionCls = _TlsConnection
+
+
+def _split_login(url: str) -> tuple[str, str | None]:
+    """A URL's scheme, host and port, and its `user:password` if it has one."""
+    parts = urlsplit(url)
+    origin = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}"
+    if parts.username is None:
+        return origin, None
+    # urllib3 encodes the login as Latin-1, which then gives back exactly the bytes of the URL.
+    return origin, unquote(f"{parts.username}:{parts.password or ''}".encode(), "latin-1")

@@ -1,0 +1,63 @@
+"""Loads a session's window and summary, from its hot copy in Redis or else from SQL."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from chatsvc import metrics
+from chatsvc.domain.sessions import Session
+from chatsvc.profiles import Profile
+from chatsvc.prompts.inputs import History, HistoryTurn
+from chatsvc.storage.stores import Stores
+
+
+class WindowLoader:
+    """Reads the history for a session's next prompt, and keeps the hot copy up to date."""
+
+    def __init__(self, stores: Stores) -> None:
+        self._stores = stores
+
+    def load(self, session: Session, profile: Profile, replaces: int | None = None) -> History:
+        """The history for the session's next turn, or for one that replaces turn number `replaces`."""
+        if replaces:
+            # An edit starts from the window that the replaced turn had.
+            manifests = self._stores.history.manifests(session, replaces)
+            start = manifests[0].window[0][0] if manifests and manifests[0].window else 1
+            return self._load_from_sql(session, profile, start, replaces)
+        history = self.read_hot_copy(session, profile, session.version)
+        metrics.hot_reads.labels("hit" if history else "miss").inc()
+        return history or self._load_from_sql(session, profile, session.window_start, session.turn_count + 1)
+
+    def read_hot_copy(self, session: Session, profile: Profile, version: str) -> History | None:
+        """The hot copy, if it was written for this version of the session."""
+        return self._stores.hot_copies.get(session.id, f"{version}/{profile.history_digest}")
+
+    def write_hot_copy(self, session: Session, profile: Profile, version: str, history: History) -> None:
+        """Cache `history` as that of this version of the session."""
+        self._stores.hot_copies.put(session.id, f"{version}/{profile.history_digest}", history)
+
+    def iter_turns(
+        self, session: Session, profile: Profile, first: int, last: int, *, backwards: bool = False
+    ) -> Iterator[HistoryTurn]:
+        """Yield the turns in a range of numbers that prompts may hold, counted by the profile's tokenizer."""
+        for stored in self._stores.history.iter_turns(session, first, last, backwards=backwards):
+            turn = stored.turn
+            if profile.is_refusal(turn.reply):
+                continue
+            if stored.counted_by != profile.counter_name:
+                turn = replace(turn, tokens=profile.count_tokens(turn.message, turn.reply, turn.opening))
+            yield turn
+
+    def is_opening(self, session: Session, profile: Profile, replaces: int | None) -> bool:
+        """Whether the next message is the first that the model will see, so that the profile's task applies to it."""
+        last = min(replaces - 1, session.turn_count) if replaces else session.turn_count
+        return bool(profile.settings.task) and not any(self.iter_turns(session, profile, 1, last))
+
+    def _load_from_sql(self, session: Session, profile: Profile, start: int, end: int) -> History:
+        # Read backwards, and only until the model's window is full. Older turns would be trimmed anyway.
+        turns, tokens = [], 0
+        for turn in self.iter_turns(session, profile, start, end - 1, backwards=True):
+            turns.append(turn)
+            if (tokens := tokens + turn.tokens) > profile.model.context_tokens:
+                break
+        summary = self._stores.history.latest_summary(session, end) if profile.summary_model and end > 1 else None
+        return History(start, turns[::-1], summary)

@@ -1,0 +1,90 @@
+"""Stores a prompt as references to its inputs: small enough to keep with every turn, and enough to rebuild it."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import astuple, dataclass
+from datetime import date
+from typing import Annotated
+
+from pydantic import ConfigDict, Field, TypeAdapter
+
+from chatsvc.domain.sessions import Summary
+from chatsvc.domain.turns import Turn
+from chatsvc.prompts.assembly import Breakdown, Prompt
+from chatsvc.prompts.format import PromptFormat
+from chatsvc.prompts.inputs import FollowUp, HistoryTurn, Passage, PromptInputs, Side
+
+
+@dataclass(frozen=True)
+class PromptManifest:
+    """Which format, turns, summary and passages one prompt was made from. It is stored as JSON."""
+
+    __pydantic_config__ = ConfigDict(serialize_by_alias=True)
+
+    format_digest: Annotated[str, Field(alias="frame")]
+    budget: int
+    tokens: int
+    breakdown: tuple[int, int, int, int, int]
+    window: tuple[tuple[int, int], ...] = ()  # ranges of turn numbers, each as its first and last
+    summary: int | None = None  # the last turn that the summary covers
+    passages: tuple[tuple[int, Side, int, int, date], ...] = ()  # the fields of Passage, but for its text
+    follow_up: FollowUp | None = None
+
+    @classmethod
+    def from_prompt(cls, prompt: Prompt) -> "PromptManifest":
+        """The manifest of `prompt`."""
+        inputs = prompt.inputs
+        return cls(
+            format_digest=prompt.format.digest,
+            budget=prompt.budget,
+            tokens=prompt.tokens,
+            breakdown=astuple(prompt.breakdown),
+            window=_ranges([turn.number for turn in inputs.window]),
+            summary=inputs.summary.through if inputs.summary else None,
+            passages=tuple((p.number, p.side, p.start, p.end, p.day) for p in inputs.passages),
+            follow_up=inputs.follow_up,
+        )
+
+    @property
+    def window_numbers(self) -> list[int]:
+        """The numbers of the turns in the window."""
+        return [number for first, last in self.window for number in range(first, last + 1)]
+
+    @property
+    def turn_numbers(self) -> set[int]:
+        """The numbers of all the turns that `rebuild` needs."""
+        return {*self.window_numbers, *(passage[0] for passage in self.passages)}
+
+    def rebuild(
+        self, turn: Turn, prompt_format: PromptFormat, summary: Summary | None, turns: Mapping[int, HistoryTurn]
+    ) -> Prompt:
+        """The prompt, exactly as it was sent, given the things that this manifest refers to."""
+        passages = [
+            Passage(number, side, start, end, day, getattr(turns[number], side)[start:end])
+            for number, side, start, end, day in self.passages
+        ]
+        window = [turns[number] for number in self.window_numbers]
+        inputs = PromptInputs(turn.message, turn.opening, summary, window, passages, self.follow_up)
+        messages, text = prompt_format.render(inputs)
+        return Prompt(prompt_format, inputs, messages, text, self.tokens, self.budget, Breakdown(*self.breakdown))
+
+
+_MANIFESTS = TypeAdapter(list[PromptManifest])
+
+
+def dump_manifests(manifests: Iterable[PromptManifest]) -> str | None:
+    """A turn's manifests as JSON, or None if it has none. There is one for each model request that the turn made."""
+    listed = list(manifests)
+    return _MANIFESTS.dump_json(listed, exclude_defaults=True, by_alias=True).decode() if listed else None
+
+
+def load_manifests(text: str) -> list[PromptManifest]:
+    """Parse what `dump_manifests` wrote."""
+    return _MANIFESTS.validate_json(text)
+
+
+def _ranges(numbers: Sequence[int]) -> tuple[tuple[int, int], ...]:
+    ranges: list[tuple[int, int]] = []
+    for number in numbers:
+        first = ranges.pop()[0] if ranges and ranges[-1][1] == number - 1 else number
+        ranges.append((first, number))
+    return tuple(ranges)

@@ -1,0 +1,1 @@
+"""What users do with whole sessions: create, list, change, fork, import into and delete."""

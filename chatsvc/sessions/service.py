@@ -1,0 +1,111 @@
+"""Operations on a user's own sessions. `chatsvc.turns` has those that involve a model."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from chatsvc.concurrency import cooperatively
+from chatsvc.domain.callers import Caller, Scope
+from chatsvc.domain.errors import InvalidRequest
+from chatsvc.domain.paging import Page, PageRequest
+from chatsvc.domain.sessions import Session
+from chatsvc.domain.text import require_length
+from chatsvc.domain.turns import PastTurn, Turn
+from chatsvc.profiles import Profile, Profiles
+from chatsvc.settings import Settings
+from chatsvc.storage.stores import Stores
+from chatsvc.storage.transcripts import CountedTurn
+
+MAX_IMPORTED_TURNS = 1000
+
+
+class SessionService:
+    """Every method acts for a caller, and raises NotFound for a session that is not theirs."""
+
+    def __init__(
+        self, stores: Stores, settings: Settings, profiles: Profiles, stop_turn: Callable[[Turn], None]
+    ) -> None:
+        self._stores = stores
+        self._settings = settings
+        self._profiles = profiles
+        self._stop_turn = stop_turn
+
+    def create(
+        self,
+        caller: Caller,
+        profile: str = "default",
+        title: str | None = None,
+        metadata: Mapping[str, Any] | None = None,
+        history: Sequence[PastTurn] = (),
+    ) -> Session:
+        """Create a session. Starting it with `history` needs the `developer` scope."""
+        chosen = self._profiles.choose(caller, profile)
+        past = self._check_and_count(caller, chosen, history) if history else []
+        return self._stores.transcripts.create(caller.user, chosen.name, title or None, metadata or {}, past)
+
+    def get(self, caller: Caller, session_id: str) -> Session:
+        """Read a session."""
+        return self._stores.sessions.get_owned(caller.user, session_id)
+
+    def page(self, caller: Caller, text: str | None, limit: int, cursor: str | None) -> Page[Session]:
+        """A page of the caller's sessions, latest activity first; with `text`, only those that match it."""
+        return self._stores.sessions.list_for_user(caller.user, text, PageRequest(limit, cursor, descending=True))
+
+    def update(self, caller: Caller, session_id: str, title: str | None, metadata: Mapping[str, Any] | None) -> Session:
+        """Replace the title, the metadata or both. None leaves a field as it is."""
+        session = self.get(caller, session_id)
+        if changes := {name: value for name, value in (("title", title), ("metadata", metadata)) if value is not None}:
+            self._stores.sessions.update(session, **changes)
+        return self.get(caller, session_id)
+
+    def close(self, caller: Caller, session_id: str) -> Session:
+        """Archive a session until its next message."""
+        self._stores.sessions.update(self.get(caller, session_id), closed_at=self._stores.clock())
+        self._stores.hot_copies.delete(session_id)
+        return self.get(caller, session_id)
+
+    def delete(self, caller: Caller, session_id: str) -> None:
+        """Stop the session's running turn and erase the session; with `keep_deleted`, only hide it from its user."""
+        session = self.get(caller, session_id)
+        if not self._settings.sessions.keep_deleted:
+            self._stores.erase(session)
+            return
+        self._stores.sessions.soft_delete(session)
+        self._stores.hot_copies.delete(session_id)
+        if running := self._stores.turns.running(session):
+            self._stop_turn(running)
+
+    def fork(self, caller: Caller, session_id: str, through: int | None) -> Session:
+        """Copy the turns up to number `through`, or all of them, into a new session."""
+        source = self.get(caller, session_id)
+        if through is not None and through > source.turn_count:
+            raise InvalidRequest(f"through: this session has only {source.turn_count} turns.")
+        fork = self._stores.transcripts.fork(source, source.turn_count if through is None else through)
+        return self.get(caller, fork.id)
+
+    def import_turns(self, caller: Caller, session_id: str, history: Sequence[PastTurn]) -> Session:
+        """Add turns that took place elsewhere to the session with this ID. It needs the `developer` scope."""
+        caller.require(Scope.DEVELOPER, "Supplying history")
+        return self.append(caller, self.get(caller, session_id), history)
+
+    def append(self, caller: Caller, session: Session, history: Sequence[PastTurn]) -> Session:
+        """Like `import_turns`, for a session that has been read already."""
+        if past := self._check_and_count(caller, self._profiles.choose(caller, session.profile), history):
+            self._stores.turns.running(
+                session
+            )  # reading it fails a turn whose worker has died, which frees the session
+            return self._stores.transcripts.append(session, past)
+        return session
+
+    def _check_and_count(self, caller: Caller, profile: Profile, history: Sequence[PastTurn]) -> list[CountedTurn]:
+        caller.require(Scope.DEVELOPER, "Supplying history")
+        if len(history) > MAX_IMPORTED_TURNS:
+            raise InvalidRequest(f"turns: there are {len(history)}; the limit is {MAX_IMPORTED_TURNS} at a time.")
+        for index, turn in enumerate(history):
+            require_length(f"turns.{index}.message", turn.message, self._settings.limits.message_chars)
+            require_length(f"turns.{index}.reply", turn.reply, self._settings.limits.message_chars)
+            if not turn.message.strip():
+                raise InvalidRequest(f"turns.{index}.message: it is empty.")
+        return [
+            CountedTurn(turn, profile.count_tokens(turn.message, turn.reply), profile.counter_name)
+            for turn in cooperatively(history)
+        ]

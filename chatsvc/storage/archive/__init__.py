@@ -1,0 +1,1 @@
+"""Queries over all users' data, for the admin routes and commands."""

@@ -1,0 +1,82 @@
+"""Reads and restores all the rows of a session, for the JSONL export."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import sqlalchemy as sa
+
+from chatsvc.domain.sessions import Session
+from chatsvc.storage.search import index as search_index
+from chatsvc.storage.sessions import new_version, reserve_id
+from chatsvc.storage.sql.database import Database
+from chatsvc.storage.sql.schema import holds_idempotency_key, prompt_formats, sessions, summaries, turns
+
+Row = Mapping[str, Any]
+BATCH = 500
+
+
+@dataclass(frozen=True)
+class SessionRows:
+    """A session's row, and its rows in the other tables."""
+
+    session: Row
+    turns: Sequence[Row]
+    summaries: Sequence[Row]
+    prompt_formats: Sequence[Row]
+
+
+def read_sessions(database: Database, wanted: Sequence[Session]) -> list[SessionRows]:
+    """Read sessions as of one moment, so that no turn refers to a summary or another turn that is missing."""
+    keys = [session.key for session in wanted]
+    with database.snapshot() as connection:
+        found = connection.execute(sa.select(sessions).where(sessions.c.key.in_(keys), ~sessions.c.erasing))
+        heads = {row["key"]: dict(row) for row in found.mappings()}
+        children = [_by_session(connection, table, keys) for table in (turns, summaries, prompt_formats)]
+    return [SessionRows(heads[key], *(rows[key] for rows in children)) for key in keys if key in heads]
+
+
+def restore_session(database: Database, rows: SessionRows) -> bool:
+    """Store a session in one transaction. Returns False, having stored nothing, if its ID is taken."""
+    head = rows.session
+    with database.write() as connection:
+        reserve_id(connection, head["id"])  # its row lock also serialises two imports of one session
+        if connection.scalar(sa.select(sa.exists().where(sessions.c.id == head["id"]))):
+            return False
+        key = connection.execute(
+            sa.insert(sessions).returning(sessions.c.key), {**head, "version": new_version()}
+        ).scalar_one()
+        search_index.index_session(connection, key, head["title"], head["metadata"])
+        for first in range(0, len(rows.turns), BATCH):
+            batch = _without_taken_keys(connection, head["user_id"], rows.turns[first : first + BATCH])
+            connection.execute(
+                sa.insert(turns), [{**row, "session_key": key, "user_id": head["user_id"]} for row in batch]
+            )
+            search_index.index_turns(connection, key, ((row["number"], row["message"], row["reply"]) for row in batch))
+        for table, children in ((summaries, rows.summaries), (prompt_formats, rows.prompt_formats)):
+            if children:
+                connection.execute(sa.insert(table), [{**row, "session_key": key} for row in children])
+    return True
+
+
+def _by_session(connection: sa.Connection, table: sa.Table, keys: Sequence[int]) -> Mapping[int, list[Row]]:
+    grouped = defaultdict[int, list[Row]](list)
+    query = sa.select(table).where(table.c.session_key.in_(keys)).order_by(*table.primary_key)
+    for row in connection.execute(query).mappings():
+        grouped[row["session_key"]].append(dict(row))
+    return grouped
+
+
+def _without_taken_keys(connection: sa.Connection, user: str, batch: Sequence[Row]) -> Sequence[Row]:
+    """Clear each idempotency key that another of the user's turns already has."""
+    if not (keys := [row["idempotency_key"] for row in batch if row["idempotency_key"]]):
+        return batch
+    held = (turns.c.user_id == user) & turns.c.idempotency_key.in_(keys) & holds_idempotency_key
+    taken, freed = set(connection.scalars(sa.select(turns.c.idempotency_key).where(held))), []
+    for row in batch:
+        holds_key = row["status"] != "failed"
+        freed.append({**row, "idempotency_key": None} if holds_key and row["idempotency_key"] in taken else row)
+        if holds_key:
+            taken.add(row["idempotency_key"])
+    return freed

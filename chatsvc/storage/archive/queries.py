@@ -1,0 +1,171 @@
+"""Finds sessions and turns over all users."""
+
+from collections.abc import Sequence
+from datetime import datetime
+from typing import Annotated, Any, Literal
+from zoneinfo import ZoneInfo
+
+import sqlalchemy as sa
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from chatsvc.domain.paging import Page, PageRequest
+from chatsvc.domain.sessions import Session
+from chatsvc.domain.turns import Rating, Turn
+from chatsvc.domain.validation import Name, Query, Text, require_plausible_time
+from chatsvc.storage.search import index as search_index
+from chatsvc.storage.sessions import SELECT_SESSIONS, SessionStore
+from chatsvc.storage.sql.database import Database
+from chatsvc.storage.sql.paging import fetch_page
+from chatsvc.storage.sql.schema import sessions, turns
+from chatsvc.storage.turns import SELECT_TURNS, TurnStore
+
+Conditions = list[sa.ColumnElement[bool]]
+
+
+def _parse_time(text: object) -> datetime:
+    try:
+        moment = datetime.fromisoformat(str(text))
+    except ValueError:
+        raise ValueError("should be a date such as 2026-12-25, or a time such as 2026-12-25T08:00:00Z") from None
+    return require_plausible_time(moment)
+
+
+DateOrTime = Annotated[datetime, BeforeValidator(_parse_time, json_schema_input_type=str)]
+
+
+class Filters(BaseModel):
+    """What admins can select by. The routes and the commands both take their options from this class."""
+
+    # Ignoring a misspelt filter would select everything.
+    model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True)
+
+    q: Query | None = None
+    """Words that one turn, or a session's title, must all hold."""
+    user: Name | None = None
+    """The owner's whole `sub`."""
+    profile: Name | None = None
+    """A profile's name."""
+    status: Literal["active", "archived", "deleted", "running", "completed", "cancelled", "failed"] | None = None
+    """A session's status or a turn's. Either kind applies to either list."""
+    rating: Rating | None = None
+    """A turn's rating, or a session with such a turn."""
+    since: DateOrTime | None = None
+    """Created at or after this. A bare date is read in `timezone`."""
+    until: DateOrTime | None = None
+    """Created before this."""
+    metadata: Annotated[Text, Field(pattern="=")] | None = None
+    """NAME=VALUE, for a top-level entry of a session's metadata."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _blank_is_unset(cls, values: dict[str, Any]) -> dict[str, Any]:
+        return {name: value for name, value in values.items() if value != ""}
+
+
+class ArchiveQueries:
+    """Turns filters into SQL, and runs it."""
+
+    def __init__(
+        self, database: Database, session_store: SessionStore, turn_store: TurnStore, timezone: ZoneInfo
+    ) -> None:
+        self._database = database
+        self._sessions = session_store
+        self._turns = turn_store
+        self.timezone = timezone
+
+    def sessions(self, filters: Filters, request: PageRequest) -> Page[Session]:
+        """A page of the sessions that `filters` select, by creation time."""
+        query = SELECT_SESSIONS.where(*self.owner_and_date_conditions(sessions, filters), *self._session_state(filters))
+        if state := self._turn_state(filters):
+            query = query.where(sessions.c.key.in_(sa.select(turns.c.session_key).where(*state)))
+        if filters.q:
+            query = query.where(self._has_entry(search_index.distinct_terms(filters.q)))
+        with self._database.read() as connection:
+            order = [sessions.c.created_at, sessions.c.key]
+            return fetch_page(connection, query, order, request, self._sessions.from_row)
+
+    def turns(self, filters: Filters, request: PageRequest) -> Page[Turn]:
+        """A page of the turns that `filters` select, by creation time."""
+        order = [turns.c.created_at, turns.c.session_key, turns.c.number]
+        return self._turns.page(SELECT_TURNS.where(*self.turn_conditions(filters)), order, request)
+
+    def idle_sessions(self, since: datetime, request: PageRequest) -> Page[Session]:
+        """A page of the sessions that have not been used after `since`."""
+        with self._database.read() as connection:
+            query, order = (
+                SELECT_SESSIONS.where(sessions.c.last_active_at <= since),
+                sessions.c["last_active_at", "key"],
+            )
+            return fetch_page(connection, query, list(order), request, self._sessions.from_row)
+
+    def partly_erased_sessions(self, limit: int) -> list[Session]:
+        """Sessions whose erasure was started and not completed."""
+        return self._first_sessions(sa.literal_column("erasing"), limit)  # written as in its partial index
+
+    def sessions_of(self, user: str, limit: int) -> list[Session]:
+        """Some of a user's sessions, including deleted and partly erased ones."""
+        return self._first_sessions(sessions.c.user_id == user, limit)
+
+    def turn_conditions(self, filters: Filters) -> Conditions:
+        """All of `filters`, as conditions for a query that joins turns to their sessions."""
+        conditions = [
+            *self.owner_and_date_conditions(turns, filters),
+            *self._session_state(filters),
+            *self._turn_state(filters),
+        ]
+        if filters.q:
+            hits = search_index.matching_entries(self._database, search_index.distinct_terms(filters.q))
+            conditions.append(sa.tuple_(turns.c.session_key, turns.c.number).in_(sa.select(hits)))
+        return conditions
+
+    def owner_and_date_conditions(self, table: sa.Table, filters: Filters, dated: sa.Table | None = None) -> Conditions:
+        """The filters on user, profile and date, as conditions on `table`. With `dated`, that table's date is used."""
+        created_at, conditions = (table if dated is None else dated).c.created_at, []
+        if filters.user:
+            conditions.append(table.c.user_id == filters.user)
+        if filters.profile:
+            conditions.append(table.c.profile == filters.profile)
+        if filters.since:
+            conditions.append(created_at >= self._with_timezone(filters.since))
+        if filters.until:
+            conditions.append(created_at < self._with_timezone(filters.until))
+        return conditions
+
+    def _session_state(self, filters: Filters) -> Conditions:
+        conditions: Conditions = [~sessions.c.erasing]
+        archived = self._sessions.is_archived()
+        by_status = {"active": ~archived, "archived": archived, "deleted": sessions.c.deleted_at.is_not(None)}
+        if filters.status in by_status:
+            conditions.append(by_status[filters.status])
+        if filters.metadata:
+            name, _, value = filters.metadata.partition("=")
+            conditions.append(self._has_entry([search_index.metadata_term(name, value)]))
+        return conditions
+
+    def _turn_state(self, filters: Filters) -> Conditions:
+        conditions: Conditions = []
+        if filters.status in ("running", "completed", "cancelled", "failed"):
+            self._turns.fail_abandoned_turns()
+            conditions.append(turns.c.status == _literal(filters.status))
+        if filters.status in ("cancelled", "failed"):
+            # SQLite uses a partial index only if the query repeats its condition.
+            conditions.append(turns.c.status.in_([_literal("cancelled"), _literal("failed")]))
+        if filters.rating:
+            conditions.append(turns.c.rating == _literal(filters.rating))
+        return conditions
+
+    def _has_entry(self, terms: Sequence[str]) -> sa.ColumnElement[bool]:
+        return sessions.c.key.in_(sa.select(search_index.matching_entries(self._database, terms).c.session_key))
+
+    def _first_sessions(self, condition: sa.ColumnElement[bool], limit: int) -> list[Session]:
+        with self._database.read() as connection:
+            rows = connection.execute(SELECT_SESSIONS.where(condition).limit(limit))
+            return [self._sessions.from_row(row) for row in rows]
+
+    def _with_timezone(self, moment: datetime) -> datetime:
+        return moment if moment.tzinfo else moment.replace(tzinfo=self.timezone)
+
+
+def _literal(word: str) -> sa.ColumnElement[Any]:
+    """A status or rating as a literal, so that the planner can use a partial index. Never pass a user's text."""
+    return sa.literal(word, literal_execute=True)

@@ -1,0 +1,125 @@
+"""Statistics over turns and summaries, by day, profile or user."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, fields
+from datetime import datetime
+from typing import Any, Literal
+
+import sqlalchemy as sa
+from sqlalchemy.ext.compiler import compiles
+from sqlalchemy.sql.functions import FunctionElement
+
+from chatsvc.concurrency import cooperatively
+from chatsvc.storage.archive.queries import ArchiveQueries, Filters
+from chatsvc.storage.sql.database import Database
+from chatsvc.storage.sql.schema import sessions, summaries, turns
+
+Grouping = Literal["day", "profile", "user"]
+# SQLite knows no time zones. So SQL sums by quarter hour, on which every zone's midnight falls, and Python by day.
+BUCKET_SECONDS = 900
+
+
+@dataclass(frozen=True)
+class Figures:
+    """The statistics of one day, profile or user, which `key` names. It is null for the total."""
+
+    key: str | None
+    turns: int
+    imported: int
+    failed: int
+    cancelled: int
+    cut_off: int
+    prompt_tokens: int
+    reply_tokens: int
+    cached_tokens: int
+    summary_tokens: int
+    rated_up: int
+    rated_down: int
+    cached_share: float | None
+    mean_first_token_ms: int | None
+
+
+@dataclass(frozen=True)
+class Statistics:
+    """The figures for each group, and for all of them together."""
+
+    by: Grouping
+    total: Figures
+    items: list[Figures]
+
+
+def compute_statistics(database: Database, queries: ArchiveQueries, filters: Filters, by: Grouping) -> Statistics:
+    """Sum up the turns that `filters` select. Days come in order; profiles and users come busiest first."""
+    groups, total = defaultdict[str, Counter[str]](Counter), Counter[str]()
+    for key, sums in cooperatively(_partial_sums(database, queries, filters, by)):
+        group = str(datetime.fromtimestamp(key * BUCKET_SECONDS, queries.timezone).date()) if by == "day" else key
+        groups[group].update(sums)
+        total.update(sums)
+    order = sorted(groups, key=lambda key: (0 if by == "day" else -groups[key]["turns"], key))
+    return Statistics(by, _figures(None, total), [_figures(key, groups[key]) for key in order])
+
+
+def _figures(key: str | None, sums: Counter[str]) -> Figures:
+    return Figures(
+        key,
+        **{field.name: sums[field.name] for field in fields(Figures) if field.type is int},
+        cached_share=round(sums["cached_tokens"] / sums["prompt_tokens"], 4) if sums["prompt_tokens"] else None,
+        mean_first_token_ms=round(sums["first_token_ms"] / sums["timed"]) if sums["timed"] else None,
+    )
+
+
+_TURN_SUMS = {
+    "turns": sa.func.count(),
+    "imported": sa.func.count().filter(turns.c.imported),
+    "failed": sa.func.count().filter(turns.c.status == "failed"),
+    "cancelled": sa.func.count().filter(turns.c.status == "cancelled"),
+    "cut_off": sa.func.count().filter(turns.c.finish_reason == "length"),
+    "rated_up": sa.func.count().filter(turns.c.rating == "up"),
+    "rated_down": sa.func.count().filter(turns.c.rating == "down"),
+    "timed": sa.func.count(turns.c.first_token_ms),
+    **{
+        name: sa.func.sum(turns.c[name])
+        for name in ("prompt_tokens", "reply_tokens", "cached_tokens", "first_token_ms")
+    },
+}
+
+
+def _partial_sums(
+    database: Database, queries: ArchiveQueries, filters: Filters, by: Grouping
+) -> Iterator[tuple[Any, Mapping[str, int]]]:
+    """Yield sums, each under a profile, a user, or the number of a quarter hour since the epoch."""
+    key = _group_key(by, turns, turns)
+    of_turns = sa.select(key, *(total.label(name) for name, total in _TURN_SUMS.items())).join_from(turns, sessions)
+    selects = [of_turns.where(*queries.turn_conditions(filters)).group_by(key)]
+    if not (filters.q or filters.status or filters.rating or filters.metadata):
+        key, spent = _group_key(by, sessions, summaries), summaries.c.prompt_tokens + summaries.c.reply_tokens
+        of_summaries = sa.select(key, sa.func.sum(spent).label("summary_tokens")).join_from(summaries, sessions)
+        selects.append(
+            of_summaries.where(*queries.owner_and_date_conditions(sessions, filters, summaries)).group_by(key)
+        )
+    for select in selects:
+        with database.read() as connection:
+            rows = connection.execute(select).all()
+        for row in rows:
+            yield row[0], {name: int(value or 0) for name, value in zip(row._fields[1:], row[1:], strict=True)}
+
+
+def _group_key(by: Grouping, owned: sa.Table, dated: sa.Table) -> sa.ColumnElement[Any]:
+    return _TimeBucket(dated.c.created_at) if by == "day" else owned.c.user_id if by == "user" else owned.c.profile
+
+
+class _TimeBucket(FunctionElement[int]):
+    type = sa.BigInteger()
+    inherit_cache = True
+
+
+@compiles(_TimeBucket, "postgresql")
+def _postgresql_bucket(element: _TimeBucket, compiler: Any, **_: Any) -> str:
+    return f"floor(date_part('epoch', {compiler.process(element.clauses)}) / {BUCKET_SECONDS})::bigint"
+
+
+@compiles(_TimeBucket, "sqlite")
+def _sqlite_bucket(element: _TimeBucket, compiler: Any, **_: Any) -> str:
+    # The fraction of a second is cut off first, because SQLite would round it up.
+    return f"strftime('%s', substr({compiler.process(element.clauses)}, 1, 19)) / {BUCKET_SECONDS}"

@@ -1,0 +1,96 @@
+"""Rate limits and quotas. Their counters are in SQL, so they hold across workers and survive the loss of Redis."""
+
+import math
+from dataclasses import dataclass
+from datetime import datetime, time, timedelta
+
+import sqlalchemy as sa
+
+from chatsvc.domain.clock import Clock
+from chatsvc.domain.errors import ChatError, QuotaExceeded, RateLimited
+from chatsvc.domain.text import digest
+from chatsvc.settings import Settings
+from chatsvc.storage.sql.database import Database
+from chatsvc.storage.sql.schema import allowances
+from chatsvc.storage.sql.statements import BoundStatement, Statement
+
+_CHARGE = Statement(
+    """INSERT INTO allowances (digest, used, resets_at) VALUES (:digest, :amount, :resets_at)
+    ON CONFLICT (digest) DO UPDATE SET
+        used = excluded.used + CASE WHEN allowances.resets_at <= :now THEN 0 ELSE allowances.used END,
+        resets_at = CASE WHEN allowances.resets_at <= :now OR allowances.resets_at > excluded.resets_at
+            THEN excluded.resets_at ELSE allowances.resets_at END
+    RETURNING used, resets_at"""
+)
+
+
+@dataclass(frozen=True)
+class Quota:
+    """A counter that may reach `limit` in one period. If no period is under way, a new one ends at `resets_at`."""
+
+    name: str
+    limit: int
+    now: datetime
+    resets_at: datetime
+    error_type: type[ChatError]
+    unit: str  # as the error's message words it, such as "turns a minute"
+
+    @property
+    def digest(self) -> str:
+        """The counter's key in SQL. It is a digest so that the table holds no user names or addresses."""
+        return digest(self.name)
+
+    def charge(self, amount: int) -> BoundStatement:
+        """The statement that adds `amount` to the counter, whether or not that passes the limit."""
+        now, resets_at = self.now.timestamp(), self.resets_at.timestamp()
+        return _CHARGE.bind(digest=self.digest, amount=amount, now=now, resets_at=resets_at)
+
+    def enforce(self, connection: sa.Connection, amount: int = 0) -> None:
+        """Add `amount` to the counter, and raise if the limit had been reached already."""
+        used, resets_at = self.charge(amount).execute(connection).one()
+        if used - amount >= self.limit:
+            wait = math.ceil(resets_at - self.now.timestamp())
+            raise self.error_type(f"The limit of {self.limit} {self.unit} is reached.", retry_after=wait)
+
+
+class QuotaStore:
+    """The limits in the settings, as counters. A limit that is switched off is None."""
+
+    def __init__(self, database: Database, settings: Settings, clock: Clock) -> None:
+        self._database = database
+        self._settings = settings
+        self._clock = clock
+
+    def turn_rate(self, user: str) -> Quota | None:
+        """The turns that a user may start in a minute."""
+        if not (limit := self._settings.limits.turns_per_minute):
+            return None
+        now = self._clock()
+        return Quota(f"turns {user}", limit, now, now + timedelta(minutes=1), RateLimited, "turns a minute")
+
+    def daily_tokens(self, user: str) -> Quota | None:
+        """The tokens that a user may use until midnight."""
+        if not (limit := self._settings.limits.tokens_per_day):
+            return None
+        now, zone = self._clock(), self._settings.timezone
+        midnight = datetime.combine(now.astimezone(zone).date() + timedelta(days=1), time(), zone)
+        return Quota(f"tokens {user}", limit, now, midnight, QuotaExceeded, "tokens a day")
+
+    def require_turn_allowed(self, user: str) -> None:
+        """Raise QuotaExceeded or RateLimited if the user may not start a turn now. Nothing is charged."""
+        with self._database.write() as connection:
+            for quota in filter(None, (self.daily_tokens(user), self.turn_rate(user))):
+                quota.enforce(connection)
+
+    def count_new_guest(self, network: str) -> None:
+        """Count a new guest from `network`, or raise RateLimited if it has had too many this hour."""
+        if limit := self._settings.guests.per_address_per_hour:
+            now = self._clock()
+            quota = Quota(f"guests {network}", limit, now, now + timedelta(hours=1), RateLimited, "new guests an hour")
+            with self._database.write() as connection:
+                quota.enforce(connection, 1)
+
+    def delete_expired(self) -> None:
+        """Remove the counters whose period is over."""
+        with self._database.write() as connection:
+            connection.execute(sa.delete(allowances).where(allowances.c.resets_at <= self._clock().timestamp()))

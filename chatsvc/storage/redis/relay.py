@@ -1,0 +1,75 @@
+"""Carries running replies and requests between workers. A reply is relayed only if another worker asks for it."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from chatsvc.domain.turns import Turn
+from chatsvc.storage.redis.client import RedisClient, session_key
+
+TTL_SECONDS = 30
+_RENEW_NOW = "renew"
+
+
+class RelayedReply(NamedTuple):
+    """The state of a running reply. Once it has ended, the text is read from SQL and not from here."""
+
+    session_id: str
+    number: int
+    text: str
+    ended: bool
+
+
+class WorkerRequests(NamedTuple):
+    """What other workers have asked a worker to do."""
+
+    turns_to_relay: list[tuple[str, int]]  # session IDs and turn numbers
+    renew_now: bool
+
+
+class Relay:
+    """Each worker has an inbox, which it polls while it has running turns."""
+
+    def __init__(self, redis: RedisClient) -> None:
+        self._redis = redis
+
+    def request_reply(self, turn: Turn) -> None:
+        """Ask the worker that runs `turn` to publish its reply as it grows."""
+        self._send(turn, f"{turn.session_id}/{turn.number}")
+
+    def request_renewal(self, turn: Turn) -> None:
+        """Ask the worker that runs `turn` to renew its leases now, so that it notices a cancellation or an erasure."""
+        self._send(turn, _RENEW_NOW)
+
+    def take_requests(self, worker_id: str) -> WorkerRequests:
+        """Empty a worker's inbox."""
+        requests = [it.decode() for it in self._redis.call(lambda redis: redis.spop(_inbox(worker_id), 10_000)) or ()]
+        named = (request.partition("/") for request in requests if request != _RENEW_NOW)
+        return WorkerRequests([(session_id, int(number)) for session_id, _, number in named], _RENEW_NOW in requests)
+
+    def publish(self, worker_id: str, replies: Iterable[RelayedReply]) -> None:
+        """Make the current state of these replies available to other workers."""
+
+        def send(redis: Any) -> None:
+            batch = redis.pipeline(transaction=False)
+            for session_id, number, text, ended in replies:
+                batch.set(session_key(session_id, "reply"), f"{worker_id} {number} {ended:d}{text}", ex=TTL_SECONDS)
+            batch.execute()
+
+        self._redis.call(send)
+
+    def read(self, turn: Turn) -> RelayedReply:
+        """The last state that was published for `turn`. Its text is empty if there is none."""
+        value: bytes = self._redis.call(lambda redis: redis.get(session_key(turn.session_id, "reply"))) or b""
+        label = f"{turn.worker_id} {turn.number} ".encode()
+        state = value[len(label) :].decode() if value.startswith(label) else ""
+        return RelayedReply(turn.session_id, turn.number, state[1:], ended=state.startswith("1"))
+
+    def _send(self, turn: Turn, request: str) -> None:
+        if turn.worker_id:
+            inbox = _inbox(turn.worker_id)
+            # One transaction, or a crash in between would leave a key without a TTL.
+            self._redis.call(lambda redis: redis.pipeline().sadd(inbox, request).expire(inbox, TTL_SECONDS).execute())
+
+
+def _inbox(worker_id: str) -> str:
+    return f"chatsvc:worker:{worker_id}"

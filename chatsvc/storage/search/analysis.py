@@ -1,0 +1,45 @@
+"""Turns text into search terms, in the same way for the index, for searches and for recall.
+
+Words are case-folded and stemmed. Chinese, Japanese, Korean and Thai have no spaces between words, so they give each
+character and each pair of adjacent characters. An identifier such as `SO-2026-0042` likewise gives its parts and their
+adjacent pairs.
+"""
+
+import re
+import unicodedata
+from functools import lru_cache
+from itertools import pairwise
+
+import Stemmer
+
+_UNSPACED = (
+    "\u0e01-\u0e5b\u3041-\u30fa\u30fc-\u30ff\u3400-\u4dbf\u4e00-\u9fff\uac00-\ud7a3\uf900-\ufaff\U00020000-\U000323af"
+)
+# Vowel signs and accents belong to their word, though `\w` leaves them out.
+_WORD = rf"(?:[^\W_{_UNSPACED}]+|[\u0300-\u036f\u0900-\u0963\u0966-\u0dff]+)+"
+_JOINER = re.compile(r"[-_./:@#\u2010-\u2013]")
+_RUN = re.compile(rf"([{_UNSPACED}]+)|({_WORD}(?:{_JOINER.pattern}{_WORD})*)")
+PAIR_SEPARATOR = "·"
+_MAX_TERM_CHARS = 48
+_MAX_CACHED_CHARS = 16
+
+_stemmer = Stemmer.Stemmer("english", 0)
+
+
+def analyse(text: str) -> list[str]:
+    """The terms of `text`, in order and with repeats. A term holds no white space or ASCII punctuation."""
+    found: list[str] = []
+    for piece in unicodedata.normalize("NFKC", text).casefold().split():
+        found += _cached_terms(piece) if len(piece) <= _MAX_CACHED_CHARS else _terms(piece)
+    return found
+
+
+def _terms(piece: str) -> tuple[str, ...]:
+    found: list[str] = []
+    for unspaced, word in _RUN.findall(piece):
+        parts = unspaced or [_stemmer.stemWord(part[:_MAX_TERM_CHARS]) for part in _JOINER.split(word)]
+        found += (*parts, *map(("" if unspaced else PAIR_SEPARATOR).join, pairwise(parts)))
+    return tuple(found)
+
+
+_cached_terms = lru_cache(maxsize=30_000)(_terms)

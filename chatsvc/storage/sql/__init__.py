@@ -1,0 +1,1 @@
+"""What the SQL stores are built on: connections, tables, migrations and paging."""

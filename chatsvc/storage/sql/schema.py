@@ -1,0 +1,190 @@
+"""The tables, as the newest migration leaves them. docs/internals/storage.md describes them."""
+
+from datetime import UTC, datetime
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy.ext.compiler import compiles
+from sqlalchemy.sql.functions import FunctionElement
+
+
+class UtcDateTime(sa.TypeDecorator[datetime]):
+    """A time that is stored and read in UTC, whatever zone the database or this process is set to."""
+
+    impl = sa.DateTime(timezone=True)
+    cache_ok = True
+
+    def process_bind_param(self, value: datetime | None, dialect: sa.Dialect) -> datetime | None:
+        """Convert to UTC before writing, since SQLite would drop the offset."""
+        return value and value.astimezone(UTC)
+
+    def process_result_value(self, value: datetime | None, dialect: sa.Dialect) -> datetime | None:
+        """Give a time that was read the UTC zone."""
+        return value and (value.astimezone(UTC) if value.tzinfo else value.replace(tzinfo=UTC))
+
+
+class DatabaseClock(FunctionElement[float]):
+    """Seconds since the epoch by the database's clock, so that leases do not depend on machines agreeing."""
+
+    type = sa.Double()
+    inherit_cache = True
+
+
+CLOCK_SQL = {
+    "postgresql": "date_part('epoch', clock_timestamp())",
+    "sqlite": "((julianday('now') - 2440587.5) * 86400)",
+}
+
+
+@compiles(DatabaseClock)
+def _clock(_element: DatabaseClock, compiler: Any, **_: Any) -> str:
+    return CLOCK_SQL[compiler.dialect.name]
+
+
+metadata = sa.MetaData(
+    naming_convention={
+        "pk": "%(table_name)s_pkey",
+        "fk": "%(table_name)s_%(column_0_name)s_fkey",
+        "uq": "%(table_name)s_%(column_0_name)s_key",
+    }
+)
+
+
+def _session_key() -> sa.Column[int]:
+    return sa.Column("session_key", sa.BigInteger, sa.ForeignKey("sessions.key", ondelete="CASCADE"), primary_key=True)
+
+
+def _count(name: str) -> sa.Column[int]:
+    return sa.Column(name, sa.Integer, nullable=False, server_default="0")
+
+
+def _flag(name: str) -> sa.Column[bool]:
+    return sa.Column(name, sa.Boolean, nullable=False, server_default=sa.false())
+
+
+def _partial_index(name: str, *columns: str, where: str, unique: bool = False) -> sa.Index:
+    return sa.Index(name, *columns, unique=unique, postgresql_where=sa.text(where), sqlite_where=sa.text(where))
+
+
+sessions = sa.Table(
+    "sessions",
+    metadata,
+    sa.Column("key", sa.BigInteger().with_variant(sa.Integer, "sqlite"), primary_key=True),
+    sa.Column("id", sa.Text, nullable=False, unique=True),
+    sa.Column("user_id", sa.Text, nullable=False),
+    sa.Column("profile", sa.Text, nullable=False),
+    sa.Column("title", sa.Text),
+    sa.Column("metadata", sa.JSON, nullable=False),
+    _count("turn_count"),
+    sa.Column("created_at", UtcDateTime, nullable=False),
+    sa.Column("last_active_at", UtcDateTime, nullable=False),
+    sa.Column("closed_at", UtcDateTime),
+    sa.Column("deleted_at", UtcDateTime),
+    _flag("erasing"),
+    sa.Column("version", sa.Text, nullable=False),
+    sa.Column("window_start", sa.Integer, nullable=False, server_default="1"),
+    sa.Column("frame_digest", sa.Text),
+    sa.Index("sessions_of_user", "user_id", "last_active_at", "key"),
+    sa.Index("sessions_by_activity", "last_active_at", "key"),
+    sa.Index("sessions_by_creation", "created_at", "key"),
+    _partial_index("half_erased_sessions", "key", where="erasing"),
+    sqlite_autoincrement=True,
+)
+
+turns = sa.Table(
+    "turns",
+    metadata,
+    _session_key(),
+    sa.Column("number", sa.Integer, primary_key=True, autoincrement=False),
+    sa.Column("user_id", sa.Text, nullable=False),
+    sa.Column("profile", sa.Text, nullable=False),
+    sa.Column("status", sa.Text, nullable=False),
+    sa.Column("finish_reason", sa.Text),
+    sa.Column("error_code", sa.Text),
+    sa.Column("error_message", sa.Text),
+    sa.Column("model", sa.Text),
+    _flag("imported"),
+    _flag("opening"),
+    sa.Column("replaces", sa.Integer),
+    sa.Column("superseded_by", sa.Integer),
+    sa.Column("rating", sa.Text),
+    sa.Column("comment", sa.Text),
+    _count("prompt_tokens"),
+    _count("reply_tokens"),
+    _count("cached_tokens"),
+    sa.Column("first_token_ms", sa.Integer),
+    sa.Column("created_at", UtcDateTime, nullable=False),
+    sa.Column("finished_at", UtcDateTime),
+    sa.Column("tokens", sa.Integer),
+    sa.Column("counted_by", sa.Text),
+    sa.Column("idempotency_key", sa.Text),
+    sa.Column("request_digest", sa.Text),
+    sa.Column("message_id", sa.Text),
+    sa.Column("worker", sa.Text),
+    sa.Column("lease_until", sa.Double),
+    _flag("cancel_requested"),
+    sa.Column("recipes", sa.Text),  # a JSON list of PromptManifest
+    # The long columns come last, so that SQLite can read the others without them.
+    sa.Column("message", sa.Text, nullable=False),
+    sa.Column("reply", sa.Text, nullable=False, server_default=""),
+    sa.CheckConstraint("status IN ('running', 'completed', 'cancelled', 'failed')", name="turns_status_check"),
+    _partial_index("one_running_turn", "session_key", where="status = 'running'", unique=True),
+    _partial_index(
+        "one_turn_per_idempotency_key",
+        "user_id",
+        "idempotency_key",
+        where="idempotency_key IS NOT NULL AND status <> 'failed'",
+        unique=True,
+    ),
+    sa.Index("turns_by_creation", "created_at", "session_key", "number"),
+    sa.Index("turns_of_user", "user_id", "created_at", "session_key", "number"),
+    _partial_index("turns_by_message_id", "session_key", "message_id", where="message_id IS NOT NULL"),
+    _partial_index("rated_turns", "rating", "created_at", where="rating IS NOT NULL"),
+    _partial_index("unhappy_turns", "status", "created_at", where="status IN ('cancelled', 'failed')"),
+)
+
+summaries = sa.Table(
+    "summaries",
+    metadata,
+    _session_key(),
+    sa.Column("through", sa.Integer, primary_key=True, autoincrement=False),
+    sa.Column("model", sa.Text),
+    _count("prompt_tokens"),
+    _count("reply_tokens"),
+    _count("cached_tokens"),
+    sa.Column("created_at", UtcDateTime, nullable=False),
+    sa.Column("text", sa.Text, nullable=False),
+    sa.Index("summaries_by_creation", "created_at"),
+)
+
+# Each row is a PromptFormat as JSON. They are kept per session, because a system text can hold a user's JWT claims
+# and must be erased with the session.
+prompt_formats = sa.Table(
+    "frames",
+    metadata,
+    _session_key(),
+    sa.Column("digest", sa.Text, primary_key=True),
+    sa.Column("frame", sa.Text, nullable=False),
+)
+
+session_counters = sa.Table(
+    "session_counters",
+    metadata,
+    sa.Column("prefix_digest", sa.Text, primary_key=True),
+    _count("last"),
+)
+
+# The counters of rate limits and quotas.
+allowances = sa.Table(
+    "allowances",
+    metadata,
+    sa.Column("digest", sa.Text, primary_key=True),
+    sa.Column("used", sa.BigInteger, nullable=False),
+    sa.Column("resets_at", sa.Double, nullable=False),
+)
+
+# The status is a literal and not a parameter, because the planner uses a partial index only if it can see the value.
+is_running = turns.c.status == sa.literal_column("'running'")
+lease_has_expired = is_running & (turns.c.lease_until < DatabaseClock())
+is_usable = turns.c.status.in_(["completed", "cancelled"]) & (turns.c.reply != "") & turns.c.superseded_by.is_(None)
+holds_idempotency_key = turns.c.idempotency_key.is_not(None) & (turns.c.status != sa.literal_column("'failed'"))

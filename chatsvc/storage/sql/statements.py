@@ -1,0 +1,43 @@
+"""Statements that are written as SQL text and run on both databases, where that reads better than building them."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import sqlalchemy as sa
+
+from chatsvc.storage.sql.schema import CLOCK_SQL
+
+_DIALECT_SPECIFIC = {
+    "postgresql": {"lock_rows": "FOR NO KEY UPDATE", "terms": "string_to_array(:terms, ' ')"},
+    "sqlite": {"lock_rows": "", "terms": ":terms"},
+}
+
+
+class Statement:
+    """SQL text with `:name` parameters. `types` gives the SQL type of each parameter that needs converting.
+
+    Three placeholders stand for what differs between the databases: `{clock}` is the database's time in seconds,
+    `{lock_rows}` locks the selected rows, and `{terms}` is the parameter `:terms` as the search index stores it.
+    """
+
+    def __init__(self, sql: str, **types: type[sa.types.TypeEngine[Any]]) -> None:
+        typed = [sa.bindparam(name, type_=kind) for name, kind in types.items()]
+        self.by_dialect = {
+            dialect: sa.text(sql.format(clock=CLOCK_SQL[dialect], **words)).bindparams(*typed)
+            for dialect, words in _DIALECT_SPECIFIC.items()
+        }
+
+    def bind(self, **values: object) -> "BoundStatement":
+        """This statement with values for its parameters."""
+        return BoundStatement(self, values)
+
+
+class BoundStatement(NamedTuple):
+    """A statement that is ready to run."""
+
+    statement: Statement
+    values: Mapping[str, object]
+
+    def execute(self, connection: sa.Connection) -> sa.CursorResult[*tuple[Any, ...]]:
+        """Run it on `connection`, within whatever transaction that has open."""
+        return connection.execute(self.statement.by_dialect[connection.dialect.name], self.values)

@@ -1,0 +1,1 @@
+"""The life of a turn. Start reading at `pipeline.py`."""

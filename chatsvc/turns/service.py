@@ -1,0 +1,71 @@
+"""Operations on the turns that a user's sessions already have, and views of their prompts."""
+
+from chatsvc.domain.callers import Caller, Scope
+from chatsvc.domain.paging import Page, PageRequest
+from chatsvc.domain.requests import ExistingSession, TurnRequest
+from chatsvc.domain.sessions import Session
+from chatsvc.domain.turns import Feedback, Turn
+from chatsvc.prompts.assembly import Prompt
+from chatsvc.storage.stores import Stores
+from chatsvc.turns.admission import Admission
+from chatsvc.turns.handle import TurnHandle
+from chatsvc.turns.prompting import PromptBuilder
+from chatsvc.turns.worker import TurnWorker
+
+
+class TurnService:
+    """Every method acts for a caller, and raises NotFound for a session that is not theirs."""
+
+    def __init__(self, stores: Stores, worker: TurnWorker, admission: Admission, prompts: PromptBuilder) -> None:
+        self._stores = stores
+        self._worker = worker
+        self._admission = admission
+        self._prompts = prompts
+
+    def get(self, caller: Caller, session_id: str, number: int) -> Turn:
+        """Read a turn."""
+        return self._find(caller, session_id, number)[1]
+
+    def page(self, caller: Caller, session_id: str, request: PageRequest) -> Page[Turn]:
+        """A page of the session's turns that have not been superseded."""
+        return self._stores.turns.list_for_session(self._session(caller, session_id), request)
+
+    def find_by_message_id(self, caller: Caller, session_id: str, message_id: str) -> Turn | None:
+        """The turn whose message has this ID in the frontend, if there is one."""
+        return self._stores.turns.find_by_message_id(self._session(caller, session_id), message_id)
+
+    def follow(self, caller: Caller, session_id: str, number: int) -> TurnHandle:
+        """A handle for streaming a turn, whether it is running or has ended."""
+        return TurnHandle(self._stores, self._worker, *self._find(caller, session_id, number))
+
+    def cancel(self, caller: Caller, session_id: str, number: int) -> Turn:
+        """Stop a turn, and return it with the reply so far."""
+        return self.follow(caller, session_id, number).cancel()
+
+    def give_feedback(self, caller: Caller, session_id: str, number: int, feedback: Feedback) -> Turn:
+        """Replace a turn's rating and comment."""
+        session, _ = self._find(caller, session_id, number)
+        self._stores.turns.set_feedback(session, number, feedback)
+        return self._stores.turns.get(session, number)
+
+    def preview(self, caller: Caller, session_id: str, message: str) -> Prompt:
+        """The prompt that `message` would get now. Nothing is stored, and no model is called."""
+        caller.require(Scope.DEVELOPER, "Seeing a prompt")
+        session = self._session(caller, session_id)
+        admitted = self._admission.admit(caller, session, TurnRequest(ExistingSession(session_id), message))
+        return self._prompts.build(session, admitted)[1]
+
+    def prompts(self, caller: Caller, session_id: str, number: int) -> list[Prompt]:
+        """What the model was sent for a turn: its first request, then any continuations and corrections."""
+        caller.require(Scope.DEVELOPER, "Seeing a prompt")
+        session, turn = self._find(caller, session_id, number)
+        if (live := self._worker.find(turn)) and live.generator.prompts:
+            return list(live.generator.prompts)
+        return self._stores.history.prompts(session, turn)
+
+    def _session(self, caller: Caller, session_id: str) -> Session:
+        return self._stores.sessions.get_owned(caller.user, session_id)
+
+    def _find(self, caller: Caller, session_id: str, number: int) -> tuple[Session, Turn]:
+        session = self._session(caller, session_id)
+        return session, self._stores.turns.get(session, number)

@@ -1,0 +1,139 @@
+"""Routes over the whole archive. `reviewer` reads; `admin` also imports and erases."""
+
+import io
+from typing import Literal
+
+from flask import Response, request
+
+from chatsvc.archive.importing import Report
+from chatsvc.archive.service import ExportFormat
+from chatsvc.domain.callers import Scope
+from chatsvc.domain.validation import Name
+from chatsvc.storage.archive.queries import Filters
+from chatsvc.storage.archive.statistics import Grouping
+from chatsvc.web.admin.schemas import (
+    SHOWN_PROBLEMS,
+    ArchivedSession,
+    ArchivedSessionPage,
+    ArchivedTurnPage,
+    Erased,
+    Imported,
+    Stats,
+)
+from chatsvc.web.context import blueprint, caller, json_response, service
+from chatsvc.web.inputs import Ordered, Parameters, SessionPath, TurnPath
+from chatsvc.web.native import schemas
+
+routes = blueprint("admin", "/api/v1/admin")
+routes.before_request(lambda: None if request.method == "OPTIONS" else _require_reviewer())
+
+_MEDIA_TYPES = {"jsonl": "application/x-ndjson", "csv": "text/csv"}
+_BYTES = {"schema": {"type": "string", "format": "binary"}}
+
+
+class Search(Filters, Ordered):
+    """The query for a page of sessions or turns."""
+
+    order: Literal["asc", "desc"] = "desc"
+    """By `created_at`."""
+
+
+class StatsQuery(Filters, Parameters):
+    """The query for statistics."""
+
+    by: Grouping = "day"
+
+
+class ExportQuery(Filters, Parameters):
+    """The query for an export."""
+
+    format: ExportFormat = "jsonl"
+
+
+class ImportQuery(Parameters):
+    """The options of an import."""
+
+    user: Name | None = None
+    """The owner of the sessions that are made from lists of `messages`."""
+    profile: Name = "default"
+
+
+class UserPath(Parameters):
+    """A path that names a user."""
+
+    user: Name
+
+
+@routes.get("/sessions", responses={200: ArchivedSessionPage})
+def find_sessions(query: Search) -> Response:
+    """Find sessions, newest first."""
+    return json_response(ArchivedSessionPage.model_validate(service().archive.sessions(caller(), query, query.page)))
+
+
+@routes.get("/turns", responses={200: ArchivedTurnPage})
+def find_turns(query: Search) -> Response:
+    """Find turns, newest first."""
+    return json_response(ArchivedTurnPage.model_validate(service().archive.turns(caller(), query, query.page)))
+
+
+@routes.get("/sessions/<session_id>", responses={200: ArchivedSession})
+def review_session(path: SessionPath) -> Response:
+    """Read any session."""
+    return json_response(ArchivedSession.model_validate(service().archive.session(caller(), path.session_id)))
+
+
+@routes.get("/sessions/<session_id>/turns", responses={200: ArchivedTurnPage})
+def review_turns(path: SessionPath, query: Ordered) -> Response:
+    """Read a whole transcript, superseded turns included."""
+    return json_response(
+        ArchivedTurnPage.model_validate(service().archive.transcript(caller(), path.session_id, query.page))
+    )
+
+
+@routes.get("/sessions/<session_id>/turns/<int:number>/prompt", responses={200: schemas.Prompt})
+def review_prompt(path: TurnPath) -> Response:
+    """See exactly what the model was sent."""
+    return json_response(
+        schemas.Prompt.from_prompts(*service().archive.prompts(caller(), path.session_id, path.number))
+    )
+
+
+@routes.get("/stats", responses={200: Stats})
+def get_stats(query: StatsQuery) -> Response:
+    """Figures over the selected turns, by day, profile or user."""
+    return json_response(Stats.model_validate(service().archive.stats(caller(), query, query.by)))
+
+
+@routes.get("/export", responses={200: {"content": dict.fromkeys(_MEDIA_TYPES.values(), _BYTES)}})
+def export_archive(query: ExportQuery) -> Response:
+    """Stream whole sessions as JSONL, or turns as CSV."""
+    headers = {"Content-Disposition": f'attachment; filename="chatsvc.{query.format}"', "X-Accel-Buffering": "no"}
+    lines = service().archive.export(caller(), query, query.format)
+    return Response(lines, mimetype=_MEDIA_TYPES[query.format], headers=headers)
+
+
+@routes.post("/import", responses={200: Imported}, request_body={"content": {"application/octet-stream": _BYTES}})
+def import_archive(query: ImportQuery) -> Response:
+    """Import JSONL of up to `request_bytes`; `chatsvc archive import` takes any size. Needs `admin`."""
+    report, problems = Report(), []
+    for outcome in service().archive.import_lines(caller(), io.BytesIO(request.get_data()), query.user, query.profile):
+        report.add(outcome)
+        if outcome.problem and report.refused <= SHOWN_PROBLEMS:
+            problems.append(f"line {outcome.line}: {outcome.problem}")
+    return json_response(Imported(counts=report, problems=problems))
+
+
+@routes.delete("/sessions/<session_id>", responses={200: Erased})
+def erase_session(path: SessionPath) -> Response:
+    """Erase a session. Needs `admin`."""
+    return json_response(Erased.model_validate(service().archive.erase_session(caller(), path.session_id)))
+
+
+@routes.delete("/users/<path:user>", responses={200: Erased})
+def erase_user(path: UserPath) -> Response:
+    """Erase all of a user's sessions. Needs `admin`."""
+    return json_response(Erased.model_validate(service().archive.erase_user(caller(), path.user)))
+
+
+def _require_reviewer() -> None:
+    caller().require(Scope.REVIEWER, "Reading the archive")

@@ -1,0 +1,1 @@
+"""chatsvc's own API, under `/api/v1`."""

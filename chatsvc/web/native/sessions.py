@@ -1,0 +1,112 @@
+"""Routes for a user's sessions."""
+
+from flask import Response
+from pydantic import Field
+
+from chatsvc.domain.turns import MAX_TURN_NUMBER, PastTurn
+from chatsvc.domain.validation import Instant, Metadata, Name, Query, Text, Title
+from chatsvc.sessions.service import MAX_IMPORTED_TURNS
+from chatsvc.web.context import blueprint, caller, json_response, service
+from chatsvc.web.inputs import Body, Paged, SessionPath
+from chatsvc.web.native.schemas import Session, SessionPage
+
+routes = blueprint("sessions", "/api/v1/sessions")
+
+
+class SessionChange(Body):
+    """The fields to change. Those left out stay as they are."""
+
+    title: Title | None = None
+    metadata: Metadata | None = None
+    """Any JSON object, for the frontend's own use. It is replaced whole."""
+
+
+class NewSession(SessionChange):
+    """A session to create."""
+
+    profile: Name | None = None
+
+
+class SessionSearch(Paged):
+    """The query for a page of the caller's sessions."""
+
+    q: Query | None = None
+    """Words that a title, or one turn, must all hold."""
+
+
+class Fork(Body):
+    """How much of a session to copy."""
+
+    through: int | None = Field(None, ge=0, le=MAX_TURN_NUMBER)
+    """The last turn to keep. Unset: all of them."""
+
+
+class ImportedTurn(Body):
+    """A turn that took place elsewhere."""
+
+    message: Text
+    reply: Text
+    created_at: Instant | None = Field(None, strict=False)
+
+
+class Import(Body):
+    """Turns to add to a session."""
+
+    turns: list[ImportedTurn] = Field(max_length=MAX_IMPORTED_TURNS)
+
+
+@routes.post("", responses={201: Session})
+def create_session(body: NewSession) -> Response:
+    """Create a session."""
+    session = service().sessions.create(caller(), body.profile or "default", body.title, body.metadata)
+    response = json_response(Session.model_validate(session), 201)
+    response.location = f"{routes.url_prefix}/{session.id}"
+    return response
+
+
+@routes.get("", responses={200: SessionPage})
+def list_sessions(query: SessionSearch) -> Response:
+    """List or search the caller's sessions, latest activity first."""
+    return json_response(
+        SessionPage.model_validate(service().sessions.page(caller(), query.q, query.limit, query.cursor))
+    )
+
+
+@routes.get("/<session_id>", responses={200: Session})
+def get_session(path: SessionPath) -> Response:
+    """Read a session."""
+    return json_response(Session.model_validate(service().sessions.get(caller(), path.session_id)))
+
+
+@routes.patch("/<session_id>", responses={200: Session})
+def update_session(path: SessionPath, body: SessionChange) -> Response:
+    """Rename a session, or replace its metadata."""
+    return json_response(
+        Session.model_validate(service().sessions.update(caller(), path.session_id, body.title, body.metadata))
+    )
+
+
+@routes.delete("/<session_id>", responses={204: None})
+def delete_session(path: SessionPath) -> Response:
+    """Delete a session, and stop its running turn."""
+    service().sessions.delete(caller(), path.session_id)
+    return Response(status=204)
+
+
+@routes.post("/<session_id>/close", responses={200: Session})
+def close_session(path: SessionPath) -> Response:
+    """Archive a session. Its next message makes it active again."""
+    return json_response(Session.model_validate(service().sessions.close(caller(), path.session_id)))
+
+
+@routes.post("/<session_id>/fork", responses={201: Session})
+def fork_session(path: SessionPath, body: Fork) -> Response:
+    """Copy a session's current turns into a new session."""
+    return json_response(Session.model_validate(service().sessions.fork(caller(), path.session_id, body.through)), 201)
+
+
+@routes.post("/<session_id>/import", responses={200: Session})
+def import_turns(path: SessionPath, body: Import) -> Response:
+    """Append turns that took place elsewhere, with no model call. Needs `developer`."""
+    history = [PastTurn(turn.message, turn.reply, turn.created_at) for turn in body.turns]
+    return json_response(Session.model_validate(service().sessions.import_turns(caller(), path.session_id, history)))

@@ -1,0 +1,83 @@
+"""Renders replies from Markdown to HTML that is safe to put in a page.
+
+HTML in a reply stays text. Images are not rendered, because loading one could send a conversation to its address.
+"""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from markdown_it import MarkdownIt
+from markdown_it.rules_block import StateBlock
+from markdown_it.rules_inline import StateInline
+
+from chatsvc.concurrency import TimeSlice, cooperatively
+
+MAX_SECONDS = 3
+# A short text can describe a huge table, or use one long link many times.
+MAX_ELEMENTS = 50_000
+MAX_ATTRIBUTE_CHARS = 1_000_000
+_SAFE_LINK = re.compile(r"(https?|mailto):", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class HtmlBlock:
+    """A top-level block, such as a paragraph or a list. `line` is where it starts in the text, counted from 0."""
+
+    line: int
+    html: str
+
+
+def render_markdown(texts: Iterable[str]) -> list[list[HtmlBlock] | None]:
+    """Render each text as a list of blocks. A text that would take too much time or memory gives None."""
+    time_slice, results = TimeSlice(), list[list[HtmlBlock] | None]()
+    for text in texts:
+        try:
+            results.append(_render(text, time_slice))
+        except _TooExpensive:
+            results.append(None)
+    return results
+
+
+class _TooExpensive(Exception):
+    pass
+
+
+def _render(text: str, time_slice: TimeSlice) -> list[HtmlBlock]:
+    tokens = _parser.parse(text, {"time_slice": time_slice})
+    links = [child for token in tokens for child in token.children or () if child.type == "link_open"]
+    if sum(len(str(value)) for link in links for value in link.attrs.values()) > MAX_ATTRIBUTE_CHARS:
+        raise _TooExpensive
+    for link in links:
+        link.attrs |= {"target": "_blank", "rel": "noopener noreferrer"}
+    for token in tokens:
+        # The pages' Content-Security-Policy allows no `style` attribute, which is how table cells are aligned.
+        if style := token.attrs.pop("style", None):
+            token.attrs["class"] = str(style).replace("text-align:", "align-")
+    starts = [(index, token.map[0]) for index, token in enumerate(tokens) if token.level == 0 and token.map]
+    ends = [*(index for index, _ in starts[1:]), len(tokens)]
+    return [
+        HtmlBlock(line, _parser.renderer.render(tokens[start:end], _parser.options, {}))
+        for (start, line), end in cooperatively(zip(starts, ends, strict=False))
+    ]
+
+
+def _checkpoint(state: StateBlock | StateInline, *_: object) -> bool:
+    """A rule that matches nothing. The parser tries it at every step, which is where the limits are enforced."""
+    time_slice: TimeSlice = state.env["time_slice"]
+    time_slice.pause_if_due()
+    if time_slice.seconds_used > MAX_SECONDS or len(state.tokens) > MAX_ELEMENTS:
+        raise _TooExpensive
+    return False
+
+
+class _Parser(MarkdownIt):
+    def validateLink(self, url: str) -> bool:  # noqa: N802
+        return bool(_SAFE_LINK.match(url))
+
+
+_parser = _Parser("js-default", {"html": False, "breaks": True}).disable("image")
+_parser.block.ruler.before(
+    "table", "checkpoint", _checkpoint, {"alt": ["paragraph", "reference", "blockquote", "list"]}
+)
+_parser.inline.ruler.before("text", "checkpoint", _checkpoint)

@@ -1,0 +1,58 @@
+"""A batch of statements behaves the same on both databases."""
+
+from datetime import UTC, datetime
+
+import pytest
+import sqlalchemy as sa
+
+from chatsvc.storage.sql.database import Conflict
+from chatsvc.storage.sql.schema import UtcDateTime
+from chatsvc.storage.sql.statements import Statement
+
+INSERT = Statement(
+    "INSERT INTO things VALUES (:id, :data, :document, :at)", data=sa.LargeBinary, document=sa.JSON, at=UtcDateTime
+)
+THINGS = sa.Table(
+    "things",
+    sa.MetaData(),
+    sa.Column("id", sa.Integer, primary_key=True),
+    sa.Column("data", sa.LargeBinary),
+    sa.Column("document", sa.JSON),
+    sa.Column("at", UtcDateTime),
+)
+
+
+@pytest.fixture
+def database(stack):
+    stack.start(database_pool_size=1)
+    THINGS.create(stack.service.stores.database.engine)
+    return stack.service.stores.database
+
+
+def insert(number, data=None, document=None, at=None):
+    return INSERT.bind(id=number, data=data, document=document, at=at)
+
+
+def stored(database):
+    with database.read() as connection:
+        return [tuple(row) for row in connection.execute(THINGS.select().order_by("id"))]
+
+
+def test_bytes_json_and_times_arrive_unchanged(database):
+    row = (1, bytes(range(256)), {"名": [True, None, 1.5, "it's"]}, datetime(2026, 12, 25, 8, tzinfo=UTC))
+    _, [count] = database.execute_batch([insert(*row), Statement("SELECT count(*) AS things FROM things").bind()])
+    assert (stored(database), count.things) == ([row], 1)
+
+
+def test_a_conflict_undoes_the_whole_batch_and_the_connection_works_on(database):
+    for _ in range(3):
+        with pytest.raises(Conflict):
+            database.execute_batch([insert(1), insert(1), insert(2)])
+    database.execute_batch([insert(3)])
+    assert [row[0] for row in stored(database)] == [3]
+
+
+def test_a_value_that_cannot_be_sent_undoes_the_statements_before_it(database):
+    with pytest.raises((TypeError, sa.exc.StatementError)):
+        database.execute_batch([insert(1), insert(2, document={"not JSON": object()})])
+    assert stored(database) == []

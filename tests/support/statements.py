@@ -1,0 +1,34 @@
+"""Records the SQL that the service runs, by asking the database itself, so that no way of sending it is missed."""
+
+import re
+from contextlib import contextmanager
+
+import sqlalchemy as sa
+
+# A statement in the server's log. Its further lines start with a tab.
+_LOGGED = re.compile(r"LOG:  (?:statement|execute \S+): (.*(?:\n\t.*)*)")
+
+
+@contextmanager
+def recorded_statements(stack):
+    """Gives a list that holds the block's statements once the block has ended."""
+    engine, statements = stack.service.stores.database.engine, []
+    on_postgresql = engine.name == "postgresql"
+
+    def start_recording(connection, _record):
+        if on_postgresql:
+            connection.execute("SET log_statement = 'all'")
+        else:
+            # Lines that start with `--` are FTS5's own work, which varies as it merges its segments.
+            connection.set_trace_callback(lambda sql: sql.startswith("--") or statements.append(sql))
+
+    engine.dispose()
+    sa.event.listen(engine, "connect", start_recording)
+    stack.service.stores.database.ping()
+    statements.clear()
+    log_start = len(stack.postgresql.log) if on_postgresql else 0
+    yield statements
+    if on_postgresql:
+        statements += _LOGGED.findall(stack.postgresql.log[log_start:])
+    sa.event.remove(engine, "connect", start_recording)
+    engine.dispose()
