@@ -27,7 +27,7 @@ bench: .venv/bench.done
 	$(BIN)/python -m benchmarks.speed
 
 bench-all: bench
-	for name in streams footprint archive faults; do $(BIN)/python -m benchmarks.$$name || exit; done
+	for name in streams stalls footprint archive faults; do $(BIN)/python -m benchmarks.$$name || exit; done
 	$(BIN)/python -m benchmarks.cache $(if $(LOCOMO),--locomo $(LOCOMO))
 	$(if $(LOCOMO),$(BIN)/python -m benchmarks.recall $(LOCOMO) docs/images/recall.png)
 
@@ -39,11 +39,15 @@ constraints:
 	uv pip compile pyproject.toml --extra local --group dev --group bench --universal --python-version 3.11 \
 		--no-header --no-annotate --quiet -o constraints.txt
 
-$(BIN)/pip:
-	$(PYTHON) -m venv .venv
+# It starts afresh until it has succeeded once, so that a failed try with another Python leaves nothing behind.
+.venv/pip.done:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+		{ echo "chatsvc needs Python 3.11 or later. Name one, as in: make run PYTHON=python3.12"; exit 1; }
+	$(PYTHON) -m venv --clear .venv
 	$(INSTALL) "pip>=25.1"
+	@touch $@
 
-.venv/run.done: pyproject.toml constraints.txt | $(BIN)/pip
+.venv/run.done: pyproject.toml constraints.txt | .venv/pip.done
 	@echo "Installing chatsvc into .venv"
 	@$(INSTALL) -e ".[local]"
 	@touch $@

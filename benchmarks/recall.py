@@ -50,6 +50,7 @@ def search_times(stack):
                     profile,
                     question,
                     session.turn_count,
+                    session.turn_count + 1,
                 )
             )
             assert number + 1 in {passage.number for passage in found}

@@ -73,8 +73,19 @@ class Line:
         body = json.dumps(document)
         return f"POST {path} HTTP/1.1\r\n{self._head}Content-Length: {len(body)}\r\n\r\n{body}".encode()
 
-    def post(self, path, document):
+    def send(self, path, document):
         self._socket.sendall(self.request(path, document))
+
+    def read_until(self, marker, times):
+        """Reads a stream up to `marker`, noting in `times` when each block came."""
+        received = bytearray()
+        while marker not in received[-70_000:] and (block := self._socket.recv(65536)):
+            times.append(time.perf_counter())
+            received += block
+        return received
+
+    def post(self, path, document):
+        self.send(path, document)
         head, _, body = self._socket.recv(65536).partition(b"\r\n\r\n")
         length = int(head.partition(b"Content-Length: ")[2].split()[0])
         while len(body) < length:

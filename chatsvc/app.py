@@ -6,8 +6,10 @@ from chatsvc.auth.guests import Guests
 from chatsvc.auth.tokens import Tokens
 from chatsvc.concurrency import PeriodicTask
 from chatsvc.domain.clock import Clock, utc_now
+from chatsvc.jobs import JobRunner
+from chatsvc.limiter import CostlyRequestLimiter
 from chatsvc.memory.recall import KeywordRetriever
-from chatsvc.memory.summaries import Summariser
+from chatsvc.memory.summaries import SUMMARY_JOB, Summariser
 from chatsvc.memory.summary_scheduler import SummaryScheduler
 from chatsvc.memory.window import WindowLoader
 from chatsvc.models.catalog import load_models
@@ -16,6 +18,7 @@ from chatsvc.sessions.service import SessionService
 from chatsvc.settings import Settings
 from chatsvc.storage.sql.migration import migrate
 from chatsvc.storage.stores import Stores
+from chatsvc.storage.transcripts import INDEX_JOB
 from chatsvc.turns.admission import Admission
 from chatsvc.turns.finishing import TurnFinisher
 from chatsvc.turns.pipeline import TurnPipeline
@@ -28,9 +31,12 @@ EXPIRE_KEYS_SECONDS = 5
 
 
 class Service:
-    """All of chatsvc except its protocols. Call `migrate` before using it, and `close` when done."""
+    """All of chatsvc except its protocols. Call `migrate` before using it, and `close` when done.
 
-    def __init__(self, settings: Settings, clock: Clock = utc_now) -> None:
+    With `own_jobs_only`, it does no background work that other processes have left, as suits a short-lived command.
+    """
+
+    def __init__(self, settings: Settings, clock: Clock = utc_now, *, own_jobs_only: bool = False) -> None:
         self.settings = settings
         self.models = load_models(settings)
         self.profiles = profiles = Profiles(settings, self.models)
@@ -41,10 +47,16 @@ class Service:
 
         windows = WindowLoader(stores)
         schedulers = {key: SummaryScheduler(model) for key, model in self.models.items()}
-        self.summariser = Summariser(stores, windows, schedulers)
+        handlers = {
+            SUMMARY_JOB: Summariser(stores, profiles, windows, schedulers).run,
+            INDEX_JOB: stores.transcripts.run_index_job,
+        }
+        self.jobs = JobRunner(stores.jobs, handlers, own_jobs_only=own_jobs_only)
 
         self.worker = worker = TurnWorker(stores, settings.limits.running_turns)
-        self.sessions = SessionService(stores, settings, profiles, worker.stop)
+        # Costly requests get only half of the connections, so that turns and their leases always find one.
+        self.limiter = CostlyRequestLimiter(settings.limits.costly_requests, max(1, settings.database_pool_size // 2))
+        self.sessions = SessionService(stores, settings, profiles, self.limiter, worker.stop)
         admission = Admission(stores, settings, profiles, windows)
         prompts = PromptBuilder(windows, KeywordRetriever(stores, settings.timezone))
         self.turns = TurnService(stores, worker, admission, prompts)
@@ -54,7 +66,7 @@ class Service:
             worker=worker,
             prompts=prompts,
             schedulers=schedulers,
-            finisher=TurnFinisher(stores, windows, self.summariser),
+            finisher=TurnFinisher(stores, windows, self.jobs),
             stores=stores,
         )
 
@@ -71,7 +83,7 @@ class Service:
     def close(self) -> None:
         """Interrupt any running turns, and release everything. To let them finish first, call `worker.drain`."""
         self.worker.drain(0)
-        self.summariser.close()
+        self.jobs.close()
         self.worker.close()
         for task in self._periodic_tasks:
             task.close()

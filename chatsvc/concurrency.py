@@ -53,6 +53,11 @@ def _run_and_log_errors(task: Callable[[], None]) -> None:
         log.exception("background_task_failed")
 
 
+def pause() -> None:
+    """Let other requests run. It sleeps briefly, since gevent polls its sockets only when nothing is ready to run."""
+    time.sleep(0.001)
+
+
 class TimeSlice:
     """Lets other requests run during a long computation, which would otherwise block the whole worker."""
 
@@ -64,7 +69,7 @@ class TimeSlice:
         """Sleep briefly if the computation has run for a whole time slice since its last pause."""
         if (seconds := time.monotonic() - self._started_at) > TIME_SLICE_SECONDS:
             self.seconds_used += seconds
-            time.sleep(0.001)
+            pause()
             self._started_at = time.monotonic()
 
 
@@ -88,13 +93,21 @@ class DeadlineExceeded(Exception):
 
 
 class Cancellation:
-    """The deadline of one operation, such as a reply, and the means to cancel it from another thread."""
+    """The deadline of one operation, such as a reply, and the means to cancel it from another thread.
 
-    def __init__(self, timeout_seconds: float) -> None:
+    `is_wanted` is a slower and more certain way to find out, such as a query. `confirm` calls it.
+    """
+
+    def __init__(self, timeout_seconds: float, is_wanted: Callable[[], bool] = lambda: True) -> None:
+        self._is_wanted = is_wanted
         self.timeout_seconds = timeout_seconds
         self._deadline = time.monotonic() + timeout_seconds
         self._cancelled = threading.Event()
         self._interrupt: Callable[[], None] | None = None
+
+    def restart_clock(self, timeout_seconds: float) -> None:
+        """Set a new deadline, for an operation that has several steps with a time limit each."""
+        self.timeout_seconds, self._deadline = timeout_seconds, time.monotonic() + timeout_seconds
 
     def cancel(self) -> None:
         """Make the operation raise Cancelled as soon as possible."""
@@ -114,6 +127,12 @@ class Cancellation:
         if (remaining := self._deadline - time.monotonic()) <= 0:
             raise DeadlineExceeded
         return remaining
+
+    def confirm(self) -> None:
+        """Like `check`, but also ask `is_wanted`. Call it before sending a user's text anywhere."""
+        if not self._is_wanted():
+            self._cancelled.set()
+        self.check()
 
     def sleep(self, seconds: float) -> None:
         """Wait, but raise as `check` does as soon as the operation should end."""

@@ -5,9 +5,11 @@ urllib3's own timeouts apply to each read, so a server that keeps sending would 
 
 import contextvars
 import http.client
+import re
 import socket
 import ssl
 import time
+import urllib.request
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from functools import partial
@@ -17,13 +19,15 @@ from urllib.parse import unquote, urlsplit
 import urllib3
 from urllib3.connection import HTTPConnection, HTTPSConnection
 
-from chatsvc.concurrency import Cancellation
+from chatsvc.concurrency import Cancellation, pause
+from chatsvc.domain.errors import SetupError
 
 CONNECT_SECONDS = 5
 MAX_IDLE_CONNECTIONS = 100
 # Firewalls silently drop idle connections, and a request on a dropped one would wait for its whole timeout.
 MAX_IDLE_SECONDS = 30
 READ_BYTES = 65536
+BLOCKS_PER_PAUSE = 256
 # ValueError is what a TLS socket raises when it is shut down during a read.
 _NETWORK_ERRORS = (urllib3.exceptions.HTTPError, http.client.HTTPException, OSError, ValueError)
 
@@ -44,7 +48,7 @@ class NetworkError(Exception):
 class HttpClient:
     """A pool of connections to one server. It never repeats a request and never follows a redirect.
 
-    `user:password@` in `url` or `proxy` is sent as basic authentication.
+    `user:password@` in `url` or `proxy` is sent as basic authentication. With no `proxy`, the environment may name one.
     """
 
     def __init__(self, url: str, headers: Mapping[str, str], proxy: str | None = None) -> None:
@@ -54,7 +58,7 @@ class HttpClient:
         # One context for all connections, since loading the trusted certificates is slow.
         tls = ssl.create_default_context() if url.startswith("https:") else None
         self._pools = urllib3.PoolManager(maxsize=MAX_IDLE_CONNECTIONS, ssl_context=tls)
-        if proxy:
+        if proxy := proxy or _proxy_from_environment(self._origin):
             proxy_origin, proxy_login = _split_login(proxy)
             proxy_headers = urllib3.make_headers(proxy_basic_auth=proxy_login)
             self._pools = urllib3.ProxyManager(
@@ -125,7 +129,9 @@ class HttpResponse:
         """Yield the body piece by piece, as it arrives."""
         check = self._socket.cancellation.check
         try:
-            for block in self._blocks:
+            for count, block in enumerate(self._blocks, 1):
+                if count % BLOCKS_PER_PAUSE == 0 or len(block) > READ_BYTES // 8:
+                    pause()  # a server that floods us never makes the read wait, so nothing else would run
                 check()
                 yield block
         except _NETWORK_ERRORS as error:
@@ -183,7 +189,17 @@ class _RequestSocket:
 _current_request = contextvars.ContextVar[_RequestSocket]("request")
 
 
+class _FinalResponse(http.client.HTTPResponse):
+    def begin(self) -> None:
+        """Skip interim responses such as 103 Early Hints. http.client skips only 100 Continue."""
+        super().begin()
+        while 101 < self.status < 200:
+            self.headers = None  # type: ignore[assignment]
+            super().begin()
+
+
 class _Connection(HTTPConnection):
+    response_class = _FinalResponse
     used_by: _RequestSocket | None = None
     last_used_at: float | None = None
 
@@ -214,6 +230,17 @@ class _HttpPool(urllib3.HTTPConnectionPool):
 
 class _HttpsPool(urllib3.HTTPSConnectionPool):
     ConnectionCls = _TlsConnection
+
+
+def _proxy_from_environment(origin: str) -> str | None:
+    """The proxy that `HTTPS_PROXY`, `HTTP_PROXY` and `NO_PROXY` give. Plain HTTP to this machine never has one."""
+    url, proxies = urlsplit(origin), urllib.request.getproxies_environment()
+    is_local = url.scheme == "http" and re.fullmatch(r"localhost|127(\.[0-9]+){3}|::1", url.hostname or "")
+    if is_local or not (proxy := proxies.get(url.scheme)) or urllib.request.proxy_bypass(url.netloc):
+        return None
+    if not (proxy := proxy if "://" in proxy else f"http://{proxy}").startswith(("http://", "https://")):
+        raise SetupError(f"{url.scheme.upper()}_PROXY should be a URL that starts with http://.")
+    return proxy
 
 
 def _split_login(url: str) -> tuple[str, str | None]:

@@ -1,15 +1,51 @@
 """Structured logs on standard error. They hold no message text and no tokens."""
 
 import logging
+import os
+import select
+import stat
 import sys
 import traceback
+from contextlib import suppress
+from typing import TextIO, cast
 
 import structlog
 from structlog.typing import EventDict, Processor, WrappedLogger
 
+from chatsvc import metrics
+
 log = structlog.stdlib.get_logger("chatsvc")
 # Audit lines are always written, whatever `log_level` says.
 audit = structlog.wrap_logger(None, wrapper_class=structlog.make_filtering_bound_logger(logging.NOTSET))
+
+STALL_SECONDS = 0.2
+
+
+class _BestEffortStream:
+    """Drops and counts the lines that cannot be written, so that a full disk or a stuck reader fails no request."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+        self._is_stalled = False
+        self._is_pipe = False
+        with suppress(OSError, ValueError):
+            self._is_pipe = not stat.S_ISREG(os.fstat(stream.fileno()).st_mode)
+
+    def write(self, line: str) -> None:
+        with suppress(OSError, ValueError):
+            if self._is_pipe:
+                # Wait once for a reader that has fallen behind, and after that only look whether it has caught up.
+                self._is_stalled = not select.select([], [self._stream], [], 0 if self._is_stalled else STALL_SECONDS)[
+                    1
+                ]
+            if not self._is_stalled:
+                self._stream.write(line)
+                self._stream.flush()
+                return
+        metrics.lost_log_lines.inc()
+
+    def flush(self) -> None:
+        pass
 
 
 def configure(level: str) -> None:
@@ -21,12 +57,13 @@ def configure(level: str) -> None:
         _replace_exception_with_stack,
     ]
     render: Processor = structlog.dev.ConsoleRenderer() if sys.stderr.isatty() else structlog.processors.JSONRenderer()
+    stream = cast(TextIO, _BestEffortStream(sys.stderr))
     structlog.configure(
         processors=[*shared, render],
         wrapper_class=structlog.make_filtering_bound_logger(level),
-        logger_factory=structlog.WriteLoggerFactory(sys.stderr),
+        logger_factory=structlog.WriteLoggerFactory(stream),
     )
-    handler = logging.StreamHandler()
+    handler = logging.StreamHandler(stream)
     handler.setFormatter(structlog.stdlib.ProcessorFormatter(processor=render, foreign_pre_chain=shared))
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
     # These warn of routine events, such as a full connection pool, in words that can quote a URL or a row.

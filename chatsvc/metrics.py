@@ -16,6 +16,8 @@ hot_reads = Counter("chatsvc_hot_reads", "Lookups of a session's hot copy in Red
 redis_failures = Counter("chatsvc_redis_failures", "Redis calls that failed.")
 truncations = Counter("chatsvc_truncations", "Times that a prompt or a reply was cut, by cause.", ["cause"])
 summaries = Counter("chatsvc_summaries", "Attempts at a summary, by outcome.", ["outcome"])
+jobs = Counter("chatsvc_jobs", "Steps of background jobs, by outcome.", ["kind", "outcome"])
+lost_log_lines = Counter("chatsvc_lost_log_lines", "Log lines that could not be written.")
 
 
 def exposition() -> bytes:

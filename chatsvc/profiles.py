@@ -19,6 +19,8 @@ from chatsvc.prompts.window import WindowLimit, WindowPolicy
 from chatsvc.settings import ProfileSettings, Settings
 
 DEFAULT_REPLY_TOKENS = 1024
+# Raise this when the contents of a hot copy change their meaning, so that older copies are not used.
+HOT_COPY_VERSION = 2
 _ANY_DAY = date(2000, 1, 1)
 
 
@@ -32,17 +34,17 @@ class Profile:
         self.summary_model = models[settings.summary_model or settings.model] if settings.summary else None
         is_large = model.context_tokens >= 2 * DEFAULT_REPLY_TOKENS
         self.reply_tokens = settings.reply_tokens or (DEFAULT_REPLY_TOKENS if is_large else model.context_tokens // 4)
-        self.budget = model.context_tokens - self.reply_tokens
-        self.counter_name = model.chat_format.counter_name(settings.task)
+        self.budget = model.context_tokens - self.reply_tokens - model.reasoning.reserved_tokens
+        self.refusal_patterns = tuple(pattern.pattern for pattern in settings.refusal_patterns)
+        self.counter_name = model.chat_format.counter_name(settings.task, self.refusal_patterns)
         # A digest of the settings that decide what a hot copy holds. Changing them makes existing copies stale.
-        patterns = [pattern.pattern for pattern in settings.refusal_patterns]
-        self.history_digest = digest(f"{self.counter_name} {settings.summary} {patterns}")[:8]
+        self.history_digest = digest(f"{HOT_COPY_VERSION} {self.counter_name} {settings.summary}")[:8]
         self._policy = WindowPolicy(
             settings.max_turns,
             WindowLimit(settings.summary_after_turns, settings.summary_after_tokens) if settings.summary else None,
             settings.recall_tokens if settings.recall else 0,
         )
-        self._base_format = model.chat_format.prompt_format("", _ANY_DAY, settings.task)
+        self._base_format = model.chat_format.prompt_format("", _ANY_DAY, settings.task, self.refusal_patterns)
         self._format_for = lru_cache(maxsize=16)(self._new_format)
         try:
             self.schema = ReplySchema(settings.reply_schema) if settings.reply_schema else None
@@ -52,8 +54,8 @@ class Profile:
             raise SetupError(f"profiles.{name} is faulty: {error}") from None
         if self.budget <= 0:
             raise SetupError(
-                f"profiles.{name}: reply_tokens ({self.reply_tokens}) leaves no room for a prompt in "
-                f"context_tokens ({model.context_tokens})."
+                f"profiles.{name}: reply_tokens ({self.reply_tokens}), with any reasoning_tokens, leaves no room for "
+                f"a prompt in context_tokens ({model.context_tokens})."
             )
 
     def assembler(self, caller: Caller, day: date, overrides: TurnOverrides = TurnOverrides()) -> Assembler:
@@ -62,17 +64,13 @@ class Profile:
             system = self._system.render(day, caller.claims, overrides.instructions)
         except ValueError as error:
             raise InvalidRequest(f"The token's claims do not suit the profile '{self.name}': {error}") from None
-        budget = self.model.context_tokens - (overrides.reply_tokens or self.reply_tokens)
+        budget = self.model.context_tokens - overrides.reply_tokens if overrides.reply_tokens else self.budget
         return Assembler(self._format_for(system, day), self.model.chat_format.counter, budget, self._policy)
 
     def count_tokens(self, message: str, reply: str, opening: bool = False) -> int:
         """The tokens that a turn's two texts take in this profile's prompts."""
         count, prompt_format = self.model.chat_format.counter.count, self._base_format
-        return count(prompt_format.user_text(message, opening)) + count(prompt_format.escape(reply))
-
-    def is_refusal(self, reply: str) -> bool:
-        """Whether `reply` matches one of the profile's `refusal_patterns`."""
-        return any(pattern.search(reply) for pattern in self.settings.refusal_patterns)
+        return count(prompt_format.user_text(message, opening)) + count(prompt_format.reply_text(reply))
 
     @property
     def has_room(self) -> bool:
@@ -95,6 +93,10 @@ class Profiles:
 
     def __iter__(self) -> Iterator[Profile]:
         return iter(self._all.values())
+
+    def get(self, name: str) -> Profile | None:
+        """The profile with this name, for work that has no caller."""
+        return self._all.get(name)
 
     def offered_to(self, caller: Caller) -> list[Profile]:
         """The profiles that `caller` may use."""

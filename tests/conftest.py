@@ -54,7 +54,7 @@ pytest_runtest_call = pytest_runtest_setup
 @pytest.fixture(autouse=True)
 def logged(monkeypatch):
     """The log lines of the service in this process."""
-    for name in [name for name in os.environ if name.startswith("CHATSVC_")]:
+    for name in [name for name in os.environ if name.startswith("CHATSVC_") or name.lower().endswith("_proxy")]:
         monkeypatch.delenv(name)
     capture = structlog.testing.LogCapture()
     structlog.reset_defaults()

@@ -13,6 +13,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 from tests.support.api import refusal
 from tests.support.model import data, refuses, says
+from tests.support.servers import free_port
 
 
 @pytest.fixture
@@ -52,7 +53,8 @@ def test_tls_checks_the_certificate_and_a_reply_can_be_cancelled(lite, model, se
     stalled.set()
 
 
-def test_https_goes_through_a_proxys_tunnel(lite, model, secure, monkeypatch):
+@pytest.mark.parametrize("named_in", ["settings", "environment"])
+def test_https_goes_through_a_proxys_tunnel(lite, model, secure, monkeypatch, named_in):
     monkeypatch.setenv("SSL_CERT_FILE", secure[1])
     asked = []
 
@@ -71,8 +73,21 @@ def test_https_goes_through_a_proxys_tunnel(lite, model, secure, monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         threading.Thread(target=tunnel, daemon=True).start()
         wired = {"base_url": secure[0], "proxy": f"http://127.0.0.1:{listener.getsockname()[1]}"}
+        if named_in == "environment":
+            monkeypatch.setenv("HTTPS_PROXY", wired.pop("proxy"))
         assert lite.start(model=wired).session().say("hi")["reply"] == "re: hi"
     assert asked == [[b"CONNECT", f"127.0.0.1:{model.server_port}".encode()]]
+
+
+def test_no_proxy_and_plain_http_to_this_machine_bypass_the_environments_proxy(lite, model, request, monkeypatch):
+    for name in ("HTTP_PROXY", "HTTPS_PROXY"):
+        monkeypatch.setenv(name, f"http://127.0.0.1:{free_port()}")
+    assert lite.start().session().send("hi").is_success
+    url, certificate = request.getfixturevalue("secure")
+    monkeypatch.setenv("SSL_CERT_FILE", certificate)
+    assert lite.start(model={"base_url": url}).session().send("hi").status_code == 502
+    monkeypatch.setenv("NO_PROXY", "example.com, 127.0.0.1")
+    assert lite.start(model={"base_url": url}).session().send("hi").is_success
 
 
 def test_a_connection_is_reused_and_one_that_the_server_closed_costs_no_retry(lite, model):
@@ -91,7 +106,9 @@ def test_a_connection_is_reused_and_one_that_the_server_closed_costs_no_retry(li
 
 def test_an_answer_may_follow_a_continue_and_end_with_the_connection(lite, model):
     def old_style(wire):
-        wire.wfile.write(b"HTTP/1.1 100 Continue\r\n\r\nHTTP/1.0 200 OK\r\n\r\n")
+        wire.wfile.write(
+            b"HTTP/1.1 100 Continue\r\n\r\nHTTP/1.1 103 Early Hints\r\nLink: </a>\r\n\r\nHTTP/1.0 200 OK\r\n\r\n"
+        )
         wire.wfile.write(data({"choices": [{"delta": {"content": "ok"}, "finish_reason": "stop"}]}).rstrip())
         wire.close_connection = True
 
@@ -163,6 +180,11 @@ def test_a_stream_that_is_not_chunked_arrives_as_it_is_written_and_can_be_cancel
         next(event for event in events if event.name == "delta")
         assert (chat.cancel(1)["status"], chat.turn(1)["reply"]) == ("cancelled", "Once")
     assert hung_up.wait(10)
+
+
+def test_a_finished_reply_stands_if_the_server_hangs_up_without_ending_the_body(lite, model):
+    model.script(lambda wire: (wire.begin(), wire.piece("ok", "stop"), setattr(wire, "close_connection", True)))
+    assert lite.start().session().say("hi")["reply"] == "ok"
 
 
 def test_a_redirect_is_not_followed(lite, model):

@@ -14,6 +14,7 @@ from chatsvc.domain.sessions import Session
 from chatsvc.domain.turns import Turn
 from chatsvc.storage.archive.backup import read_sessions
 from chatsvc.storage.archive.queries import Filters
+from chatsvc.storage.bulk import batches_of
 from chatsvc.storage.stores import Stores
 
 BATCH_TURNS = 500
@@ -46,19 +47,31 @@ _FORMULA = re.compile(r"[\t\r\n]|\s*[-=+@＝＋－＠]")
 
 
 def jsonl_lines(stores: Stores, filters: Filters) -> Iterator[bytes]:
-    """Yield one line for each session that `filters` select."""
+    """Yield, in pieces, one line for each session that `filters` select."""
     for page in iter_pages(partial(stores.archive.sessions, filters), 200):
         for batch in _batches(page):
             for rows in cooperatively(read_sessions(stores.database, batch)):
-                yield SessionRecord.from_rows(rows).model_dump_json(by_alias=True).encode() + b"\n"
+                yield from _line_in_pieces(SessionRecord.from_rows(rows))
 
 
 def csv_lines(stores: Stores, filters: Filters) -> Iterator[bytes]:
     """Yield a header, and then one row for each turn that `filters` select, in a form that is safe to open in Excel."""
     # Without the byte order mark, Excel reads the file in the system's legacy encoding.
     yield _csv([list(CSV_COLUMNS)]).encode("utf-8-sig")
-    for page in cooperatively(iter_pages(partial(stores.archive.turns, filters), BATCH_TURNS)):
-        yield _csv(map(_row, page)).encode()
+    for page in iter_pages(partial(stores.archive.turns, filters), BATCH_TURNS):
+        for batch in batches_of(page, lambda turn: len(turn.message) + len(turn.reply)):
+            yield _csv(map(_row, batch)).encode()
+
+
+def _line_in_pieces(record: SessionRecord) -> Iterator[bytes]:
+    """A long session is too much to encode without a pause, so its turns are added a batch at a time."""
+    piece = record.model_dump_json(by_alias=True, exclude={"turns"}).removesuffix("}") + ',"turns":['
+    for index, batch in enumerate(batches_of(record.turns, lambda turn: len(turn.message) + len(turn.reply))):
+        if index:
+            yield piece.encode()
+            piece = ","
+        piece += ",".join(turn.model_dump_json(by_alias=True) for turn in batch)
+    yield f"{piece}]}}\n".encode()
 
 
 def _batches(sessions: Sequence[Session]) -> Iterator[list[Session]]:

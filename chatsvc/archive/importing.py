@@ -9,13 +9,13 @@ from typing import Any, Literal
 from pydantic import ValidationError
 
 from chatsvc.archive.jsonl import numbered_lines, parse_line
-from chatsvc.archive.records import FORMAT, VERSION, SessionRecord
-from chatsvc.concurrency import cooperatively
+from chatsvc.archive.records import FORMAT, READABLE_VERSIONS, VERSION, SessionRecord
+from chatsvc.concurrency import TimeSlice, cooperatively
 from chatsvc.domain.errors import InvalidRequest
 from chatsvc.domain.messages import pair_into_turns, read_messages
 from chatsvc.domain.paging import PageRequest
 from chatsvc.domain.text import digest
-from chatsvc.domain.validation import describe_errors
+from chatsvc.domain.validation import describe_errors, has_more_values
 from chatsvc.settings import Settings
 from chatsvc.storage.archive.backup import restore_session
 from chatsvc.storage.archive.queries import Filters
@@ -68,15 +68,17 @@ class Importer:
         self._profile = profile
         self._seen = Counter[str]()
 
-    def run(self, lines: Iterable[bytes]) -> Iterator[LineOutcome]:
-        """Import each line, and yield its outcome."""
-        for index, (number, line) in enumerate(cooperatively(numbered_lines(lines))):
+    def run(self, lines: Iterable[bytes], max_values: int | None = None) -> Iterator[LineOutcome]:
+        """Import each line, and yield its outcome. A line with more than `max_values` JSON values is refused."""
+        for index, (number, line) in enumerate(numbered_lines(cooperatively(lines))):
             if not index and line in (b"[", b"{"):
                 yield LineOutcome(
                     number, "refused", problem="the file is indented JSON; it should have one object a line."
                 )
                 return
             try:
+                if max_values and has_more_values(line, max_values):
+                    raise ValueError(f"it has more than {max_values} JSON values; use `chatsvc archive import` for it")
                 yield self._import_line(number, parse_line(line))
             except ValueError as error:
                 problem = describe_errors(error) if isinstance(error, ValidationError) else f"{error}."
@@ -85,17 +87,21 @@ class Importer:
     def _import_line(self, line: int, document: Any) -> LineOutcome:
         fields = document if isinstance(document, dict) else {}
         if fields.get("format") == FORMAT:
-            if fields.get("version") != VERSION:
-                raise ValueError(f"its format version is {fields.get('version')!r}, and this program reads {VERSION}")
-            return self._restore(line, SessionRecord.model_validate(fields))
+            if fields.get("version") not in READABLE_VERSIONS:
+                raise ValueError(
+                    f"its format version is {fields.get('version')!r}, and this program reads up to {VERSION}"
+                )
+            return self._restore(line, SessionRecord.model_validate(fields, context=TimeSlice()))
         if isinstance(messages := fields.get("messages", fields.get("conversations")), list):
             return self._import_messages(line, messages)
         raise ValueError('it is neither an exported session nor an object with a list of "messages"')
 
     def _restore(self, line: int, record: SessionRecord) -> LineOutcome:
-        if restore_session(self._stores.database, record.to_rows()):
+        if restore_session(self._stores.transcripts, record.to_rows()):
             return LineOutcome(line, "imported", len(record.turns))
         present = self._stores.sessions.get(record.id)
+        if present.is_hidden:
+            raise ValueError(f"{record.id} is being imported or erased; try again in a minute")
         if present.created_at != record.created_at:
             raise ValueError(f"a different session has the ID {record.id} here")
         if present.turn_count < len(record.turns):

@@ -3,20 +3,24 @@
 The format is public and versioned, so its fields are listed here and not derived from the tables.
 """
 
-from typing import Annotated, Literal, Self, cast
+from typing import Annotated, Any, Literal, Self, cast
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, model_validator
 
+from chatsvc.concurrency import TimeSlice, cooperatively
 from chatsvc.domain.sessions import SESSION_ID
 from chatsvc.domain.turns import MAX_TURN_NUMBER, FinishReason, Rating, TurnStatus
 from chatsvc.domain.validation import Instant, Metadata, Name, Text
 from chatsvc.prompts.format import PromptFormat
 from chatsvc.prompts.manifest import PromptManifest, dump_manifests, load_manifests
-from chatsvc.storage.archive.backup import Row, SessionRows
+from chatsvc.storage.archive.backup import SessionRows
+from chatsvc.storage.bulk import Row
 from chatsvc.storage.turns import WORKER_LOST
 
 FORMAT = "chatsvc"
-VERSION = 1
+VERSION = 2
+# Version 2 added `refusal_patterns` to the formats of prompts.
+READABLE_VERSIONS = (1, 2)
 
 Count = Annotated[int, Field(ge=0, le=MAX_TURN_NUMBER)]
 Number = Annotated[int, Field(ge=1, le=MAX_TURN_NUMBER)]
@@ -27,6 +31,13 @@ class Record(BaseModel):
 
     # Unknown fields are refused, because ignoring them would lose data without a word.
     model_config = ConfigDict(extra="forbid")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _let_others_run(cls, values: Any, info: ValidationInfo) -> Any:
+        if isinstance(info.context, TimeSlice):
+            info.context.pause_if_due()
+        return values
 
     @classmethod
     def from_row(cls, row: Row, **changed: object) -> Self:
@@ -76,7 +87,7 @@ class TurnRecord(UsageRecord):
     idempotency_key: Name | None
     request_digest: Name | None
     message_id: Name | None
-    recipes: list[PromptManifest]
+    recipes: list[PromptManifest] = Field(fail_fast=True)
 
     def to_row(self) -> Row:
         """The row to restore. A turn that was running at the export is restored as interrupted."""
@@ -90,7 +101,7 @@ class SessionRecord(Record):
     """A session with everything that belongs to it. `frames` has the formats of its prompts, by digest."""
 
     format: Literal["chatsvc"]
-    version: Literal[1]
+    version: Literal[1, 2]
     id: str = Field(pattern=f"^{SESSION_ID.pattern}$")
     user: Name
     profile: Name
@@ -101,8 +112,8 @@ class SessionRecord(Record):
     closed_at: Instant | None
     deleted_at: Instant | None
     window_start: Number
-    turns: list[TurnRecord]
-    summaries: list[SummaryRecord]
+    turns: list[TurnRecord] = Field(fail_fast=True)
+    summaries: list[SummaryRecord] = Field(fail_fast=True)
     frames: dict[Name, PromptFormat]
 
     @classmethod
@@ -113,7 +124,10 @@ class SessionRecord(Record):
             format=FORMAT,
             version=VERSION,
             user=rows.session["user_id"],
-            turns=[TurnRecord.from_row(row, recipes=load_manifests(row["recipes"] or "[]")) for row in rows.turns],
+            turns=[
+                TurnRecord.from_row(row, recipes=load_manifests(row["recipes"] or "[]"))
+                for row in cooperatively(rows.turns)
+            ],
             summaries=[SummaryRecord.from_row(row) for row in rows.summaries],
             frames={row["digest"]: PromptFormat.from_json(row["frame"]) for row in rows.prompt_formats},
         )
@@ -123,7 +137,7 @@ class SessionRecord(Record):
         own = self.model_dump(exclude={"format", "version", "user", "turns", "summaries", "frames"})
         return SessionRows(
             own | {"user_id": self.user, "turn_count": len(self.turns)},
-            [turn.to_row() for turn in self.turns],
+            [turn.to_row() for turn in cooperatively(self.turns)],
             [dict(summary) for summary in self.summaries],
             [{"digest": digest, "frame": frame.json} for digest, frame in self.frames.items()],
         )
@@ -137,7 +151,7 @@ class SessionRecord(Record):
             raise ValueError("window_start: it lies beyond the last turn")
         if len(set(covered)) < len(covered) or max(covered, default=0) > count:
             raise ValueError("summaries: each should end at a different turn of this session")
-        for turn in self.turns:
+        for turn in cooperatively(self.turns):
             for manifest in turn.recipes:
                 quoted = [*(n for run in manifest.window for n in run), *(passage[0] for passage in manifest.passages)]
                 known = manifest.format_digest in self.frames and (not manifest.summary or manifest.summary in covered)

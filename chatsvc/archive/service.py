@@ -68,12 +68,12 @@ class ArchiveService:
         return (jsonl_lines if form == "jsonl" else csv_lines)(self.stores, filters)
 
     def import_lines(
-        self, caller: Caller, lines: Iterable[bytes], user: str | None, profile: str
+        self, caller: Caller, lines: Iterable[bytes], user: str | None, profile: str, max_values: int | None = None
     ) -> Iterator[LineOutcome]:
         """Import JSONL, yielding each line's outcome. `user` and `profile` apply to lists of messages."""
         caller.require(Scope.ADMIN, "Importing")
         audit.info("audit", action="import", actor=caller.user, user=user)
-        return Importer(self.stores, self.settings, user, profile).run(lines)
+        return Importer(self.stores, self.settings, user, profile).run(lines, max_values)
 
     def erase_session(self, caller: Caller, session_id: str) -> Erased:
         """Erase a session for good."""

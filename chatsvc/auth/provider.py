@@ -41,6 +41,11 @@ class ProviderKeys:
             raise Overloaded("The identity provider cannot be reached to check this token's key.", retry_after=5)
         raise jwt.InvalidKeyError("the identity provider has no such key")
 
+    def count_keys(self) -> int:
+        """Fetch the keys, and return how many can verify a token."""
+        self._fetch()
+        return len(self._keys)
+
     def _find(self, key_id: Any) -> jwt.PyJWK | None:
         return next((key for key in self._keys if key.key_id == key_id), None)
 

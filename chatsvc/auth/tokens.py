@@ -4,7 +4,7 @@ import os
 import secrets
 import tempfile
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from contextlib import suppress
 from datetime import timedelta
 from functools import lru_cache
@@ -54,7 +54,7 @@ class Tokens:
     def verify(self, token: str) -> Caller:
         """The caller that a token identifies. Raises Unauthorized, saying what is wrong with the token."""
         try:
-            claims = self._decode(token)
+            claims, scopes = self._decode(token)
         except (jwt.PyJWTError, ValueError, TypeError, OverflowError) as error:
             cause = str(error) if isinstance(error, jwt.PyJWTError) else "it is malformed"
             raise Unauthorized(f"The token is not valid: {cause.rstrip('.')}.") from None
@@ -62,22 +62,23 @@ class Tokens:
             raise Unauthorized("The token is not valid: it has expired.")
         if not is_valid_user(claims["sub"]):
             raise Unauthorized(f"The token is not valid: `sub` should be 1 to {MAX_USER_CHARS} characters of text.")
-        return Caller(claims["sub"], _scopes(claims), claims)
+        return Caller(claims["sub"], frozenset(scopes), claims)
 
-    def _decode(self, token: str) -> dict[str, Any]:
-        if self._provider and (header := jwt.get_unverified_header(token)).get("alg") != "HS256":
-            key = self._provider.key(header.get("kid"))
-            issuer, audience = self._settings.issuer, self._settings.audience
-            return jwt.decode(
-                token,
-                key,
-                [key.algorithm_name],
-                {"require": _REQUIRED},
-                issuer=issuer,
-                audience=audience,
-                leeway=SKEW_SECONDS,
-            )
-        return self._decode_own(token)
+    def _decode(self, token: str) -> tuple[dict[str, Any], list[str]]:
+        """A token's claims and its scopes."""
+        if not self._provider or (header := jwt.get_unverified_header(token)).get("alg") == "HS256":
+            claims = self._decode_own(token)
+            return claims, _words(claims.get("scope"))
+        settings, key = self._settings, self._provider.key(header.get("kid"))
+        options: Any = {"require": _REQUIRED, "verify_aud": False}
+        claims = jwt.decode(token, key, [key.algorithm_name], options, issuer=settings.issuer, leeway=SKEW_SECONDS)
+        named = _claim(claims, settings.audience_claim)
+        if settings.audience not in (named if isinstance(named, list) else [named]):
+            raise jwt.InvalidAudienceError(f"its `{settings.audience_claim}` does not match the `audience` setting")
+        granted = [word for path in settings.scope_claim.split() for word in _words(_claim(claims, path))]
+        return claims, [
+            it.removeprefix(settings.scope_prefix) for it in granted if it.startswith(settings.scope_prefix)
+        ]
 
     def _decode_with_secrets(self, token: str) -> dict[str, Any]:
         # A token that names an audience must name ours. For one that names none, the secret is proof enough.
@@ -104,9 +105,17 @@ def is_valid_user(name: str) -> bool:
         return False
 
 
-def _scopes(claims: Mapping[str, Any]) -> frozenset[str]:
-    scope = claims.get("scope")
-    return frozenset(scope.split() if isinstance(scope, str) else map(str, scope) if isinstance(scope, list) else ())
+def _claim(claims: object, path: str) -> object:
+    """The value at a path such as `realm_access.roles`. A name may itself hold dots, as one that is a URL does."""
+    if not isinstance(claims, dict):
+        return None
+    if path in claims:
+        return claims[path]
+    return next((_claim(claims[name], path[len(name) + 1 :]) for name in claims if path.startswith(f"{name}.")), None)
+
+
+def _words(value: object) -> list[str]:
+    return value.split() if isinstance(value, str) else [*map(str, value)] if isinstance(value, list) else []
 
 
 def _generated_secret(data_dir: Path) -> str:

@@ -36,7 +36,7 @@ def chat(user: str, profile: str, session_id: str | None, model_url: str | None,
     settings = load_command_settings(model_overrides(model_url, model))
     require_profile(settings, profile)
     caller, failed = Caller(user, frozenset([Scope.DEVELOPER])), False
-    with closing(Service(settings)) as service:
+    with closing(Service(settings, own_jobs_only=True)) as service:
         service.migrate()
         if session_id:
             service.sessions.get(caller, session_id)
@@ -72,7 +72,7 @@ def _show(service: Service, caller: Caller, handle: TurnHandle) -> None:
                 case Delta(text):
                     click.echo(printable(text), nl=False)
                 case Done(turn):
-                    click.echo(" [cut off]" if turn.finish_reason == "length" else "")
+                    click.echo(turn.notice or (" [cut off]" if turn.finish_reason == "length" else ""))
                     turn.raise_if_failed()
     except KeyboardInterrupt:
         service.turns.cancel(caller, handle.session.id, handle.turn.number)

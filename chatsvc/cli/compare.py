@@ -9,6 +9,7 @@ from itertools import zip_longest
 import click
 
 from chatsvc.cli.common import load_command_settings, model_options, model_overrides, printable, require_profile
+from chatsvc.concurrency import Cancellation
 from chatsvc.domain.callers import Caller
 from chatsvc.domain.errors import InvalidRequest, ModelError
 from chatsvc.domain.requests import TurnOverrides
@@ -60,7 +61,9 @@ def compare(message: str, name: str, temperatures: tuple[float, ...], model_url:
 
 def _reply(profile: Profile, assembler: Assembler, prompt: Prompt, temperature: float) -> str:
     pieces: list[str] = []
-    generator = ReplyGenerator(profile, assembler, TurnOverrides(temperature=temperature))
+    generator = ReplyGenerator(
+        profile, assembler, TurnOverrides(temperature=temperature), Cancellation(profile.model.settings.timeout_seconds)
+    )
     try:
         reason = generator.generate(prompt, pieces.append)
     except ModelError as error:

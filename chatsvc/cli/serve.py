@@ -37,7 +37,7 @@ def serve(host: str | None, port: int | None, workers: int | None, model_url: st
         raise SetupError("More than one worker needs redis_url, as the in-process store is not shared.")
     listener = _listen(settings)
     is_local = ipaddress.ip_address(listener.getsockname()[0]).is_loopback
-    with closing(Service(settings)) as service:
+    with closing(Service(settings, own_jobs_only=True)) as service:
         if service.tokens.secret_is_weak and not is_local:
             raise SetupError(f"A secret shorter than {MIN_SECRET_BYTES} characters is allowed only on loopback.")
         service.migrate()

@@ -1,15 +1,17 @@
 """Runs the checks of `chatsvc doctor`."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
 from functools import partial
 
+from chatsvc.auth.provider import ProviderKeys
 from chatsvc.doctor import conversation, wiring
 from chatsvc.doctor.result import CheckResult
 from chatsvc.domain.errors import ChatError
-from chatsvc.models.catalog import load_models
+from chatsvc.models.catalog import Model, load_models
 from chatsvc.profiles import Profile, Profiles
 from chatsvc.settings import Settings
+from chatsvc.storage.readiness import ReadinessCheck
 from chatsvc.storage.redis.client import RedisClient
 from chatsvc.storage.sql.database import Database
 from chatsvc.storage.sql.migration import require_migrated
@@ -29,10 +31,13 @@ def run_checks(settings: Settings) -> Iterator[tuple[str, CheckResult]]:
     """Yield the subject and result of each check. A failure does not stop the later ones."""
     yield "database", _run(partial(_database, settings))
     yield "redis", _run(partial(_redis, settings))
+    if settings.jwks_url:
+        yield "identity provider", _run(partial(_provider, settings.jwks_url))
     models = load_models(settings)
     yield "profiles", _run(lambda: _profiles(list(Profiles(settings, models))))
     for key, model in models.items():
         with closing(model.backend):
+            yield f"models.{key} profiles", _run(partial(_each_profile, settings, models, model))
             for name, check in _MODEL_CHECKS.items():
                 yield f"models.{key} {name}", _run(partial(check, model))
 
@@ -47,7 +52,8 @@ def _run(check: Callable[[], CheckResult]) -> CheckResult:
 def _database(settings: Settings) -> CheckResult:
     with closing(Database(settings)) as database:
         require_migrated(database)
-        return CheckResult("ok", f"{database.address} answers and is up to date.")
+        ReadinessCheck(database).run()
+        return CheckResult("ok", f"{database.address} takes writes and is up to date.")
 
 
 def _redis(settings: Settings) -> CheckResult:
@@ -55,6 +61,16 @@ def _redis(settings: Settings) -> CheckResult:
         if client.call(lambda redis: redis.set("chatsvc:doctor", "", ex=1)):
             return CheckResult("ok", f"{client.address} takes writes.")
         return CheckResult("FAIL", f"{client.address} takes no writes. Start it, or fix redis_url and redis_cluster.")
+
+
+def _provider(url: str) -> CheckResult:
+    if count := ProviderKeys(url).count_keys():
+        return CheckResult("ok", f"It publishes {count} keys for signing.")
+    return CheckResult("FAIL", "No signing key could be fetched. Check jwks_url.")
+
+
+def _each_profile(settings: Settings, models: Mapping[str, Model], model: Model) -> CheckResult:
+    return conversation.profiles([it for it in Profiles(settings, models) if it.model is model and it.has_room])
 
 
 def _profiles(profiles: list[Profile]) -> CheckResult:

@@ -1,18 +1,24 @@
 """Checks that hold a short conversation with the model."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
-from chatsvc.concurrency import Cancellation
+from chatsvc.concurrency import Cancellation, Cancelled
 from chatsvc.doctor.result import CheckResult
+from chatsvc.domain.callers import Caller
+from chatsvc.domain.errors import ChatError
+from chatsvc.domain.requests import TurnOverrides
 from chatsvc.domain.turns import FinishReason
 from chatsvc.models.backend import Sampling
 from chatsvc.models.call import ModelCall
 from chatsvc.models.catalog import Model
 from chatsvc.models.tokenizers import Estimate
+from chatsvc.profiles import Profile
 from chatsvc.prompts.assembly import Assembler, Prompt
 from chatsvc.prompts.inputs import History, HistoryTurn, PromptInputs
+from chatsvc.turns.generation import ReplyGenerator
 
 SYSTEM = "You are a helpful assistant. Answer in one short sentence."
 FACT = "Biscuit"
@@ -70,13 +76,38 @@ def stopping(model: Model) -> CheckResult:
     return CheckResult("ok", "It stopped after its own reply.")
 
 
+def profiles(of_one_model: Sequence[Profile]) -> CheckResult:
+    """Check that the server accepts what the profiles send: each different temperature, reply size and schema."""
+    distinct = {str((it.settings.temperature, it.reply_tokens, it.settings.reply_schema)): it for it in of_one_model}
+    if not distinct or not of_one_model[0].model.settings.base_url:
+        return CheckResult("skip", "No profile sends its requests to a server here.")
+    for profile in distinct.values():
+        assembler = profile.assembler(Caller(""), datetime.now(UTC).date())
+        prompt = assembler.assemble(assembler.plan(PromptInputs("a", opening=True), History()))
+        cancellation = Cancellation(profile.model.settings.timeout_seconds)
+        generator = ReplyGenerator(profile, assembler, TurnOverrides(), cancellation)
+        try:
+            # The first output shows that the request was accepted, so the rest is not waited for.
+            generator.generate(prompt, _stop_at_first_output)
+        except Cancelled:
+            continue
+        except ChatError as error:
+            return CheckResult("FAIL", f"A turn under the profile '{profile.name}' fails. {error.for_operator}")
+    return CheckResult("ok", f"The server accepts the requests of all {len(of_one_model)}.")
+
+
+def _stop_at_first_output(_text: str) -> None:
+    raise Cancelled
+
+
 def _ask(model: Model, said: list[tuple[str, str]], message: str) -> _Answer:
     counter, reply_tokens = model.chat_format.counter, min(MAX_REPLY_TOKENS, model.context_tokens // 4)
     prompt_format = model.chat_format.prompt_format(SYSTEM, datetime.now(UTC).date())
     turns = [HistoryTurn(n, *texts, tokens=sum(map(counter.count, texts))) for n, texts in enumerate(said, 1)]
     assembler = Assembler(prompt_format, counter, model.context_tokens - reply_tokens)
     prompt = assembler.assemble(assembler.plan(PromptInputs(message), History(1, turns)))
-    call = ModelCall(model, prompt, Sampling(reply_tokens, 0))
+    cap = min(reply_tokens + model.reasoning.tokens, max(reply_tokens, model.context_tokens - prompt.tokens))
+    call = ModelCall(model, prompt, Sampling(cap, 0))
     text, reason = call.complete(Cancellation(model.settings.timeout_seconds))
     leaked_tag = call.met_stop_string and prompt.text is None and not model.settings.stop
     return _Answer(prompt, call, text, reason, leaked_tag)

@@ -85,6 +85,12 @@ class RequestTooLarge(ChatError):
     code, status = "request_too_large", 413
 
 
+class RequestTimeout(ChatError):
+    """The request's body arrived too slowly."""
+
+    code, status = "request_timeout", 408
+
+
 class RateLimited(ChatError):
     """The caller has made too many requests of this kind."""
 

@@ -33,6 +33,7 @@ class Session:
     version: str  # changes with every write that affects prompts, which makes older hot copies stale
     window_start: int  # the number of the first turn in the next prompt's window
     format_digest: str | None  # identifies the PromptFormat of the latest prompt
+    is_hidden: bool  # it is being erased, or is not written in full yet
 
 
 @dataclass(frozen=True)

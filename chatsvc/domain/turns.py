@@ -11,6 +11,10 @@ TurnStatus = Literal["running", "completed", "cancelled", "failed"]
 Rating = Literal["up", "down"]
 
 MAX_TURN_NUMBER = 2**31 - 1
+NO_REPLY_NOTICE = (
+    "The model used up its tokens on reasoning before it began to answer. "
+    "Raise the model's reasoning_tokens or the profile's reply_tokens."
+)
 
 
 @dataclass(frozen=True)
@@ -69,6 +73,7 @@ class Turn:
     imported: bool = False
     opening: bool = False  # the message is the input of the profile's `task`
     replaces: int | None = None  # the turn that this one edits or regenerates
+    needs_reply: bool = False  # it regenerates a turn, and so leaves that one in place unless it gets a reply
     superseded_by: int | None = None  # the edit that took this turn out of the conversation
     usage: Usage = field(default_factory=Usage)
     first_token_ms: int | None = None
@@ -78,8 +83,14 @@ class Turn:
 
     @property
     def usable(self) -> bool:
-        """Whether later prompts may hold this turn."""
-        return self.status in ("completed", "cancelled") and bool(self.reply) and self.superseded_by is None
+        """Whether later prompts may hold this turn. With no reply, they hold its message alone."""
+        counts = bool(self.reply) or not self.needs_reply
+        return self.status in ("completed", "cancelled") and counts and self.superseded_by is None
+
+    @property
+    def notice(self) -> str | None:
+        """Why a completed turn has no reply, if that is known."""
+        return NO_REPLY_NOTICE if self.finish_reason == "length" and not self.reply else None
 
     def failed(self, error: ChatError) -> "Turn":
         """A copy of this turn that has failed with `error`."""

@@ -8,6 +8,8 @@ from pydantic import AfterValidator, Field, ValidationError
 from chatsvc.domain.text import repair_text, require_storable, require_storable_metadata
 
 SHOWN_PROBLEMS = 5
+# Merely listing more errors than this would take a noticeable time.
+MAX_LISTED_ERRORS = 1000
 
 
 def require_plausible_time(moment: datetime) -> datetime:
@@ -30,8 +32,22 @@ Metadata = Annotated[dict[str, Any], AfterValidator(require_storable_metadata)]
 Instant = Annotated[datetime, AfterValidator(require_plausible_time), AfterValidator(_in_utc)]
 
 
+def has_more_values(document: bytes, limit: int) -> bool:
+    """Whether JSON in UTF-8 has more than about `limit` values. It is much cheaper than parsing, for any input."""
+    if len(document) <= limit:
+        return False
+    unescaped = document.replace(b"\\\\", b"").replace(b'\\"', b"")
+    pieces = unescaped.split(b'"', 4 * limit)  # each value may come with a key, and each string has two quotes
+    if len(pieces) > 4 * limit:
+        return True
+    outside_strings = b"".join(pieces[::2])
+    return sum(map(outside_strings.count, (b",", b"[", b"{"))) > limit
+
+
 def describe_errors(error: ValidationError) -> str:
     """One sentence that names the faulty fields. It never repeats their values, which may be a user's text."""
+    if error.error_count() > MAX_LISTED_ERRORS:
+        return f"It has {error.error_count()} fields or items that are unknown or not valid."
     problems = [
         (".".join(str(part)[:64] for part in problem["loc"]), problem["msg"].removeprefix("Value error, "))
         for problem in error.errors(include_input=False, include_url=False)[:SHOWN_PROBLEMS]

@@ -1,5 +1,6 @@
 """Ranks earlier turns, and then passages of them, against a new message."""
 
+import heapq
 import math
 import re
 from collections import Counter, defaultdict
@@ -7,6 +8,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import date
 
+from chatsvc.concurrency import cooperatively
 from chatsvc.prompts.inputs import HistoryTurn, Passage, Side
 from chatsvc.storage.search.analysis import PAIR_SEPARATOR, analyse
 
@@ -44,13 +46,14 @@ def query_terms(message: str) -> list[str]:
     """
     useful = [
         term
-        for term in dict.fromkeys(analyse(message))
+        for term in cooperatively(dict.fromkeys(analyse(message)))
         if term not in _STOP_WORDS and not _STOP_CHARACTERS.issuperset(term)
     ]
-    place = {term: min(index, len(useful) - 1 - index) for index, term in enumerate(useful)}
-    return sorted(useful, key=lambda t: (PAIR_SEPARATOR not in t and not any(map(str.isdigit, t)), place[t]))[
-        :MAX_TERMS
-    ]
+    ranked = (
+        (PAIR_SEPARATOR not in term and not any(map(str.isdigit, term)), min(index, len(useful) - 1 - index), index)
+        for index, term in enumerate(useful)
+    )
+    return [useful[index] for *_, index in heapq.nsmallest(MAX_TERMS, cooperatively(ranked))]
 
 
 @dataclass(frozen=True)
@@ -91,7 +94,7 @@ def rank_passages(turns: Sequence[tuple[HistoryTurn, date]], weights: Mapping[st
     ]
     if not passages:
         return []
-    counts = [Counter(analyse(passage.text)) for passage in passages]
+    counts = [Counter(analyse(passage.text)) for passage in cooperatively(passages)]
     average_length = sum(count.total() for count in counts) / len(counts) or 1
     own = [_bm25(count, weights, average_length) for count in counts]
     scores = list(own)

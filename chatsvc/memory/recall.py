@@ -1,6 +1,7 @@
 """Finds the passages of earlier turns that match a new message, by their words."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from datetime import date
 from zoneinfo import ZoneInfo
 
@@ -8,6 +9,7 @@ from chatsvc.domain.sessions import Session
 from chatsvc.memory.ranking import TermMatches, query_terms, rank_passages
 from chatsvc.profiles import Profile
 from chatsvc.prompts.inputs import HistoryTurn, Passage
+from chatsvc.prompts.refusals import blank_refusals
 from chatsvc.storage.history import StoredTurn
 from chatsvc.storage.stores import Stores
 
@@ -26,20 +28,29 @@ class KeywordRetriever:
         self._history = stores.history
         self._timezone = timezone
 
-    def search(self, session: Session, profile: Profile, message: str, before: int) -> list[Passage]:
-        """Passages that match `message`, best first, from the session's turns below number `before`."""
+    def search(self, session: Session, profile: Profile, message: str, before: int, end: int) -> list[Passage]:
+        """Passages that match `message`, best first, from the session's turns below number `before`.
+
+        How common a term is, is judged over all the turns below `end`, which is the number of the turn being answered.
+        """
         if not (terms := query_terms(message)):
             return []
-        postings = self._history.postings(session, terms, MAX_TURNS_PER_TERM)
-        matches = TermMatches(postings, session.turn_count, MAX_TURNS_PER_TERM)
+        postings = self._history.postings(session, terms, end, MAX_TURNS_PER_TERM)
+        matches = TermMatches(postings.turns_by_term, postings.turn_count, MAX_TURNS_PER_TERM)
         best = matches.best_turns(before, MAX_MATCHING_TURNS)
         # The turns on either side of a match often hold the answer in other words.
         wanted = list(dict.fromkeys(near for n in best for near in (n, n + 1, n - 1) if 0 < near < before))
         stored = self._history.get_turns(session, wanted) if wanted else []
-        found = {it.turn.number: it for it in stored if not profile.is_refusal(it.turn.reply)}
+        found = {it.turn.number: it for it in stored}
         if found.keys().isdisjoint(best):
             return []
-        return rank_passages(self._within_limits(found[n] for n in wanted if n in found), matches.weights())
+        candidates = self._within_limits(found[n] for n in wanted if n in found)
+        if not (patterns := profile.refusal_patterns):
+            return rank_passages(candidates, matches.weights())
+        # Refusals are blanked and not removed, because a passage is stored as offsets into the original text.
+        blanked = [(replace(turn, reply=blank_refusals(turn.reply, patterns)), day) for turn, day in candidates]
+        passages = rank_passages(blanked, matches.weights())
+        return [it for it in passages if it.text == getattr(found[it.number].turn, it.side)[it.start : it.end]]
 
     def _within_limits(self, best_first: Iterable[StoredTurn]) -> list[tuple[HistoryTurn, date]]:
         kept, characters = list[tuple[HistoryTurn, date]](), 0

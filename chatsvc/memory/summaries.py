@@ -1,158 +1,170 @@
-"""Adds the turns that have left the window to the session's summary, in the background."""
+"""The background job that adds the turns which have left the window to the session's summary."""
 
-import threading
+import math
+import sys
 from collections.abc import Mapping
 from dataclasses import replace
+from datetime import date
 
 from chatsvc import metrics
-from chatsvc.concurrency import Cancellation, Cancelled, PeriodicTask, spawn
-from chatsvc.domain.errors import ChatError, ModelError, NotFound
+from chatsvc.concurrency import Cancellation, Cancelled, cooperatively
+from chatsvc.domain.errors import ChatError, ModelError
+from chatsvc.domain.jobs import Job, RunAgain
 from chatsvc.domain.sessions import Session, Summary
-from chatsvc.domain.turns import Usage
-from chatsvc.logs import log
+from chatsvc.domain.turns import FinishReason, Usage
 from chatsvc.memory.summary_scheduler import SummaryScheduler
 from chatsvc.memory.window import WindowLoader
-from chatsvc.models.backend import PromptTooLong, Sampling
+from chatsvc.models.backend import Sampling
 from chatsvc.models.call import ModelCall
 from chatsvc.models.catalog import Model
-from chatsvc.profiles import Profile
+from chatsvc.profiles import Profile, Profiles
 from chatsvc.prompts.assembly import Assembler
 from chatsvc.prompts.inputs import History, PromptInputs
-from chatsvc.prompts.summary import SUMMARY_INSTRUCTIONS, summary_request, transcript_batches, truncate_to_tokens
+from chatsvc.prompts.refusals import without_refusals
+from chatsvc.prompts.summary import (
+    SUMMARY_INSTRUCTIONS,
+    TranscriptBatch,
+    summary_request,
+    transcript_batches,
+    truncate_to_tokens,
+)
 from chatsvc.storage.history import NewSummary
 from chatsvc.storage.stores import Stores
 
-MAX_THREADS = 4
-LOCK_SECONDS = 6
+SUMMARY_JOB = "summary"
 TEMPERATURE = 0.2
 # A batch of turns fills only this share of its room, because token counts do not add up exactly.
 BATCH_SHARE = 0.9
+MIN_BATCH_TOKENS = 8
+# One step may use at most this share of what is left of the user's quota, so that they can still take turns.
+QUOTA_SHARE = 0.5
+MIN_BATCH_TOKENS_UNDER_QUOTA = 100
+
+
+def summary_is_due(profile: Profile, history: History) -> bool:
+    """Whether there are turns between the session's summary and its window."""
+    return bool(profile.summary_model) and history.start - 1 > (history.summary.through if history.summary else 0)
+
+
+class _SummaryPrompts:
+    """Builds the requests for one profile's summaries. After failures it asks for shorter notes on fewer turns."""
+
+    def __init__(self, profile: Profile, model: Model, day: date, failures: int) -> None:
+        self._models = (model, profile.model)
+        self._format = model.chat_format.prompt_format(SUMMARY_INSTRUCTIONS, day)
+        self.notes_tokens = min(profile.settings.summary_tokens, profile.budget // 5, model.context_tokens // 5)
+        self._max_words = max(1, self.notes_tokens // min(2 + failures, 6))
+        reasoning_room = max(model.reasoning.reserved_tokens, min(model.reasoning.tokens, model.context_tokens // 3))
+        budget = model.context_tokens - self.notes_tokens - reasoning_room
+        self._assembler = Assembler(self._format, model.chat_format.counter, budget)
+        wording = self._assembler.require_fit(PromptInputs(summary_request("-", "", self._max_words)))
+        self.room = int(BATCH_SHARE * (budget - self.notes_tokens - wording)) // min(1 + failures, 4)
+        self._context_tokens = model.context_tokens
+        self._max_output = self.notes_tokens + model.reasoning.tokens
+        self.overhead = wording + self.notes_tokens + self._max_output  # the most a request costs besides its turns
+
+    def count(self, text: str) -> int:
+        return max(it.chat_format.counter.count(self._format.escape(text)) for it in self._models)
+
+    def call(self, notes: str, transcript: str) -> ModelCall:
+        question = PromptInputs(summary_request(notes, transcript, self._max_words))
+        prompt = self._assembler.assemble(self._assembler.plan(question, History()))
+        cap = min(self._max_output, self._context_tokens - prompt.tokens)
+        return ModelCall(self._models[0], prompt, Sampling(cap, TEMPERATURE))
 
 
 class Summariser:
-    """Writes summaries. If one fails or is cancelled, nothing is stored, and the session's next turn asks again."""
+    """Extends summaries. Notes that are empty or cut off never replace earlier ones."""
 
-    def __init__(self, stores: Stores, windows: WindowLoader, schedulers: Mapping[str, SummaryScheduler]) -> None:
+    def __init__(
+        self, stores: Stores, profiles: Profiles, windows: WindowLoader, schedulers: Mapping[str, SummaryScheduler]
+    ) -> None:
         self._stores = stores
+        self._profiles = profiles
         self._windows = windows
         self._schedulers = schedulers
-        self._lock = threading.Lock()
-        self._pending: dict[str, Profile] = {}
-        self._in_progress: set[str] = set()
-        self._threads: set[threading.Thread] = set()
-        self._closed = threading.Event()
-        self._locked_sessions: set[str] = set()
-        self._lock_renewal = PeriodicTask(LOCK_SECONDS / 3, self._renew_locks)
 
-    def schedule(self, session: Session, profile: Profile, history: History) -> None:
-        """Start a summary in the background, if there are turns between the last summary and the window."""
-        if not profile.summary_model or history.start - 1 <= (history.summary.through if history.summary else 0):
-            return
-        with self._lock:
-            self._pending[session.id] = profile
-            if len(self._threads) < MAX_THREADS and session.id not in self._in_progress and not self._closed.is_set():
-                self._threads.add(spawn(self._work))
-
-    @property
-    def idle(self) -> bool:
-        """Whether no summary is being written or waiting to be."""
-        return not self._threads
-
-    def close(self) -> None:
-        """Cancel the summaries in progress, and wait for their threads."""
-        self._closed.set()
-        while threads := tuple(self._threads):
-            for scheduler in self._schedulers.values():
-                scheduler.cancel_summaries()
-            threads[0].join(0.05)
-        self._lock_renewal.close()
-
-    def _work(self) -> None:
-        while job := self._next_job():
-            session_id, profile = job
-            try:
-                self._summarise(session_id, profile)
-            except Cancelled:
-                metrics.summaries.labels("gave_way").inc()
-            except NotFound:
-                pass  # the session was deleted in the meantime
-            except Exception as error:
-                metrics.summaries.labels("failed").inc()
-                known = isinstance(error, ChatError)
-                log.warning("summary_failed", session_id=session_id, cause=known and str(error), exc_info=not known)
-            finally:
-                self._in_progress.discard(session_id)
-
-    def _next_job(self) -> tuple[str, Profile] | None:
-        with self._lock:
-            session_id = next((it for it in self._pending if it not in self._in_progress), None)
-            if not session_id or self._closed.is_set():
-                self._threads.discard(threading.current_thread())
-                return None
-            self._in_progress.add(session_id)
-            return session_id, self._pending.pop(session_id)
-
-    def _summarise(self, session_id: str, profile: Profile) -> None:
-        if not self._stores.hot_copies.lock_summary(session_id, self._stores.leases.worker_id, LOCK_SECONDS):
-            return
-        self._locked_sessions.add(session_id)
+    def run(self, job: Job, cancellation: Cancellation) -> RunAgain | None:
+        """One step of the job: add as many turns to the summary as fit one request, or one turn that takes several."""
+        session = self._stores.sessions.get(job.session_id)
+        if not (profile := self._profiles.get(session.profile)) or not (model := profile.summary_model):
+            return None
+        reasoning_tokens = model.reasoning.tokens
         try:
-            share = BATCH_SHARE
-            while True:
-                try:
-                    if not self._summarise_next_batch(self._stores.sessions.get(session_id), profile, share):
-                        return
-                except PromptTooLong:
-                    if (share := share / 2) < BATCH_SHARE / 4:
-                        raise
-        finally:
-            self._locked_sessions.discard(session_id)
-            self._stores.hot_copies.unlock_summary(session_id)
+            return self._extend(session, profile, model, job.failures, cancellation)
+        except Cancelled:
+            metrics.summaries.labels("gave_way").inc()
+            raise
+        except ChatError:
+            if model.reasoning.tokens > reasoning_tokens:
+                return RunAgain()  # the model has just turned out to reason, and now gets tokens for that
+            metrics.summaries.labels("failed").inc()
+            raise
 
-    def _renew_locks(self) -> None:
-        for session_id in tuple(self._locked_sessions):
-            self._stores.hot_copies.lock_summary(session_id, self._stores.leases.worker_id, LOCK_SECONDS)
-
-    def _summarise_next_batch(self, session: Session, profile: Profile, share: float) -> bool:
-        """Extend the summary by as many turns as fit one request. Returns False when there is nothing more to do."""
-        model, base = profile.summary_model, self._stores.history.latest_summary(session)
-        assert model
-        cap = min(profile.settings.summary_tokens, profile.budget // 5, model.context_tokens // 5)
-        prompt_format = model.chat_format.prompt_format(SUMMARY_INSTRUCTIONS, self._stores.clock().date())
-        assembler = Assembler(prompt_format, model.chat_format.counter, model.context_tokens - cap)
-
-        def count(text: str) -> int:
-            return max(it.chat_format.counter.count(prompt_format.escape(text)) for it in (model, profile.model))
-
-        overhead = assembler.require_fit(PromptInputs(summary_request("-", "", cap)))
-        if (room := int(share * (assembler.budget - cap - overhead))) < 8:
+    def _extend(
+        self, session: Session, profile: Profile, model: Model, failures: int, cancellation: Cancellation
+    ) -> RunAgain | None:
+        base = self._stores.history.latest_summary(session)
+        prompts = _SummaryPrompts(profile, model, self._stores.clock().date(), failures)
+        if prompts.room < MIN_BATCH_TOKENS:
             raise ModelError(f"The window of {model.name} is too small for a summary.")
+        left = self._stores.quotas.tokens_left(session.user)
+        affordable = sys.maxsize if left is None else int(left * QUOTA_SHARE)
+        room = min(prompts.room, max(affordable - prompts.overhead, MIN_BATCH_TOKENS_UNDER_QUOTA))
+        if not (batches := self._next_batches(session, profile, base, room, prompts)):
+            return None
+        if sum(prompts.overhead + prompts.count(batch.transcript) for batch in batches) > affordable:
+            return self._wait_for_quota(session)
+
+        notes, usage = truncate_to_tokens(base.text, prompts.notes_tokens, prompts.count) if base else "", Usage()
+        for batch in batches:
+            call = prompts.call(notes, batch.transcript)
+            text, reason = self._complete(session, model, call, cancellation)
+            # Notes that are cut off are still better than none, once the model has had a second chance.
+            if not text or not (reason == "stop" or (reason == "length" and not notes and failures)):
+                raise ModelError(f"The model's summary was {'cut off' if text else 'empty'} ({reason}).")
+            notes, usage = truncate_to_tokens(text, prompts.notes_tokens, prompts.count), usage + call.usage
+        through = batches[-1].through
+        assert through
+        self._store(
+            session, profile, base, NewSummary(Summary(through, notes), model.name, usage, self._stores.clock())
+        )
+        return RunAgain() if through < session.window_start - 1 else None
+
+    def _next_batches(
+        self, session: Session, profile: Profile, base: Summary | None, room: int, prompts: _SummaryPrompts
+    ) -> list[TranscriptBatch]:
+        """The transcripts up to the first one that ends with a whole turn."""
         turns = self._windows.iter_turns(session, profile, base.through + 1 if base else 1, session.window_start - 1)
-        text, usage = truncate_to_tokens(base.text, cap, count) if base else "", Usage()
-        for batch in transcript_batches(turns, room, count):
-            plan = assembler.plan(PromptInputs(summary_request(text, batch.transcript, cap)), History())
-            call = ModelCall(model, assembler.assemble(plan), Sampling(cap, TEMPERATURE))
-            text = truncate_to_tokens(self._complete(call, model), cap, count)
-            usage += call.usage
+        shown = (replace(turn, reply=without_refusals(turn.reply, profile.refusal_patterns)) for turn in turns)
+        batches = []
+        for batch in cooperatively(transcript_batches(shown, room, prompts.count)):
+            batches.append(batch)
             if batch.through:
-                new = NewSummary(Summary(batch.through, text), model.name, usage, self._stores.clock())
-                return self._store(session, profile, base, new)
-        return False
+                break
+        return batches
 
-    def _complete(self, call: ModelCall, model: Model) -> str:
+    def _wait_for_quota(self, session: Session) -> RunAgain:
+        quota = self._stores.quotas.daily_tokens(session.user)
+        assert quota
+        metrics.summaries.labels("over_quota").inc()
+        return RunAgain((quota.resets_at - quota.now).total_seconds())
+
+    def _complete(
+        self, session: Session, model: Model, call: ModelCall, cancellation: Cancellation
+    ) -> tuple[str, FinishReason]:
         scheduler = self._schedulers[model.key]
-        scheduler.wait_until_idle(self._closed)
-        if self._closed.is_set():
-            raise Cancelled
-        with scheduler.summary(cancellation := Cancellation(model.settings.timeout_seconds)):
-            text, _ = call.complete(cancellation)
-        if not text:
-            raise ModelError("The model wrote an empty summary.")
-        return text
+        cancellation.restart_clock(math.inf)
+        scheduler.wait_until_idle(cancellation)
+        cancellation.restart_clock(model.settings.timeout_seconds)
+        try:
+            with scheduler.summary(cancellation):
+                return call.complete(cancellation)
+        finally:
+            self._stores.quotas.charge_tokens(session.user, call.usage.total)
 
-    def _store(self, session: Session, profile: Profile, base: Summary | None, new: NewSummary) -> bool:
+    def _store(self, session: Session, profile: Profile, base: Summary | None, new: NewSummary) -> None:
         versions = self._stores.history.add_summary(session, base, new)
         metrics.summaries.labels("stored" if versions else "overtaken").inc()
         if versions and (history := self._windows.read_hot_copy(session, profile, versions.old)):
             self._windows.write_hot_copy(session, profile, versions.new, replace(history, summary=new.summary))
-        return bool(versions)

@@ -40,12 +40,13 @@ class SummaryScheduler:
             self._running_turns -= 1
             self._last_turn_at = time.monotonic()
 
-    def wait_until_idle(self, closed: threading.Event) -> None:
+    def wait_until_idle(self, cancellation: Cancellation) -> None:
         """Wait for a pause between users' turns, if the model is known to queue requests."""
         give_up_at = time.monotonic() + MAX_WAIT_SECONDS
         while self._known_to_queue and (self._running_turns or time.monotonic() - self._last_turn_at < IDLE_SECONDS):
-            if closed.wait(IDLE_SECONDS / 10) or time.monotonic() > give_up_at:
+            if time.monotonic() > give_up_at:
                 return
+            cancellation.sleep(IDLE_SECONDS / 10)
 
     @contextmanager
     def summary(self, cancellation: Cancellation) -> Iterator[None]:
@@ -56,12 +57,8 @@ class SummaryScheduler:
         finally:
             self._summaries.discard(cancellation)
 
-    def cancel_summaries(self) -> None:
-        """Cancel the summaries that this model is writing."""
-        for cancellation in tuple(self._summaries):
-            cancellation.cancel()
-
     def _yield_if_waiting(self, is_waiting: Callable[[], bool]) -> None:
         if is_waiting():
             self._known_to_queue = True
-            self.cancel_summaries()
+            for cancellation in tuple(self._summaries):
+                cancellation.cancel()

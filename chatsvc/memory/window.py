@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from chatsvc import metrics
+from chatsvc.concurrency import cooperatively
 from chatsvc.domain.sessions import Session
 from chatsvc.profiles import Profile
 from chatsvc.prompts.inputs import History, HistoryTurn
@@ -39,10 +40,8 @@ class WindowLoader:
         self, session: Session, profile: Profile, first: int, last: int, *, backwards: bool = False
     ) -> Iterator[HistoryTurn]:
         """Yield the turns in a range of numbers that prompts may hold, counted by the profile's tokenizer."""
-        for stored in self._stores.history.iter_turns(session, first, last, backwards=backwards):
+        for stored in cooperatively(self._stores.history.iter_turns(session, first, last, backwards=backwards)):
             turn = stored.turn
-            if profile.is_refusal(turn.reply):
-                continue
             if stored.counted_by != profile.counter_name:
                 turn = replace(turn, tokens=profile.count_tokens(turn.message, turn.reply, turn.opening))
             yield turn

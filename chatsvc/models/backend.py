@@ -36,17 +36,32 @@ class Finish:
 
     reason: FinishReason
     usage: Usage | None = None
+    reasoned: bool = False  # the server reported tokens of reasoning, whether or not it showed them
 
 
-class PromptTooLong(ModelError):
+@dataclass(frozen=True)
+class Reasoning:
+    """A piece of reasoning that the server sent apart from the reply."""
+
+    text: str
+
+
+ModelOutput = str | Reasoning | Finish
+
+
+class PromptRefused(ModelError):
+    """The server refused the request. Its history may be the cause, so it is worth trying with less."""
+
+
+class PromptTooLong(PromptRefused):
     """The server refused the prompt because of its length."""
 
 
 class Backend(Protocol):
     """Turns a prompt into a stream of text. One instance serves many requests at once."""
 
-    def stream(self, request: CompletionRequest, cancellation: Cancellation) -> Generator[str | Finish, None, None]:
-        """Yield pieces of text, and then one Finish. An empty piece says that the model is working, as when it reasons.
+    def stream(self, request: CompletionRequest, cancellation: Cancellation) -> Generator[ModelOutput, None, None]:
+        """Yield pieces of reasoning and of text, and then one Finish. `cancellation.confirm` precedes each request.
 
         Closing the generator stops the model. Raises ModelError, Cancelled or DeadlineExceeded.
         """

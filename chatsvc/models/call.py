@@ -5,11 +5,11 @@ from contextlib import closing
 
 from chatsvc import metrics
 from chatsvc.concurrency import Cancellation, DeadlineExceeded
-from chatsvc.domain.errors import ModelTimeout
+from chatsvc.domain.errors import ModelError, ModelTimeout
 from chatsvc.domain.text import repair_text
 from chatsvc.domain.turns import FinishReason, Usage
 from chatsvc.logs import log
-from chatsvc.models.backend import CompletionRequest, Finish, Sampling
+from chatsvc.models.backend import CompletionRequest, Finish, Reasoning, Sampling
 from chatsvc.models.catalog import Model
 from chatsvc.models.tokenizers import Estimate
 from chatsvc.prompts.assembly import Prompt
@@ -17,6 +17,8 @@ from chatsvc.prompts.extraction import ReplyExtractor
 
 # A server that counts less than half the tokens that we do, and at least this many fewer, has truncated the prompt.
 MIN_TRUNCATED_TOKENS = 16
+# All the output of one request, reasoning included, may be this many times the longest reply.
+OUTPUT_PER_REPLY = 5
 
 
 class ModelCall:
@@ -35,35 +37,55 @@ class ModelCall:
     def stream(
         self, cancellation: Cancellation, extractor: ReplyExtractor, emit: Callable[[str], None]
     ) -> FinishReason:
-        """Pass the reply to `emit` piece by piece. An empty piece means that the model has produced something else."""
+        """Pass the reply to `emit` piece by piece. An empty piece means that the model has produced something else.
+
+        A model that ignores its cap is stopped once it has passed `max_reply_chars`, and the reason is then `length`.
+        """
         if self._model.settings.echo and self._prompt.text:
             extractor.expect_echo(self._prompt.text)
         output: list[str] = []
-        finish = Finish("stop")
+        max_chars = self._model.max_reply_chars
+        finish, output_left = Finish("stop"), OUTPUT_PER_REPLY * max_chars + len(self._prompt.text or "")
         try:
             with closing(self._model.backend.stream(self._request, cancellation)) as pieces:
                 for piece in pieces:
                     if isinstance(piece, Finish):
                         finish = piece
                         continue
+                    if isinstance(piece, Reasoning):
+                        self._model.reasoning.known_to_reason = True
+                        extractor.note_separate_reasoning()
+                        piece, text = piece.text[: output_left + 1], ""
+                    else:
+                        text = extractor.feed(piece := piece[: output_left + 1])
                     output.append(piece)
-                    emit(extractor.feed(piece))
+                    emit(text)
+                    max_chars, output_left = max_chars - len(text), output_left - len(piece)
+                    if max_chars < 0 or output_left < 0:
+                        finish = Finish("length")
+                        break
                     if extractor.stopped:
                         self.met_stop_string = True
                         break
+            self._model.health.is_failing = False
         except DeadlineExceeded:
-            seconds = cancellation.timeout_seconds
+            self._model.health.is_failing, seconds = True, cancellation.timeout_seconds
             raise ModelTimeout(f"The model did not finish its reply within {seconds:g} seconds.") from None
+        except ModelError:
+            self._model.health.is_failing = True
+            raise
         finally:
             if finish.usage or output:
                 self._record_usage(finish.usage, output)
+        if extractor.saw_reasoning or finish.reasoned:
+            self._model.reasoning.known_to_reason = True
         return finish.reason
 
     def complete(self, cancellation: Cancellation) -> tuple[str, FinishReason]:
         """Wait for the whole reply, and return it with its finish reason."""
         extractor, pieces = ReplyExtractor(self._model.chat_format.reply_rules), list[str]()
         reason = self.stream(cancellation, extractor, pieces.append)
-        return "".join(pieces) + extractor.finish(), reason
+        return "".join(pieces) + extractor.finish(cut_off=reason != "stop"), reason
 
     def _record_usage(self, reported: Usage | None, output: list[str]) -> None:
         if reported and self._was_truncated(reported.prompt_tokens):

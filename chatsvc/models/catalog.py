@@ -3,13 +3,14 @@
 import importlib.util
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 
 from chatsvc.domain.errors import ModelError, SetupError
 from chatsvc.logs import log
 from chatsvc.models.backend import Backend
 from chatsvc.models.chat_format import ChatFormat
+from chatsvc.models.reasoning import ReasoningAllowance
 from chatsvc.models.remote.backend import RemoteBackend
 from chatsvc.models.remote.probes import only_model_name
 from chatsvc.models.tokenizers import HubTokenizer, load_tokenizer
@@ -24,6 +25,13 @@ DEFAULT_TOKENIZER = "tiktoken:o200k_base"
 _tokenizer = cache(load_tokenizer)
 
 
+@dataclass
+class ModelHealth:
+    """Whether this worker's last request to a model failed."""
+
+    is_failing: bool = False
+
+
 @dataclass(frozen=True)
 class Model:
     """A model that is ready to use."""
@@ -34,6 +42,9 @@ class Model:
     settings: ModelSettings
     chat_format: ChatFormat
     backend: Backend
+    reasoning: ReasoningAllowance
+    max_reply_chars: int
+    health: ModelHealth = field(default_factory=ModelHealth)
 
     @property
     def address(self) -> str:
@@ -62,12 +73,18 @@ def _load(key: str, settings: Settings) -> Model:
     model = _with_defaults(model, settings)
     assert model.name
     assert model.context_tokens
-    backend = RemoteBackend(model) if model.base_url else _embedded(model.name, settings)
-    return Model(key, model.name, model.context_tokens, model, _chat_format(model, settings), backend)
+    backend = RemoteBackend(model, settings.servers) if model.base_url else _embedded(model.name, settings)
+    chat_format = _chat_format(model, settings)
+    reasoning = ReasoningAllowance(
+        model.reasoning_tokens, model.context_tokens, known_to_reason=chat_format.reply_rules.starts_thinking
+    )
+    return Model(
+        key, model.name, model.context_tokens, model, chat_format, backend, reasoning, settings.limits.reply_chars
+    )
 
 
 def _chat_format(model: ModelSettings, settings: Settings) -> ChatFormat:
-    return ChatFormat.from_settings(model, _tokenizer(model.tokenizer, settings.data_dir), settings.templates)
+    return ChatFormat.from_settings(model, _tokenizer(model.tokenizer, settings.data_dir), settings)
 
 
 def _with_defaults(model: ModelSettings, settings: Settings) -> ModelSettings:

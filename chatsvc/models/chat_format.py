@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from datetime import date
 from functools import lru_cache
 
+from chatsvc.concurrency import pause
 from chatsvc.domain.errors import InvalidRequest, SetupError
 from chatsvc.domain.text import digest
 from chatsvc.models.hub import own_template
@@ -14,7 +15,7 @@ from chatsvc.prompts.extraction import ReplyRules
 from chatsvc.prompts.format import PromptFormat
 from chatsvc.prompts.markers import marker_pattern
 from chatsvc.prompts.templates import MarkerTemplate, Template
-from chatsvc.settings import ModelSettings, TemplateSettings
+from chatsvc.settings import ModelSettings, Settings, TemplateSettings
 
 
 @dataclass(frozen=True)
@@ -29,18 +30,21 @@ class ChatFormat:
     counter: TokenCounter
 
     @classmethod
-    def from_settings(
-        cls, settings: ModelSettings, tokenizer: Tokenizer, templates: Mapping[str, TemplateSettings]
-    ) -> "ChatFormat":
+    def from_settings(cls, model: ModelSettings, tokenizer: Tokenizer, settings: Settings) -> "ChatFormat":
         """Work out a model's chat format from its settings and its tokenizer."""
-        template = find_template(settings.template, templates) if settings.template else None
+        template = find_template(model.template, settings.templates) if model.template else None
         # In chat mode, a hub tokenizer's own template is the best guess at the one that the server uses.
         effective = template or (_hub_template(tokenizer.name) if tokenizer.name.startswith("hf:") else None)
         if effective:
             effective = replace(effective, implied_start=tokenizer.implied_start)
         rules = ReplyRules.of(template) if template else ReplyRules()
-        if settings.stop is not None:
-            rules = replace(rules, stop=(*(rules.stop if template else ()), *settings.stop))
+        if model.stop is not None:
+            rules = replace(rules, stop=(*(rules.stop if template else ()), *model.stop), stop_may_be_quoted=False)
+        rules = replace(
+            rules,
+            starts_thinking=rules.starts_thinking or model.starts_thinking,
+            family_markers=tuple(settings.servers.markers.values()),
+        )
         markers = [
             *tokenizer.control_tokens,
             *((*effective.tags, *effective.stop, *effective.markers) if effective else ()),
@@ -48,28 +52,40 @@ class ChatFormat:
         return cls(
             tokenizer=tokenizer,
             template=effective if template else None,
-            fold_system=settings.fold_system or bool(effective and not effective.has_system_role),
-            markers=marker_pattern(markers),
-            reply_rules=replace(rules, starts_thinking=rules.starts_thinking or settings.starts_thinking),
+            fold_system=model.fold_system or bool(effective and not effective.has_system_role),
+            markers=marker_pattern(markers, tokenizer.added_tokens_of(model.name)),
+            reply_rules=rules,
             counter=TokenCounter(_cached(tokenizer.count), effective, start_tokens=int(bool(tokenizer.implied_start))),
         )
 
-    def prompt_format(self, system: str, day: date, task: str | None = None) -> PromptFormat:
+    def prompt_format(
+        self, system: str, day: date, task: str | None = None, refusal_patterns: tuple[str, ...] = ()
+    ) -> PromptFormat:
         """The format of prompts for this model that have this system text."""
-        return PromptFormat(system, day, self.markers, self.template, self.fold_system, task)
+        return PromptFormat(
+            system, day, self.markers, self.template, self.fold_system, task, refusal_patterns=refusal_patterns
+        )
 
-    def counter_name(self, task: str | None) -> str:
+    def counter_name(self, task: str | None, refusal_patterns: tuple[str, ...]) -> str:
         """The name that is stored beside a turn's token count, to tell whether the count still holds.
 
-        Escaping and a task change the text that is counted, so the name covers those as well as the tokenizer.
+        Escaping, a task and refusal patterns change the text that is counted, so the name covers those too.
         """
-        return f"{self.tokenizer.name}#{digest(f'{self.markers}{task}')[:6]}"
+        wording = f"{self.markers}{task}{''.join(refusal_patterns)}"
+        return f"{self.tokenizer.name}#{digest(wording)[:6]}"
 
 
 def _cached(count: Callable[[str], int]) -> Callable[[str], int]:
     """Cache the counts of short texts, since a turn counts some several times and all count the system text."""
     recent = lru_cache(maxsize=256)(count)
-    return lambda text: recent(text) if len(text) < 8000 else count(text)
+
+    def count_text(text: str) -> int:
+        if len(text) < 8000:
+            return recent(text)
+        pause()  # several long texts in a row would hold up the worker's other requests
+        return count(text)
+
+    return count_text
 
 
 def find_template(name: str, templates: Mapping[str, TemplateSettings]) -> Template:

@@ -4,6 +4,7 @@ import os
 import re
 import threading
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Protocol
 
@@ -27,6 +28,9 @@ class Tokenizer(Protocol):
     def count(self, text: str) -> int:
         """The number of tokens in `text`."""
 
+    def added_tokens_of(self, model_name: str | None) -> Sequence[str] | None:
+        """All the tokens that the model has besides pieces of text, or None if this may not be its tokenizer."""
+
 
 class Estimate:
     """A count that needs no vocabulary. It errs high, so that a prompt which fits by this count fits the model."""
@@ -40,6 +44,10 @@ class Estimate:
         """Estimate the number of tokens in `text`."""
         # Outside ASCII, a token for each byte but the first: two for a Chinese character, three for an emoji.
         return len(self._ASCII_PIECE.findall(text)) + len(text.encode()) - len(text)
+
+    def added_tokens_of(self, model_name: str | None) -> Sequence[str] | None:
+        """None, as an estimate knows no vocabulary."""
+        return None
 
 
 class Tiktoken:
@@ -56,6 +64,13 @@ class Tiktoken:
         """The number of tokens in `text`. Control tokens count as plain text."""
         return len(self._encoding.encode(text, disallowed_special=()))
 
+    def added_tokens_of(self, model_name: str | None) -> Sequence[str] | None:
+        """The control tokens, but only for an OpenAI model with this vocabulary, since it is the default for all."""
+        with suppress(KeyError):
+            if tiktoken.encoding_name_for_model(model_name or "") == self._encoding.name:
+                return [*self.control_tokens, "<|im_start|>", "<|im_sep|>", "<|im_end|>"]
+        return None
+
 
 class HubTokenizer:
     """The tokenizer of a model on the Hugging Face hub, or in a folder."""
@@ -71,6 +86,10 @@ class HubTokenizer:
         self.control_tokens: Sequence[str] = [token.content for token in added if token.special]
         first = self.compiled.tokenize("a", padding=None)[0]
         self.implied_start = first if first in self.control_tokens else ""
+
+    def added_tokens_of(self, model_name: str | None) -> Sequence[str] | None:
+        """The vocabulary's added tokens. A hub tokenizer is only used where it was named as the model's own."""
+        return [token.content for token in self.compiled.added_tokens.values()]
 
     def is_one_token(self, text: str) -> bool:
         """Whether the vocabulary has a single token for `text`."""

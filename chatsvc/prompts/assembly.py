@@ -86,7 +86,10 @@ class Assembler:
         # Count the rendered prompt again, because token counts do not add up exactly.
         while True:
             messages, text = self.format.render(inputs)
-            tokens = self.counter.count_prompt(messages, text, inputs.window, self.format.day)
+            # With a follow-up, the counter could not tell which messages are the window's.
+            tokens = self.counter.count_prompt(
+                messages, text, () if inputs.follow_up else inputs.window, self.format.day
+            )
             if tokens <= self.budget:
                 breakdown = self._breakdown(plan, inputs.passages, tokens)
                 return Prompt(self.format, inputs, messages, text, tokens, self.budget, breakdown)

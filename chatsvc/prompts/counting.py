@@ -33,10 +33,11 @@ class TokenCounter:
         return REQUEST_OVERHEAD + MESSAGE_OVERHEAD * len(messages) + self._count_contents(messages, window)
 
     def _count_contents(self, messages: Sequence[Message], window: Sequence[HistoryTurn]) -> int:
-        """Use the window's stored counts, unless the system text was folded into its first message."""
-        if not window or messages[0].role != "system":
+        """Use the window's stored counts, unless its messages were joined to each other or to the system text."""
+        is_unjoined = len(messages) == 2 * len(window) + 2 and messages[0].role == "system"
+        if not (window and is_unjoined):
             return sum(self.count(message.content) for message in messages)
-        around = [messages[0], *messages[1 + 2 * len(window) :]]
+        around = [messages[0], messages[-1]]
         return sum(turn.tokens for turn in window) + sum(self.count(message.content) for message in around)
 
     @cached_property

@@ -1,13 +1,19 @@
 """Extracts the reply from a model's output, without role tags or reasoning, however the output is split into chunks."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from chatsvc.domain.text import repair_text
+from chatsvc.prompts.scanning import MarkerScanner, marker_or_its_start
 from chatsvc.prompts.templates import Template
+from chatsvc.settings.servers import MarkerSettings, shipped_server_settings
 
 THINK, END_THINK = "<think>", "</think>"
+
+
+def _shipped_markers() -> tuple[MarkerSettings, ...]:
+    return tuple(shipped_server_settings().markers.values())
 
 
 @dataclass(frozen=True)
@@ -17,6 +23,9 @@ class ReplyRules:
     openers: tuple[str, ...] = ("<|assistant|>", "<|im_start|>assistant")
     stop: tuple[str, ...] = ("<|system|>", "<|user|>", "<|assistant|>", "<|end|>", "<|im_start|>", "<|im_end|>")
     starts_thinking: bool = False
+    # Whether a stop string that is quoted as code is part of the reply. That suits strings that the server is not sent.
+    stop_may_be_quoted: bool = True
+    family_markers: tuple[MarkerSettings, ...] = field(default_factory=_shipped_markers, hash=False)
 
     @classmethod
     def of(cls, template: Template) -> "ReplyRules":
@@ -26,14 +35,46 @@ class ReplyRules:
         opener = tag.partition(THINK)[0].strip()
         # A bare word such as `Assistant:` is a tag only at the start of a line, which the stop strings cover.
         ends = [opener] if opener in template.tags else []
-        return cls((opener,) if opener else (), tuple(dict.fromkeys([*template.stop, *ends])), tag.endswith(THINK))
+        stop = tuple(dict.fromkeys([*template.stop, *ends]))
+        return cls((opener,) if opener else (), stop, tag.endswith(THINK), stop_may_be_quoted=False)
+
+    @cached_property
+    def reasoning_ends(self) -> dict[str, str]:
+        """For each marker that opens reasoning, the one that closes it."""
+        return {it.reasoning[0]: it.reasoning[1] for it in self.family_markers if it.reasoning}
+
+    @cached_property
+    def leading_markers(self) -> tuple[str, ...]:
+        """Everything that may come before the reply's first word."""
+        return (*self.openers, *self.reasoning_ends, *(tag for it in self.family_markers for tag in it.before_reply))
+
+    @cached_property
+    def reply_ends(self) -> tuple[str, ...]:
+        """Everything that ends the reply."""
+        return (*self.stop, *(tag for it in self.family_markers for tag in it.after_reply))
 
     @cached_property
     def boundary(self) -> re.Pattern[str]:
         """Matches a whole stop string, as group 1, or the beginning of one at the end of the text."""
-        beginnings = sorted({stop[:size] for stop in self.stop for size in range(1, len(stop))})
-        whole, begun = ("|".join(map(re.escape, options)) or "(?!)" for options in (self.stop, beginnings))
-        return re.compile(rf"({whole})|(?:{begun})\Z")
+        return marker_or_its_start(self.reply_ends)
+
+
+class _Reasoning:
+    """A block of reasoning that has not been closed yet."""
+
+    def __init__(self, ends: tuple[str, ...], *, assumed: bool = False) -> None:
+        self.ends = ends
+        self.assumed = assumed  # no marker opened it; the model is expected to start with reasoning
+        self.scanner = MarkerScanner(ends, skip_quoted=True)
+        self.pieces: list[str] = []
+
+    def hidden_reply(self) -> str:
+        """For output that ended by itself with this block still open: the part of it that must be the reply."""
+        text = "".join(self.pieces)
+        # A stray backtick can make the real closing marker look quoted.
+        if ends := [text.rindex(end) + len(end) for end in self.ends if end in text]:
+            return text[max(ends) :]
+        return text if self.assumed else ""
 
 
 class ReplyExtractor:
@@ -41,14 +82,17 @@ class ReplyExtractor:
 
     def __init__(self, rules: ReplyRules) -> None:
         self._rules = rules
-        self._started = False
+        self._reply = MarkerScanner(rules.reply_ends, skip_quoted=rules.stop_may_be_quoted)
+        self._has_text = False
         self._spaces = ""
-        self._pending = ""
+        self._opening = ""  # output that might still become the echo or a leading marker
         self._half_pair = ""
         self._echo = ""
         self._at_start = True
-        self._thinking = rules.starts_thinking
+        self._reasoning: _Reasoning | None = None
+        self.saw_reasoning = False
         self.stopped = False
+        self.restart()
 
     def expect_echo(self, prompt: str) -> None:
         """Remove `prompt` from the output, if the output starts with exactly that."""
@@ -56,12 +100,20 @@ class ReplyExtractor:
 
     def restart(self) -> None:
         """Prepare for a new message that continues the same reply, and may have its own tag and reasoning."""
-        self._at_start, self._thinking = True, self._rules.starts_thinking
+        self._at_start, self._reasoning = True, None
+        if self._rules.starts_thinking:
+            ends = tuple(end for end in self._rules.reasoning_ends.values() if end not in self._rules.stop)
+            self._reasoning = _Reasoning(ends, assumed=True)
+
+    def note_separate_reasoning(self) -> None:
+        """The server sends the reasoning in a field of its own, so the output will not start inside it."""
+        if self._reasoning and self._reasoning.assumed and not self._reasoning.pieces:
+            self._reasoning = None
 
     @property
     def held(self) -> str:
         """The output that has been held back so far."""
-        return self._spaces + self._pending
+        return self._spaces + self._reply.held + self._opening
 
     def feed(self, chunk: str) -> str:
         """Take the next chunk of output, and return the text that is now certain to be part of the reply."""
@@ -70,59 +122,69 @@ class ReplyExtractor:
             chunk, self._half_pair = chunk[:-1], chunk[-1]
         return self._advance(repair_text(chunk), final=False)
 
-    def finish(self) -> str:
-        """End the output, and return the text that was held back and did not become a tag."""
-        return self._advance(repair_text(self._half_pair), final=True)
+    def finish(self, cut_off: bool = False) -> str:
+        """End the output, and return the rest of the reply. `cut_off` says that the model did not end it by itself."""
+        rest = self._advance(repair_text(self._half_pair), final=True)
+        if (unclosed := self._reasoning) and not cut_off:
+            self._reasoning = None
+            rest += self._advance(unclosed.hidden_reply(), final=True)
+        return rest
 
     def _advance(self, text: str, *, final: bool) -> str:
         if self.stopped:
             return ""
-        self._pending += text
-        if (self._echo and not self._skip_echo(final)) or (self._at_start and not self._skip_opening(final)):
-            return ""
-        return self._trimmed(self._take_certain(final))
+        if self._echo or self._at_start:
+            self._opening += text
+            ready = self._skip_echo(final) and (not self._at_start or self._skip_opening(final))
+            if not (ready or final):
+                return ""
+            text, self._opening = self._opening, ""
+        certain = self._reply.feed(text, final=final)
+        self.stopped = self._reply.marker is not None
+        return self._without_outer_space(certain)
 
     def _skip_echo(self, final: bool) -> bool:
-        if not final and len(self._pending) < len(self._echo) and self._echo.startswith(self._pending):
+        if not final and len(self._opening) < len(self._echo) and self._echo.startswith(self._opening):
             return False
-        self._pending, self._echo = self._pending.removeprefix(self._echo), ""
+        self._opening, self._echo = self._opening.removeprefix(self._echo), ""
         return True
 
     def _skip_opening(self, final: bool) -> bool:
-        """Drop the opening tags and the reasoning. Returns False while it is not yet clear where they end."""
-        tags = (*self._rules.openers, THINK)
+        """Drop the leading markers and the reasoning. Returns False while it is not yet clear where they end."""
         while True:
-            if self._thinking:
-                _, closed, rest = self._pending.partition(END_THINK)
-                if not closed:
-                    self._pending = self._pending[-len(END_THINK) :]
+            if reasoning := self._reasoning:
+                text, self._opening = self._opening, ""
+                if text:
+                    reasoning.pieces.append(text)
+                reasoning.scanner.feed(text, final=final)
+                if reasoning.scanner.marker is None:
                     return False
-                self._pending, self._thinking = rest, False
-            head = self._pending.lstrip()
-            if tag := next((tag for tag in tags if head.startswith(tag)), None):
-                self._pending, self._thinking = head.removeprefix(tag), tag == THINK
-            elif not final and any(tag.startswith(head) for tag in tags):
+                self._opening, self._reasoning = reasoning.scanner.held, None
+            head, markers = self._opening.lstrip(), self._rules.leading_markers
+            if marker := next((it for it in markers if head.startswith(it)), None):
+                self._opening = head.removeprefix(marker)
+                if end := self._rules.reasoning_ends.get(marker):
+                    self._reasoning, self.saw_reasoning = _Reasoning((end,)), True
+            elif not final and any(it.startswith(head) for it in markers):
                 return False
             else:
                 self._at_start = False
                 return True
 
-    def _take_certain(self, final: bool) -> str:
-        text = self._pending
-        found = self._rules.boundary.search(text)
-        while final and found and found[1] is None:
-            found = self._rules.boundary.search(text, found.start() + 1)
-        end = found.start() if found else len(text)
-        self.stopped = found is not None and found[1] is not None
-        self._pending = text[end:]
-        return text[:end]
-
-    def _trimmed(self, text: str) -> str:
-        text = self._spaces + text if self._started else text.lstrip()
+    def _without_outer_space(self, text: str) -> str:
+        text = self._spaces + text
         kept = text.rstrip()
         self._spaces = text[len(kept) :]
-        self._started = self._started or bool(kept)
+        if kept and not self._has_text:
+            self._has_text = True
+            return _indentation(kept) + kept.lstrip()
         return kept
+
+
+def _indentation(text: str) -> str:
+    """The indentation of the first line that is not blank. One space is none: many tokens begin with one."""
+    space = text[: len(text) - len(text.lstrip())].rpartition("\n")[2].rpartition("\r")[2]
+    return "" if space == " " else space
 
 
 def extract_reply(output: str, rules: ReplyRules) -> str:
@@ -137,4 +199,4 @@ def extract_from_transcript(transcript: str, rules: ReplyRules) -> str:
     for opener in rules.openers:
         line_start = "(?m)^" if f"\n{opener}" in rules.stop else ""
         start = max([start, *(found.end() for found in re.finditer(line_start + re.escape(opener), transcript))])
-    return extract_reply(transcript[start:], rules)
+    return extract_reply(transcript[start:] if start else transcript.lstrip(), rules)

@@ -4,19 +4,22 @@ Past prompts are rebuilt by rendering them again, so the output for a stored for
 needs a new field, whose default keeps the old.
 """
 
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import date
 from functools import cached_property
 from itertools import groupby
+from typing import Annotated
 
-from pydantic import TypeAdapter
+from pydantic import Field, TypeAdapter
 
 from chatsvc.domain.messages import Message
 from chatsvc.domain.sessions import Summary
 from chatsvc.domain.text import digest
-from chatsvc.prompts.inputs import Passage, PromptInputs
+from chatsvc.prompts.inputs import HistoryTurn, Passage, PromptInputs
 from chatsvc.prompts.markers import escape_markers
+from chatsvc.prompts.refusals import without_refusals
 from chatsvc.prompts.templates import SLOT, Template, fold_system
 
 
@@ -40,19 +43,22 @@ class PromptFormat:
     )
     recall_fence: str = "Quoted from earlier in this conversation:\n<earlier_turns>\n{content}\n</earlier_turns>"
     speakers: tuple[str, str] = ("- user: ", "- you: ")
+    # Left out of the JSON when empty, so that formats from before this field keep their digests.
+    refusal_patterns: Annotated[tuple[str, ...], Field(exclude_if=operator.not_)] = ()
 
     def render(self, inputs: PromptInputs) -> tuple[list[Message], str | None]:
         """The prompt as messages, and also as text if there is a template."""
         system = self.system_text(inputs.summary)
         messages = [Message("system", system)] if system else []
+        unanswered: list[HistoryTurn] = []
         for turn in inputs.window:
-            messages += [
-                Message("user", self.user_text(turn.message, turn.opening)),
-                Message("assistant", self.escape(turn.reply)),
-            ]
-        messages.append(
-            Message("user", self.recall_text(inputs.passages) + self.user_text(inputs.message, inputs.opening))
-        )
+            if reply := self.reply_text(turn.reply):
+                messages += [Message("user", self._joined([*unanswered, turn])), Message("assistant", reply)]
+                unanswered = []
+            else:
+                unanswered.append(turn)
+        asked = self._joined([*unanswered, HistoryTurn(0, inputs.message, "", inputs.opening)])
+        messages.append(Message("user", self.recall_text(inputs.passages) + asked))
         reply_start = ""
         if follow_up := inputs.follow_up:
             if follow_up.request is None:
@@ -81,6 +87,10 @@ class PromptFormat:
             return f"{self.task} {self._fenced(self.input_fence, message)}"
         return self.escape(message)
 
+    def reply_text(self, reply: str) -> str:
+        """An earlier reply as the model sees it, without any refusal. It may be empty."""
+        return self.escape(without_refusals(reply, self.refusal_patterns) if self.refusal_patterns else reply)
+
     def recall_text(self, passages: Sequence[Passage]) -> str:
         """The block of recalled passages, in the order they were said and under their dates."""
         lines = []
@@ -106,6 +116,13 @@ class PromptFormat:
     def from_json(cls, text: str) -> "PromptFormat":
         """Load a stored format."""
         return _FORMAT.validate_json(text)
+
+    def _joined(self, turns: Sequence[HistoryTurn]) -> str:
+        """Join messages that have no reply between them, so that roles alternate. A repeated one appears once."""
+        if len(turns) == 1:
+            return self.user_text(turns[0].message, turns[0].opening)
+        repeats = (list(group) for _, group in groupby(turns, key=lambda turn: turn.message.strip()))
+        return "\n\n".join(self.user_text(same[-1].message, same[0].opening) for same in repeats)
 
     def _fenced(self, fence: str, text: str) -> str:
         return fence.replace(SLOT, self.escape(text))

@@ -5,8 +5,9 @@ from collections import defaultdict
 from collections.abc import Iterable
 from functools import lru_cache
 
-# In chat mode the server's tokens are unknown, so the markers of the common model families are always escaped, and
-# so are the tags of our own prompts. Each entry is a first character, with patterns for what may follow it.
+# Each entry is a first character, with patterns for what may follow it.
+_OWN_TAGS = {"<": [r"/?(?:user_input|earlier_turns|conversation_notes)>"]}
+# The markers of the common model families. They are escaped unless the model's own tokens are known.
 _COMMON = {
     "<": [
         r"[|｜][^\s|｜<>]{1,64}[|｜]?>",
@@ -24,12 +25,17 @@ def _compiled(pattern: str) -> re.Pattern[str]:
     return re.compile(pattern)
 
 
-def marker_pattern(markers: Iterable[str] = ()) -> str:
-    """A regular expression that matches the first character of each of `markers`, and of every common marker."""
-    common = _pattern(_COMMON)
-    rests = defaultdict(list, {first: list(tails) for first, tails in _COMMON.items()})
-    for marker in sorted(set(markers)):
-        if len(marker) > 1 and marker.strip() and not re.match(common, marker):
+def marker_pattern(markers: Iterable[str] = (), added_tokens: Iterable[str] | None = None) -> str:
+    """A regular expression that matches the first character of each marker to escape.
+
+    Those are `markers`, chatsvc's own tags, and the common markers that are among the model's `added_tokens`. If those
+    are not known, all the common markers are escaped.
+    """
+    base = _COMMON if added_tokens is None else _OWN_TAGS
+    common, covered = _compiled(_pattern(_COMMON)), _compiled(_pattern(base))
+    rests = defaultdict(list, {first: list(tails) for first, tails in base.items()})
+    for marker in sorted({*markers, *filter(common.match, added_tokens or ())}):
+        if len(marker) > 1 and marker.strip() and not covered.match(marker):
             rests[marker[0]].append(re.escape(marker[1:]))
     return _pattern(rests)
 

@@ -32,6 +32,7 @@ class ReplySchema:
 
     def check(self, reply: str) -> str | SchemaViolation:
         """Return the JSON in `reply`, without any code fence around it, or else what is wrong with it."""
+        reply = reply.strip()
         block = None if reply.startswith(("{", "[")) else _CODE_BLOCK.search(reply)
         text = block[1].strip() if block else reply
         try:

@@ -21,13 +21,13 @@ class TranscriptBatch:
     through: int | None
 
 
-def summary_request(notes: str, transcript: str, max_tokens: int) -> str:
+def summary_request(notes: str, transcript: str, max_words: int) -> str:
     """The message that asks for `notes` to be extended with what `transcript` says."""
     # With no notes, leave their heading out: a small model would copy a placeholder into its answer.
     earlier = f"Notes so far:\n{notes}\n\nThe conversation went on:" if notes else "The conversation:"
     return (
         f"{earlier}\n{transcript}\n\nList the facts worth keeping from all of the above, with every identifier, time, "
-        f"amount, address and promise, in the language of the conversation and in at most {max_tokens // 2} words. "
+        f"amount, address and promise, in the language of the conversation and in at most {max_words} words. "
         "Answer with the notes alone."
     )
 
@@ -39,7 +39,7 @@ def transcript_batches(
     lines: list[str] = []
     used = through = 0
     for turn in turns:
-        text = f"- user: {turn.message}\n- assistant: {turn.reply}"
+        text = f"- user: {turn.message}" + (f"\n- assistant: {turn.reply}" if turn.reply else "")
         if lines and used + count(text) + 1 > room:
             yield TranscriptBatch("\n".join(lines), through)
             lines, used = [], 0

@@ -26,6 +26,9 @@ def align_history(history: Sequence[PastTurn], newest_first: Iterator[HistoryTur
     """Find where `history` ends in relation to the stored turns. Raises InvalidRequest if the two contradict each
     other.
     """
+    # A client may have left out a message that got no reply.
+    unanswered = {turn.message.strip() for turn in history if not turn.reply}
+    newest_first = (turn for turn in newest_first if turn.reply or turn.message.strip() in unanswered)
     if not (stored := list(islice(newest_first, COMPARED_TURNS))):
         return Alignment(history)
     sent, known = _texts(history[::-1]), _texts(stored)

@@ -1,6 +1,7 @@
 """Operations on a user's own sessions. `chatsvc.turns` has those that involve a model."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 from chatsvc.concurrency import cooperatively
@@ -10,6 +11,7 @@ from chatsvc.domain.paging import Page, PageRequest
 from chatsvc.domain.sessions import Session
 from chatsvc.domain.text import require_length
 from chatsvc.domain.turns import PastTurn, Turn
+from chatsvc.limiter import CostlyRequestLimiter
 from chatsvc.profiles import Profile, Profiles
 from chatsvc.settings import Settings
 from chatsvc.storage.stores import Stores
@@ -22,11 +24,17 @@ class SessionService:
     """Every method acts for a caller, and raises NotFound for a session that is not theirs."""
 
     def __init__(
-        self, stores: Stores, settings: Settings, profiles: Profiles, stop_turn: Callable[[Turn], None]
+        self,
+        stores: Stores,
+        settings: Settings,
+        profiles: Profiles,
+        limiter: CostlyRequestLimiter,
+        stop_turn: Callable[[Turn], None],
     ) -> None:
         self._stores = stores
         self._settings = settings
         self._profiles = profiles
+        self._limiter = limiter
         self._stop_turn = stop_turn
 
     def create(
@@ -39,16 +47,18 @@ class SessionService:
     ) -> Session:
         """Create a session. Starting it with `history` needs the `developer` scope."""
         chosen = self._profiles.choose(caller, profile)
-        past = self._check_and_count(caller, chosen, history) if history else []
-        return self._stores.transcripts.create(caller.user, chosen.name, title or None, metadata or {}, past)
+        with self._limiter.slot(caller.user) if history else nullcontext():
+            past = self._check_and_count(caller, chosen, history) if history else []
+            return self._stores.transcripts.create(caller.user, chosen.name, title or None, metadata or {}, past)
 
     def get(self, caller: Caller, session_id: str) -> Session:
         """Read a session."""
         return self._stores.sessions.get_owned(caller.user, session_id)
 
-    def page(self, caller: Caller, text: str | None, limit: int, cursor: str | None) -> Page[Session]:
-        """A page of the caller's sessions, latest activity first; with `text`, only those that match it."""
-        return self._stores.sessions.list_for_user(caller.user, text, PageRequest(limit, cursor, descending=True))
+    def page(self, caller: Caller, text: str | None, profile: str | None, request: PageRequest) -> Page[Session]:
+        """A page of the caller's sessions by last activity; with `text` or `profile`, only those that match."""
+        with self._limiter.slot(caller.user) if text else nullcontext():
+            return self._stores.sessions.list_for_user(caller.user, text, profile, request)
 
     def update(self, caller: Caller, session_id: str, title: str | None, metadata: Mapping[str, Any] | None) -> Session:
         """Replace the title, the metadata or both. None leaves a field as it is."""
@@ -75,11 +85,13 @@ class SessionService:
             self._stop_turn(running)
 
     def fork(self, caller: Caller, session_id: str, through: int | None) -> Session:
-        """Copy the turns up to number `through`, or all of them, into a new session."""
+        """Copy the conversation into a new session, as it stands or as it stood after turn number `through`."""
         source = self.get(caller, session_id)
         if through is not None and through > source.turn_count:
             raise InvalidRequest(f"through: this session has only {source.turn_count} turns.")
-        fork = self._stores.transcripts.fork(source, source.turn_count if through is None else through)
+        ended = source.running_turn - 1 if source.running_turn else source.turn_count
+        with self._limiter.slot(caller.user):
+            fork = self._stores.transcripts.fork(source, ended if through is None else min(through, ended))
         return self.get(caller, fork.id)
 
     def import_turns(self, caller: Caller, session_id: str, history: Sequence[PastTurn]) -> Session:
@@ -87,13 +99,15 @@ class SessionService:
         caller.require(Scope.DEVELOPER, "Supplying history")
         return self.append(caller, self.get(caller, session_id), history)
 
-    def append(self, caller: Caller, session: Session, history: Sequence[PastTurn]) -> Session:
-        """Like `import_turns`, for a session that has been read already."""
-        if past := self._check_and_count(caller, self._profiles.choose(caller, session.profile), history):
-            self._stores.turns.running(
-                session
-            )  # reading it fails a turn whose worker has died, which frees the session
-            return self._stores.transcripts.append(session, past)
+    def append(
+        self, caller: Caller, session: Session, history: Sequence[PastTurn], *, if_unchanged: bool = False
+    ) -> Session:
+        """Like `import_turns`. With `if_unchanged`, it raises Conflict if the session has grown since it was read."""
+        with self._limiter.slot(caller.user):
+            if past := self._check_and_count(caller, self._profiles.choose(caller, session.profile), history):
+                # Reading the running turn fails it if its worker has died, which frees the session.
+                self._stores.turns.running(session)
+                return self._stores.transcripts.append(session, past, if_unchanged=if_unchanged)
         return session
 
     def _check_and_count(self, caller: Caller, profile: Profile, history: Sequence[PastTurn]) -> list[CountedTurn]:

@@ -1,31 +1,26 @@
 """Every setting, with its default and the description that docs/reference/settings.md is made from."""
 
-import json
 import re
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 from urllib.parse import urlsplit
 from zoneinfo import ZoneInfo
 
 import platformdirs
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, SecretStr, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, SecretStr, model_validator
 
 from chatsvc.domain.errors import SetupError
-
-
-def _from_json(value: object) -> object:
-    """Environment variables give lists and tables as JSON."""
-    if not isinstance(value, str):
-        return value
-    try:
-        return json.loads(value)
-    except ValueError:
-        raise ValueError('should be a list such as ["a", "b"], or a table; in a variable, write it as JSON') from None
+from chatsvc.settings.section import Section, Strings, Table, parse_json_text
+from chatsvc.settings.servers import ServerSettings
 
 
 def _http_url(url: str) -> str:
-    parts = urlsplit(url)
-    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+    try:
+        parts = urlsplit(url)
+        is_valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:  # its message would quote what may be part of a password
+        raise ValueError("is not a valid URL; encode any / ? # [ or ] in a password, such as / as %2F") from None
+    if not is_valid:
         raise ValueError("should be a URL that starts with http:// or https://")
     return url
 
@@ -42,17 +37,9 @@ def _slot(text: str) -> str:
     return text
 
 
-Strings = Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(_from_json)]
-Table = Annotated[dict[str, Any], BeforeValidator(_from_json)]
 HttpUrl = Annotated[str, AfterValidator(_http_url)]
 Slot = Annotated[str, AfterValidator(_slot)]
 Name = Annotated[str, Field(pattern=r"^[\w.-]{1,64}$")]
-
-
-class Section(BaseModel):
-    """A table of settings. Unknown keys are refused."""
-
-    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True, allow_inf_nan=False)
 
 
 class SessionSettings(Section):
@@ -75,8 +62,14 @@ class LimitSettings(Section):
 
     message_chars: int = Field(100_000, ge=1)
     """The longest message, in characters."""
+    reply_chars: int = Field(200_000, ge=1)
+    """The longest reply, in characters. A model that ignores its cap is cut off here."""
     request_bytes: int = Field(16 * 2**20, ge=1024)
     """The largest request body."""
+    request_seconds: float = Field(20, gt=0)
+    """The time that a request's body has to arrive. Each 10 KB that does arrive adds a second."""
+    costly_requests: int = Field(2, ge=0)
+    """Forks, imports and searches that one user may run at once on a worker. 0 switches the limit off."""
     turns_per_minute: int = Field(60, ge=0)
     """Turns that one user may start in a minute. 0 switches the limit off."""
     tokens_per_day: int = Field(0, ge=0)
@@ -121,7 +114,10 @@ class ModelSettings(Section):
     echo: bool = False
     """The server repeats the prompt before the reply."""
     starts_thinking: bool = False
-    """Output starts inside a `<think>` block, so that only the closing tag is seen."""
+    """Output starts inside the reasoning, so only its closing tag is seen. If none comes, it is all reply."""
+    reasoning_tokens: int | None = Field(None, ge=0)
+    """Tokens for reasoning, on top of each reply and summary. Prompts leave room for them. Unset: none until the model
+    is seen to reason, and then half of `context_tokens`, from 1024 to 8192, with no room left for them."""
     reply_cap: Literal["max_tokens", "max_completion_tokens"] = "max_tokens"
     """The name of the parameter that limits the reply's tokens. If the server refuses it, the other is tried."""
     omit: Strings = []
@@ -135,7 +131,8 @@ class ModelSettings(Section):
     parallel: bool | None = None
     """The server answers several requests at once, so summaries need not wait for users. Unset: true for `https`."""
     proxy: HttpUrl | None = None
-    """An `http://` proxy through which the server is reached. It may hold `user:password@`, as may `base_url`."""
+    """An `http://` proxy through which the server is reached. It may hold `user:password@`, as may `base_url`.
+    Unset: the variables `HTTPS_PROXY`, `HTTP_PROXY` and `NO_PROXY` decide."""
 
     @model_validator(mode="after")
     def _check_connection(self) -> Self:
@@ -189,8 +186,8 @@ class ProfileSettings(Section):
     """Quote passages from outside the window that match the new message."""
     recall_tokens: int = Field(2000, ge=0)
     """The most that recalled passages may take."""
-    refusal_patterns: Annotated[list[re.Pattern[str]], BeforeValidator(_from_json)] = []
-    """Regular expressions. A turn whose reply matches one stays in the record and leaves later prompts."""
+    refusal_patterns: Annotated[list[re.Pattern[str]], BeforeValidator(parse_json_text)] = []
+    """Regular expressions. A clause of a reply that matches one is left out of later prompts, but not the record."""
 
 
 class TemplateSettings(Section):
@@ -213,7 +210,7 @@ class TemplateSettings(Section):
     stop: Strings = Field(min_length=1)
     """Strings that end a reply."""
     markers: Strings = []
-    """Further strings that users' text must not contain. Stop strings and the tags above are always escaped."""
+    """Further strings to escape in users' text. Stop strings and the tags above are always escaped."""
 
 
 class Settings(Section):
@@ -227,6 +224,8 @@ class Settings(Section):
     """Worker processes. More than one needs `redis_url`."""
     grace_seconds: float = Field(30, ge=0)
     """How long running replies may go on after SIGTERM."""
+    keepalive_seconds: int = Field(75, ge=1)
+    """How long an idle connection is kept open. Keep it above the idle timeout of any load balancer in front."""
     worker_timeout_seconds: int = Field(30, ge=2)
     """A worker that is stuck for this long is replaced. It does not limit replies."""
     data_dir: Annotated[Path, AfterValidator(Path.expanduser)] = Field(
@@ -243,14 +242,21 @@ class Settings(Section):
     """`redis_url` names a node of a Redis Cluster."""
     secret: SecretStr | None = Field(None, min_length=1)
     """Signs and verifies HS256 tokens; use 32 characters or more. Unset: generated in `data_dir`."""
-    previous_secrets: Annotated[list[Annotated[SecretStr, Field(min_length=1)]], BeforeValidator(_from_json)] = []
+    previous_secrets: Annotated[list[Annotated[SecretStr, Field(min_length=1)]], BeforeValidator(parse_json_text)] = []
     """Former secrets that still verify."""
     jwks_url: HttpUrl | None = None
     """Where an identity provider publishes its keys. Needs `issuer` and `audience`."""
     issuer: str | None = None
     """The `iss` that the provider's tokens must have."""
     audience: str | None = None
-    """The `aud` that the provider's tokens must have."""
+    """The value that the provider's tokens must have in `audience_claim`."""
+    audience_claim: str = Field("aud", min_length=1)
+    """Where the provider's tokens say whom they are for, such as `client_id` or `azp`."""
+    scope_claim: str = Field("scope", min_length=1)
+    """Where the provider's tokens have their scopes: a claim, a path such as `realm_access.roles`, or several of
+    those with spaces between."""
+    scope_prefix: str = ""
+    """Only the provider's scopes that start with this count, and it is removed from them."""
     timezone: ZoneInfo = ZoneInfo("UTC")
     """Decides the date in session IDs, prompts, quotas and filters."""
     cors_origins: Strings = []
@@ -265,6 +271,7 @@ class Settings(Section):
     models: dict[Name, ModelSettings]
     profiles: dict[Name, ProfileSettings]
     templates: dict[Name, TemplateSettings]
+    servers: ServerSettings
 
     def private_data_dir(self) -> Path:
         """Return `data_dir`, creating it if needed so that only its owner can read it."""

@@ -23,7 +23,9 @@ def load_settings(
     file: Path | None = None, overrides: Mapping[str, Any] | None = None, environ: Mapping[str, str] = os.environ
 ) -> Settings:
     """Read the settings from all sources. Raises SetupError, naming the key, for anything unknown or invalid."""
-    files = [packaged_folder("config") / name for name in ("default.toml", "profiles.toml", "templates.toml")]
+    files = [
+        packaged_folder("config") / name for name in ("default.toml", "profiles.toml", "templates.toml", "servers.toml")
+    ]
     if chosen := file or environ.get(f"{PREFIX}CONFIG"):
         files.append(Path(chosen))
     layers = [*map(_read, files), *_variables(environ), overrides or {}]

@@ -1,6 +1,6 @@
 """What prompts are made from: a session's usable turns and summaries, and the manifests of its past prompts."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, NamedTuple
@@ -14,11 +14,10 @@ from chatsvc.prompts.assembly import Prompt
 from chatsvc.prompts.format import PromptFormat
 from chatsvc.prompts.inputs import HistoryTurn
 from chatsvc.prompts.manifest import PromptManifest, load_manifests
-from chatsvc.storage.quotas import QuotaStore
 from chatsvc.storage.search import index as search_index
 from chatsvc.storage.sessions import new_version, no_such_session
 from chatsvc.storage.sql.database import Database
-from chatsvc.storage.sql.schema import is_usable, prompt_formats, sessions, summaries, turns
+from chatsvc.storage.sql.schema import DISCARDED, is_usable, prompt_formats, sessions, summaries, turns
 
 BATCH = 32
 _COLUMNS = turns.c["number", "message", "reply", "opening", "tokens", "counted_by", "created_at"]
@@ -28,14 +27,23 @@ _OLDEST_FIRST, _NEWEST_FIRST = _RANGE.order_by(turns.c.number), _RANGE.order_by(
 _BY_NUMBERS = _OF_SESSION.where(turns.c.number.in_(sa.bindparam("numbers", expanding=True)))
 _USABLE_BY_NUMBERS = _BY_NUMBERS.where(is_usable)
 
+# The condition is written as in its partial index. The limit keeps a session with very many edits from being slow.
+_DISCARDED = (
+    sa.select(turns.c.number)
+    .filter_by(session_key=sa.bindparam("key"))
+    .where(sa.text(f"({DISCARDED})"))
+    .order_by(turns.c.number.desc())
+    .limit(2000)
+)
+
 # An edit supersedes every turn from some number on. So a summary is valid as long as its last turn is not superseded.
 _last_turn = (turns.c.session_key == summaries.c.session_key) & (turns.c.number == summaries.c.through)
-VALID_SUMMARIES = (
+_VALID_SUMMARIES = (
     sa.select(summaries)
     .where(summaries.c.session_key == sa.bindparam("key"), summaries.c.through < sa.bindparam("before"))
     .where(sa.select(turns.c.superseded_by).where(_last_turn).scalar_subquery().is_(None))
 )
-_NEWEST_SUMMARY = VALID_SUMMARIES.order_by(summaries.c.through.desc()).limit(1)
+_NEWEST_SUMMARY = _VALID_SUMMARIES.order_by(summaries.c.through.desc()).limit(1)
 
 
 @dataclass(frozen=True)
@@ -57,6 +65,13 @@ class NewSummary:
     created_at: datetime
 
 
+class Postings(NamedTuple):
+    """The numbers of the turns that contain each term, or None where there are too many; and how many were searched."""
+
+    turns_by_term: Mapping[str, Collection[int] | None]
+    turn_count: int
+
+
 class VersionChange(NamedTuple):
     """A session's version before and after a write."""
 
@@ -67,9 +82,8 @@ class VersionChange(NamedTuple):
 class HistoryStore:
     """Reads history for prompts, stores summaries, and rebuilds past prompts."""
 
-    def __init__(self, database: Database, quotas: QuotaStore) -> None:
+    def __init__(self, database: Database) -> None:
         self._database = database
-        self._quotas = quotas
 
     def iter_turns(self, session: Session, first: int, last: int, *, backwards: bool = False) -> Iterator[StoredTurn]:
         """Yield the usable turns in a range of numbers. They are read in batches, and no connection is held between."""
@@ -88,9 +102,16 @@ class HistoryStore:
             rows = connection.execute(_USABLE_BY_NUMBERS, {"key": session.key, "numbers": list(numbers)})
             return [_stored_turn(row) for row in rows]
 
-    def postings(self, session: Session, terms: list[str], limit: int) -> dict[str, list[int] | None]:
-        """The numbers of the session's turns that contain each term, or None where there are more than `limit`."""
-        return search_index.postings(self._database, session.key, terms, limit)
+    def postings(self, session: Session, terms: list[str], end: int, limit: int) -> Postings:
+        """Look terms up in the session's turns below number `end`, leaving out those that failed or are superseded."""
+        with self._database.read() as connection:
+            discarded = set(connection.scalars(_DISCARDED, {"key": session.key}))
+        found = search_index.postings(self._database, session.key, terms, limit + len(discarded))
+        kept = {
+            term: numbers and [n for n in numbers if 0 < n < end and n not in discarded]
+            for term, numbers in found.items()
+        }
+        return Postings(kept, end - 1 - sum(number < end for number in discarded))
 
     def latest_summary(self, session: Session, before: int = MAX_TURN_NUMBER) -> Summary | None:
         """The newest valid summary that ends before turn number `before`."""
@@ -98,15 +119,13 @@ class HistoryStore:
             return _latest_summary(connection, session, before)
 
     def add_summary(self, session: Session, base: Summary | None, new: NewSummary) -> VersionChange | None:
-        """Store a summary that extends `base`, and charge its tokens to the user.
+        """Store a summary that extends `base`.
 
         Returns None, having stored nothing, if `base` is no longer the latest summary or the turns have been edited.
         """
         this_session = sessions.c.key == session.key
         with self._database.write() as connection:
             old = connection.scalar(sa.select(sessions.c.version).where(this_session).with_for_update(key_share=True))
-            if quota := self._quotas.daily_tokens(session.user):
-                quota.charge(new.usage.total).execute(connection)
             last_turn = connection.execute(_USABLE_BY_NUMBERS, {"key": session.key, "numbers": [new.summary.through]})
             if not old or not last_turn.first() or _latest_summary(connection, session, MAX_TURN_NUMBER) != base:
                 return None

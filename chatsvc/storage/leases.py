@@ -18,12 +18,13 @@ from chatsvc.domain.sessions import Session
 from chatsvc.domain.turns import Turn
 from chatsvc.prompts.assembly import Prompt
 from chatsvc.prompts.manifest import PromptManifest, dump_manifests
+from chatsvc.storage.jobs import JobStore
 from chatsvc.storage.quotas import Quota, QuotaStore
 from chatsvc.storage.search import index as search_index
-from chatsvc.storage.sessions import new_version, no_such_session, set_default_title
+from chatsvc.storage.sessions import new_version, no_such_session, set_default_title, update_default_title
 from chatsvc.storage.sql.database import Conflict, Database
 from chatsvc.storage.sql.schema import DatabaseClock, UtcDateTime, is_running, sessions, turns
-from chatsvc.storage.sql.statements import BoundStatement, Statement
+from chatsvc.storage.sql.statements import BoundStatement, Statement, execute_all
 
 _INSERT_TURN = Statement(
     """INSERT INTO turns (session_key, number, user_id, profile, status, message, model, opening, replaces, message_id,
@@ -43,7 +44,9 @@ _COUNT_TURN = Statement(
     """UPDATE sessions SET turn_count = turn_count + 1, last_active_at = :now, closed_at = NULL, profile = :profile
     WHERE key = :session
         AND EXISTS (SELECT 1 FROM turns WHERE session_key = :session AND number = sessions.turn_count + 1)
-    RETURNING turn_count, version, window_start, frame_digest, title""",
+    RETURNING turn_count, version, window_start, frame_digest, title,
+        EXISTS (SELECT 1 FROM turns WHERE session_key = :session AND number = :replaces AND message = :message)
+            AS regenerates""",
     now=UtcDateTime,
 )
 
@@ -112,21 +115,25 @@ class TurnProgress:
 
 @dataclass(frozen=True)
 class TurnResult:
-    """Everything that is stored when a turn ends. The last three fields are set only if the turn is usable."""
+    """Everything that is stored when a turn ends. The later fields are set only if the turn is usable."""
 
     turn: Turn
     prompts: Sequence[Prompt]
     tokens: int | None = None  # the size of the turn's message and reply in later prompts
     counted_by: str | None = None  # the name of the counter that gave `tokens`
     window_start: int | None = None  # where the next prompt's window begins
+    jobs: Sequence[str] = ()  # the kinds of background job that the turn makes necessary
 
 
 class LeaseStore:
     """Makes one worker's writes to its running turns."""
 
-    def __init__(self, database: Database, quotas: QuotaStore, worker_id: str, lease_seconds: float) -> None:
+    def __init__(
+        self, database: Database, quotas: QuotaStore, jobs: JobStore, worker_id: str, lease_seconds: float
+    ) -> None:
         self._database = database
         self._quotas = quotas
+        self._jobs = jobs
         self.worker_id = worker_id
         self.lease_seconds = lease_seconds
 
@@ -158,14 +165,20 @@ class LeaseStore:
             quota=quota and quota.digest,
             quota_limit=quota and quota.limit,
         )
-        count_turn = _COUNT_TURN.bind(session=session.key, now=draft.created_at, profile=draft.profile)
+        count_turn = _COUNT_TURN.bind(
+            session=session.key,
+            now=draft.created_at,
+            profile=draft.profile,
+            replaces=draft.replaces or 0,
+            message=draft.message if draft.replaces else "",
+        )
         if not (rows := self._database.execute_batch([*([rate.charge(1)] if rate else []), insert, count_turn])[-1]):
             self._raise_why_not_begun(session, draft, filter(None, (quota, rate)))
         [row] = rows
         if row.title is None:
             # The turn is stored, so nothing may fail it now. If this write fails, the next turn sets the title.
             with suppress(StorageUnavailable), self._database.write() as connection:
-                set_default_title(connection, session, draft.message)
+                set_default_title(connection, session.key, draft.message)
         updated = replace(
             session,
             turn_count=row.turn_count,
@@ -175,7 +188,9 @@ class LeaseStore:
             title=row.title,
             profile=draft.profile,
         )
-        return updated, replace(draft, number=row.turn_count, worker_id=self.worker_id)
+        return updated, replace(
+            draft, number=row.turn_count, worker_id=self.worker_id, needs_reply=bool(row.regenerates)
+        )
 
     def renew(self, running: Sequence[Session], changed: Sequence[TurnProgress]) -> set[tuple[int, int]]:
         """Extend the leases of this worker's turns in these sessions, and save their progress.
@@ -196,6 +211,14 @@ class LeaseStore:
         if statements:
             self._database.execute_batch(statements)
         return {(row.session_key, row.number) for row in renewed if not row.cancel_requested}
+
+    def may_go_on(self, session: Session, number: int) -> bool:
+        """Whether a turn is still ours, and not cancelled or being erased. If SQL does not answer, it may go on."""
+        ours = sa.select(turns.c.number).filter_by(session_key=session.key, number=number, worker=self.worker_id)
+        wanted = ours.where(~turns.c.cancel_requested).join_from(turns, sessions).where(sessions.c.deleted_at.is_(None))
+        with suppress(StorageUnavailable), self._database.read() as connection:
+            return connection.scalar(wanted) is not None
+        return True
 
     def finish(self, session: Session, result: TurnResult) -> str | None:
         """Store the reply and release the lease, in one transaction. Raises LeaseLost if the turn is no longer ours.
@@ -221,7 +244,9 @@ class LeaseStore:
         if quota := self._quotas.daily_tokens(turn.user):
             # Charged even if the lease is lost, or deleting a session in mid-reply would be a way round the quota.
             statements.append(quota.charge(turn.usage.total))
-        entry = search_index.turn_entry(self._database.engine.name, session.key, turn.number, turn.message, turn.reply)
+        entry = search_index.turn_entry(
+            self._database.engine.name, session.key, turn.number, search_index.turn_terms(turn.message, turn.reply)
+        )
         close = _CLOSE_TURN.bind(
             **ours,
             status=turn.status,
@@ -238,7 +263,15 @@ class LeaseStore:
             counted_by=result.counted_by,
             manifests=_manifests(result.prompts),
         )
-        locked, *_, closed = self._database.execute_batch([*statements, _INDEX_TURN.bind(**ours, **entry), close])
+        statements += [self._jobs.enqueue(session, kind) for kind in result.jobs]
+        statements += [_INDEX_TURN.bind(**ours, **entry), close]
+        if turn.replaces and turn.usable:
+            with self._database.write() as connection:
+                locked, *_, closed = execute_all(connection, statements)
+                if closed:
+                    update_default_title(connection, session, turn)
+        else:
+            locked, *_, closed = self._database.execute_batch(statements)
         if not closed:
             raise LeaseLost
         return version if locked[0].version == session.version and locked[0].open else None

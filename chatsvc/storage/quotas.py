@@ -82,6 +82,21 @@ class QuotaStore:
             for quota in filter(None, (self.daily_tokens(user), self.turn_rate(user))):
                 quota.enforce(connection)
 
+    def tokens_left(self, user: str) -> int | None:
+        """What remains of the user's tokens for the day, or None if there is no quota."""
+        if not (quota := self.daily_tokens(user)):
+            return None
+        current = sa.select(allowances.c.used).filter_by(digest=quota.digest)
+        with self._database.read() as connection:
+            return quota.limit - int(
+                connection.scalar(current.where(allowances.c.resets_at > quota.now.timestamp())) or 0
+            )
+
+    def charge_tokens(self, user: str, tokens: int) -> None:
+        """Count tokens that were used for the user in the background."""
+        if tokens and (quota := self.daily_tokens(user)):
+            self._database.execute_batch([quota.charge(tokens)])
+
     def count_new_guest(self, network: str) -> None:
         """Count a new guest from `network`, or raise RateLimited if it has had too many this hour."""
         if limit := self._settings.guests.per_address_per_hour:

@@ -1,7 +1,7 @@
 """The store for sessions."""
 
 import secrets
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -12,11 +12,14 @@ from chatsvc.domain.errors import NotFound
 from chatsvc.domain.paging import Page, PageRequest
 from chatsvc.domain.sessions import SESSION_ID, Session, session_id_prefix
 from chatsvc.domain.text import digest, title_from
+from chatsvc.domain.turns import Turn
 from chatsvc.settings import Settings
 from chatsvc.storage.search import index as search_index
 from chatsvc.storage.sql.database import Database
 from chatsvc.storage.sql.paging import fetch_page
-from chatsvc.storage.sql.schema import is_running, lease_has_expired, sessions, turns
+from chatsvc.storage.sql.schema import is_running, is_usable, lease_has_expired, sessions, turns
+
+FEW_SESSIONS = 50
 
 _running_turn = sa.select(turns.c.number).where(turns.c.session_key == sessions.c.key, is_running, ~lease_has_expired)
 SELECT_SESSIONS = sa.select(sessions, _running_turn.scalar_subquery().label("running_turn"))
@@ -49,11 +52,22 @@ def reserve_id(connection: sa.Connection, taken_id: str) -> None:
     connection.execute(_RAISE_COUNTER, {"prefix": digest(prefix), "minimum": int(count), "step": 0})
 
 
-def set_default_title(connection: sa.Connection, session: Session, message: str) -> None:
+def set_default_title(connection: sa.Connection, session_key: int, message: str) -> None:
     """Make a title from `message`, unless the session has one already."""
-    update = sa.update(sessions).filter_by(key=session.key, title=None).values(title=title_from(message))
+    update = sa.update(sessions).filter_by(key=session_key, title=None).values(title=title_from(message))
     if row := connection.execute(update.returning(sessions.c.title, sessions.c.metadata)).first():
-        search_index.index_session(connection, session.key, row.title, row.metadata)
+        search_index.index_session(connection, session_key, row.title, row.metadata)
+
+
+def update_default_title(connection: sa.Connection, session: Session, edit: Turn) -> None:
+    """Make the title from an edit's message, if it was made from a message that the edit has superseded."""
+    of_session = sa.select(turns.c.message).where(turns.c.session_key == session.key)
+    if connection.scalar(of_session.where(is_usable, turns.c.number < edit.number).limit(1)) is not None:
+        return
+    replaced = connection.execute(of_session.where(turns.c.number == edit.replaces)).scalar_one()
+    cleared = sa.update(sessions).filter_by(key=session.key, title=title_from(replaced)).values(title=None)
+    if connection.execute(cleared).rowcount:
+        set_default_title(connection, session.key, edit.message)
 
 
 class SessionStore:
@@ -101,13 +115,22 @@ class SessionStore:
             raise no_such_session()
         return session
 
-    def list_for_user(self, user: str, text: str | None, request: PageRequest) -> Page[Session]:
-        """A page of the user's sessions by last activity; with `text`, only those that match it."""
+    def list_for_user(self, user: str, text: str | None, profile: str | None, request: PageRequest) -> Page[Session]:
+        """A page of the user's sessions by last activity; with `text` or `profile`, only those that match."""
         query = SELECT_SESSIONS.where(sessions.c.user_id == user, sessions.c.deleted_at.is_(None))
-        if text:
-            query = query.where(search_index.session_matches(self._database, search_index.distinct_terms(text)))
-        with self._database.read() as connection:
+        if profile:
+            query = query.where(sessions.c.profile == profile)
+        with self._database.snapshot() if text else self._database.read() as connection:
+            if text:
+                query = query.where(self._matches(connection, user, search_index.distinct_terms(text)))
             return fetch_page(connection, query, [sessions.c.last_active_at, sessions.c.key], request, self.from_row)
+
+    def _matches(self, connection: sa.Connection, user: str, terms: Sequence[str]) -> sa.ColumnElement[bool]:
+        # FTS5 looks each term up afresh for each session, which for many sessions is slower than one search of all.
+        beyond_few = sa.select(sessions.c.key).filter_by(user_id=user).offset(FEW_SESSIONS).limit(1)
+        if self._database.is_postgresql or not connection.scalar(beyond_few):
+            return search_index.session_matches(self._database, terms)
+        return search_index.sessions_matching(self._database, terms)
 
     def update(self, session: Session, **values: Any) -> None:
         """Set columns of a session, and keep its search entry in step."""
@@ -162,4 +185,5 @@ class SessionStore:
             version=row.version,
             window_start=row.window_start,
             format_digest=row.frame_digest,
+            is_hidden=row.erasing,
         )

@@ -9,8 +9,10 @@ from chatsvc.domain.sessions import Erased, Session
 from chatsvc.settings import Settings
 from chatsvc.storage.archive.queries import ArchiveQueries
 from chatsvc.storage.history import HistoryStore
+from chatsvc.storage.jobs import JobStore
 from chatsvc.storage.leases import LeaseStore
 from chatsvc.storage.quotas import QuotaStore
+from chatsvc.storage.readiness import ReadinessCheck
 from chatsvc.storage.redis.client import RedisClient
 from chatsvc.storage.redis.hot_copies import HotCopyStore
 from chatsvc.storage.redis.relay import Relay
@@ -26,13 +28,16 @@ class Stores:
     def __init__(self, settings: Settings, clock: Clock) -> None:
         self.clock = clock
         self.database = Database(settings)
+        self.readiness = ReadinessCheck(self.database)
         self.redis = RedisClient(settings)
         self.quotas = QuotaStore(self.database, settings, clock)
         self.sessions = SessionStore(self.database, settings, clock)
         self.turns = TurnStore(self.database, clock)
-        self.leases = LeaseStore(self.database, self.quotas, secrets.token_hex(8), settings.sessions.lease_seconds)
-        self.history = HistoryStore(self.database, self.quotas)
-        self.transcripts = TranscriptStore(self.database, self.sessions, clock)
+        worker_id, lease_seconds = secrets.token_hex(8), settings.sessions.lease_seconds
+        self.jobs = JobStore(self.database, clock, worker_id, lease_seconds)
+        self.leases = LeaseStore(self.database, self.quotas, self.jobs, worker_id, lease_seconds)
+        self.history = HistoryStore(self.database)
+        self.transcripts = TranscriptStore(self.database, self.sessions, self.jobs, clock)
         self.archive = ArchiveQueries(self.database, self.sessions, self.turns, settings.timezone)
         self.hot_copies = HotCopyStore(self.redis, settings.sessions.hot_ttl_seconds)
         self.relay = Relay(self.redis)

@@ -1,26 +1,35 @@
-"""The store for writes of many turns at once: import, fork and erase."""
+"""The store for writes of many turns at once: import, fork and erase. Each is done in short transactions."""
 
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
-from itertools import count
+from functools import partial
+from itertools import chain
 from typing import Any
 
 import sqlalchemy as sa
 
-from chatsvc.concurrency import cooperatively
+from chatsvc.concurrency import Cancellation, pause
 from chatsvc.domain.clock import Clock
-from chatsvc.domain.errors import SessionBusy
+from chatsvc.domain.errors import SessionBusy, StorageUnavailable
+from chatsvc.domain.jobs import Job
 from chatsvc.domain.sessions import Erased, Session
 from chatsvc.domain.turns import PastTurn
-from chatsvc.storage.history import VALID_SUMMARIES
+from chatsvc.storage.bulk import Row, Write, analyse_turns, batches_of, insert_rows, turn_batches
+from chatsvc.storage.jobs import JobStore
 from chatsvc.storage.search import index as search_index
 from chatsvc.storage.search.scrubbing import mark_scrub_due
 from chatsvc.storage.sessions import SessionStore, new_version, no_such_session, set_default_title
-from chatsvc.storage.sql.database import Database
-from chatsvc.storage.sql.schema import is_running, is_usable, sessions, summaries, turns
+from chatsvc.storage.sql.database import Conflict, Database
+from chatsvc.storage.sql.schema import DatabaseClock, is_running, sessions, summaries, took_effect, turns
 
-BATCH = 500
+INDEX_JOB = "index"
+# A session that is being written counts as abandoned if nothing is added to it for this long.
+STAGING_SECONDS = 60
+# An erasure deletes this many turns at a time, and commits once it has worked for this long.
+ERASE_TURNS, ERASE_SECONDS = 4, 0.03
 
 
 @dataclass(frozen=True)
@@ -35,100 +44,175 @@ class CountedTurn:
 class TranscriptStore:
     """Creates, extends, copies and erases whole conversations."""
 
-    def __init__(self, database: Database, session_store: SessionStore, clock: Clock) -> None:
+    def __init__(self, database: Database, session_store: SessionStore, jobs: JobStore, clock: Clock) -> None:
         self._database = database
         self._sessions = session_store
+        self._jobs = jobs
         self._clock = clock
 
     def create(
-        self, user: str, profile: str, title: str | None, metadata: Mapping[str, Any], past: Sequence[CountedTurn] = ()
+        self, user: str, profile: str, title: str | None, metadata: Mapping[str, Any], past: Iterable[CountedTurn] = ()
     ) -> Session:
-        """Create a session with these turns, in one transaction."""
-        with self._database.write() as connection:
-            session = self._sessions.create(connection, user, profile, title, metadata)
-            return self._append(connection, session, past) if past else session
-
-    def append(self, session: Session, past: Sequence[CountedTurn]) -> Session:
-        """Add turns at the end of a session. Raises SessionBusy if it has a running turn."""
-        with self._database.write() as connection:
-            return self._append(connection, session, past)
+        """Create a session with these turns, whole or not at all."""
+        return self._create(user, profile, title, metadata, past, ())
 
     def fork(self, source: Session, through: int) -> Session:
-        """Copy the usable turns up to `through`, and their summaries, into a new session. They are numbered from 1."""
-        with self._database.write() as connection:
-            # Lock the source, so that no edit or erasure changes it during the copy.
-            source_row = sa.select(sessions.c.window_start).filter_by(key=source.key, deleted_at=None)
-            if (window_start := connection.scalar(source_row.with_for_update(key_share=True))) is None:
+        """Copy the conversation as it stood after turn `through`, with its summaries. Copies are numbered from 1."""
+        numbers: dict[int, int] = {}  # from each turn's number in the source to its number in the fork
+
+        def copies() -> Iterator[CountedTurn]:
+            for row in self._branch(source, through):
+                numbers[row.number] = len(numbers) + 1
+                yield CountedTurn(
+                    PastTurn(row.message, row.reply, row.created_at, row.opening), row.tokens, row.counted_by
+                )
+
+        def set_window(connection: sa.Connection, key: int) -> None:
+            # If the source was erased during the copy, turns may be missing, and the rest must not outlive it.
+            alive = sa.select(sessions.c.window_start).filter_by(key=source.key, deleted_at=None)
+            if (window_start := connection.scalar(alive.with_for_update(key_share=True))) is None:
                 raise no_such_session()
-            fork = self._sessions.create(connection, source.user, source.profile, source.title, source.metadata)
-            numbers = self._copy_turns(connection, source, fork, through)
-            kept = connection.execute(VALID_SUMMARIES, {"key": source.key, "before": through + 1})
-            copies = [
-                {
-                    "session_key": fork.key,
-                    "through": numbers[row.through],
-                    "text": row.text,
-                    "created_at": row.created_at,
-                }
-                for row in kept
-            ]
-            if copies:
-                connection.execute(sa.insert(summaries), copies)
             if window_start <= through:
                 start = 1 + sum(number < window_start for number in numbers)
-                connection.execute(sa.update(sessions).filter_by(key=fork.key).values(window_start=start))
-        return fork
+                connection.execute(sa.update(sessions).filter_by(key=key).values(window_start=start))
+
+        def summaries_and_window() -> Iterator[Write]:
+            with self._database.read() as connection:
+                found = connection.execute(sa.select(summaries).filter_by(session_key=source.key)).all()
+            rows = (
+                {"through": numbers[row.through], "text": row.text, "created_at": row.created_at}
+                for row in found
+                if row.through in numbers
+            )
+            yield from (
+                partial(insert_rows, summaries, batch) for batch in batches_of(rows, lambda it: len(it["text"]))
+            )
+            yield set_window
+
+        return self._create(
+            source.user, source.profile, source.title, source.metadata, copies(), summaries_and_window()
+        )
+
+    def write_session(
+        self, insert: Callable[[sa.Connection], int], parts: Iterable[Write], deleted_at: datetime | None = None
+    ) -> Session:
+        """Write a new session: `insert` adds its row and returns its key, and each of `parts` adds some more.
+
+        If there are several parts, each is a transaction, and the session is hidden as if it were being erased until
+        the last. So if the process dies halfway, the service erases what there is of it.
+        """
+        remaining = iter(parts)
+        part, following = next(remaining, None), next(remaining, None)
+        with self._database.write() as connection:
+            key = insert(connection)
+            session = self._write_part(connection, key, part, deleted_at, is_last=not following)
+        try:
+            while following:
+                pause()
+                part, following = following, next(remaining, None)
+                with self._database.write() as connection:
+                    staged = sa.select(sessions.c.staged_until).filter_by(key=key).with_for_update(key_share=True)
+                    if connection.scalar(staged) is None:
+                        raise no_such_session()  # its user was erased in the meantime
+                    session = self._write_part(connection, key, part, deleted_at, is_last=not following)
+        except Exception:
+            with suppress(StorageUnavailable):
+                self._erase(key, sessions.c.erasing)
+            raise
+        return session
+
+    def append(self, session: Session, past: Sequence[CountedTurn], *, if_unchanged: bool = False) -> Session:
+        """Add turns at the end of a session, in one transaction. Raises SessionBusy if it has a running turn.
+
+        With `if_unchanged`, it raises Conflict if the session has grown since it was read.
+        """
+        # A small import is indexed in its own transaction. A large one is indexed afterwards.
+        is_small = len(list(turn_batches(self._turn_rows(session.user, session.profile, past, 1)))) == 1
+        terms = [search_index.turn_terms(it.turn.message, it.turn.reply) for it in past] if is_small else []
+        grow = sa.update(sessions).filter_by(key=session.key, user_id=session.user, deleted_at=None)
+        grow = grow.values(
+            turn_count=sessions.c.turn_count + len(past),
+            version=new_version(),
+            last_active_at=self._clock(),
+            closed_at=None,
+        )
+        with self._database.write() as connection:
+            if not (row := connection.execute(grow.returning(sessions)).first()):
+                raise no_such_session()
+            first = row.turn_count - len(past) + 1
+            if if_unchanged and first != session.turn_count + 1:
+                raise Conflict
+            if busy := connection.scalar(
+                sa.select(turns.c.number).filter_by(session_key=session.key).where(is_running)
+            ):
+                raise SessionBusy.with_turn(session.id, busy)
+            for batch in turn_batches(self._turn_rows(session.user, session.profile, past, first)):
+                insert_rows(turns, batch, connection, session.key)
+            search_index.add_entries(connection, session.key, dict(enumerate(terms, first)))
+            if not is_small:
+                # The job only matters if this process dies before it has indexed the turns itself.
+                self._jobs.enqueue(session, INDEX_JOB, STAGING_SECONDS).execute(connection)
+            if row.title is None:
+                set_default_title(connection, session.key, past[0].turn.message)
+        if not is_small:
+            with suppress(StorageUnavailable):  # the turns are stored, so nothing may fail the import now
+                self._index_missing(session.key, first)
+        return self._sessions.from_row(row)
+
+    def run_index_job(self, job: Job, cancellation: Cancellation) -> None:
+        """Index whatever an import has left unindexed."""
+        self._index_missing(job.session_key, 1, cancellation)
 
     def erase(self, session: Session, idle_since: datetime | None = None) -> Erased:
         """Hide a session at once, and then delete it in short transactions. If that is cut short, run it again.
 
         With `idle_since`, a session that has been used after that time is left alone.
         """
-        hide = sa.update(sessions).filter_by(key=session.key).values(deleted_at=self._clock(), erasing=True)
-        if idle_since:
-            hide = hide.where(sessions.c.erasing | (sessions.c.last_active_at <= idle_since))
-        erased = Erased()
-        for _ in cooperatively(count()):
-            with self._database.write() as connection:
-                if not connection.execute(hide).rowcount:
-                    break
-                erased += _erase_batch(connection, session.key)
-                mark_scrub_due(connection)
-            if erased.sessions:
-                break
-        return erased
+        is_idle = sessions.c.erasing | (sessions.c.last_active_at <= idle_since) if idle_since else sa.true()
+        return self._erase(session.key, is_idle)
 
-    def _copy_turns(self, connection: sa.Connection, source: Session, fork: Session, through: int) -> dict[int, int]:
-        """Copy turns into the fork, and return a map from each turn's old number to its new one."""
-        numbers: dict[int, int] = {}
-        wanted = sa.select(turns).where(turns.c.session_key == source.key, turns.c.number <= through, is_usable)
-        batch = wanted.order_by(turns.c.number).limit(BATCH)
-        while rows := connection.execute(batch.where(turns.c.number > next(reversed(numbers), 0))).all():
-            numbers |= {row.number: len(numbers) + offset for offset, row in enumerate(rows, 1)}
-            copies = [
-                CountedTurn(PastTurn(row.message, row.reply, row.created_at, row.opening), row.tokens, row.counted_by)
-                for row in rows
-            ]
-            self._append(connection, fork, copies)
-        return numbers
+    def _write_part(
+        self, connection: sa.Connection, key: int, part: Write | None, deleted_at: datetime | None, *, is_last: bool
+    ) -> Session:
+        if part:
+            part(connection, key)
+        update = sa.update(sessions).filter_by(key=key).returning(sessions)
+        if is_last:
+            update = update.values(erasing=False, deleted_at=deleted_at, staged_until=None)
+        else:
+            update = update.values(
+                erasing=True, deleted_at=self._clock(), staged_until=DatabaseClock() + STAGING_SECONDS
+            )
+        return self._sessions.from_row(connection.execute(update).one())
 
-    def _append(self, connection: sa.Connection, session: Session, past: Sequence[CountedTurn]) -> Session:
-        now = self._clock()
-        grow = sa.update(sessions).filter_by(key=session.key, user_id=session.user, deleted_at=None)
-        grow = grow.values(
-            turn_count=sessions.c.turn_count + len(past), version=new_version(), last_active_at=now, closed_at=None
+    def _create(
+        self,
+        user: str,
+        profile: str,
+        title: str | None,
+        metadata: Mapping[str, Any],
+        past: Iterable[CountedTurn],
+        later_parts: Iterable[Write],
+    ) -> Session:
+        def add_turns(batch: Sequence[Row], terms: Mapping[int, str], connection: sa.Connection, key: int) -> None:
+            connection.execute(sa.update(sessions).filter_by(key=key).values(turn_count=batch[-1]["number"]))
+            insert_rows(turns, batch, connection, key)
+            search_index.add_entries(connection, key, terms)
+            set_default_title(connection, key, batch[0]["message"])
+
+        batches = turn_batches(self._turn_rows(user, profile, past, 1))
+        return self.write_session(
+            lambda connection: self._sessions.create(connection, user, profile, title, metadata).key,
+            chain((partial(add_turns, batch, analyse_turns(batch)) for batch in batches), later_parts),
         )
-        if not (row := connection.execute(grow.returning(sessions)).first()):
-            raise no_such_session()
-        if busy := connection.scalar(sa.select(turns.c.number).where(turns.c.session_key == session.key, is_running)):
-            raise SessionBusy.with_turn(session.id, busy)
-        numbered = list(enumerate(past, row.turn_count - len(past) + 1))
-        rows = [
-            {
-                "session_key": session.key,
+
+    def _turn_rows(self, user: str, profile: str, past: Iterable[CountedTurn], first: int) -> Iterator[Row]:
+        now = self._clock()
+        for number, it in enumerate(past, first):
+            yield {
                 "number": number,
-                "user_id": session.user,
-                "profile": session.profile,
+                "user_id": user,
+                "profile": profile,
                 "status": "completed",
                 "imported": True,
                 "message": it.turn.message,
@@ -139,20 +223,58 @@ class TranscriptStore:
                 "created_at": it.turn.created_at or now,
                 "finished_at": it.turn.created_at or now,
             }
-            for number, it in numbered
-        ]
-        connection.execute(sa.insert(turns), rows)
-        search_index.index_turns(connection, session.key, ((n, it.turn.message, it.turn.reply) for n, it in numbered))
-        if row.title is None:
-            set_default_title(connection, session, past[0].turn.message)
-        return self._sessions.from_row(row)
+
+    def _branch(self, session: Session, through: int) -> Iterator[Any]:
+        """The turns that made up the conversation just after turn `through`. Later edits do not change these."""
+        in_branch = took_effect & (turns.c.superseded_by.is_(None) | (turns.c.superseded_by > through))
+        return self._iter_rows(session.key, in_branch & (turns.c.number <= through), 1)
+
+    def _iter_rows(self, key: int, condition: sa.ColumnElement[bool], first: int) -> Iterator[Any]:
+        query = sa.select(turns).filter_by(session_key=key).where(condition).order_by(turns.c.number).limit(32)
+        while True:
+            with self._database.read() as connection:
+                rows = connection.execute(query.where(turns.c.number >= first)).all()
+            if not rows:
+                return
+            yield from rows
+            first = rows[-1].number + 1
+
+    def _index_missing(self, key: int, first: int, cancellation: Cancellation | None = None) -> None:
+        missing = turns.c.imported & ~search_index.is_indexed()
+        for batch in turn_batches(row._mapping for row in self._iter_rows(key, missing, first)):
+            terms = analyse_turns(batch)
+            with self._database.write() as connection:
+                # Under the session's lock, look again: the turns may have been indexed or erased in the meantime.
+                connection.execute(sa.select(sessions.c.key).filter_by(key=key).with_for_update(key_share=True))
+                wanted = sa.select(turns.c.number).filter_by(session_key=key).where(turns.c.number.in_(terms), missing)
+                search_index.add_entries(connection, key, {n: terms[n] for n in connection.scalars(wanted).all()})
+            pause()
+            if cancellation:
+                cancellation.check()
+
+    def _erase(self, key: int, condition: sa.ColumnElement[bool]) -> Erased:
+        hide = sa.update(sessions).filter_by(key=key).where(condition)
+        hide = hide.values(deleted_at=self._clock(), erasing=True, staged_until=None)
+        erased = Erased()
+        while True:
+            with self._database.write() as connection:
+                if not connection.execute(hide).rowcount:
+                    return erased
+                commit_at = time.monotonic() + ERASE_SECONDS
+                erased += _erase_newest(connection, key)
+                while not erased.sessions and time.monotonic() < commit_at:
+                    erased += _erase_newest(connection, key)
+                mark_scrub_due(connection)
+            if erased.sessions:
+                return erased
+            time.sleep(0.005)  # long enough for another process to get SQLite's lock
 
 
-def _erase_batch(connection: sa.Connection, key: int) -> Erased:
+def _erase_newest(connection: sa.Connection, key: int) -> Erased:
     """Delete the newest turns, so that a running turn goes first. With the last of them, delete the session."""
     of_session = turns.c.session_key == key
     newest = connection.scalar(sa.select(sa.func.max(turns.c.number)).where(of_session)) or 0
-    first = max(0, newest - BATCH)
+    first = max(0, newest - ERASE_TURNS + 1)
     erased = Erased(
         turns=connection.execute(sa.delete(turns).where(of_session, turns.c.number >= first)).rowcount,
         search_entries=search_index.remove_entries(connection, key, first),

@@ -1,25 +1,33 @@
 """The store for reading turns, and for feedback and cancellation. `leases.py` has the writes of a running turn."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import sqlalchemy as sa
 
 from chatsvc import metrics
 from chatsvc.domain.clock import Clock
-from chatsvc.domain.errors import Interrupted, NotFound
+from chatsvc.domain.errors import Interrupted, NotFound, StorageUnavailable
 from chatsvc.domain.paging import Page, PageRequest
 from chatsvc.domain.sessions import Session
 from chatsvc.domain.turns import MAX_TURN_NUMBER, Failure, Feedback, Turn, Usage
 from chatsvc.storage.search import index as search_index
 from chatsvc.storage.sql.database import Database
 from chatsvc.storage.sql.paging import fetch_page
-from chatsvc.storage.sql.schema import holds_idempotency_key, is_running, lease_has_expired, sessions, turns
+from chatsvc.storage.sql.schema import (
+    holds_idempotency_key,
+    is_abandoned,
+    is_running,
+    lease_has_expired,
+    sessions,
+    turns,
+)
 
 _COLUMNS = [column for column in turns.c if column.name != "recipes"]
-SELECT_TURNS = sa.select(*_COLUMNS, sessions.c.id.label("session_id"), lease_has_expired.label("expired")).join_from(
-    turns, sessions
-)
+SELECT_TURNS = sa.select(
+    *_COLUMNS, sessions.c.id.label("session_id"), lease_has_expired.label("expired"), is_abandoned.label("abandoned")
+).join_from(turns, sessions)
 _BY_NUMBER = SELECT_TURNS.where(turns.c.session_key == sa.bindparam("key"), turns.c.number == sa.bindparam("number"))
 _BY_IDEMPOTENCY_KEY = SELECT_TURNS.where(
     turns.c.user_id == sa.bindparam("user"),
@@ -71,12 +79,12 @@ class TurnStore:
         self, query: sa.Select[*tuple[Any, ...]], order: Sequence[sa.Column[Any]], request: PageRequest
     ) -> Page[Turn]:
         """A page of the turns that `query`, which builds on `SELECT_TURNS`, selects."""
-        while True:
-            with self._database.read() as connection:
+        for may_write in (True, False):
+            with self._database.snapshot() as connection:
                 rows = fetch_page(connection, query, order, request, lambda row: row)
-            if not any(row.expired for row in rows.items):
-                return Page([_turn_from_row(row) for row in rows.items], rows.next_cursor)
-            self._fail_expired()
+            if not (may_write and any(row.expired for row in rows.items) and self._try_failing_expired()):
+                break
+        return Page([_turn_from_row(row) for row in rows.items], rows.next_cursor)
 
     def set_feedback(self, session: Session, number: int, feedback: Feedback) -> None:
         """Replace a turn's rating and comment."""
@@ -108,7 +116,9 @@ class TurnStore:
             locked = connection.scalars(owners.with_for_update(key_share=True)).all()
             rows = connection.execute(change.where(turns.c.session_key.in_(locked)).returning(turns)).all()
             for row in rows:
-                search_index.index_turns(connection, row.session_key, [(row.number, row.message, row.reply)])
+                search_index.add_entries(
+                    connection, row.session_key, {row.number: search_index.turn_terms(row.message, row.reply)}
+                )
         for row in rows:
             metrics.turns.labels(row.profile, WORKER_LOST.code).inc()
 
@@ -116,9 +126,15 @@ class TurnStore:
         while True:
             with self._database.read() as connection:
                 row = connection.execute(query, values).first()
-            if not (row and row.expired):
+            if not (row and row.expired and self._try_failing_expired()):
                 return row
+
+    def _try_failing_expired(self) -> bool:
+        """Returns False if the database takes no writes. Reads go on then, and only show the turns as failed."""
+        with suppress(StorageUnavailable):
             self._fail_expired()
+            return True
+        return False
 
     def _update(self, session: Session, which: sa.ColumnElement[bool], **values: object) -> None:
         with self._database.write() as connection:
@@ -126,7 +142,7 @@ class TurnStore:
 
 
 def _turn_from_row(row: Any) -> Turn:
-    return Turn(
+    turn = Turn(
         session_id=row.session_id,
         number=row.number,
         user=row.user_id,
@@ -141,6 +157,7 @@ def _turn_from_row(row: Any) -> Turn:
         imported=row.imported,
         opening=row.opening,
         replaces=row.replaces,
+        needs_reply=bool(row.abandoned),
         superseded_by=row.superseded_by,
         usage=Usage(row.prompt_tokens, row.reply_tokens, row.cached_tokens),
         first_token_ms=row.first_token_ms,
@@ -149,3 +166,4 @@ def _turn_from_row(row: Any) -> Turn:
         message_id=row.message_id,
         worker_id=row.worker,
     )
+    return turn.failed(WORKER_LOST) if row.expired else turn

@@ -43,10 +43,6 @@ class Admission:
             previous = self._stores.turns.get(session, target.number)
             if previous.status == "running":
                 raise SessionBusy.with_turn(session.id, previous.number)
-            if previous.superseded_by:
-                raise InvalidRequest(
-                    f"Turn {previous.number} was replaced by turn {previous.superseded_by}; nothing can follow it."
-                )
         return session
 
     def admit(self, caller: Caller, session: Session | None, request: TurnRequest) -> AdmittedTurn:

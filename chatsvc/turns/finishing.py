@@ -8,8 +8,9 @@ from chatsvc import metrics
 from chatsvc.domain.errors import NotFound, StorageUnavailable
 from chatsvc.domain.sessions import Session
 from chatsvc.domain.turns import Turn
+from chatsvc.jobs import JobRunner
 from chatsvc.logs import log
-from chatsvc.memory.summaries import Summariser
+from chatsvc.memory.summaries import SUMMARY_JOB, summary_is_due
 from chatsvc.memory.window import WindowLoader
 from chatsvc.profiles import Profile
 from chatsvc.prompts.assembly import Prompt
@@ -21,12 +22,12 @@ RETRY_SECONDS = 0.2
 
 
 class TurnFinisher:
-    """Stores a turn that has ended. After that it writes the hot copy, and has a summary made if one is due."""
+    """Stores a turn that has ended, together with a job for its summary if one is due. Then it writes the hot copy."""
 
-    def __init__(self, stores: Stores, windows: WindowLoader, summariser: Summariser) -> None:
+    def __init__(self, stores: Stores, windows: WindowLoader, jobs: JobRunner) -> None:
         self._stores = stores
         self._windows = windows
-        self._summariser = summariser
+        self._jobs = jobs
 
     def finish(
         self, session: Session, profile: Profile, turn: Turn, prompts: Sequence[Prompt], after: NextHistory | None
@@ -35,7 +36,8 @@ class TurnFinisher:
         turn = replace(turn, finished_at=self._stores.clock())
         result = TurnResult(turn, prompts)
         if after:
-            result = TurnResult(turn, prompts, after.turn_tokens, profile.counter_name, after.history.start)
+            jobs = [SUMMARY_JOB] if summary_is_due(profile, after.history) else []
+            result = TurnResult(turn, prompts, after.turn_tokens, profile.counter_name, after.history.start, jobs)
         try:
             version = self._commit(session, result)
         except (LeaseLost, NotFound):
@@ -43,10 +45,10 @@ class TurnFinisher:
         except StorageUnavailable as error:
             return turn.failed(error)
         _report(turn, window_trimmed=bool(after and after.was_trimmed))
-        if after:
-            if version:
-                self._windows.write_hot_copy(session, profile, version, after.history)
-            self._summariser.schedule(session, profile, after.history)
+        if after and version:
+            self._windows.write_hot_copy(session, profile, version, after.history)
+        if result.jobs:
+            self._jobs.wake(session)
         return turn
 
     def _commit(self, session: Session, result: TurnResult) -> str | None:

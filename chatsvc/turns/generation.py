@@ -1,6 +1,6 @@
 """The fourth step of a turn: getting one reply from the model, in as many requests as that takes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from chatsvc import metrics
@@ -9,7 +9,7 @@ from chatsvc.domain.errors import MessageTooLong, ModelError
 from chatsvc.domain.requests import TurnOverrides
 from chatsvc.domain.turns import FinishReason, Usage
 from chatsvc.logs import log
-from chatsvc.models.backend import PromptTooLong, Sampling
+from chatsvc.models.backend import PromptRefused, PromptTooLong, Sampling
 from chatsvc.models.call import ModelCall
 from chatsvc.profiles import Profile
 from chatsvc.prompts.assembly import Assembler, Prompt
@@ -17,19 +17,21 @@ from chatsvc.prompts.extraction import ReplyExtractor
 from chatsvc.prompts.inputs import FollowUp, History, PromptInputs
 from chatsvc.prompts.reply_schema import ReplySchema
 
-OVERFLOW_RETRIES = 3
-OVERFLOW_SHRINK = 0.7
+# When a prompt is refused, it is tried again with these shares of its history. The last try has none at all.
+HISTORY_SHARES = (0.7, 0.3, 0)
 CONTINUE = "Your reply was cut off. Go on from exactly where it ends, without repeating or introducing anything."
 
 
 class ReplyGenerator:
     """Generates one reply.
 
-    It retries with less history if the prompt is too long, continues a reply that was cut off, and asks for a
+    It retries with less history if the prompt is refused, continues a reply that was cut off, and asks for a
     correction of one that misses its schema. `prompts` and `usage` are always up to date, even if it fails.
     """
 
-    def __init__(self, profile: Profile, assembler: Assembler, overrides: TurnOverrides) -> None:
+    def __init__(
+        self, profile: Profile, assembler: Assembler, overrides: TurnOverrides, cancellation: Cancellation
+    ) -> None:
         self._profile = profile
         self._assembler = assembler
         self._sampling = Sampling(
@@ -38,7 +40,8 @@ class ReplyGenerator:
             overrides.top_p,
             profile.settings.reply_schema,
         )
-        self.cancellation = Cancellation(profile.model.settings.timeout_seconds)
+        self._cap_includes_reasoning = overrides.reply_tokens is not None
+        self.cancellation = cancellation
         self.prompts: tuple[Prompt, ...] = ()
         self.usage = Usage()
 
@@ -64,14 +67,17 @@ class ReplyGenerator:
     def _generate_text(self, prompt: Prompt, emit: Callable[[str], None]) -> tuple[str, FinishReason]:
         """Get a reply, and ask for up to `continuations` more pieces of it while it is cut off."""
         extractor, pieces = ReplyExtractor(self._profile.model.chat_format.reply_rules), list[str]()
+        room = self._profile.model.max_reply_chars
 
         def collect(text: str) -> None:
-            pieces.append(text)
-            emit(text)
+            nonlocal room
+            pieces.append(kept := text[: max(0, room)])
+            room -= len(text)
+            emit(kept)
 
         reason = self._call_model(prompt, extractor, collect)
         for _ in range(self._profile.settings.continuations):
-            if reason != "length" or not (so_far := "".join(pieces)):
+            if reason != "length" or room <= 0 or not (so_far := "".join(pieces)):
                 break
             request = CONTINUE if prompt.text is None else None
             if not (continuation := self._follow_up_prompt(FollowUp(so_far + extractor.held, request))):
@@ -84,32 +90,42 @@ class ReplyGenerator:
                 # The text so far is still a usable reply, and is reported as cut off.
                 log.warning("continuation_failed", cause=error.message)
                 break
-        collect(extractor.finish())
-        return "".join(pieces), reason
+        collect(extractor.finish(cut_off=reason != "stop"))
+        return "".join(pieces), "length" if room < 0 else reason
 
     def _call_model(self, prompt: Prompt, extractor: ReplyExtractor, emit: Callable[[str], None]) -> FinishReason:
-        """Send a prompt, and shorter versions of it for as long as the server finds it too long."""
-        earlier, retries = self.prompts, OVERFLOW_RETRIES
+        """Send a prompt, and then versions with less history for as long as the server refuses them."""
+        model, earlier = self._profile.model, self.prompts
+        attempts = self._attempts(prompt)
+        prompt, sampling = next(attempts)
         while True:
             self.prompts = (*earlier, prompt)
-            call = ModelCall(self._profile.model, prompt, self._sampling)
+            call = ModelCall(model, prompt, sampling)
             try:
                 return call.stream(self.cancellation, extractor, emit)
-            except PromptTooLong:
-                if call.usage.total or not retries or not (shorter := self._shorter_prompt(prompt)):
+            except PromptRefused as refusal:
+                if call.usage.total or not (retry := next(attempts, None)):
                     raise
-                log.warning("prompt_refused_as_too_long", tokens=prompt.tokens, retry_tokens=shorter.tokens)
+                event = "prompt_refused_as_too_long" if isinstance(refusal, PromptTooLong) else "prompt_refused"
+                log.warning(event, tokens=prompt.tokens, retry_tokens=retry[0].tokens)
                 metrics.truncations.labels("overflow").inc()
-                prompt, retries = shorter, retries - 1
+                prompt, sampling = retry
             finally:
                 self.usage += call.usage
 
-    def _shorter_prompt(self, prompt: Prompt) -> Prompt | None:
-        required = prompt.breakdown.system + prompt.breakdown.message
-        if prompt.tokens <= required:
-            return None
-        self._assembler = replace(self._assembler, budget=max(required, int(prompt.tokens * OVERFLOW_SHRINK)))
-        return self._reassemble(prompt, prompt.inputs.follow_up)
+    def _attempts(self, first: Prompt) -> Iterator[tuple[Prompt, Sampling]]:
+        """The requests to try, in order. Each is smaller than the one before."""
+        model, sampling = self._profile.model, self._sampling
+        wanted = sampling.max_tokens + (0 if self._cap_includes_reasoning else model.reasoning.tokens)
+        yield (last := (first, replace(sampling, max_tokens=wanted)))
+        required = first.breakdown.system + first.breakdown.message
+        for share in HISTORY_SHARES:
+            self._assembler = replace(self._assembler, budget=required + int(share * (first.tokens - required)))
+            prompt = self._reassemble(first, first.inputs.follow_up)
+            # An automatic allowance for reasoning can reach past the window, which some servers refuse.
+            cap = min(wanted, max(sampling.max_tokens, model.context_tokens - prompt.tokens))
+            if prompt.tokens < last[0].tokens or cap < last[1].max_tokens:
+                yield (last := (prompt, replace(sampling, max_tokens=cap)))
 
     def _follow_up_prompt(self, follow_up: FollowUp) -> Prompt | None:
         try:

@@ -2,8 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from itertools import count
 
-from chatsvc.concurrency import Cancelled, spawn
+from chatsvc.concurrency import Cancellation, Cancelled, spawn
 from chatsvc.domain.callers import Caller
 from chatsvc.domain.errors import ChatError
 from chatsvc.domain.requests import TurnRequest
@@ -44,7 +45,9 @@ class TurnPipeline:
             started = self.starter.begin(caller, session, admitted)
             if started.is_repeat:
                 return self._handle(started)
-            generator = ReplyGenerator(admitted.profile, admitted.assembler, request.overrides)
+            generator = ReplyGenerator(
+                admitted.profile, admitted.assembler, request.overrides, self._cancellation(admitted, started)
+            )
             self.worker.add(live := LiveTurn(started.session, started.turn, generator))
         handle = self._handle(started)
         spawn(lambda: self._answer(live, admitted))
@@ -85,6 +88,14 @@ class TurnPipeline:
             log.exception("turn_crashed", session_id=turn.session_id, turn=turn.number)
             turn = turn.failed(ChatError("The turn met an unexpected error; the service's log has the details."))
         return replace(turn, reply=live.text, usage=live.generator.usage, first_token_ms=live.first_token_ms), history
+
+    def _cancellation(self, admitted: AdmittedTurn, started: StartedTurn) -> Cancellation:
+        """Before each model request but the first, it checks that the turn has not been cancelled or erased."""
+        requests = count()
+        return Cancellation(
+            admitted.profile.model.settings.timeout_seconds,
+            lambda: next(requests) == 0 or self.stores.leases.may_go_on(started.session, started.turn.number),
+        )
 
     def _handle(self, started: StartedTurn) -> TurnHandle:
         return TurnHandle(self.stores, self.worker, started.session, started.turn, is_repeat=started.is_repeat)

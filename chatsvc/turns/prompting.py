@@ -27,8 +27,9 @@ class PromptBuilder:
         window, passages = plan.inputs.window, list[Passage]()
         has_older_turns = history.start > 1 or len(window) < len(history.turns)
         if assembler.policy.recall_tokens and has_older_turns:
-            before = window[0].number if window else replaces or session.turn_count + 1
-            passages = self.retriever.search(session, profile, admitted.question.message, before)
+            end = replaces or session.turn_count + 1
+            before = window[0].number if window else end
+            passages = self.retriever.search(session, profile, admitted.question.message, before, end)
         return history, assembler.assemble(plan, passages)
 
 
@@ -48,7 +49,6 @@ def history_after(turn: Turn, before: History, prompts: Sequence[Prompt], admitt
     window = list(prompts[0].inputs.window)
     start = before.start if len(window) == len(before.turns) else window[0].number if window else turn.number
     tokens = admitted.profile.count_tokens(turn.message, turn.reply, turn.opening)
-    if not admitted.profile.is_refusal(turn.reply):
-        window.append(HistoryTurn(turn.number, turn.message, turn.reply, turn.opening, tokens))
+    window.append(HistoryTurn(turn.number, turn.message, turn.reply, turn.opening, tokens))
     history = admitted.assembler.trim_ahead(History(start, window, before.summary))
     return NextHistory(history, tokens, was_trimmed=history.start != before.start)

@@ -58,17 +58,30 @@ class TurnStarter:
                 with suppress(SessionBusy):
                     return self._begin(caller, session, admitted, number=target.number + 1)
             return self._begin_in_new_session(caller, self._sessions.fork(caller, session.id, target.number), admitted)
-        replaces = self._add_resent_history(caller, session, admitted) if request.history else request.replaces
-        return self._begin(caller, session, admitted, replaces=replaces)
+        if request.history:
+            return self._begin_after_history(caller, session, admitted)
+        return self._begin(caller, session, admitted, replaces=request.replaces)
 
-    def _add_resent_history(self, caller: Caller, session: Session, admitted: AdmittedTurn) -> int | None:
-        """Store the part of the request's history that is new. Returns the turn that the message replaces, if any."""
-        stored = self._stores.history.iter_turns(session, 1, session.turn_count, backwards=True)
-        alignment = align_history(admitted.request.history, (it.turn for it in stored))
-        if alignment.new_turns:
-            self._stores.quotas.require_turn_allowed(caller.user)  # checked first, since a refusal must store nothing
-            self._sessions.append(caller, replace(session, profile=admitted.profile.name), alignment.new_turns)
-        return alignment.replaces
+    def _begin_after_history(self, caller: Caller, session: Session, admitted: AdmittedTurn) -> StartedTurn:
+        """Store the part of the request's history that the session does not have yet, and then begin the turn."""
+        for _ in range(MAX_ATTEMPTS):
+            stored = self._stores.history.iter_turns(session, 1, session.turn_count, backwards=True)
+            alignment = align_history(admitted.request.history, (it.turn for it in stored))
+            try:
+                if alignment.new_turns:
+                    self._stores.quotas.require_turn_allowed(caller.user)  # first, since a refusal must store nothing
+                    as_chosen = replace(session, profile=admitted.profile.name)
+                    self._sessions.append(caller, as_chosen, alignment.new_turns, if_unchanged=True)
+            except (Conflict, RateLimited, QuotaExceeded) as refusal:
+                # Another request has added turns since we compared. It may be a repeat of this one.
+                if repeat := self.find_repeat(caller, admitted.request):
+                    return repeat
+                if not isinstance(refusal, Conflict):
+                    raise
+                session = self._stores.sessions.get_owned(caller.user, session.id)
+            else:
+                return self._begin(caller, session, admitted, replaces=alignment.replaces)
+        raise SessionBusy.with_turn(session.id, None)
 
     def _begin_in_new_session(self, caller: Caller, new: Session, admitted: AdmittedTurn) -> StartedTurn:
         """Begin the turn, and erase the session again if the turn is refused or is a repeat."""

@@ -11,6 +11,7 @@ from flask import Response, g, request
 from flask_cors import CORS
 from flask_openapi import OpenAPI
 from werkzeug.middleware.proxy_fix import ProxyFix
+from werkzeug.routing import BaseConverter
 
 from chatsvc.app import Service
 from chatsvc.logs import log
@@ -18,15 +19,22 @@ from chatsvc.web import errors, health
 from chatsvc.web.admin import routes as admin
 from chatsvc.web.ai_sdk import routes as ai_sdk
 from chatsvc.web.inputs import JsonRequest
-from chatsvc.web.native import guests, profiles, sessions, turns
+from chatsvc.web.native import guests, me, profiles, sessions, turns
 from chatsvc.web.native.schemas import Error
 from chatsvc.web.openai import chat, conversations, responses
 from chatsvc.web.pages import rendering
 from chatsvc.web.pages import routes as pages
 
-_API_MODULES = (sessions, turns, profiles, guests, admin, ai_sdk, chat, conversations, responses, rendering, health)
+_API_MODULES = (sessions, turns, profiles, me, guests, admin, ai_sdk, chat, conversations, responses, rendering, health)
 _REQUEST_ID = re.compile(r"[\w.-]{1,64}", re.ASCII)
 _PROBES = ("/healthz", "/readyz")
+
+
+class _AnyText(BaseConverter):
+    """Matches the rest of a path, even if it starts with a slash or holds a line break."""
+
+    regex = r"[\s\S]+"
+    part_isolating = False
 
 
 def create_app(service: Service) -> OpenAPI:
@@ -43,6 +51,7 @@ def create_app(service: Service) -> OpenAPI:
     app.openapi_version = "3.1.0"
     app.request_class = JsonRequest
     app.url_map.merge_slashes = False
+    app.url_map.converters["anything"] = _AnyText
     app.config["MAX_CONTENT_LENGTH"] = settings.limits.request_bytes
     app.extensions["chatsvc"] = service
     app.before_request(_before_request)
@@ -56,7 +65,7 @@ def create_app(service: Service) -> OpenAPI:
     if settings.cors_origins:
         _allow_origins(app, settings.cors_origins)
     if settings.trusted_proxies:
-        app.wsgi_app = ProxyFix(app.wsgi_app, x_for=settings.trusted_proxies)  # type: ignore[method-assign]
+        app.wsgi_app = ProxyFix(app.wsgi_app, x_for=settings.trusted_proxies, x_prefix=1)  # type: ignore[method-assign]
     return app
 
 

@@ -1,17 +1,23 @@
 """What every view uses: the service, the caller, and helpers for blueprints and responses."""
 
 import json
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from functools import wraps
+from typing import Any, ParamSpec
 
 from flask import Response, current_app, g, request
 from flask_openapi import APIBlueprint
 from pydantic import BaseModel
+from pydantic_core import to_json
 
 from chatsvc.app import Service
+from chatsvc.concurrency import cooperatively
 from chatsvc.domain.callers import Caller
 from chatsvc.domain.errors import Unauthorized
 from chatsvc.web.native.schemas import Error
+
+P = ParamSpec("P")
+PIECE_BYTES = 2**20
 
 
 def service() -> Service:
@@ -50,8 +56,32 @@ def blueprint(tag: str, prefix: str, *, name: str | None = None, needs_token: bo
 
 def json_response(body: BaseModel | Mapping[str, Any], status: int = 200) -> Response:
     """A response with `body` as JSON."""
+    if isinstance(body, BaseModel) and type(body).model_fields.keys() == {"items", "next_cursor"}:
+        return Response(list(_page_in_pieces(body)), status, mimetype="application/json")
     text = body.model_dump_json() if isinstance(body, BaseModel) else json.dumps(body, ensure_ascii=False)
     return Response(text, status, mimetype="application/json")
+
+
+def costly(view: Callable[P, Response]) -> Callable[P, Response]:
+    """Have a view wait for one of the caller's places for costly requests."""
+
+    @wraps(view)
+    def limited(*arguments: P.args, **options: P.kwargs) -> Response:
+        with service().limiter.slot(caller().user):
+            return view(*arguments, **options)
+
+    return limited
+
+
+def _page_in_pieces(page: Any) -> Iterator[bytes]:
+    """A page of long turns can be tens of megabytes, which is too much to encode without a pause."""
+    piece = bytearray(b'{"items":[')
+    for index, item in enumerate(cooperatively(page.items)):
+        piece += b"," * bool(index) + to_json(item)
+        if len(piece) > PIECE_BYTES:
+            yield bytes(piece)
+            piece.clear()
+    yield bytes(piece) + b'],"next_cursor":' + to_json(page.next_cursor) + b"}"
 
 
 def _authenticate() -> None:

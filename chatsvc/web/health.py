@@ -1,9 +1,11 @@
 """Routes for load balancers and monitoring."""
 
+import operator
 from typing import Literal
 
 from flask import Response
 from prometheus_client import CONTENT_TYPE_LATEST
+from pydantic import Field
 
 from chatsvc import metrics
 from chatsvc.domain.callers import Scope
@@ -20,10 +22,13 @@ class Health(Schema):
     status: Literal["ok"] = "ok"
 
 
-class Readiness(Health):
-    """The worker can take turns."""
+class Readiness(Schema):
+    """The worker can store turns. It is `degraded` while a model fails, since the archive still works then."""
 
+    status: Literal["ok", "degraded"]
     redis: Literal["ok", "down"]
+    failing_models: list[str] = Field([], exclude_if=operator.not_)
+    """The models whose last request from this worker failed."""
 
 
 @open_routes.get("/healthz", responses={200: Health})
@@ -34,10 +39,12 @@ def check_health() -> Response:
 
 @open_routes.get("/readyz", responses={200: Readiness})
 def check_readiness() -> Response:
-    """Whether turns can be taken: 503 without the database, and still 200 without Redis."""
+    """Whether turns can be stored: 503 unless the database takes writes, and still 200 without Redis."""
     stores = service().stores
-    stores.database.ping()
-    return json_response(Readiness(redis="ok" if stores.redis.ping() else "down"))
+    stores.readiness.run()
+    failing = [key for key, model in service().models.items() if model.health.is_failing]
+    redis: Literal["ok", "down"] = "ok" if stores.redis.ping() else "down"
+    return json_response(Readiness(status="degraded" if failing else "ok", redis=redis, failing_models=failing))
 
 
 @routes.get("/metrics", responses={200: {"content": {"text/plain": {"schema": {"type": "string"}}}}})

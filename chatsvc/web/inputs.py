@@ -1,6 +1,7 @@
 """Parses what requests carry: bodies, paths, query strings and headers."""
 
 import json
+import threading
 from functools import cache
 from typing import Annotated, Any, Literal
 
@@ -8,12 +9,15 @@ from flask import Request
 from pydantic import BaseModel, ConfigDict, Field
 from werkzeug.exceptions import RequestEntityTooLarge
 
-from chatsvc.domain.errors import MalformedRequest
+from chatsvc.concurrency import pause
+from chatsvc.domain.errors import MalformedRequest, RequestTooLarge
 from chatsvc.domain.paging import PageRequest
 from chatsvc.domain.turns import MAX_TURN_NUMBER
-from chatsvc.domain.validation import Name
+from chatsvc.domain.validation import Name, has_more_values
 
 TurnNumber = Annotated[int, Field(ge=1, le=MAX_TURN_NUMBER)]
+MAX_JSON_VALUES = 100_000
+_parsing_large_body = threading.Lock()
 
 
 class JsonRequest(Request):
@@ -31,7 +35,7 @@ class JsonRequest(Request):
         """The body as a JSON object, whatever the Content-Type says. An empty body gives an empty object."""
         data = self.get_data()
         try:
-            body = json.loads(data) if data.strip() else {}
+            body = _parse(data) if data.strip() else {}
         except UnicodeDecodeError:
             raise MalformedRequest("body: it is not UTF-8.") from None
         except ValueError as error:
@@ -41,6 +45,21 @@ class JsonRequest(Request):
         if not isinstance(body, dict):
             raise MalformedRequest("body: it should be a JSON object.")
         return body
+
+
+def _parse(data: bytes) -> Any:
+    if len(data) <= MAX_JSON_VALUES:
+        return json.loads(data)
+    # Large bodies are parsed one at a time, with pauses, so that several cannot add up to one long stall.
+    with _parsing_large_body:
+        text = data.decode(json.detect_encoding(data), "surrogatepass")
+        pause()
+        if has_more_values(text.encode(errors="replace"), MAX_JSON_VALUES):
+            raise RequestTooLarge(f"body: it has more than {MAX_JSON_VALUES} JSON values.")
+        pause()
+        document = json.loads(text)
+        pause()
+        return document
 
 
 class Body(BaseModel):

@@ -1,4 +1,5 @@
 from concurrent.futures import ThreadPoolExecutor
+from urllib.parse import quote
 
 import pytest
 
@@ -39,11 +40,12 @@ def test_an_erasure_that_is_cut_short_is_hidden_and_then_completed(stack, api, c
     chat.add(*[("q", "a")] * 1200)
     batches, remove = iter([True]), index.remove_entries
     with monkeypatch.context() as crash:
+        crash.setattr("chatsvc.storage.transcripts.ERASE_SECONDS", 0)
         crash.setattr(index, "remove_entries", lambda *where: remove(*where) if next(batches, False) else 1 / 0)
         with pytest.raises(ZeroDivisionError):
             stack.run("archive", "erase", "--session", chat.id, "--yes")
     assert (api.all("sessions"), api.admin.all("admin/turns"), api.admin.get("admin/export").text) == ([], [], "")
-    assert stack.run("archive", "prune").stdout.startswith("sessions 1, turns 699")
+    assert stack.run("archive", "prune").stdout.startswith("sessions 1, turns 1196")
 
 
 @pytest.mark.slow
@@ -94,3 +96,12 @@ def test_erased_words_leave_sqlites_files(lite):
     lite.run("archive", "prune")
     assert not traces()
     assert [session["id"] for session in api.all("sessions", q="word7x77")] == [others[7].id]
+
+
+@pytest.mark.parametrize("user", ["/root", "a\nb", "a//b/", "a?b#c%", ".."])
+def test_a_user_with_any_name_can_be_erased_over_http(lite, user):
+    node = lite.node() if user == "a\nb" else None
+    api = node.api if node else lite.start()
+    for path in [f"admin/users?user={quote(user)}", *[f"admin/users/{quote(user, safe='')}"] * (user != "..")]:
+        api.signed_in(user).session()
+        assert ok(api.admin.delete(path))["sessions"] == 1

@@ -1,7 +1,6 @@
 """The docs' examples are run, and the generated pages are compared with their sources."""
 
 import re
-import signal
 import subprocess
 import tomllib
 from pathlib import Path
@@ -14,7 +13,7 @@ from docs.generate import PAGES
 from tests.support.api import Api, text_of
 from tests.support.model import Held
 from tests.support.node import COMMAND, environment
-from tests.support.servers import Server, program
+from tests.support.servers import Nginx, program
 
 ROOT = Path(__file__).parents[2]
 DOCS = sorted([*ROOT.glob("*.md"), *(ROOT / "docs").rglob("*.md")])
@@ -62,26 +61,9 @@ def test_the_frontend_guides_examples_run(lite, model, tmp_path, language):
         assert (run.returncode, "re: " in run.stdout) == (0, True), run.stdout + run.stderr
 
 
-class Nginx(Server):
-    stop_signal = signal.SIGTERM
-
-    def __init__(self, location):
-        self.program, self.location = program("nginx", "/usr/sbin"), location
-        super().__init__()
-
-    def start(self):
-        folders = "".join(f"{it}_temp_path {it};" for it in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi"))
-        server = f"server {{ listen 127.0.0.1:{self.port}; {self.location} }}"
-        main = "daemon off; master_process off; pid pid; events {}"
-        (self.folder / "nginx.conf").write_text(f"{main} http {{ access_log off; {folders} {server} }}")
-        self.launch(self.program, "-p", self.folder, "-c", "nginx.conf", "-e", "stderr")
-        self.url = f"http://127.0.0.1:{self.port}"
-        self.wait_until(lambda: httpx.get(f"{self.url}/healthz", trust_env=False).is_success, [httpx.TransportError])
-
-
 @pytest.mark.parametrize("documented", [False, True])
 def test_nginx_passes_deltas_on_as_they_come(lite, model, documented):
-    [location] = blocks("nginx", *DOCS) if documented else ["location / { proxy_pass http://127.0.0.1:8000; }"]
+    [location] = blocks("nginx", *DOCS)[:1] if documented else ["location / { proxy_pass http://127.0.0.1:8000; }"]
     held, node = model.script(Held()), lite.node()
     proxy = lite.cleanup.enter_context(Nginx(location.replace("http://127.0.0.1:8000", node.url)))
     with httpx.Client(base_url=proxy.url, trust_env=False) as http, Api(http).session().stream("hi") as events:

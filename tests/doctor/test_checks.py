@@ -6,7 +6,7 @@ import pytest
 
 from chatsvc.models.tokenizers import HubTokenizer
 from tests.support.hub import OWN, SMALL_MODEL
-from tests.support.model import says
+from tests.support.model import refuses, says
 from tests.support.servers import free_port
 
 CHATML = {"template": "chatml", "tokenizer": OWN}
@@ -95,3 +95,19 @@ def test_a_model_that_plays_the_user_or_never_stops(doctor):
     assert "play the user" in doctor(reply="Biscuit.\nUser: and then?")["stopping"]
     assert "role tag" in doctor({}, reply="Biscuit.<|user|>and then?")["stopping"]
     assert "did not stop" in doctor(finish="length")["stopping"]
+
+
+def test_a_request_that_only_one_profile_makes_is_tried_and_the_servers_reason_shown(lite, model):
+    refuse = refuses(400, {"error": {"message": "Schemas are for paying customers, key-123."}})
+    model.default = lambda wire: (refuse if "response_format" in wire.body else says("Biscuit."))(wire)
+    output = lite.run("doctor", model={"api_key": "key-123"}).stdout
+    assert re.search(r"FAIL  models.default profiles: .*'tasks'.*paying customers, \*", output)
+
+
+def test_readyz_says_when_a_model_is_failing(lite, model):
+    chat = lite.start().session()
+    model.script(refuses(401))
+    chat.send("one")
+    assert chat.api.get("/readyz").json() == {"status": "degraded", "redis": "ok", "failing_models": ["default"]}
+    chat.say("two")
+    assert chat.api.get("/readyz").json() == {"status": "ok", "redis": "ok"}

@@ -1,4 +1,5 @@
 import re
+import threading
 
 import pytest
 
@@ -23,13 +24,13 @@ def scribe():
 def start(scribe, model):
     model.default = says("Noted.")
 
-    def start(stack, window=4096, profile=None, **settings):
+    def start(stack, window=4096, profile=None, retries=0, **settings):
         writer = {
             "base_url": scribe.url,
             "name": "scribe",
             "tokenizer": "estimate",
             "context_tokens": window,
-            "retries": 0,
+            "retries": retries,
         }
         own = {"summary_model": "scribe", "max_turns": 4} | (profile or {})
         return stack.start(models={"scribe": writer}, profile=own, **settings)
@@ -143,3 +144,84 @@ def test_on_a_model_that_does_one_thing_at_a_time_the_user_goes_first(lite, mode
     chat.say("three")
     assert summary.abandoned.is_set()
     eventually(lambda: chat.preview("next")["summary_through"] == 2)
+
+
+@pytest.mark.parametrize("finish", ["length", "content_filter"])
+def test_a_summary_that_is_cut_off_does_not_replace_earlier_notes(lite, start, scribe, finish):
+    talk(lite, chat := start(lite).session(), range(1, 7))
+    scribe.default = says("fact1 fa", finish=finish)
+    talk(lite, chat, range(7, 10))
+    assert chat.preview("next")["summary"] == facts(2)
+
+
+def test_a_model_that_reasons_at_length_still_writes_its_summary(lite, start, scribe):
+    def reason_first(wire):
+        if wire.body["max_tokens"] < 700:
+            return says("<think>", "hmm " * 400, finish="length")(wire)
+        return says("<think>", "hmm " * 600, "</think>", facts(2))(wire)
+
+    scribe.default = reason_first
+    talk(lite, chat := start(lite).session(), range(1, 7))
+    assert (chat.preview("next")["summary"], len(scribe.requests)) == (facts(2), 2)
+
+
+def test_failures_back_off_and_the_summary_is_made_with_no_further_turn(stack, start, scribe):
+    scribe.default = refuses(500)
+    stack.clock.set("2026-12-25T10:00:00Z")
+    talk(stack, chat := start(stack).session(), range(1, 13))
+    assert len(scribe.requests) == 2
+    scribe.default = take_notes
+    stack.clock.advance(seconds=11)
+    eventually(lambda: chat.preview("next")["summary"] == facts(8))
+
+
+@pytest.mark.parametrize("answer", [take_notes, refuses(503)])
+def test_no_request_carries_a_users_text_after_their_erasure(stack, start, scribe, answer):
+    api, arrived, erased = start(stack, retries=2), threading.Event(), threading.Event()
+    scribe.script(lambda wire: (arrived.set(), erased.wait(10), answer(wire)))
+    chat = api.session().add(("secret " * 7000, "ok"), *[("q", "a")] * 4)
+    chat.say("hi")
+    assert arrived.wait(10)
+    ok(api.admin.delete("admin/users/alice"))
+    erased.set()
+    stack.settle()
+    assert (len(scribe.requests), stack.sql("SELECT * FROM jobs")) == (1, [])
+
+
+def test_a_backlog_keeps_to_the_quota_and_goes_on_the_next_day(stack, start, scribe):
+    stack.clock.set("2026-12-25T10:00:00Z")
+    api = start(stack, limits={"tokens_per_day": 5000})
+    chat = api.session().add(*[(f"fact{number}", "word " * 100) for number in range(300)])
+    talk(stack, chat, [300])
+    [(used,)] = stack.sql("SELECT used FROM allowances")
+    assert 1000 < ok(api.admin.get("admin/stats"))["total"]["summary_tokens"] < used < 5000
+    assert chat.send("I can still talk.").is_success
+    stack.settle()
+    through = chat.preview("next")["summary_through"]
+    stack.clock.advance(days=1)
+    eventually(lambda: chat.preview("next")["summary_through"] > through)
+
+
+def test_one_users_backlog_does_not_hold_up_anothers_summary(stack, start, scribe):
+    api, held = start(stack), Held(before=())
+    scribe.default = lambda wire: (take_notes if "fact" + "1" in wire.last_message else held)(wire)
+    for _ in range(6):
+        api.session().add(*[("q", "a")] * 5).say("hi")
+    assert held.reached.wait(10)
+    bobs = api.signed_in("bob", "developer").session().add(*[("fact1", "a")] * 5)
+    bobs.say("hi")
+    eventually(lambda: bobs.preview("next")["summary"])
+    assert len(scribe.requests) == 2
+    held.release()
+
+
+def test_another_worker_takes_up_the_summary_of_one_that_died(stack, start, scribe):
+    writer = {"base_url": scribe.url, "name": "scribe", "tokenizer": "estimate"}
+    settings = {"profile": {"summary_model": "scribe", "max_turns": 4}, "sessions": {"lease_seconds": 1}}
+    node, held = stack.node(models={"scribe": writer}, **settings), scribe.script(Held(before=()))
+    chat = node.api.session().add(*[(f"fact{number}", "a") for number in range(1, 5)])
+    chat.say("fact5")
+    assert held.reached.wait(10)
+    node.stop()
+    survivor = chat.through(start(stack))
+    eventually(lambda: survivor.preview("next")["summary"] == facts(2))

@@ -14,9 +14,10 @@ from chatsvc.prompts.window import WindowPolicy
 from chatsvc.settings import ModelSettings, load_settings
 
 DAY = date(2026, 12, 25)
-TEMPLATES = load_settings(environ={}).templates
+SETTINGS = load_settings(environ={})
+TEMPLATES = SETTINGS.templates
 CHAT_FORMATS = {
-    name: ChatFormat.from_settings(ModelSettings(template=name), Estimate(), TEMPLATES) for name in [None, *TEMPLATES]
+    name: ChatFormat.from_settings(ModelSettings(template=name), Estimate(), SETTINGS) for name in [None, *TEMPLATES]
 }
 texts = st.lists(st.sampled_from(["word ", "中文", "\n", "<|user|>", "42", "😀"]), min_size=1, max_size=20).map("".join)
 

@@ -9,6 +9,7 @@ from chatsvc.settings import load_settings
 TEMPLATES = load_settings(environ={}).templates
 RULES = {name: ReplyRules.of(find_template(name, TEMPLATES)) for name in TEMPLATES}
 RULES |= {"chat": ReplyRules(), "thinking": ReplyRules(starts_thinking=True)}
+HARMONY = "<|channel|>analysis<|message|>They want hours.<|end|><|start|>assistant<|channel|>final<|message|>"
 
 
 def streamed(chunks, rules):
@@ -36,9 +37,31 @@ def streamed(chunks, rules):
         ("chat", "Write <think> tags so.", "Write <think> tags so."),
         ("chat", "<think>never finished", ""),
         ("thinking", "x</think>42", "42"),
+        ("thinking", "x[/THINK]42", "42"),
+        ("thinking", "We open at nine.<|im_end|>", "We open at nine."),
+        ("thinking", "<think>never finished", ""),
+        ("chat", f"{HARMONY}We open at nine.<|return|>", "We open at nine."),
+        ("chat", "<|channel|>final<|message|>Hi", "Hi"),
+        ("chat", "[THINK]Seven times six.[/THINK]Forty-two.", "Forty-two."),
+        ("chatml", "<thought>a</thought><thinking>b</thinking>\n42", "42"),
+        ("chat", "◁think▷a◁/think▷42", "42"),
+        ("chat", "<|START_THINKING|>a<|END_THINKING|><|START_RESPONSE|>42<|END_RESPONSE|>", "42"),
+        ("chat", "[1] is the source.", "[1] is the source."),
+        ("chat", "<think>They ask what `</think>` does.</think>It ends the block.", "It ends the block."),
+        ("chat", "<think>```\n</think>\n```\nSo.</think>42", "42"),
+        ("chat", "<think>A stray ` here.</think>\nUse `x`.", "Use `x`."),
+        ("chat", "<think>A stray ` here.</think>Use `x`.", "Use `x`."),
+        ("chat", "Each turn is closed by `<|im_end|>`, and a newline follows.", None),
+        ("chat", "So:\n```\n<|im_start|>user\nHi<|im_end|>\n```\nand ``<|end|>``.", None),
+        ("chat", "Use `<|end|>`.<|im_end|>`x`", "Use `<|end|>`."),
+        ("chat", "```py\nx = 1<|im_end|>\n", "```py\nx = 1"),
+        ("chat", "A stray `.<|im_end|>\n`x`", "A stray `."),
+        ("chat", "\n \n    return x\n", "    return x"),
+        ("chat", "<think>a</think>\n\n\treturn x", "\treturn x"),
     ],
 )
 def test_the_reply_is_bare_wherever_the_output_is_cut(rules, output, reply):
+    reply = output if reply is None else reply
     assert extract_reply(output, RULES[rules]) == streamed(output, RULES[rules]) == reply
     for cut in range(len(output)):
         assert streamed([output[:cut], output[cut:]], RULES[rules]) == reply
@@ -55,6 +78,8 @@ def test_a_reply_is_the_same_however_its_chunks_are_cut(name, data):
         " ",
         "\n",
         "a",
+        "`",
+        "```",
         "中",
         "\ud83d",
         "\ude00",
@@ -63,8 +88,8 @@ def test_a_reply_is_the_same_however_its_chunks_are_cut(name, data):
     output = "".join(data.draw(st.lists(st.sampled_from(bits), max_size=12)))
     cuts = sorted(data.draw(st.lists(st.integers(0, len(output)))))
     reply = streamed([output[a:b] for a, b in zip([0, *cuts], [*cuts, None], strict=True)], rules)
-    assert reply == extract_reply(output, rules) == reply.strip()
-    assert not any(stop in reply for stop in rules.stop)
+    assert reply == extract_reply(output, rules) == reply.rstrip().lstrip("\n")
+    assert "`" in reply or not any(stop in reply for stop in rules.stop)
 
 
 @pytest.mark.parametrize(

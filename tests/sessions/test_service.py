@@ -118,3 +118,22 @@ def test_a_fork_has_the_current_turns_and_then_goes_its_own_way(api, chat, model
     assert model.said == ["one", "re: one", "two", "re: two", "other"]
     assert [turn["message"] for turn in chat.turns()] == ["one", "two", "three"]
     assert refusal(api.post(f"{chat.path}/fork", through=9))[0] == 422
+
+
+def test_the_list_can_be_filtered_by_profile(api):
+    support = api.session(profile="support")
+    api.session()
+    assert [session["id"] for session in api.all("sessions", profile="support")] == [support.id]
+
+
+def test_a_user_with_many_sessions_finds_the_same_as_one_with_few(api):
+    edited, kept = api.session(title="x").add(("old parcel", "a")), api.session(title="y").add(("old parcel", "a"))
+    edited.say("new", replaces=1)
+    api.signed_in("bob", "developer").session().add(("old parcel", "a"))
+    for more in (0, 60):
+        for _ in range(more):
+            api.session()
+        assert [[it["id"] for it in api.all("sessions", q=text)] for text in ("parcels old", "x")] == [
+            [kept.id],
+            [edited.id],
+        ]

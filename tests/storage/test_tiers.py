@@ -170,8 +170,9 @@ def cold_turn_work(stack, monkeypatch):
     """The texts that a cold turn counts and the statements that it runs, after 100 earlier turns and after 1,000."""
     counted, count = [], Estimate.count
     monkeypatch.setattr(Estimate, "count", lambda self, text: counted.append(text) or count(self, text))
-    # Summarising a backlog and renewing leases are background work, and would be counted with the turn's own.
+    # Summaries, polling for jobs and renewing leases are background work, and would be counted with the turn's own.
     api = stack.start(profile={"summary": False}, sessions={"lease_seconds": 600})
+    stack.service.jobs.close()
     for length in (100, 1000):
         chat = api.session().add(*[("word " * 20, "word " * 80)] * length)
         counted.clear()

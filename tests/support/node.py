@@ -3,7 +3,6 @@
 import json
 import os
 import signal
-import subprocess
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -11,7 +10,7 @@ from pathlib import Path
 import httpx
 
 from tests.support.api import SECRET, Api
-from tests.support.servers import Server, eventually
+from tests.support.servers import Server, child_processes, eventually
 
 COMMAND = [sys.executable, "-m", "chatsvc"]
 
@@ -63,8 +62,10 @@ class Node(Server):
 
     def workers(self):
         """The IDs of the workers that are up."""
-        children = subprocess.run(["pgrep", "-P", str(self.process.pid)], capture_output=True, text=True).stdout.split()
-        return sorted({line["pid"] for line in self.events("worker_started")} & {*map(int, children)})
+        return sorted({line["pid"] for line in self.events("worker_started")} & {*self.children()})
+
+    def children(self):
+        return child_processes(self.process)
 
     def stop(self):
         """As a power cut would."""

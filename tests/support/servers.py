@@ -7,7 +7,7 @@ import socket
 import subprocess
 import tempfile
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psycopg
@@ -42,6 +42,10 @@ def eventually(condition, seconds=30, ignoring=()):
         if time.monotonic() > deadline:
             raise TimeoutError(f"still not true after {seconds} s: {condition.__code__}")
         time.sleep(0.02)
+
+
+def child_processes(process):
+    return [*map(int, subprocess.run(["pgrep", "-P", str(process.pid)], capture_output=True, text=True).stdout.split())]
 
 
 class Server:
@@ -91,7 +95,7 @@ class Redis(Server):
         self._command = [program("redis-server"), "--bind", "127.0.0.1", "--save", "", *options]
         super().__init__()
         self.url = f"redis://127.0.0.1:{self.port}/0"
-        self.client = redis.Redis.from_url(self.url, socket_timeout=5)
+        self.client = redis.Redis.from_url(self.url, socket_timeout=5, protocol=2)
 
     def start(self):
         """From the last snapshot that SAVE made, if any."""
@@ -130,6 +134,17 @@ class PostgreSQL(Server):
         self.launch(self._bin / "postgres", "-D", "data", *options, **self._as)
         self.wait_until(lambda: self.query("SELECT 1"), [psycopg.OperationalError])
 
+    @contextmanager
+    def frozen(self):
+        processes = [self.process.pid, *child_processes(self.process)]
+        try:
+            for pid in processes:
+                os.kill(pid, signal.SIGSTOP)
+            yield
+        finally:
+            for pid in processes:
+                os.kill(pid, signal.SIGCONT)
+
     def program(self, name):
         """A program of the same version as the server."""
         return self._bin / name
@@ -146,3 +161,47 @@ class PostgreSQL(Server):
         self._databases += 1
         self.query(f"CREATE DATABASE db{self._databases}")
         return self.url(f"db{self._databases}")
+
+
+class PgBouncer(Server):
+    """A pooler in transaction mode, with few enough server connections that clients must share them."""
+
+    def __init__(self, postgresql, server_connections):
+        self._program, self._postgresql = program("pgbouncer", "/usr/sbin"), postgresql
+        self._server_connections = server_connections
+        super().__init__()
+
+    def start(self):
+        (self.folder / "users").write_text('"chatsvc" ""\n')
+        (self.folder / "pgbouncer.ini").write_text(
+            f"[databases]\n* = host=127.0.0.1 port={self._postgresql.port}\n"
+            f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {self.port}\nunix_socket_dir =\n"
+            "auth_type = trust\nauth_file = users\npool_mode = transaction\nserver_round_robin = 1\n"
+            f"default_pool_size = {self._server_connections}\n"
+        )
+        self.folder.chmod(0o755)
+        as_nobody = ["-u", "nobody"] if os.getuid() == 0 else []  # it refuses to run as root
+        self.launch(self._program, *as_nobody, "pgbouncer.ini")
+        self.wait_until(
+            lambda: self._postgresql.query("SELECT 1", self.url(self._postgresql.url())), [psycopg.OperationalError]
+        )
+
+    def url(self, direct_url):
+        return direct_url.replace(f":{self._postgresql.port}/", f":{self.port}/")
+
+
+class Nginx(Server):
+    stop_signal = signal.SIGTERM
+
+    def __init__(self, location):
+        self.program, self.location = program("nginx", "/usr/sbin"), location
+        super().__init__()
+
+    def start(self):
+        folders = "".join(f"{it}_temp_path {it};" for it in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi"))
+        server = f"server {{ listen 127.0.0.1:{self.port}; {self.location} }}"
+        main = "daemon off; master_process off; pid pid; events {}"
+        (self.folder / "nginx.conf").write_text(f"{main} http {{ access_log off; {folders} {server} }}")
+        self.launch(self.program, "-p", self.folder, "-c", "nginx.conf", "-e", "stderr")
+        self.url = f"http://127.0.0.1:{self.port}"
+        self.wait_until(lambda: not socket.create_connection(("127.0.0.1", self.port)).close(), [ConnectionError])

@@ -76,5 +76,5 @@ class Stack:
             return [tuple(row) for row in result] if result.returns_rows else None
 
     def settle(self):
-        """Waits until no summary is being made. A turn asks for its summary before it answers."""
-        eventually(lambda: self.service.summariser.idle)
+        """Waits until no background job is running or due. A turn starts its jobs before it answers."""
+        eventually(lambda: self.service.jobs.idle)

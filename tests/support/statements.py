@@ -24,7 +24,7 @@ def recorded_statements(stack):
 
     engine.dispose()
     sa.event.listen(engine, "connect", start_recording)
-    stack.service.stores.database.ping()
+    engine.connect().close()
     statements.clear()
     log_start = len(stack.postgresql.log) if on_postgresql else 0
     yield statements

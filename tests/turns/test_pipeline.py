@@ -114,7 +114,7 @@ def test_cancelling_before_the_model_answers_closes_its_request(chat, model):
         assert held.reached.wait(10)
         assert (chat.cancel(1)["status"], chat.cancel(1)["reply"]) == ("cancelled", "")
     assert held.abandoned.wait(10)
-    assert chat.preview("next")["window"] == []
+    assert chat.preview("next")["window"] == [1]
 
 
 def test_an_edit_sees_only_what_came_before_and_supersedes_the_rest(api, chat, model):

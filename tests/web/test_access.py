@@ -8,7 +8,7 @@ from tests.support.api import Api, ok, refusal
 
 OPEN = {"GET /healthz", "GET /readyz", "POST /api/v1/guests"}
 DEVELOPER = {"import_turns", "preview_prompt", "get_prompt", "create_items"}
-ADMIN = {"erase_session", "erase_user", "import_archive"}
+ADMIN = {"erase_session", "erase_user", "erase_named_user", "import_archive"}
 TURN = [{"role": "user", "content": "q"}, {"role": "assistant", "content": "a"}]
 
 
@@ -39,7 +39,8 @@ def calls(api):
                 values = {"session_id": chat.id, "number": 1, "user": "alice", "model": "default"}
                 values |= {"item_id": f"msg_{chat.id}_1_user", "response_id": f"resp_{chat.id}_1"}
                 body = None if method == "get" else bodies(chat.id).get(name, {})
-                return client.request(method, template.format(**values), body, {"X-Session-Id": chat.id}), chat
+                path = template.format(**values) + "?user=alice" * (name == "erase_named_user")
+                return client.request(method, path, body, {"X-Session-Id": chat.id}), chat
 
             if f"{method.upper()} {template}" not in OPEN:
                 yield operation["operationId"], template, call

@@ -115,3 +115,31 @@ def test_a_large_body_is_refused_with_or_without_a_length(lite):
             "/api/v1/sessions", content=content, headers={"Authorization": f"Bearer {node.api.token}"}
         )
         assert refusal(response)[:2] == (413, "request_too_large")
+
+
+@pytest.mark.parametrize("item", [b"1", b"[]", b'"\\\\"', b'{"a":"\\""}'])
+def test_a_body_with_too_many_values_is_refused_unparsed(lite, item):
+    body = b'{"model":"default","messages":[' + b",".join([item] * 150_000) + b"]}"
+    response = lite.start().request("POST", "/v1/chat/completions", body)
+    assert refusal(response) == (413, "request_too_large", "body: it has more than 100000 JSON values.")
+
+
+def test_punctuation_inside_text_does_not_count_as_values(lite):
+    chat = lite.start().session().add(*[('\\",[{' * 15_000, "\\")] * 8)
+    assert chat.read()["turn_count"] == 8
+
+
+def test_many_faults_get_one_short_error(lite):
+    api = lite.start()
+    assert refusal(api.post("/v1/chat/completions", model="a", messages=[1] * 50_000))[2].startswith("messages.0: ")
+    assert "50000 fields" in refusal(api.post("sessions", **{f"k{n}": 1 for n in range(50_000)}))[2]
+
+
+def test_zero_is_a_value_like_any_other(lite, model):
+    def complete(**fields):
+        return api.post("/v1/chat/completions", model="default", messages=[{"role": "user", "content": "a"}], **fields)
+
+    api = lite.start()
+    assert refusal(complete(seed=0)) == refusal(complete(seed=1))
+    assert complete(top_p=0, temperature=0, frequency_penalty=0, presence_penalty=0.0, logprobs=False).is_success
+    assert (model.last["top_p"], model.last["temperature"]) == (0, 0)

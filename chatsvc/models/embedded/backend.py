@@ -11,7 +11,7 @@ import ctranslate2
 
 from chatsvc.concurrency import Cancellation
 from chatsvc.domain.turns import Usage
-from chatsvc.models.backend import CompletionRequest, Finish
+from chatsvc.models.backend import CompletionRequest, Finish, ModelOutput
 from chatsvc.models.tokenizers import HubTokenizer
 
 POLL_SECONDS = 0.01
@@ -39,12 +39,13 @@ class EmbeddedBackend:
         self._lock = threading.Lock()
         self._latest: _Generation | None = None
 
-    def stream(self, request: CompletionRequest, cancellation: Cancellation) -> Generator[str | Finish, None, None]:
+    def stream(self, request: CompletionRequest, cancellation: Cancellation) -> Generator[ModelOutput, None, None]:
         """See `Backend.stream`. It waits until any earlier reply has ended."""
         while not self._lock.acquire(timeout=10 * POLL_SECONDS):
             cancellation.check()
         self._latest = generation = _Generation()
         try:
+            cancellation.confirm()
             yield from self._run(generation, request, cancellation)
         finally:
             generation.abandoned = True
@@ -60,7 +61,7 @@ class EmbeddedBackend:
 
     def _run(
         self, generation: _Generation, request: CompletionRequest, cancellation: Cancellation
-    ) -> Generator[str | Finish, None, None]:
+    ) -> Generator[ModelOutput, None, None]:
         vocabulary = self._tokenizer.compiled
         prompt = self._tokenizer.encode(self._tokenizer.implied_start + (request.text or ""))
         ends = [token_id for token_id, token in vocabulary.added_tokens.items() if token.special]
@@ -71,7 +72,7 @@ class EmbeddedBackend:
             include_prompt_in_result=False,
             end_token=ends,
             max_length=request.sampling.max_tokens,
-            sampling_topk=40 if request.sampling.temperature else 1,
+            sampling_topk=1 if 0 in (request.sampling.temperature, request.sampling.top_p) else 40,
             sampling_topp=request.sampling.top_p or 1,
             sampling_temperature=request.sampling.temperature or 1,
         )

@@ -1,47 +1,54 @@
 """The back end for OpenAI-compatible servers: messages go to `/chat/completions`, and text to `/completions`."""
 
+import logging
 import random
-from collections.abc import Generator
-from contextlib import closing
+from collections.abc import Generator, Sequence
+from contextlib import closing, suppress
 from typing import Any
 
 from chatsvc.concurrency import Cancellation
+from chatsvc.domain.errors import ModelError
+from chatsvc.http_client import NetworkError
 from chatsvc.logs import log
-from chatsvc.models.backend import CompletionRequest, Finish
-from chatsvc.models.remote.errors import ErrorResponse, RetryableModelError
+from chatsvc.models.backend import CompletionRequest, ModelOutput
+from chatsvc.models.remote.errors import ErrorResponse, RetryableModelError, without_words_of
 from chatsvc.models.remote.server import MAX_DOCUMENT_BYTES, ModelServer
 from chatsvc.models.remote.stream import read_completion
 from chatsvc.settings import ModelSettings
+from chatsvc.settings.servers import Adaptation, ServerSettings
 
 FIRST_BACKOFF_SECONDS = 0.2
-MAX_WAIT_SECONDS = 30
+FIRST_THROTTLED_BACKOFF_SECONDS = 5
+MAX_WAIT_SECONDS = 60
 MAX_STOP_STRINGS = 4  # OpenAI takes no more. chatsvc enforces all of them itself anyway.
 _REPLY_CAP_NAMES = ("max_tokens", "max_completion_tokens")
 _OPTIONAL_PARAMETERS = (*_REPLY_CAP_NAMES, "temperature", "top_p", "stop", "stream_options", "response_format")
 
 
 class RemoteBackend:
-    """Streams completions from a server. It retries temporary failures, and leaves out parameters that are refused."""
+    """Streams completions from a server. It retries temporary failures, and adapts its requests to what is refused."""
 
-    def __init__(self, settings: ModelSettings) -> None:
+    def __init__(self, settings: ModelSettings, known: ServerSettings) -> None:
         self._settings = settings
+        self._known = known
         self._server = ModelServer(settings)
-        self._omitted = set(settings.omit)
+        self._adaptations: list[Adaptation] = []
 
-    def stream(self, request: CompletionRequest, cancellation: Cancellation) -> Generator[str | Finish, None, None]:
+    def stream(self, request: CompletionRequest, cancellation: Cancellation) -> Generator[ModelOutput, None, None]:
         """See `Backend.stream`. A request is retried only while it has produced no text."""
         for attempt in range(self._settings.retries + 1):
             has_text = False
             try:
                 with closing(self._attempt(request, cancellation)) as pieces:
                     for piece in pieces:
-                        has_text = has_text or bool(piece)
+                        has_text = has_text or isinstance(piece, str)
                         yield piece
                 return
-            except RetryableModelError as error:
-                wait = error.wait_seconds or FIRST_BACKOFF_SECONDS * 2**attempt * random.uniform(0.75, 1.25)
-                too_long = wait > min(MAX_WAIT_SECONDS, cancellation.remaining_seconds)
-                if has_text or attempt == self._settings.retries or too_long:
+            except ModelError as error:
+                self._hide_key_and_log(error, request)
+                if has_text or attempt == self._settings.retries or not isinstance(error, RetryableModelError):
+                    raise
+                if (wait := _wait_seconds(error, attempt)) > min(MAX_WAIT_SECONDS, cancellation.remaining_seconds):
                     raise
                 log.warning("model_retry", cause=error.message, wait_seconds=round(wait, 2))
                 cancellation.sleep(wait)
@@ -50,41 +57,74 @@ class RemoteBackend:
         """Close the connections to the server."""
         self._server.close()
 
-    def _attempt(self, request: CompletionRequest, cancellation: Cancellation) -> Generator[str | Finish, None, None]:
+    def _attempt(self, request: CompletionRequest, cancellation: Cancellation) -> Generator[ModelOutput, None, None]:
         path = self._server.base_path + ("/chat/completions" if request.text is None else "/completions")
-        omitted = set(self._omitted)
+        adaptations = list(self._adaptations)
         while True:
-            body = self._body(request, omitted)
+            body = self._body(request, adaptations)
+            cancellation.confirm()
             with self._server.request(path, body, cancellation) as response:
                 if response.status == 200:
-                    self._omitted |= omitted
-                    yield from read_completion(response)
+                    # An adaptation is remembered only once it has worked.
+                    self._adaptations += [it for it in adaptations if it not in self._adaptations]
+                    yield from read_completion(response, self._known)
                     return
-                refusal = ErrorResponse.parse(response.status, response.text(MAX_DOCUMENT_BYTES))
-            name = refusal.refused_parameter(it for it in _OPTIONAL_PARAMETERS if it in body and it not in omitted)
-            if not name:
-                raise refusal.to_error(response.headers.get("retry-after"))
-            log.warning("model_refused_parameter", parameter=name)
-            omitted.add(name)
+                refusal = ErrorResponse.parse(response.status, "")
+                with suppress(NetworkError):  # if the body breaks off, the status still says what is wrong
+                    refusal = ErrorResponse.parse(response.status, response.text(MAX_DOCUMENT_BYTES))
+            candidates = refusal.adaptations(self._known, [name for name in _OPTIONAL_PARAMETERS if name in body])
+            useful = (
+                it for it in candidates if it not in adaptations and self._body(request, [*adaptations, it]) != body
+            )
+            if not (adaptation := next(useful, None)):
+                raise refusal.to_error(self._known, response.headers.get("retry-after"))
+            log.warning("model_refused_parameter", parameter=adaptation.omit or ", ".join(adaptation.set))
+            adaptations.append(adaptation)
 
-    def _body(self, request: CompletionRequest, omitted: set[str]) -> dict[str, Any]:
-        cap_names = (self._settings.reply_cap, *_REPLY_CAP_NAMES)
-        cap_name = next((name for name in cap_names if name not in omitted), _REPLY_CAP_NAMES[0])
+    def _body(self, request: CompletionRequest, adaptations: Sequence[Adaptation]) -> dict[str, Any]:
+        sampling = request.sampling
         body: dict[str, Any] = {
             "model": self._settings.name,
             "stream": True,
             "stream_options": {"include_usage": True},
-            "temperature": request.sampling.temperature,
-            "top_p": request.sampling.top_p,
+            "temperature": sampling.temperature,
+            "top_p": sampling.top_p,
             "stop": list(request.stop[:MAX_STOP_STRINGS]) or None,
-            cap_name: request.sampling.max_tokens,
         }
         if request.text is not None:
             body["prompt"] = request.text
         else:
             body["messages"] = [{"role": m.role, "content": m.content} for m in request.messages]
-            if request.sampling.schema:
-                schema = {"name": "reply", "schema": request.sampling.schema}
+            if sampling.schema:
+                schema = {"name": "reply", "schema": sampling.schema}
                 body["response_format"] = {"type": "json_schema", "json_schema": schema}
-        kept = {name: value for name, value in body.items() if value is not None and name not in omitted}
-        return kept | self._settings.extra_body
+        applying = [it for it in adaptations if not it.when_sent or body.get(it.when_sent) is not None]
+        omitted = {*self._settings.omit, *(it.omit for it in applying)}
+        for name in [name for name in (self._settings.reply_cap, *_REPLY_CAP_NAMES) if name not in omitted][:1]:
+            body[name] = sampling.max_tokens
+        body = {name: value for name, value in body.items() if value is not None and name not in omitted}
+        for path, value in (entry for it in applying for entry in it.set.items()):
+            body = _with_value(body, path.split("."), value)
+        return body | self._settings.extra_body
+
+    def _hide_key_and_log(self, error: ModelError, request: CompletionRequest) -> None:
+        key = self._settings.api_key.get_secret_value() if self._settings.api_key else ""
+        if key:
+            error.detail = error.detail.replace(key, "*")
+        if error.detail and log.is_enabled_for(logging.DEBUG):
+            private = [key, self._settings.base_url or "", *(message.content for message in request.messages)]
+            log.debug("model_server_error", cause=error.message, reason=without_words_of(private, error.detail))
+
+
+def _wait_seconds(error: RetryableModelError, attempt: int) -> float:
+    backoff = FIRST_THROTTLED_BACKOFF_SECONDS * 3**attempt if error.is_throttle else FIRST_BACKOFF_SECONDS * 2**attempt
+    return error.wait_seconds or float(backoff * random.uniform(0.75, 1.25))
+
+
+def _with_value(document: dict[str, Any], path: Sequence[str], value: object) -> dict[str, Any]:
+    """A copy of `document` with `value` at `path`. It is unchanged if the objects on the way there do not exist."""
+    name, *rest = path
+    if not rest:
+        return document | {name: value}
+    inner = document.get(name)
+    return document | {name: _with_value(inner, rest, value)} if isinstance(inner, dict) else document

@@ -1,32 +1,28 @@
-"""Interprets the errors of model servers, which come in many formats."""
+"""Interprets the errors of model servers, with the help of the patterns in the `[servers]` settings."""
 
 import json
 import re
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from email.utils import mktime_tz, parsedate_tz
 from typing import Any
 
 from chatsvc.domain.errors import ModelError
-from chatsvc.models.backend import PromptTooLong
+from chatsvc.domain.text import repair_text
+from chatsvc.models.backend import PromptRefused, PromptTooLong
+from chatsvc.settings.servers import Adaptation, ServerSettings
 
-_OVERFLOW_CODES = {"context_length_exceeded", "exceed_context_size_error", "40303"}
-_OVERFLOW = re.compile(
-    r"maximum context length|maximum model length|(prompt|input) is too long"
-    r"|exceeds? .{0,40}context (size|length|window)",
-    re.IGNORECASE,
-)
-_UNSUPPORTED = re.compile(
-    r"unsupported|(not|n't) (support|permitted|allowed)|unknown|unrecogni[sz]ed|unexpected|unavailable", re.IGNORECASE
-)
+MAX_ERROR_CHARS = 8000
 _ADVICE = {401: " Check api_key.", 403: " Check api_key.", 404: " Check base_url and the model's name."}
+_REFUSING_STATUSES = (400, 413, 422)
 
 
 class RetryableModelError(ModelError):
-    """A failure that may be gone at the next attempt. `wait_seconds` is how long the server asked us to wait."""
+    """A failure that may be gone at the next attempt."""
 
-    wait_seconds: float | None = None
+    wait_seconds: float | None = None  # how long the server asked us to wait
+    is_throttle = False  # it is a limit per minute, so a quick retry would be no use
 
 
 @dataclass(frozen=True)
@@ -34,6 +30,7 @@ class ErrorResponse:
     """An error from a model server. Its status is 200 if it came inside a stream."""
 
     status: int
+    body: str
     codes: tuple[str, ...]
     param: str
     message: str
@@ -43,48 +40,72 @@ class ErrorResponse:
         """Read an error from any body, JSON or not."""
         try:
             document = json.loads(body)
-        except ValueError:
+        except (ValueError, RecursionError):
             document = None
+        if isinstance(document, list) and document:
+            document = document[0]  # Gemini puts its error in a list
         fields: dict[str, Any] = document if isinstance(document, dict) else {}
         if isinstance(fields.get("error"), dict):
             fields = fields["error"]
         codes = (str(fields.get(key) or "") for key in ("code", "type"))
-        message = fields.get("message") or fields.get("error") or body
         return cls(
             status,
+            # Written again, so that patterns see characters and not their escapes.
+            (json.dumps(document, ensure_ascii=False) if fields else body)[:MAX_ERROR_CHARS],
             tuple(code for code in codes if re.fullmatch(r"\w{1,48}", code, re.ASCII) and code != str(status)),
             str(fields.get("param") or ""),
-            str(message)[:2000],
+            str(fields.get("message") or fields.get("error") or body)[:2000],
         )
 
-    @property
-    def is_overflow(self) -> bool:
-        """Whether it says that the prompt does not fit the model's window."""
-        return bool(_OVERFLOW_CODES.intersection(self.codes) or _OVERFLOW.search(self.message))
+    def adaptations(self, known: ServerSettings, parameters: Iterable[str]) -> Iterator[Adaptation]:
+        """Changes that might get the request accepted, likeliest first. `parameters` are those that may be left out."""
+        if self.status not in (400, 422) or self._matches(known.overflow):
+            return
+        yield from (it for it in known.adaptations.values() if it.pattern.search(self.body))
+        if self._matches(known.unsupported_parameter):
+            text = f"{self.param} {self.message}"
+            named = [(found.start(), name) for name in parameters if (found := re.search(rf"\b{name}\b", text))]
+            yield from (Adaptation(pattern=re.compile(""), omit=name) for _, name in sorted(named)[:1])
 
-    def refused_parameter(self, optional: Iterable[str]) -> str | None:
-        """Which of the `optional` parameters the server does not accept at all, if it says so."""
-        if self.status not in (400, 422) or self.is_overflow or not _UNSUPPORTED.search(f"{self.codes} {self.message}"):
-            return None
-        text = f"{self.param} {self.message}"
-        found = [(match.start(), name) for name in optional if (match := re.search(rf"\b{name}\b", text))]
-        return min(found)[1] if found else None
-
-    def to_error(self, retry_after: str | None = None) -> ModelError:
+    def to_error(self, known: ServerSettings, retry_after: str | None = None) -> ModelError:
         """The exception to raise. The server's own words go only in its `detail`."""
         codes = f" ({', '.join(self.codes)})" if self.codes else ""
         what = "reported an error in its stream" if self.status == 200 else f"answered {self.status}"
         message = f"The model server {what}{codes}.{_ADVICE.get(self.status, '')}"
+        is_throttle = self.status in (200, 429) and self._matches(known.throttled)
+        may_pass = self.status in (200, 408, 429) or self.status >= 500
         error: ModelError
-        if self.is_overflow:
+        if self.status != 429 and self._matches(known.overflow):
             error = PromptTooLong("The model server refused the prompt as too long. Lower context_tokens.")
-        elif (self.status in (200, 408, 429) or self.status >= 500) and "insufficient_quota" not in self.codes:
+        elif is_throttle or (may_pass and not self._matches(known.permanent)):
             error = RetryableModelError(message)
-            error.wait_seconds = _parse_retry_after((retry_after or "").strip())
+            error.is_throttle = is_throttle
+            error.wait_seconds = _parse_retry_after((retry_after or "").strip()) or self._delay_in_body(known)
+        elif self.status in _REFUSING_STATUSES:
+            error = PromptRefused(f'{message} `chatsvc doctor`, or log_level = "debug", shows its reason.')
         else:
             error = ModelError(message)
         error.detail = self.message
         return error
+
+    def _matches(self, patterns: Mapping[str, re.Pattern[str]]) -> bool:
+        return any(pattern.search(self.body) for pattern in patterns.values())
+
+    def _delay_in_body(self, known: ServerSettings) -> float | None:
+        delays = (pattern.search(self.body) for pattern in known.retry_delay.values())
+        return next((_parse_retry_after(found[1] or "") for found in delays if found), None)
+
+
+def without_words_of(private: Iterable[str], text: str) -> str:
+    """Mask each word of `text` that occurs in the `private` texts or looks like a key, so that it can be logged."""
+    secret = " ".join(private).casefold()
+
+    def mask(word: re.Match[str]) -> str:
+        is_small_word = len(word[0]) <= 3 and word[0].isascii() and word[0].isalpha()
+        return "*" if word[0].casefold() in secret and not is_small_word else word[0]
+
+    text = re.sub(r"\\u[0-9a-fA-F]{4}|\\[a-z]|\b[a-z]{2,4}[-_][\w*.-]{16,}", " ", repair_text(text))
+    return re.sub(r"[A-Za-z0-9]+|[^\x00-\x7f]", mask, text)
 
 
 def _parse_retry_after(retry_after: str) -> float | None:

@@ -1,71 +1,88 @@
-"""Parses a model server's answer into pieces of text and a finish reason."""
+"""Parses a model server's answer into text, reasoning and a finish reason."""
 
 import json
-from collections.abc import Iterable, Iterator
-from itertools import chain
+from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
-import orjson
-
-from chatsvc.domain.errors import ModelError
 from chatsvc.domain.turns import FinishReason, Usage
-from chatsvc.http_client import HttpResponse
-from chatsvc.models.backend import Finish
+from chatsvc.http_client import HttpResponse, NetworkError
+from chatsvc.logs import log
+from chatsvc.models.backend import Finish, ModelOutput, Reasoning
 from chatsvc.models.remote.errors import ErrorResponse, RetryableModelError
-from chatsvc.models.remote.server import MAX_DOCUMENT_BYTES
+from chatsvc.models.remote.sse import DONE, MAX_EVENT_BYTES, parse_json, read_json_events
+from chatsvc.settings.servers import ServerSettings
 
-DONE = "[DONE]"
-_FINISH_REASONS: dict[str, FinishReason] = {"length": "length", "content_filter": "content_filter"}
-_FAILURE_REASONS = ("error", "abort", "insufficient_system_resource")
+_TEXT_PARTS = ("text", "output_text", "refusal")
 
 
-def read_completion(response: HttpResponse) -> Iterator[str | Finish]:
-    """Yield the reply's text as it arrives, and then a Finish. Raises ModelError if the reply breaks off."""
+def read_completion(response: HttpResponse, known: ServerSettings) -> Iterator[ModelOutput]:
+    """Yield the output as it arrives, and then a Finish. Raises ModelError if it breaks off."""
     reason = usage = None
-    is_stream = "json" not in response.headers.get("content-type", "")
-    for data in _event_data(response.blocks()) if is_stream else [response.text(MAX_DOCUMENT_BYTES).strip()]:
-        if data == DONE:
+    has_text = reasoned = False
+    for chunk in _chunks(response):
+        if chunk == DONE:
             response.skip_end()
+            reason = reason or ("stop" if has_text else None)
             break
-        if not data:
-            continue
         try:
-            chunk = _parse_json(data)
             if chunk.get("error") or chunk.get("error_code") or chunk.get("object") == "error":
-                raise ErrorResponse.parse(200, data).to_error()
-            usage = (_usage(chunk) or usage) if chunk.get("usage") else usage
+                raise ErrorResponse.parse(200, json.dumps(chunk)).to_error(known)
+            if chunk.get("usage"):
+                usage = _usage(chunk) or usage
+                reasoned = bool((chunk["usage"].get("completion_tokens_details") or {}).get("reasoning_tokens"))
             choice = (chunk.get("choices") or [{}])[0]
             reason = choice.get("finish_reason") or reason
-            delta = choice.get("delta") or choice.get("message") or {}
-            text = "" + (delta.get("content") or choice.get("text") or "")
+            reasoning, text = _reasoning_and_text(choice)
         except (ValueError, TypeError, AttributeError, LookupError):
             raise RetryableModelError("The model server sent something that is not a completion chunk.") from None
-        if text or delta.get("reasoning") or delta.get("reasoning_content"):
+        if reasoning:
+            yield Reasoning(reasoning)
+        if text:
+            has_text = True
             yield text
-    if not reason or reason in _FAILURE_REASONS:
+    yield Finish(_finish_reason(reason, known), usage, reasoned)
+
+
+def _chunks(response: HttpResponse) -> Iterator[Any]:
+    if "json" not in response.headers.get("content-type", ""):
+        return read_json_events(_until_disconnected(response))
+    return iter([parse_json(response.text(MAX_EVENT_BYTES).removeprefix("\ufeff").encode())])
+
+
+def _until_disconnected(response: HttpResponse) -> Iterator[bytes]:
+    """Some servers hang up without ending the body. The finish reason alone says whether the reply is whole."""
+    with suppress(NetworkError):
+        yield from response.blocks()
+
+
+def _reasoning_and_text(choice: dict[str, Any]) -> tuple[str, str]:
+    delta = choice.get("delta") or choice.get("message") or {}
+    reasoning = delta.get("reasoning") or delta.get("reasoning_content") or ""
+    content = delta.get("content") or choice.get("text") or ""
+    if isinstance(content, list):
+        reasoning = reasoning or "".join(
+            _part_text(it) for it in content if it.get("type") in ("thinking", "reasoning")
+        )
+        content = "".join(_part_text(it) for it in content if it.get("type") in _TEXT_PARTS)
+    return str(reasoning), content + (delta.get("refusal") or "")
+
+
+def _part_text(part: dict[str, Any]) -> str:
+    """The text of a typed part. It is under `text` or under the type's name, and may itself be a list of parts."""
+    value = part.get("text") or part.get(part["type"]) or ""
+    return "".join(map(_part_text, value)) if isinstance(value, list) else "" + value
+
+
+def _finish_reason(reported: object, known: ServerSettings) -> FinishReason:
+    # Some servers add details after a colon, as in `content_filter: PROHIBITED_CONTENT`.
+    name = str(reported).partition(":")[0].strip().lower()
+    meaning = known.finish_reasons.get(name) if reported else "error"
+    if meaning == "error":
         raise RetryableModelError("The model server's stream ended before the reply was finished.")
-    yield Finish(_FINISH_REASONS.get(str(reason), "stop"), usage)
-
-
-def _event_data(blocks: Iterable[bytes]) -> Iterator[str]:
-    """Yield the data of each server-sent event. Lines are split as bytes, since a block can end inside a character."""
-    unfinished = b""
-    for block in chain(blocks, [b"\n"]):
-        *lines, unfinished = (unfinished + block).split(b"\n")
-        if len(unfinished) > MAX_DOCUMENT_BYTES:
-            raise ModelError("The model server sent an event that is too large.")
-        for line in lines:
-            if line.startswith(b"data:"):
-                yield line[5:].decode(errors="replace").strip()
-            elif line.startswith(b"error:"):
-                yield json.dumps({"error": line[6:].decode(errors="replace").strip()})
-
-
-def _parse_json(data: str) -> Any:
-    try:
-        return orjson.loads(data)
-    except ValueError:
-        return json.loads(data)  # slower, but it accepts half a surrogate pair, whose other half is in the next chunk
+    if meaning is None:
+        log.warning("unknown_finish_reason", reason=name[:48], advice="Add it to servers.finish_reasons.")
+    return meaning or "stop"
 
 
 def _usage(chunk: dict[str, Any]) -> Usage | None:

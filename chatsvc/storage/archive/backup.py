@@ -1,20 +1,20 @@
 """Reads and restores all the rows of a session, for the JSONL export."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
 
 import sqlalchemy as sa
 
+from chatsvc.concurrency import cooperatively
 from chatsvc.domain.sessions import Session
+from chatsvc.storage.bulk import Row, Write, analyse_turns, batches_of, insert_rows, turn_batches
 from chatsvc.storage.search import index as search_index
 from chatsvc.storage.sessions import new_version, reserve_id
-from chatsvc.storage.sql.database import Database
+from chatsvc.storage.sql.database import SNAPSHOT_SECONDS, Conflict, Database
 from chatsvc.storage.sql.schema import holds_idempotency_key, prompt_formats, sessions, summaries, turns
-
-Row = Mapping[str, Any]
-BATCH = 500
+from chatsvc.storage.transcripts import TranscriptStore
 
 
 @dataclass(frozen=True)
@@ -30,40 +30,48 @@ class SessionRows:
 def read_sessions(database: Database, wanted: Sequence[Session]) -> list[SessionRows]:
     """Read sessions as of one moment, so that no turn refers to a summary or another turn that is missing."""
     keys = [session.key for session in wanted]
-    with database.snapshot() as connection:
+    with database.snapshot(SNAPSHOT_SECONDS) as connection:
         found = connection.execute(sa.select(sessions).where(sessions.c.key.in_(keys), ~sessions.c.erasing))
         heads = {row["key"]: dict(row) for row in found.mappings()}
         children = [_by_session(connection, table, keys) for table in (turns, summaries, prompt_formats)]
     return [SessionRows(heads[key], *(rows[key] for rows in children)) for key in keys if key in heads]
 
 
-def restore_session(database: Database, rows: SessionRows) -> bool:
-    """Store a session in one transaction. Returns False, having stored nothing, if its ID is taken."""
+def restore_session(transcripts: TranscriptStore, rows: SessionRows) -> bool:
+    """Store a session whole or not at all. Returns False, having stored nothing, if its ID is taken."""
     head = rows.session
-    with database.write() as connection:
+
+    def insert_session(connection: sa.Connection) -> int:
         reserve_id(connection, head["id"])  # its row lock also serialises two imports of one session
         if connection.scalar(sa.select(sa.exists().where(sessions.c.id == head["id"]))):
-            return False
-        key = connection.execute(
-            sa.insert(sessions).returning(sessions.c.key), {**head, "version": new_version()}
-        ).scalar_one()
+            raise Conflict
+        insert = sa.insert(sessions).returning(sessions.c.key)
+        key: int = connection.execute(insert, {**head, "version": new_version()}).scalar_one()
         search_index.index_session(connection, key, head["title"], head["metadata"])
-        for first in range(0, len(rows.turns), BATCH):
-            batch = _without_taken_keys(connection, head["user_id"], rows.turns[first : first + BATCH])
-            connection.execute(
-                sa.insert(turns), [{**row, "session_key": key, "user_id": head["user_id"]} for row in batch]
-            )
-            search_index.index_turns(connection, key, ((row["number"], row["message"], row["reply"]) for row in batch))
+        return key
+
+    def parts() -> Iterator[Write]:
+        for batch in turn_batches(rows.turns):
+            yield partial(insert_turns, batch, analyse_turns(batch))
         for table, children in ((summaries, rows.summaries), (prompt_formats, rows.prompt_formats)):
-            if children:
-                connection.execute(sa.insert(table), [{**row, "session_key": key} for row in children])
+            yield from (partial(insert_rows, table, batch) for batch in batches_of(children, lambda row: len(str(row))))
+
+    def insert_turns(batch: Sequence[Row], terms: Mapping[int, str], connection: sa.Connection, key: int) -> None:
+        owned = [{**row, "user_id": head["user_id"]} for row in _without_taken_keys(connection, head["user_id"], batch)]
+        insert_rows(turns, owned, connection, key)
+        search_index.add_entries(connection, key, terms)
+
+    try:
+        transcripts.write_session(insert_session, parts(), deleted_at=head["deleted_at"])
+    except Conflict:
+        return False
     return True
 
 
 def _by_session(connection: sa.Connection, table: sa.Table, keys: Sequence[int]) -> Mapping[int, list[Row]]:
     grouped = defaultdict[int, list[Row]](list)
     query = sa.select(table).where(table.c.session_key.in_(keys)).order_by(*table.primary_key)
-    for row in connection.execute(query).mappings():
+    for row in cooperatively(connection.execute(query).mappings()):
         grouped[row["session_key"]].append(dict(row))
     return grouped
 

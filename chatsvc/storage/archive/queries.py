@@ -16,7 +16,7 @@ from chatsvc.storage.search import index as search_index
 from chatsvc.storage.sessions import SELECT_SESSIONS, SessionStore
 from chatsvc.storage.sql.database import Database
 from chatsvc.storage.sql.paging import fetch_page
-from chatsvc.storage.sql.schema import sessions, turns
+from chatsvc.storage.sql.schema import DatabaseClock, sessions, turns
 from chatsvc.storage.turns import SELECT_TURNS, TurnStore
 
 Conditions = list[sa.ColumnElement[bool]]
@@ -80,7 +80,7 @@ class ArchiveQueries:
             query = query.where(sessions.c.key.in_(sa.select(turns.c.session_key).where(*state)))
         if filters.q:
             query = query.where(self._has_entry(search_index.distinct_terms(filters.q)))
-        with self._database.read() as connection:
+        with self._database.snapshot() as connection:
             order = [sessions.c.created_at, sessions.c.key]
             return fetch_page(connection, query, order, request, self._sessions.from_row)
 
@@ -91,16 +91,17 @@ class ArchiveQueries:
 
     def idle_sessions(self, since: datetime, request: PageRequest) -> Page[Session]:
         """A page of the sessions that have not been used after `since`."""
-        with self._database.read() as connection:
+        with self._database.snapshot() as connection:
             query, order = (
-                SELECT_SESSIONS.where(sessions.c.last_active_at <= since),
+                SELECT_SESSIONS.where(sessions.c.last_active_at <= since, sessions.c.staged_until.is_(None)),
                 sessions.c["last_active_at", "key"],
             )
             return fetch_page(connection, query, list(order), request, self._sessions.from_row)
 
     def partly_erased_sessions(self, limit: int) -> list[Session]:
-        """Sessions whose erasure was started and not completed."""
-        return self._first_sessions(sa.literal_column("erasing"), limit)  # written as in its partial index
+        """Sessions whose erasure was started and not completed, or whose writing was abandoned."""
+        erasing = sa.literal_column("erasing", sa.Boolean)  # written as in its partial index
+        return self._first_sessions(erasing & (sa.func.coalesce(sessions.c.staged_until, 0) < DatabaseClock()), limit)
 
     def sessions_of(self, user: str, limit: int) -> list[Session]:
         """Some of a user's sessions, including deleted and partly erased ones."""
@@ -158,7 +159,7 @@ class ArchiveQueries:
         return sessions.c.key.in_(sa.select(search_index.matching_entries(self._database, terms).c.session_key))
 
     def _first_sessions(self, condition: sa.ColumnElement[bool], limit: int) -> list[Session]:
-        with self._database.read() as connection:
+        with self._database.snapshot() as connection:
             rows = connection.execute(SELECT_SESSIONS.where(condition).limit(limit))
             return [self._sessions.from_row(row) for row in rows]
 

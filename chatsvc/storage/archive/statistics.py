@@ -99,7 +99,7 @@ def _partial_sums(
             of_summaries.where(*queries.owner_and_date_conditions(sessions, filters, summaries)).group_by(key)
         )
     for select in selects:
-        with database.read() as connection:
+        with database.snapshot() as connection:
             rows = connection.execute(select).all()
         for row in rows:
             yield row[0], {name: int(value or 0) for name, value in zip(row._fields[1:], row[1:], strict=True)}

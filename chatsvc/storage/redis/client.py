@@ -41,6 +41,14 @@ class RedisClient:
             except ValueError:
                 raise SetupError("redis_url is not a URL such as redis://host:6379/0.") from None
             parts = urlsplit(self._url)
+            if (
+                "@" in parts.path + parts.fragment + parts.query.partition("=")[0]
+                and "@" not in parts.netloc
+                and parts.netloc
+            ):
+                raise SetupError(
+                    "redis_url is not a valid URL. Encode any / ? or # in its password as %2F, %3F or %23."
+                )
             self.address = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
 
     def call(self, command: Callable[[Any], T]) -> T | None:
@@ -75,7 +83,12 @@ class RedisClient:
             import fakeredis  # imported late, since only a single worker without Redis needs it
 
             return fakeredis.FakeRedis(server=fakeredis.FakeServer(), max_connections=2**16)
-        options: dict[str, Any] = {"socket_timeout": TIMEOUT_SECONDS, "socket_connect_timeout": TIMEOUT_SECONDS}
+        # Version 2 of the protocol is the one that every Redis speaks.
+        options: dict[str, Any] = {
+            "protocol": 2,
+            "socket_timeout": TIMEOUT_SECONDS,
+            "socket_connect_timeout": TIMEOUT_SECONDS,
+        }
         if self._cluster:
             return redis.RedisCluster.from_url(self._url, retry=Retry(NoBackoff(), 1), max_connections=2**16, **options)
         # Retry once on a stale connection, but not after a timeout, which would double the wait.

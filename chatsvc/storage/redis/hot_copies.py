@@ -26,7 +26,11 @@ class HotCopyStore:
 
     def get(self, session_id: str, stamp: str) -> History | None:
         """The session's history, or None if the copy is missing, damaged or stale."""
-        value = self._redis.call(lambda redis: redis.getex(session_key(session_id, "history"), ex=self._ttl_seconds))
+        key = session_key(session_id, "history")
+        # GETEX would do both, but needs Redis 6.2.
+        value = self._redis.call(
+            lambda redis: redis.pipeline(transaction=False).get(key).expire(key, self._ttl_seconds).execute()[0]
+        )
         try:
             copy = _HOT_COPY.validate_json(value) if value else None
         except ValidationError:
@@ -40,18 +44,5 @@ class HotCopyStore:
 
     def delete(self, session_id: str) -> int:
         """Delete all of a session's keys, and return how many there were."""
-        keys = [session_key(session_id, name) for name in ("history", "reply", "summariser")]
+        keys = [session_key(session_id, name) for name in ("history", "reply")]
         return self._redis.call(lambda redis: redis.delete(*keys)) or 0
-
-    def lock_summary(self, session_id: str, worker_id: str, seconds: int) -> bool:
-        """Take or extend the lock on summarising a session. It only avoids double work, so without Redis it is free."""
-        key = session_key(session_id, "summariser")
-        self._redis.call(lambda redis: redis.set(key, worker_id, nx=True, ex=seconds))
-        if self._redis.call(lambda redis: redis.get(key)) not in (None, worker_id.encode()):
-            return False
-        self._redis.call(lambda redis: redis.expire(key, seconds))
-        return True
-
-    def unlock_summary(self, session_id: str) -> None:
-        """Release the lock that `lock_summary` took."""
-        self._redis.call(lambda redis: redis.delete(session_key(session_id, "summariser")))

@@ -12,6 +12,8 @@ from itertools import pairwise
 
 import Stemmer
 
+from chatsvc.concurrency import cooperatively
+
 _UNSPACED = (
     "\u0e01-\u0e5b\u3041-\u30fa\u30fc-\u30ff\u3400-\u4dbf\u4e00-\u9fff\uac00-\ud7a3\uf900-\ufaff\U00020000-\U000323af"
 )
@@ -22,6 +24,10 @@ _RUN = re.compile(rf"([{_UNSPACED}]+)|({_WORD}(?:{_JOINER.pattern}{_WORD})*)")
 PAIR_SEPARATOR = "·"
 _MAX_TERM_CHARS = 48
 _MAX_CACHED_CHARS = 16
+_LONG_TEXT_CHARS = 5000
+
+# Normalising a run of combining marks takes quadratic time, so a long run is split. No real text has one.
+_RUN_OF_MARKS = re.compile(r"(?:[^\w\s\x00-\x7f]|[\uff9e\uff9f]){32}")
 
 _stemmer = Stemmer.Stemmer("english", 0)
 
@@ -29,14 +35,18 @@ _stemmer = Stemmer.Stemmer("english", 0)
 def analyse(text: str) -> list[str]:
     """The terms of `text`, in order and with repeats. A term holds no white space or ASCII punctuation."""
     found: list[str] = []
-    for piece in unicodedata.normalize("NFKC", text).casefold().split():
+    if not text.isascii():
+        text = _RUN_OF_MARKS.sub(r"\g<0> ", text)
+    pieces = unicodedata.normalize("NFKC", text).casefold().split()
+    for piece in cooperatively(pieces) if len(text) > _LONG_TEXT_CHARS else pieces:
         found += _cached_terms(piece) if len(piece) <= _MAX_CACHED_CHARS else _terms(piece)
     return found
 
 
 def _terms(piece: str) -> tuple[str, ...]:
     found: list[str] = []
-    for unspaced, word in _RUN.findall(piece):
+    runs = _RUN.findall(piece)
+    for unspaced, word in cooperatively(runs) if len(piece) > _LONG_TEXT_CHARS else runs:
         parts = unspaced or [_stemmer.stemWord(part[:_MAX_TERM_CHARS]) for part in _JOINER.split(word)]
         found += (*parts, *map(("" if unspaced else PAIR_SEPARATOR).join, pairwise(parts)))
     return tuple(found)

@@ -5,12 +5,11 @@ entries form one range. Number 0 holds the session's title and metadata.
 """
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import sqlalchemy as sa
 
-from chatsvc.concurrency import cooperatively
 from chatsvc.domain.text import digest
 from chatsvc.storage.search.analysis import analyse
 from chatsvc.storage.sql.database import Database
@@ -30,21 +29,33 @@ _POSTGRESQL_POSTINGS = Statement(
     FROM unnest({terms}) AS term"""
 )
 # With a LIMIT, the planner may choose a sequential scan in the hope of early hits. For a rare term it reads everything.
-_USE_THE_INDEX = Statement("SELECT set_config('enable_seqscan', 'off', true)")
+_USE_THE_INDEX = Statement(
+    "SELECT set_config('enable_seqscan', 'off', true) AS seqscan, set_config('jit', 'off', true) AS jit"
+)
 
 
-def index_turns(connection: sa.Connection, session_key: int, ended: Iterable[tuple[int, str, str]]) -> None:
-    """Index turns that have ended, each given as its number, message and reply."""
+def turn_terms(message: str, reply: str) -> str:
+    """A turn's distinct terms, separated by spaces. This can be slow, so do it outside any transaction."""
+    return " ".join(dict.fromkeys(analyse(f"{message}\n{reply}")))
+
+
+def turn_entry(dialect: str, session_key: int, number: int, terms: str) -> dict[str, object]:
+    """The `rowid` and `terms` of a turn's entry."""
+    # GIN cannot limit a search to a range of rows as FTS5 can, so on PostgreSQL the session is indexed as a term.
+    scoped = f"{terms} {_session_term(session_key)}".lstrip() if dialect == "postgresql" else terms
+    return {"rowid": session_key * ROWS_PER_SESSION + number, "terms": scoped}
+
+
+def add_entries(connection: sa.Connection, session_key: int, terms_by_number: Mapping[int, str]) -> None:
+    """Index turns that have ended, given their `turn_terms`."""
     dialect = connection.dialect.name
-    if entries := [turn_entry(dialect, session_key, *turn) for turn in cooperatively(ended)]:
+    if entries := [turn_entry(dialect, session_key, number, terms) for number, terms in terms_by_number.items()]:
         connection.execute(_ADD.by_dialect[dialect], entries)
 
 
-def turn_entry(dialect: str, session_key: int, number: int, message: str, reply: str) -> dict[str, object]:
-    """The `rowid` and `terms` of a turn's entry."""
-    # GIN cannot limit a search to a range of rows as FTS5 can, so on PostgreSQL the session is indexed as a term.
-    scope = [_session_term(session_key)] if dialect == "postgresql" else []
-    return _entry(session_key, number, [*analyse(f"{message}\n{reply}"), *scope])
+def is_indexed() -> sa.ColumnElement[bool]:
+    """A condition on `turns`: the turn has an entry."""
+    return sa.exists().where(_index.c.rowid == turns.c.session_key * _ROWS_PER_SESSION + turns.c.number)
 
 
 def index_session(connection: sa.Connection, session_key: int, title: str | None, metadata: Mapping[str, Any]) -> None:
@@ -54,7 +65,10 @@ def index_session(connection: sa.Connection, session_key: int, title: str | None
         metadata_term(name, value if isinstance(value, str) else json.dumps(value)) for name, value in metadata.items()
     )
     if found := [*analyse(title or ""), *values]:
-        connection.execute(_ADD.by_dialect[connection.dialect.name], _entry(session_key, 0, found))
+        connection.execute(
+            _ADD.by_dialect[connection.dialect.name],
+            {"rowid": session_key * ROWS_PER_SESSION, "terms": " ".join(dict.fromkeys(found))},
+        )
 
 
 def remove_entries(connection: sa.Connection, session_key: int, first: int) -> int:
@@ -101,6 +115,14 @@ def session_matches(database: Database, terms: Sequence[str]) -> sa.ColumnElemen
     return hits.order_by(_index.c.rowid).limit(1).scalar_subquery().is_not(None)
 
 
+def sessions_matching(database: Database, terms: Sequence[str]) -> sa.ColumnElement[bool]:
+    """The same condition as `session_matches`, but it searches the whole index once, and not each session's part."""
+    hits = matching_entries(database, terms)
+    its_turn = (turns.c.session_key == hits.c.session_key) & (turns.c.number == hits.c.number)
+    superseded_by = sa.select(turns.c.superseded_by).where(its_turn).correlate_except(turns).scalar_subquery()
+    return sessions.c.key.in_(sa.select(hits.c.session_key).where(superseded_by.is_(None)))
+
+
 def postings(database: Database, session_key: int, terms: Sequence[str], limit: int) -> dict[str, list[int] | None]:
     """The numbers of a session's turns that contain each term, or None for a term that is in more than `limit`."""
     first = session_key * ROWS_PER_SESSION
@@ -125,7 +147,3 @@ def _contains_all(database: Database, terms: Sequence[str]) -> sa.ColumnElement[
 
 def _session_term(session_key: int) -> str:
     return f"§{session_key}"
-
-
-def _entry(session_key: int, number: int, found: Iterable[str]) -> dict[str, object]:
-    return {"rowid": session_key * ROWS_PER_SESSION + number, "terms": " ".join(dict.fromkeys(found))}

@@ -1,5 +1,7 @@
 """Brings a database up to the schema of this version."""
 
+import math
+
 from alembic import command
 from alembic.config import Config
 from alembic.runtime.migration import MigrationContext
@@ -25,9 +27,8 @@ def migrate(database: Database) -> list[str]:
 
     If several nodes start together, one does the work while the others wait.
     """
-    with database.write() as connection:
+    with database.write(math.inf) as connection:
         if database.is_postgresql:
-            connection.exec_driver_sql("SET LOCAL statement_timeout = 0")
             connection.exec_driver_sql(f"SELECT pg_advisory_xact_lock({_ADVISORY_LOCK})")
             # A schema change that queues for a lock makes every later query queue behind it.
             connection.exec_driver_sql("SET LOCAL lock_timeout = '10s'")

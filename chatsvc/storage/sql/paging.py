@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import sqlalchemy as sa
 
+from chatsvc.concurrency import cooperatively
 from chatsvc.domain.errors import InvalidRequest
 from chatsvc.domain.paging import Page, PageRequest
 from chatsvc.storage.sql.schema import UtcDateTime
@@ -30,7 +31,7 @@ def fetch_page(
         key, last = sa.tuple_(*order), sa.tuple_(*_decode(request.cursor, order))
         query = query.where(key < last if request.descending else key > last)
     query = query.order_by(*(column.desc() if request.descending else column for column in order))
-    rows = connection.execute(query.limit(request.limit + 1)).all()
+    rows = list(cooperatively(connection.execute(query.limit(request.limit + 1))))
     more = len(rows) > request.limit
     cursor = cursor_after(*(rows[-2]._mapping[column] for column in order)) if more else None
     return Page([build(row) for row in rows[: request.limit]], cursor)

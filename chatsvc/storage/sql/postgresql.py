@@ -1,7 +1,12 @@
 """What is particular to PostgreSQL."""
 
+import math
+import os
+import socket
 import sys
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import lru_cache
 from typing import Any, cast
 
@@ -9,8 +14,12 @@ import psycopg
 import sqlalchemy as sa
 from psycopg.rows import namedtuple_row
 
+from chatsvc.concurrency import PeriodicTask
 from chatsvc.storage.sql.statements import BoundStatement, Statement
 
+WATCHDOG_SECONDS = 0.5
+SETUP_SECONDS = 3
+_CAN_PIPELINE = "can_pipeline"
 CONNECTION_DEFAULTS = {
     "connect_timeout": "3",
     "client_encoding": "utf8",
@@ -22,15 +31,76 @@ CONNECTION_DEFAULTS = {
 }
 
 
-def configure(engine: sa.Engine) -> None:
-    """Have each connection of `engine` set up when it is opened, and checked when it is borrowed."""
-    sa.event.listen(engine, "connect", _on_connect)
-    sa.event.listen(engine, "checkout", _on_checkout)
+class PostgreSQL:
+    """The `Driver` for PostgreSQL.
+
+    It changes no setting for longer than a transaction, because behind a pooler such as PgBouncer each transaction may
+    get a different server connection, which other programs use too.
+    """
+
+    def __init__(self, engine: sa.Engine) -> None:
+        self._deadlines: dict[object, tuple[psycopg.Connection[Any], float]] = {}
+        self._watchdog = PeriodicTask(WATCHDOG_SECONDS, self._disconnect_overdue)
+        sa.event.listen(engine, "connect", self._on_connect, insert=True)
+        sa.event.listen(engine, "checkout", _on_checkout)
+
+    def time_limit(self, connection: sa.Connection, seconds: float) -> AbstractContextManager[None]:
+        """See `Driver`. The server's own timeout is not enough, since a server that is frozen enforces none."""
+        return self._watch(_driver_connection(connection), seconds)
+
+    def writer_queue(self) -> AbstractContextManager[None]:
+        """Writers need not wait for each other."""
+        return nullcontext()
+
+    def begin_read(self, connection: sa.Connection, seconds: float) -> None:
+        """See `Driver`. JIT is switched off, because compiling takes longer than these queries do."""
+        connection.exec_driver_sql(f"BEGIN ISOLATION LEVEL REPEATABLE READ; SET LOCAL jit = off; {_timeouts(seconds)}")
+
+    def begin_write(self, connection: sa.Connection, seconds: float) -> None:
+        """See `Driver`."""
+        connection.exec_driver_sql(f"BEGIN; {_timeouts(seconds)}")
+
+    def close(self) -> None:
+        """Stop the watchdog."""
+        self._watchdog.close()
+
+    @contextmanager
+    def _watch(self, connection: psycopg.Connection[Any], seconds: float) -> Iterator[None]:
+        self._deadlines[name := object()] = (connection, time.monotonic() + seconds)
+        try:
+            yield
+        finally:
+            del self._deadlines[name]
+
+    def _disconnect_overdue(self) -> None:
+        for connection, deadline in tuple(self._deadlines.values()):
+            if time.monotonic() > deadline:
+                with suppress(psycopg.Error, OSError), socket.socket(fileno=os.dup(connection.fileno())) as duplicate:
+                    duplicate.shutdown(socket.SHUT_RDWR)
+
+    def _on_connect(self, connection: psycopg.Connection[Any], record: Any) -> None:
+        connection.prepare_threshold = None
+        with self._watch(connection, SETUP_SECONDS):
+            # psycopg reads only ISO dates. This is one of the few settings that poolers keep apart for each client.
+            if not (connection.info.parameter_status("DateStyle") or "").startswith("ISO"):
+                connection.execute("SET DateStyle = ISO")
+            # A pooler makes up the process ID that it gives its clients.
+            is_direct = connection.execute("SELECT pg_backend_pid()").fetchone() == (connection.info.backend_pid,)
+            connection.commit()
+        record.info[_CAN_PIPELINE] = is_direct
+        if is_direct:
+            # Prepare only the statements that ask for it. The best plan for a search depends on its values.
+            connection.prepare_threshold = sys.maxsize
+
+
+def can_pipeline(connection: sa.Connection) -> bool:
+    """Whether `connection` goes straight to PostgreSQL. Behind a pooler, prepared statements would be lost."""
+    return bool(connection.info.get(_CAN_PIPELINE))
 
 
 def execute_pipelined(connection: sa.Connection, statements: Sequence[BoundStatement]) -> list[list[Any]]:
     """Send a whole transaction in psycopg's pipeline mode, and return the rows of each statement."""
-    driver = cast(psycopg.Connection[Any], connection.connection.driver_connection)
+    driver = _driver_connection(connection)
     queries = [_compile(statement, connection.dialect).with_values(values) for statement, values in statements]
     try:
         with driver.pipeline():
@@ -65,12 +135,14 @@ class _Compiled:
 _compile = lru_cache(maxsize=128)(_Compiled)
 
 
-def _on_connect(connection: psycopg.Connection[Any], _record: Any) -> None:
-    # Prepare only the statements that ask for it. The best plan for a search depends on its values.
-    connection.prepare_threshold = sys.maxsize
-    connection.execute("SET statement_timeout = '30s'; SET idle_in_transaction_session_timeout = '30s'")
-    connection.execute("SET timezone = 'UTC'; SET jit = off")  # compiling takes longer than these queries do
-    connection.commit()
+def _driver_connection(connection: sa.Connection) -> psycopg.Connection[Any]:
+    return cast(psycopg.Connection[Any], connection.connection.driver_connection)
+
+
+def _timeouts(seconds: float) -> str:
+    milliseconds = 0 if seconds == math.inf else round(1000 * seconds)
+    names = ("statement_timeout", "idle_in_transaction_session_timeout")
+    return "; ".join(f"SET LOCAL {name} = {milliseconds}" for name in names)
 
 
 def _on_checkout(connection: psycopg.Connection[Any], _record: Any, _proxy: Any) -> None:

@@ -84,12 +84,16 @@ sessions = sa.Table(
     sa.Column("version", sa.Text, nullable=False),
     sa.Column("window_start", sa.Integer, nullable=False, server_default="1"),
     sa.Column("frame_digest", sa.Text),
+    # Set, together with `erasing`, while a large session is being written. After this time it counts as abandoned.
+    sa.Column("staged_until", sa.Double),
     sa.Index("sessions_of_user", "user_id", "last_active_at", "key"),
     sa.Index("sessions_by_activity", "last_active_at", "key"),
     sa.Index("sessions_by_creation", "created_at", "key"),
     _partial_index("half_erased_sessions", "key", where="erasing"),
     sqlite_autoincrement=True,
 )
+
+DISCARDED = "superseded_by IS NOT NULL OR status = 'failed'"
 
 turns = sa.Table(
     "turns",
@@ -141,6 +145,7 @@ turns = sa.Table(
     _partial_index("turns_by_message_id", "session_key", "message_id", where="message_id IS NOT NULL"),
     _partial_index("rated_turns", "rating", "created_at", where="rating IS NOT NULL"),
     _partial_index("unhappy_turns", "status", "created_at", where="status IN ('cancelled', 'failed')"),
+    _partial_index("discarded_turns", "session_key", "number", where=DISCARDED),
 )
 
 summaries = sa.Table(
@@ -167,6 +172,22 @@ prompt_formats = sa.Table(
     sa.Column("frame", sa.Text, nullable=False),
 )
 
+jobs = sa.Table(
+    "jobs",
+    metadata,
+    _session_key(),
+    sa.Column("kind", sa.Text, primary_key=True),
+    sa.Column("owner", sa.Text, nullable=False),  # a digest of the user's name
+    sa.Column("run_at", sa.Double, nullable=False),
+    _count("requests"),
+    _count("failures"),
+    sa.Column("worker", sa.Text),
+    sa.Column("lease_until", sa.Double),
+    _partial_index("waiting_jobs", "run_at", where="worker IS NULL"),
+    sa.Index("jobs_of_owner", "owner", "kind"),
+    _partial_index("one_running_job_per_owner", "owner", "kind", where="worker IS NOT NULL", unique=True),
+)
+
 session_counters = sa.Table(
     "session_counters",
     metadata,
@@ -186,5 +207,15 @@ allowances = sa.Table(
 # The status is a literal and not a parameter, because the planner uses a partial index only if it can see the value.
 is_running = turns.c.status == sa.literal_column("'running'")
 lease_has_expired = is_running & (turns.c.lease_until < DatabaseClock())
-is_usable = turns.c.status.in_(["completed", "cancelled"]) & (turns.c.reply != "") & turns.c.superseded_by.is_(None)
+_replaced = turns.alias("replaced")
+_has_superseded = sa.exists().where(
+    _replaced.c.session_key == turns.c.session_key,
+    _replaced.c.number == turns.c.replaces,
+    _replaced.c.superseded_by == turns.c.number,
+)
+# An edit or a regeneration that got no reply, and left the turn that it was to replace in place.
+is_abandoned = turns.c.replaces.is_not(None) & (turns.c.reply == "") & ~_has_superseded
+# It has ended, and is part of the conversation or was so until it was superseded.
+took_effect = turns.c.status.in_(["completed", "cancelled"]) & ~is_abandoned
+is_usable = took_effect & turns.c.superseded_by.is_(None)
 holds_idempotency_key = turns.c.idempotency_key.is_not(None) & (turns.c.status != sa.literal_column("'failed'"))

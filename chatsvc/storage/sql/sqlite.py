@@ -5,23 +5,72 @@ waiting is done in Python instead.
 """
 
 import sqlite3
+import threading
 import time
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, cast
 
 import sqlalchemy as sa
 
+from chatsvc.concurrency import TimeSlice
+from chatsvc.domain.errors import SetupError, StorageUnavailable
+
+MIN_VERSION = (3, 35)  # the first with RETURNING
 LOCK_WAIT_SECONDS = 5
+STEPS_PER_CHECK = 500
 
 
-def configure(engine: sa.Engine) -> None:
-    """Have each new connection of `engine` set up for durability and for sharing the worker."""
-    sa.event.listen(engine, "connect", _on_connect)
+class _Progress:
+    """SQLite calls this now and then during a statement. It lets other requests run, and enforces the deadline."""
+
+    def __init__(self, seconds: float) -> None:
+        self._deadline = time.monotonic() + seconds
+        self._time_slice = TimeSlice()
+
+    def __call__(self) -> bool:
+        self._time_slice.pause_if_due()
+        return time.monotonic() > self._deadline
 
 
-def begin_write(connection: sa.Connection) -> None:
-    """Begin a transaction that holds the write lock from the start, waiting for it if another process has it."""
-    _retry_while_locked(lambda: connection.exec_driver_sql("BEGIN IMMEDIATE"))
+class SQLite:
+    """The `Driver` for SQLite. Raises SetupError if Python's copy of it is too old."""
+
+    def __init__(self, engine: sa.Engine) -> None:
+        if sqlite3.sqlite_version_info < MIN_VERSION:
+            raise SetupError(
+                f"chatsvc needs SQLite 3.35 or later, and this Python has {sqlite3.sqlite_version}. "
+                "Use a newer Python or system, or set database_url to PostgreSQL."
+            )
+        sa.event.listen(engine, "connect", _on_connect)
+        self._writer = threading.Lock()
+
+    def time_limit(self, connection: sa.Connection, seconds: float) -> AbstractContextManager[None]:
+        """See `Driver`. The limit stays until the connection's next use sets another."""
+        driver = cast(sqlite3.Connection, connection.connection.driver_connection)
+        driver.set_progress_handler(_Progress(seconds), STEPS_PER_CHECK)
+        return nullcontext()
+
+    @contextmanager
+    def writer_queue(self) -> Iterator[None]:
+        """SQLite allows one writer. The others wait here, before taking a connection that a reader could use."""
+        if not self._writer.acquire(timeout=LOCK_WAIT_SECONDS):
+            raise StorageUnavailable("The database is locked by another writer.")
+        try:
+            yield
+        finally:
+            self._writer.release()
+
+    def begin_read(self, connection: sa.Connection, seconds: float) -> None:
+        """See `Driver`."""
+        connection.exec_driver_sql("BEGIN")
+
+    def begin_write(self, connection: sa.Connection, seconds: float) -> None:
+        """Take the write lock from the start, waiting for it if another process has it."""
+        _retry_while_locked(lambda: connection.exec_driver_sql("BEGIN IMMEDIATE"))
+
+    def close(self) -> None:
+        """There is nothing to stop."""
 
 
 def _on_connect(connection: sqlite3.Connection, _record: Any) -> None:
@@ -29,8 +78,6 @@ def _on_connect(connection: sqlite3.Connection, _record: Any) -> None:
     _retry_while_locked(lambda: connection.execute("PRAGMA journal_mode = WAL"))
     for pragma in ("synchronous = FULL", "foreign_keys = ON", "secure_delete = ON"):
         connection.execute(f"PRAGMA {pragma}")
-    # A long query pauses now and then, so that other requests can run.
-    connection.set_progress_handler(lambda: time.sleep(0.001), 500_000)
 
 
 def _retry_while_locked(execute: Callable[[], object]) -> None:

@@ -1,6 +1,6 @@
 """Statements that are written as SQL text and run on both databases, where that reads better than building them."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
@@ -41,3 +41,9 @@ class BoundStatement(NamedTuple):
     def execute(self, connection: sa.Connection) -> sa.CursorResult[*tuple[Any, ...]]:
         """Run it on `connection`, within whatever transaction that has open."""
         return connection.execute(self.statement.by_dialect[connection.dialect.name], self.values)
+
+
+def execute_all(connection: sa.Connection, statements: Iterable[BoundStatement]) -> list[list[Any]]:
+    """Run statements one after another, and return the rows of each."""
+    results = (statement.execute(connection) for statement in statements)
+    return [list(result) if result.returns_rows else [] for result in results]

@@ -20,13 +20,14 @@ from chatsvc.web.admin.schemas import (
     Imported,
     Stats,
 )
-from chatsvc.web.context import blueprint, caller, json_response, service
+from chatsvc.web.context import blueprint, caller, costly, json_response, service
 from chatsvc.web.inputs import Ordered, Parameters, SessionPath, TurnPath
 from chatsvc.web.native import schemas
 
 routes = blueprint("admin", "/api/v1/admin")
 routes.before_request(lambda: None if request.method == "OPTIONS" else _require_reviewer())
 
+MAX_LINE_VALUES = 300_000
 _MEDIA_TYPES = {"jsonl": "application/x-ndjson", "csv": "text/csv"}
 _BYTES = {"schema": {"type": "string", "format": "binary"}}
 
@@ -59,18 +60,20 @@ class ImportQuery(Parameters):
 
 
 class UserPath(Parameters):
-    """A path that names a user."""
+    """A path or a query that names a user."""
 
     user: Name
 
 
 @routes.get("/sessions", responses={200: ArchivedSessionPage})
+@costly
 def find_sessions(query: Search) -> Response:
     """Find sessions, newest first."""
     return json_response(ArchivedSessionPage.model_validate(service().archive.sessions(caller(), query, query.page)))
 
 
 @routes.get("/turns", responses={200: ArchivedTurnPage})
+@costly
 def find_turns(query: Search) -> Response:
     """Find turns, newest first."""
     return json_response(ArchivedTurnPage.model_validate(service().archive.turns(caller(), query, query.page)))
@@ -99,6 +102,7 @@ def review_prompt(path: TurnPath) -> Response:
 
 
 @routes.get("/stats", responses={200: Stats})
+@costly
 def get_stats(query: StatsQuery) -> Response:
     """Figures over the selected turns, by day, profile or user."""
     return json_response(Stats.model_validate(service().archive.stats(caller(), query, query.by)))
@@ -113,10 +117,11 @@ def export_archive(query: ExportQuery) -> Response:
 
 
 @routes.post("/import", responses={200: Imported}, request_body={"content": {"application/octet-stream": _BYTES}})
+@costly
 def import_archive(query: ImportQuery) -> Response:
     """Import JSONL of up to `request_bytes`; `chatsvc archive import` takes any size. Needs `admin`."""
-    report, problems = Report(), []
-    for outcome in service().archive.import_lines(caller(), io.BytesIO(request.get_data()), query.user, query.profile):
+    report, problems, lines = Report(), [], io.BytesIO(request.get_data())
+    for outcome in service().archive.import_lines(caller(), lines, query.user, query.profile, MAX_LINE_VALUES):
         report.add(outcome)
         if outcome.problem and report.refused <= SHOWN_PROBLEMS:
             problems.append(f"line {outcome.line}: {outcome.problem}")
@@ -129,10 +134,16 @@ def erase_session(path: SessionPath) -> Response:
     return json_response(Erased.model_validate(service().archive.erase_session(caller(), path.session_id)))
 
 
-@routes.delete("/users/<path:user>", responses={200: Erased})
+@routes.delete("/users/<anything:user>", responses={200: Erased})
 def erase_user(path: UserPath) -> Response:
     """Erase all of a user's sessions. Needs `admin`."""
     return json_response(Erased.model_validate(service().archive.erase_user(caller(), path.user)))
+
+
+@routes.delete("/users", responses={200: Erased})
+def erase_named_user(query: UserPath) -> Response:
+    """Erase all of a user's sessions. This form suits any name, even `..`. Needs `admin`."""
+    return json_response(Erased.model_validate(service().archive.erase_user(caller(), query.user)))
 
 
 def _require_reviewer() -> None:

@@ -39,7 +39,7 @@ class UIChat(Body):
     model_config = ConfigDict(extra="ignore")
 
     id: str
-    messages: list[UIMessage] = Field(min_length=1)
+    messages: list[UIMessage] = Field(fail_fast=True, min_length=1)
     trigger: Literal["submit-message", "regenerate-message"] = "submit-message"
     message_id: str | None = Field(None, alias="messageId")
     if_busy: Literal["reject", "interrupt"] = "interrupt"
@@ -97,7 +97,7 @@ def list_ui_messages(path: SessionPath, query: Paged) -> Response:
             continue
         if turn.status != "failed":
             items.append(_ui_message(turn.message_id or f"turn-{turn.number}-user", "user", turn.message, turn))
-        if turn.usable:
+        if turn.usable and turn.reply:
             items.append(_ui_message(f"turn-{turn.number}", "assistant", turn.reply, turn))
     return json_response(UIMessagePage(items=items, next_cursor=page.next_cursor))
 
@@ -141,7 +141,8 @@ def _encode_events(events: Iterable[Event]) -> Iterator[str]:
             case Done(turn):
                 yield sse.event({"type": "text-end", "id": "reply"})
                 reason = (turn.finish_reason or "other").replace("_", "-")
-                failure = turn.error and {"type": "error", "errorText": turn.error.message}
+                problem = turn.error.message if turn.error else turn.notice
+                failure = {"type": "error", "errorText": problem} if problem else None
                 yield sse.event(failure or {"type": "finish", "finishReason": reason})
                 yield sse.END
             case Heartbeat():

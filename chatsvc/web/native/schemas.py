@@ -44,6 +44,8 @@ class Turn(Schema):
     status: TurnStatus
     finish_reason: FinishReason | None
     error: Failure | None
+    notice: str | None
+    """Why a completed turn has no reply, and which setting would help."""
     model: str | None
     feedback: Feedback | None
     imported: bool

@@ -1,8 +1,11 @@
 """Routes for a user's sessions."""
 
-from flask import Response
+from typing import Annotated
+
+from flask import Response, url_for
 from pydantic import Field
 
+from chatsvc.domain.paging import PageRequest
 from chatsvc.domain.turns import MAX_TURN_NUMBER, PastTurn
 from chatsvc.domain.validation import Instant, Metadata, Name, Query, Text, Title
 from chatsvc.sessions.service import MAX_IMPORTED_TURNS
@@ -32,6 +35,8 @@ class SessionSearch(Paged):
 
     q: Query | None = None
     """Words that a title, or one turn, must all hold."""
+    profile: Annotated[Text, Field(max_length=255)] | None = None
+    """A profile's name."""
 
 
 class Fork(Body):
@@ -52,7 +57,7 @@ class ImportedTurn(Body):
 class Import(Body):
     """Turns to add to a session."""
 
-    turns: list[ImportedTurn] = Field(max_length=MAX_IMPORTED_TURNS)
+    turns: list[ImportedTurn] = Field(fail_fast=True, max_length=MAX_IMPORTED_TURNS)
 
 
 @routes.post("", responses={201: Session})
@@ -60,16 +65,15 @@ def create_session(body: NewSession) -> Response:
     """Create a session."""
     session = service().sessions.create(caller(), body.profile or "default", body.title, body.metadata)
     response = json_response(Session.model_validate(session), 201)
-    response.location = f"{routes.url_prefix}/{session.id}"
+    response.location = url_for(".get_session", session_id=session.id)
     return response
 
 
 @routes.get("", responses={200: SessionPage})
 def list_sessions(query: SessionSearch) -> Response:
     """List or search the caller's sessions, latest activity first."""
-    return json_response(
-        SessionPage.model_validate(service().sessions.page(caller(), query.q, query.limit, query.cursor))
-    )
+    request = PageRequest(query.limit, query.cursor, descending=True)
+    return json_response(SessionPage.model_validate(service().sessions.page(caller(), query.q, query.profile, request)))
 
 
 @routes.get("/<session_id>", responses={200: Session})

@@ -14,6 +14,7 @@ from chatsvc.domain.validation import Name
 from chatsvc.web import sse
 from chatsvc.web.context import blueprint, caller, json_response, service
 from chatsvc.web.inputs import Idempotent, Parameters
+from chatsvc.web.openai.items import notice_field
 from chatsvc.web.openai.requests import OBJECT, GenerationRequest, ParsedMessages
 
 routes = blueprint("OpenAI chat", "/v1")
@@ -23,7 +24,7 @@ class ChatCompletionRequest(GenerationRequest):
     """OpenAI's request for a chat completion."""
 
     model: Name
-    messages: list[dict[str, Any]] = Field(min_length=1)
+    messages: list[dict[str, Any]] = Field(fail_fast=True, min_length=1)
     max_tokens: int | None = Field(None, ge=1)
     max_completion_tokens: int | None = Field(None, ge=1)
     stream_options: dict[str, Any] | None = None
@@ -96,7 +97,9 @@ def _chunks(turn: Turn, events: Iterable[Event], with_usage: bool) -> Iterator[s
                     {"error": {"code": error.code, "message": error.message, "type": "server_error", "param": None}}
                 )
             case Done(final):
-                yield sse.event(head | {"choices": [_choice(final.finish_reason or "stop", delta={})]})
+                yield sse.event(
+                    head | notice_field(final) | {"choices": [_choice(final.finish_reason or "stop", delta={})]}
+                )
                 if with_usage:
                     yield sse.event(head | {"choices": [], "usage": _usage(final)})
             case Heartbeat():
@@ -106,7 +109,13 @@ def _chunks(turn: Turn, events: Iterable[Event], with_usage: bool) -> Iterator[s
 
 def _head(turn: Turn, kind: str) -> dict[str, Any]:
     completion_id = f"chatcmpl-{turn.session_id}_{turn.number}"
-    return {"id": completion_id, "object": kind, "created": int(turn.created_at.timestamp()), "model": turn.profile}
+    return {
+        "id": completion_id,
+        "object": kind,
+        "created": int(turn.created_at.timestamp()),
+        "model": turn.profile,
+        **notice_field(turn),
+    }
 
 
 def _choice(finish_reason: str | None, **content: object) -> dict[str, object]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from itertools import islice
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from flask import Response
 from pydantic import Field
@@ -32,7 +32,7 @@ class ConversationChange(Body):
 class NewConversation(ConversationChange):
     """A conversation to create."""
 
-    items: list[dict[str, Any]] | None = None
+    items: Annotated[list[dict[str, Any]], Field(fail_fast=True)] | None = None
     model: Name = "default"
     """The profile. The first response may name another."""
 
@@ -40,7 +40,7 @@ class NewConversation(ConversationChange):
 class NewItems(Body):
     """Items to add to a conversation."""
 
-    items: list[dict[str, Any]] = Field(min_length=1)
+    items: list[dict[str, Any]] = Field(fail_fast=True, min_length=1)
 
 
 class ItemQuery(Parameters):

@@ -28,7 +28,12 @@ def output_text(text: str) -> Item:
 
 def items_of(turn: Turn) -> list[Item]:
     """A turn's items in its conversation. A turn that later prompts leave out, such as a failed one, has none."""
-    return [user_item(turn), reply_item(turn)] if turn.usable else []
+    return [user_item(turn), *([reply_item(turn)] if turn.reply else [])] if turn.usable else []
+
+
+def notice_field(turn: Turn) -> dict[str, str]:
+    """The extra field that says why a turn has no reply, if it has such a notice."""
+    return {"notice": turn.notice} if turn.notice else {}
 
 
 def item_list(items: list[Item], *, has_more: bool = False) -> dict[str, Any]:

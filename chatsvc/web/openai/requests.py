@@ -22,6 +22,9 @@ _IGNORED |= {"safety_identifier", "service_tier", "store", "stream_options", "tr
 # These are not supported, but may be sent with a value that asks for nothing unusual.
 _DEFAULT_VALUES: dict[str, tuple[Any, ...]] = {
     "n": (1,),
+    "frequency_penalty": (0,),
+    "presence_penalty": (0,),
+    "top_logprobs": (0,),
     "tool_choice": ("auto", "none"),
     "modalities": (["text"],),
     "response_format": ({"type": "text"},),
@@ -37,12 +40,13 @@ class GenerationRequest(Body):
     model: Name | None = None
     stream: bool | None = False
     temperature: float | None = Field(None, ge=0, le=2)
-    top_p: float | None = Field(None, gt=0, le=1)
+    top_p: float | None = Field(None, ge=0, le=1)
 
     @model_validator(mode="after")
     def _refuse_unsupported(self) -> Self:
         for name, value in (self.model_extra or {}).items():
-            if value and name not in _IGNORED and value not in _DEFAULT_VALUES.get(name, ()):
+            asks_for_nothing = not value and type(value) not in (int, float)  # zero is a value like any other
+            if not asks_for_nothing and name not in _IGNORED and value not in _DEFAULT_VALUES.get(name, ()):
                 raise ValueError(f"{name[:64]}: not supported; chatsvc answers with one reply, in text only")
         return self
 

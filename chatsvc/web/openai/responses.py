@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator
 from itertools import count
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 from flask import Response
 from pydantic import Field, model_validator
@@ -16,7 +16,7 @@ from chatsvc.domain.validation import Name, Text
 from chatsvc.web import sse
 from chatsvc.web.context import blueprint, caller, json_response, service
 from chatsvc.web.inputs import Body, Idempotent, Parameters
-from chatsvc.web.openai.items import item_list, output_text, reply_item, user_item
+from chatsvc.web.openai.items import item_list, notice_field, output_text, reply_item, user_item
 from chatsvc.web.openai.requests import OBJECT, GenerationRequest, ParsedMessages
 
 routes = blueprint("OpenAI responses", "/v1/responses")
@@ -34,7 +34,7 @@ class ConversationReference(Body):
 class ResponseRequest(GenerationRequest):
     """OpenAI's request for a response."""
 
-    input: str | list[dict[str, Any]]
+    input: str | Annotated[list[dict[str, Any]], Field(fail_fast=True)]
     instructions: Text | None = None
     conversation: str | ConversationReference | None = None
     previous_response_id: Name | None = None
@@ -127,17 +127,21 @@ def _response(turn: Turn) -> dict[str, Any]:
         "output_tokens_details": {"reasoning_tokens": 0},
         "total_tokens": turn.usage.total,
     }
-    return _FIXED | {
-        "id": f"resp_{turn.session_id}_{turn.number}",
-        "conversation": {"id": turn.session_id},
-        "created_at": int(turn.created_at.timestamp()),
-        "model": turn.profile,
-        "status": "in_progress" if turn.status == "running" else "incomplete" if cut_by else turn.status,
-        "incomplete_details": cut_by and {"reason": cut_by},
-        "error": turn.error and {"code": "server_error", "message": turn.error.message},
-        "output": [reply_item(turn)] if turn.reply or turn.status == "completed" else [],
-        "usage": None if turn.status == "running" else usage,
-    }
+    return (
+        _FIXED
+        | notice_field(turn)
+        | {
+            "id": f"resp_{turn.session_id}_{turn.number}",
+            "conversation": {"id": turn.session_id},
+            "created_at": int(turn.created_at.timestamp()),
+            "model": turn.profile,
+            "status": "in_progress" if turn.status == "running" else "incomplete" if cut_by else turn.status,
+            "incomplete_details": cut_by and {"reason": cut_by},
+            "error": turn.error and {"code": "server_error", "message": turn.error.message},
+            "output": [reply_item(turn)] if turn.reply or turn.status == "completed" else [],
+            "usage": None if turn.status == "running" else usage,
+        }
+    )
 
 
 def _encode_events(events: Iterable[Event], echoed: dict[str, Any]) -> Iterator[str]:

@@ -13,7 +13,9 @@ from markdown_it.rules_inline import StateInline
 
 from chatsvc.concurrency import TimeSlice, cooperatively
 
-MAX_SECONDS = 3
+# Each text has a time limit of its own, by its length. Ordinary Markdown takes a fraction of it.
+BASE_SECONDS, SECONDS_PER_CHAR = 0.25, 0.000015
+MAX_LINK_CHARS = 8000
 # A short text can describe a huge table, or use one long link many times.
 MAX_ELEMENTS = 50_000
 MAX_ATTRIBUTE_CHARS = 1_000_000
@@ -30,10 +32,10 @@ class HtmlBlock:
 
 def render_markdown(texts: Iterable[str]) -> list[list[HtmlBlock] | None]:
     """Render each text as a list of blocks. A text that would take too much time or memory gives None."""
-    time_slice, results = TimeSlice(), list[list[HtmlBlock] | None]()
-    for text in texts:
+    results: list[list[HtmlBlock] | None] = []
+    for text in cooperatively(texts):
         try:
-            results.append(_render(text, time_slice))
+            results.append(_render(text))
         except _TooExpensive:
             results.append(None)
     return results
@@ -43,8 +45,8 @@ class _TooExpensive(Exception):
     pass
 
 
-def _render(text: str, time_slice: TimeSlice) -> list[HtmlBlock]:
-    tokens = _parser.parse(text, {"time_slice": time_slice})
+def _render(text: str) -> list[HtmlBlock]:
+    tokens = _parser.parse(text, {"time_slice": TimeSlice(), "seconds": BASE_SECONDS + SECONDS_PER_CHAR * len(text)})
     links = [child for token in tokens for child in token.children or () if child.type == "link_open"]
     if sum(len(str(value)) for link in links for value in link.attrs.values()) > MAX_ATTRIBUTE_CHARS:
         raise _TooExpensive
@@ -66,12 +68,15 @@ def _checkpoint(state: StateBlock | StateInline, *_: object) -> bool:
     """A rule that matches nothing. The parser tries it at every step, which is where the limits are enforced."""
     time_slice: TimeSlice = state.env["time_slice"]
     time_slice.pause_if_due()
-    if time_slice.seconds_used > MAX_SECONDS or len(state.tokens) > MAX_ELEMENTS:
+    if time_slice.seconds_used > state.env["seconds"] or len(state.tokens) > MAX_ELEMENTS:
         raise _TooExpensive
     return False
 
 
 class _Parser(MarkdownIt):
+    def normalizeLink(self, url: str) -> str:  # noqa: N802
+        return super().normalizeLink(url) if len(url) <= MAX_LINK_CHARS else ""
+
     def validateLink(self, url: str) -> bool:  # noqa: N802
         return bool(_SAFE_LINK.match(url))
 

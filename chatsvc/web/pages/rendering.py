@@ -5,7 +5,7 @@ from pydantic import Field
 
 from chatsvc.domain.text import require_length
 from chatsvc.domain.validation import Text
-from chatsvc.web.context import blueprint, json_response
+from chatsvc.web.context import blueprint, costly, json_response
 from chatsvc.web.inputs import Body
 from chatsvc.web.native.schemas import Schema
 from chatsvc.web.pages.markdown import HtmlBlock, render_markdown
@@ -19,7 +19,7 @@ MAX_CHARS = 200_000
 class MarkdownTexts(Body):
     """Texts to render, of at most 200,000 characters together."""
 
-    texts: list[Text] = Field(max_length=MAX_TEXTS)
+    texts: list[Text] = Field(fail_fast=True, max_length=MAX_TEXTS)
 
 
 class RenderedTexts(Schema):
@@ -29,6 +29,7 @@ class RenderedTexts(Schema):
 
 
 @routes.post("/markdown", responses={200: RenderedTexts})
+@costly
 def render_texts(body: MarkdownTexts) -> Response:
     """Render Markdown as HTML that is safe to show. Nothing is stored."""
     require_length("texts", "".join(body.texts), MAX_CHARS)

@@ -73,7 +73,8 @@ export class Conversation {
     for await (const turn of states) {
       this.signal.throwIfAborted();
       if (shown && turn.status === "running") {
-        renderer.update((shown.reply = turn.reply));
+        shown.reply = turn.reply;
+        renderer.update(turn.reply);
         continue;
       }
       if (!shown) onStored?.();
@@ -82,13 +83,15 @@ export class Conversation {
         renderer.stop();
         this.signal.throwIfAborted();
       }
-      this.#keepingEndInView(() => this.#put((shown = { ...turn })), turn.status === "running");
+      this.#keepingEndInView(() => this.#put((shown = turn.status === "running" ? { ...turn } : turn)), turn.status === "running");
       this.onChange({ stored: true });
     }
   }
 
   #put(turn) {
-    const supersedes = turn.replaces && turn.reply && ["completed", "cancelled"].includes(turn.status);
+    // A regeneration needs a reply to replace anything. An edit does not.
+    const isEdit = this.#turns.find((it) => it.number === turn.replaces)?.message !== turn.message;
+    const supersedes = turn.replaces && (turn.reply || isEdit) && ["completed", "cancelled"].includes(turn.status);
     this.#turns = this.#turns.filter((it) => it.number < (supersedes ? turn.replaces : turn.number));
     this.#turns.push(turn);
     this.#render();
@@ -141,7 +144,7 @@ export class Conversation {
   #build(turn) {
     if (turn.status === "running") return turnElement(turn);
     // An edit that failed has replaced nothing yet, so its retry aims at the same turn.
-    const replaces = (!turn.reply || turn.error ? turn.replaces : null) ?? turn.number;
+    const replaces = this.#turns.some((it) => it.number === turn.replaces) || turn.error ? (turn.replaces ?? turn.number) : turn.number;
     const again = () => this.send(turn.message, { replaces });
     const prompt = async () => showPrompt(turn.number, await this.client.prompt(this.id, turn.number));
     return turnElement(turn, {

@@ -26,7 +26,7 @@ export function svg(tag, attributes = {}, ...children) {
 }
 
 export const icon = (name) =>
-  svg("svg", { class: "icon", "aria-hidden": true }, svg("use", { href: `/static/icons.svg#${name}` }));
+  svg("svg", { class: "icon", "aria-hidden": true }, svg("use", { href: `static/icons.svg#${name}` }));
 
 export const iconButton = (name, label, onclick, attributes) =>
   h("button.quiet", { type: "button", title: label, "aria-label": label, onclick, ...attributes }, icon(name));

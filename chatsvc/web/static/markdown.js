@@ -6,14 +6,26 @@ import { fill, h, iconButton } from "./dom.js";
 const MAX_TEXTS = 200;
 const MAX_CHARS = 200_000;
 const TIMEOUT_MS = 10_000;
+// If rendering takes longer than this, the reply is shown as plain text in the meantime.
+const PATIENCE_MS = 700;
 const STREAM_INTERVAL_MS = 100;
 
-/** Sets `html` on each turn to its rendered reply, or to null. */
-export async function renderReplies(client, turns) {
-  for (const batch of batches(turns.map((turn) => ({ turn, text: jsonAsCode(turn.reply) })))) {
-    const rendered = await render(client, batch.map((it) => it.text));
-    batch.forEach(({ turn }, index) => (turn.html = rendered[index] && toHtml(rendered[index])));
-  }
+// The element that shows each turn's reply, so that HTML which arrives late can be put into it.
+const replyElements = new WeakMap();
+const sleep = (ms) => new Promise((wake) => setTimeout(wake, ms));
+
+/** Sets `html` on each turn to its rendered reply. If that takes long, it resolves early and carries on. */
+export function renderReplies(client, turns) {
+  const renderAll = async () => {
+    for (const batch of batches(turns.map((turn) => ({ turn, text: jsonAsCode(turn.reply) })))) {
+      const rendered = await render(client, batch.map((it) => it.text));
+      batch.forEach(({ turn }, index) => {
+        turn.html = rendered[index] && toHtml(rendered[index]);
+        if (replyElements.has(turn)) showReply(replyElements.get(turn), turn);
+      });
+    }
+  };
+  return Promise.race([renderAll(), sleep(PATIENCE_MS)]);
 }
 
 /** Renders a reply as it grows. Only its last blocks are sent each time, since the earlier ones no longer change. */
@@ -21,6 +33,7 @@ export class StreamRenderer {
   #text = "";
   #busy = false;
   #stopped = false;
+  #late = false;
   #finishedHtml = "";
   #finishedLines = 0;
 
@@ -31,12 +44,16 @@ export class StreamRenderer {
 
   async update(text) {
     this.#text = text;
+    if (this.#late) this.show(null);
     if (this.#busy) return;
     this.#busy = true;
     for (let shown; shown !== this.#text && !this.#stopped; ) {
+      const timer = setTimeout(() => (this.#late = !this.#stopped) && this.show(null), PATIENCE_MS);
       const html = await this.#render((shown = this.#text));
+      clearTimeout(timer);
+      this.#late = false;
       if (!this.#stopped) this.show(html);
-      await new Promise((wake) => setTimeout(wake, STREAM_INTERVAL_MS));
+      await sleep(STREAM_INTERVAL_MS);
     }
     this.#busy = false;
   }
@@ -57,7 +74,9 @@ export class StreamRenderer {
 }
 
 /** Fills `element` with a turn's reply. */
-export function showReply(element, { reply, html }) {
+export function showReply(element, turn) {
+  const { reply, html } = turn;
+  replyElements.set(turn, element);
   if (!html) return fill(element, reply ? h("p.plain-text", {}, reply) : null);
   element.innerHTML = html;
   for (const block of element.querySelectorAll("pre")) {

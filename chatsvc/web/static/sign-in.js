@@ -3,6 +3,9 @@
 import { Client } from "./client.js";
 import { $, ask } from "./dom.js";
 
+// The service may be under a sub-path of its host.
+const SERVICE_URL = new URL("..", import.meta.url).href.replace(/\/$/, "");
+
 export async function signIn({ storage, key, hint, guests }) {
   const leave = (reason = "") => {
     storage.removeItem(key);
@@ -25,11 +28,12 @@ export async function signIn({ storage, key, hint, guests }) {
   }
   storage.setItem(key, token);
 
-  // The claims only decide what the page offers; the service checks every request.
-  const { sub, scope = "", guest } = claimsOf(token);
-  const scopes = Array.isArray(scope) ? scope : String(scope).split(" ");
+  const { sub, guest } = claimsOf(token);
+  const client = new Client({ url: SERVICE_URL, token });
+  // The scopes only decide what the page offers. If the token is refused, the page's first request reports that.
+  const { scopes } = await client.json("GET", "me").catch(() => ({ scopes: [] }));
   $("user").textContent = guest ? "Guest" : sub;
-  return { client: new Client({ token }), may: (name) => scopes.includes(name) || scopes.includes("admin") };
+  return { client, may: (name) => scopes.includes(name) };
 }
 
 export const fragment = () => new URLSearchParams(location.hash.slice(1));
@@ -42,7 +46,7 @@ function takeFromFragment() {
   return token;
 }
 
-const asGuest = (token) => new Client({ token }).json("POST", "guests").then((guest) => guest.token, () => null);
+const asGuest = (token) => new Client({ url: SERVICE_URL, token }).json("POST", "guests").then((guest) => guest.token, () => null);
 
 function claimsOf(token) {
   try {

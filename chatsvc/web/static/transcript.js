@@ -40,15 +40,14 @@ export async function showTranscript(client, id, { number, mayErase, onErased })
     (items) => turns.append(...items.map((turn) => reviewed(client, path, turn))),
   );
 
-  async function erase(what, target) {
+  async function erase(what, target, query) {
     const text = "Its turns, summaries and search entries go for good. This cannot be undone.";
     if (!(await ask({ title: `Erase ${what}?`, text, confirm: "Erase", danger: true }))) return;
-    const erased = await client.json("DELETE", target);
+    const erased = await client.json("DELETE", target, { query });
     notify(`Erased: ${Object.entries(erased).map(([name, amount]) => `${name.replace("_", " ")} ${amount}`).join(", ")}.`);
     await onErased();
   }
 
-  const userPath = `admin/users/${encodeURIComponent(session.user)}`;
   const facts = [session.id, session.user, session.profile, session.deleted_at ? "deleted" : session.status];
   const closer = iconButton("close", "Close the transcript", () => (location.hash = ""));
   do await load();
@@ -66,7 +65,7 @@ export async function showTranscript(client, id, { number, mayErase, onErased })
           "div.buttons",
           {},
           h("button", { onclick: () => erase(`the session ${session.id}`, path) }, "Erase session"),
-          h("button", { onclick: () => erase(`everything of ${session.user}`, userPath) }, "Erase user"),
+          h("button", { onclick: () => erase(`everything of ${session.user}`, "admin/users", { user: session.user }) }, "Erase user"),
         ),
       turns,
       more,

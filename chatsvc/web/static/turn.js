@@ -20,6 +20,7 @@ export function turnElement(turn, { head, messageTools, replyTools, retry } = {}
 
 function problemOf(turn) {
   if (turn.error) return turn.error.message;
+  if (turn.notice) return turn.notice;
   if (turn.status === "cancelled") return "Stopped.";
   if (turn.finish_reason === "length") return "This reply was cut off at its length limit.";
   if (turn.finish_reason === "content_filter") return "The model's content filter ended this reply.";

@@ -16,6 +16,10 @@ OVERFLOWS = {
     "vllm-flat": {"object": "error", "code": 400, "message": "This model's maximum context length is 300 tokens."},
     "vllm": {"error": {"code": None, "message": "This model's maximum context length is 300 tokens."}},
     "llama.cpp": {"error": {"code": 400, "type": "exceed_context_size_error", "n_ctx": 300}},
+    "litellm": {"error": {"message": "litellm.ContextWindowExceededError: no room", "code": "400"}},
+    "dashscope": {"error": {"message": "InvalidParameter: Range of input length should be [1, 30720]"}},
+    "code": {"error": {"code": "max_tokens_exceeded", "message": "No."}},
+    "gemini": [{"error": {"message": "The input token count (9) exceeds the maximum number of tokens allowed (8)."}}],
     "fastchat": {"object": "error", "code": 40303, "message": "Too long."},
 }
 
@@ -75,7 +79,6 @@ def test_the_stop_setting_replaces_chat_modes_defaults(lite, model):
     "ending",
     [
         [],
-        [DONE],
         [data({"error": {"message": "boom"}}), DONE],
         [data({"text": "x", "error_code": 50001}), DONE],
         [b"data: {\n\n"],
@@ -100,11 +103,12 @@ def test_keep_alives_do_not_put_off_the_deadline(lite, model):
     assert refusal(lite.start(model={"timeout_seconds": 0.4}).session().send("hi"))[:2] == (504, "model_timeout")
 
 
-def test_an_empty_reply_that_was_cut_off_says_so_and_is_not_replayed(chat, model):
-    model.script(says(finish="length"))
-    assert chat.say("one")["finish_reason"] == "length"
-    chat.say("two")
-    assert model.said == ["two"]
+def test_an_empty_reply_that_was_cut_off_says_why_and_its_message_stays(chat, model):
+    model.script(says("<think>Hmm", finish="length"))
+    turn = chat.say("one")
+    assert (turn["finish_reason"], turn["reply"], "reasoning_tokens" in turn["notice"]) == ("length", "", True)
+    assert chat.say("two")["notice"] is None
+    assert model.said == ["one\n\ntwo"]
 
 
 @pytest.mark.parametrize(
@@ -175,12 +179,13 @@ def test_the_settings_shape_the_request(lite, model):
 
 
 @pytest.mark.parametrize("shape", OVERFLOWS)
-def test_a_prompt_refused_as_too_long_is_retried_with_less_history(lite, model, shape):
+def test_a_prompt_refused_as_too_long_is_retried_with_less_history(lite, model, shape, logged):
     chat = lite.start(profile={"summary": False}).session()  # a summary would change the next prompt's system message
     chat.add(*[("question", "answer " * 20)] * 10)
     model.script(refuses(400, OVERFLOWS[shape]))
     chat.say("next")
     refused, accepted = model.requests
+    assert "prompt_refused_as_too_long" in [line["event"] for line in logged]
     assert 2 < len(accepted["messages"]) < len(refused["messages"])
     assert chat.prompt(11)["messages"] == accepted["messages"]
     chat.say("again")

@@ -130,6 +130,17 @@ def test_a_reply_is_rendered_as_it_streams_and_finished_blocks_are_not_sent_agai
     expect(page.locator(".completed .reply :is(h1, strong, li)")).to_have_text(["Title", "bold", "one", "two"])
 
 
+def test_a_reply_does_not_wait_for_slow_rendering(visit, node, model):
+    page, waiting = opened(visit, node), []
+    page.route("**/api/v1/markdown*", lambda route: waiting.append(route))
+    model.script(says("**a**"))
+    send(page, "one")
+    expect(page.locator(".completed .reply")).to_have_text("**a**")
+    for route in waiting:
+        route.continue_()
+    expect(page.locator(".completed .reply strong")).to_have_text("a")
+
+
 def test_a_reply_that_cannot_be_rendered_is_shown_as_text(visit, node, model, hostile):
     page = opened(visit, node)
     page.route("**/api/v1/markdown*", lambda route: route.abort())

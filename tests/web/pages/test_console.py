@@ -1,8 +1,12 @@
+import re
+from pathlib import Path
+
 import pytest
 from playwright.sync_api import expect
 
 from tests.support.api import token
 from tests.support.model import refuses
+from tests.support.servers import Nginx
 
 pytestmark = pytest.mark.slow
 
@@ -68,3 +72,24 @@ def test_results_and_transcripts_grow_a_page_at_a_time(visit, node):
     more.click()
     expect(page.locator("#transcript .message").last).to_have_text("q401")
     expect(more).to_be_hidden()
+
+
+def test_the_pages_work_under_a_sub_path(visit, lite):
+    node = lite.node(trusted_proxies=1)
+    guide = (Path(__file__).parents[3] / "docs/guides/frontend.md").read_text()
+    location = re.search(r"location /chat/ \{.*?\}", guide, re.DOTALL)[0].replace("http://127.0.0.1:8000", node.url)
+    proxy = lite.cleanup.enter_context(Nginx(location))
+    page, requests = visit("about:blank"), []
+    page.on("request", lambda request: requests.append(request.url))
+    page.goto(f"{proxy.url}/chat/#token={token(scope='admin')}")
+    expect(page.locator("#profile")).to_have_value("default")
+    page.get_by_label("Message", exact=True).fill("*hi*")
+    with page.expect_response(lambda response: response.status == 201) as created:
+        page.keyboard.press("Enter")
+    assert created.value.headers["location"].startswith("/chat/api/v1/sessions/alice_")
+    expect(page.locator(".completed .reply em")).to_have_text("hi")
+    page.goto(f"{proxy.url}/chat/admin#token={token(scope='admin')}")
+    expect(page.locator("#results tbody tr")).to_have_count(1)
+    page.goto(f"{proxy.url}/chat/docs")
+    expect(page.locator(".servers")).to_contain_text(f"{proxy.url}/chat")
+    assert [url for url in requests if url.startswith("http") and not url.startswith(f"{proxy.url}/chat/")] == []

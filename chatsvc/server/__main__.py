@@ -10,13 +10,11 @@ import os
 import shutil
 import sys
 import tempfile
-from types import FrameType
 from typing import TYPE_CHECKING, Any
 
-import gevent
 from gunicorn.app.base import BaseApplication
-from gunicorn.workers.ggevent import GeventWorker
 
+from chatsvc.server.worker import DrainingWorker
 from chatsvc.settings import Settings, load_settings
 
 if TYPE_CHECKING:
@@ -24,26 +22,6 @@ if TYPE_CHECKING:
 
 # Time after the grace period for storing the replies that were interrupted.
 CLOSING_SECONDS = 5
-
-
-class DrainingWorker(GeventWorker):  # type: ignore[misc]
-    """A gevent worker that lets its running turns finish before it exits."""
-
-    def handle_exit(self, signal: int, frame: FrameType | None) -> None:
-        """On SIGTERM, stop taking turns and start the grace period."""
-        super().handle_exit(signal, frame)
-        if service := self.app.service:
-            self._draining = gevent.spawn(service.worker.drain, service.settings.grace_seconds)
-
-    def run(self) -> None:
-        """Serve until told to stop, wait for the running turns, and close the service."""
-        super().run()
-        # gunicorn waits only for open connections, and a reply whose client has left has none.
-        if draining := getattr(self, "_draining", None):
-            while not draining.ready():
-                self.notify()
-                draining.join(1)
-        self.app.service.close()
 
 
 class Server(BaseApplication):  # type: ignore[misc]
@@ -66,7 +44,8 @@ class Server(BaseApplication):  # type: ignore[misc]
             "worker_connections": max(1000, 4 * settings.limits.running_turns),
             "timeout": settings.worker_timeout_seconds,
             "graceful_timeout": math.ceil(settings.grace_seconds) + CLOSING_SECONDS,
-            "keepalive": 5,
+            "keepalive": settings.keepalive_seconds,
+            "limit_request_field_size": 32768,  # a token that lists 200 groups takes about 11 KB
             "limit_request_line": 8190,  # filters in Chinese take nine bytes a character
             "control_socket_disable": True,
             "loglevel": "warning",

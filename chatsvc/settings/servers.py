@@ -1,0 +1,81 @@
+"""The `[servers]` table: what is known about model servers. `config/servers.toml` has the shipped entries."""
+
+import re
+import tomllib
+from functools import cache
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from chatsvc.resources import packaged_folder
+from chatsvc.settings.section import Section, Strings, Table
+
+
+def _compile(pattern: object) -> object:
+    if not isinstance(pattern, str):
+        return pattern
+    try:
+        return re.compile(pattern or "(?!)", re.IGNORECASE | re.DOTALL)  # an empty pattern switches its entry off
+    except re.error as error:
+        raise ValueError(f"is not a regular expression: {error}") from None
+
+
+def _require_one_group(pattern: re.Pattern[str]) -> re.Pattern[str]:
+    if pattern.groups != 1 and pattern.pattern != "(?!)":
+        raise ValueError("should have one group, which matches the seconds")
+    return pattern
+
+
+ErrorPattern = Annotated[re.Pattern[str], BeforeValidator(_compile)]
+
+
+class Adaptation(Section):
+    """A change to make to requests once a server has refused one in certain words."""
+
+    pattern: ErrorPattern
+    """What the server's error says."""
+    omit: str | None = None
+    """A parameter to leave out."""
+    set: Table = {}
+    """Values to put into the request, each under a path such as `"response_format.json_schema.strict"`."""
+    when_sent: str | None = None
+    """Change only the requests that have this parameter."""
+
+
+class MarkerSettings(Section):
+    """The markers that one model family writes around its reasoning and its reply."""
+
+    reasoning: Annotated[Strings, Field(min_length=2, max_length=2)] | None = None
+    """The markers that open and close the reasoning."""
+    before_reply: Strings = []
+    """Markers to drop from the start of the reply."""
+    after_reply: Strings = []
+    """Markers that end the reply."""
+
+
+class ServerSettings(Section):
+    """The `[servers]` table. Each of its own tables has named entries, so that an operator's merge with ours."""
+
+    overflow: dict[str, ErrorPattern]
+    """Patterns of an error that says the prompt is too long."""
+    unsupported_parameter: dict[str, ErrorPattern]
+    """Patterns of an error that refuses a parameter which it names. The request is sent again without that one."""
+    adaptations: dict[str, Adaptation]
+    """Other changes to make to a request that was refused."""
+    throttled: dict[str, ErrorPattern]
+    """Patterns of a rate limit that clears within a minute, even if the error also matches `permanent`."""
+    permanent: dict[str, ErrorPattern]
+    """Patterns of an error that is not worth retrying, whatever its status."""
+    retry_delay: dict[str, Annotated[ErrorPattern, AfterValidator(_require_one_group)]]
+    """Patterns whose group gives the seconds to wait before a retry."""
+    finish_reasons: dict[str, Literal["stop", "length", "content_filter", "error"]]
+    """What each finish reason means, by its name in lower case."""
+    markers: dict[str, MarkerSettings]
+    """The markers of each model family."""
+
+
+@cache
+def shipped_server_settings() -> ServerSettings:
+    """The entries that come with chatsvc, without an operator's."""
+    text = (packaged_folder("config") / "servers.toml").read_text(encoding="utf-8")
+    return ServerSettings.model_validate(tomllib.loads(text)["servers"])

@@ -1,0 +1,50 @@
+"""Helpers for writing many rows without holding up other requests.
+
+SQLite has one writer, and a worker does one thing at a time. So bulk work is cut into batches that each take a few
+milliseconds, and whatever is slow, such as finding a text's terms, is done between the transactions.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, TypeVar
+
+import sqlalchemy as sa
+
+from chatsvc.concurrency import cooperatively
+from chatsvc.storage.search import index as search_index
+
+T = TypeVar("T")
+
+BATCH_ROWS = 200
+BATCH_CHARS = 100_000
+
+Row = Mapping[str, Any]
+# Writes one batch for the session with this key, within the caller's transaction.
+Write = Callable[[sa.Connection, int], None]
+
+
+def batches_of(items: Iterable[T], size_of: Callable[[T], int]) -> Iterator[list[T]]:
+    """Group items into batches of limited count and total size. An item that is larger is a batch by itself."""
+    batch, size = list[T](), 0
+    for item in cooperatively(items):
+        if batch and (len(batch) == BATCH_ROWS or size + size_of(item) > BATCH_CHARS):
+            yield batch
+            batch, size = [], 0
+        batch.append(item)
+        size += size_of(item)
+    if batch:
+        yield batch
+
+
+def turn_batches(rows: Iterable[Row]) -> Iterator[list[Row]]:
+    """Group rows of `turns` into batches."""
+    return batches_of(rows, lambda row: len(row["message"]) + len(row["reply"]))
+
+
+def analyse_turns(rows: Iterable[Row]) -> dict[int, str]:
+    """The search terms of each of these rows of `turns`, by its number."""
+    return {row["number"]: search_index.turn_terms(row["message"], row["reply"]) for row in cooperatively(rows)}
+
+
+def insert_rows(table: sa.Table, rows: Iterable[Row], connection: sa.Connection, session_key: int) -> None:
+    """Insert rows that belong to a session."""
+    connection.execute(sa.insert(table), [{**row, "session_key": session_key} for row in rows])

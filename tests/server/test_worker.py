@@ -1,0 +1,68 @@
+"""Slow clients and a broken log, against the real gunicorn worker."""
+
+import socket
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tests.support.node import Node, environment
+from tests.support.servers import eventually
+
+
+def connect(node, head):
+    connection = socket.create_connection(("127.0.0.1", node.port), timeout=30)
+    connection.sendall(head.replace("\n", "\r\n").encode())
+    return connection
+
+
+def read_to_end(connection):
+    with connection:
+        return b"".join(iter(lambda: connection.recv(65536), b""))
+
+
+def test_an_upload_that_stalls_loses_its_connection(lite):
+    node = lite.node(limits={"request_seconds": 0.5})
+    signed_in = f"Authorization: Bearer {node.api.token}\n"
+    stalled = {
+        b"408": connect(node, f"POST /api/v1/sessions HTTP/1.1\nHost: a\n{signed_in}Content-Length: 99\n\n{{"),
+        b"408 ": connect(
+            node, f"POST /api/v1/sessions HTTP/1.1\nHost: a\n{signed_in}Transfer-Encoding: chunked\n\n9\n{{"
+        ),
+        b"401": connect(node, "POST /api/v1/sessions HTTP/1.1\nHost: a\nContent-Length: 99\n\n{"),
+    }
+    assert node.api.session().say("hi")["reply"] == "re: hi"
+    for status, connection in stalled.items():
+        assert read_to_end(connection).startswith(b"HTTP/1.1 " + status)
+    assert '"stack"' not in node.log
+
+
+def test_an_idle_connection_lasts_as_set_and_does_not_delay_a_shutdown(lite):
+    request = "GET /healthz HTTP/1.1\nHost: a\n\n"
+    assert b"200 OK" in read_to_end(connect(lite.node(keepalive_seconds=1), request))
+    node = lite.node(grace_seconds=600)
+    with connect(node, request) as idle:
+        assert b"200 OK" in idle.recv(65536)
+        node.process.terminate()
+        assert node.process.wait(30) == 0
+
+
+class NodeWithLog(Node):
+    log_to = None
+
+    def start(self):
+        self.launch(*self._command, env=environment(self.settings) | self._environ, stderr=self.log_to)
+        self.wait_for_workers()
+
+
+@pytest.mark.parametrize("log", ["a full disk", "a pipe that nobody reads"])
+def test_answers_go_out_when_the_log_cannot_be_written(lite, log):
+    if not Path("/dev/full").exists():
+        pytest.skip("needs Linux")
+    node = NodeWithLog(lite.settings())
+    node.log_to = lite.cleanup.enter_context(Path("/dev/full").open("wb")) if "disk" in log else subprocess.PIPE  # noqa: SIM115
+    chat = lite.cleanup.enter_context(node).api.session()
+    if node.process.stderr:
+        lite.cleanup.enter_context(node.process.stderr)
+    eventually(lambda: all(chat.read() for _ in range(50)) and node.api.metric("chatsvc_lost_log_lines_total"))
+    assert chat.say("hi")["reply"] == "re: hi"
