@@ -6,6 +6,7 @@ import resource
 import sys
 import threading
 import time
+from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 from pathlib import Path
@@ -50,6 +51,14 @@ def cases(api, flooding):
 
     def get(path, **query):
         return lambda: [api.get(path, **query)]
+
+    def download(path, **query):
+        def run():
+            answer = api.request("GET", path, stream=True, **query)
+            deque(answer.iter_raw(), maxlen=0)
+            return [answer]
+
+        return run
 
     lists = {
         "/v1/chat/completions": '{"model":"default","messages":[',
@@ -99,8 +108,8 @@ def cases(api, flooding):
             for it in answers
         ],
     )
-    yield "export: CSV", get("admin/export", format="csv")
-    yield "export: JSONL", get("admin/export")
+    yield "export: CSV", download("admin/export", format="csv")
+    yield "export: JSONL", download("admin/export")
     yield "delete: 500 long turns", lambda: [api.delete(big.path)]
     yield "erase: the user", lambda: [api.delete("admin/users/heavy")]
 
@@ -157,7 +166,7 @@ def measure(stack, only):
     flooding.default = flood
     wired = stack.base["models"]["default"]
     node = stack.node(
-        model={"context_tokens": 2_000_000},  # so that the longest messages are accepted
+        model={"context_tokens": 1_000_000},  # as large as real windows get, so that the longest messages fit
         models={"bystander": wired | {"base_url": trickling.url}, "flood": wired | {"base_url": flooding.url}},
         profiles={"bystander": {"model": "bystander"}, "flood": {"model": "flood"}},
     )

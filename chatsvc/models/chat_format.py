@@ -17,6 +17,8 @@ from chatsvc.prompts.markers import marker_pattern
 from chatsvc.prompts.templates import MarkerTemplate, Template
 from chatsvc.settings import ModelSettings, Settings, TemplateSettings
 
+COUNT_PIECE_CHARS = 50_000
+
 
 @dataclass(frozen=True)
 class ChatFormat:
@@ -82,8 +84,12 @@ def _cached(count: Callable[[str], int]) -> Callable[[str], int]:
     def count_text(text: str) -> int:
         if len(text) < 8000:
             return recent(text)
-        pause()  # several long texts in a row would hold up the worker's other requests
-        return count(text)
+        # Counting blocks the worker, so a huge text is counted in pieces. That errs high by about a token for each.
+        tokens = 0
+        for start in range(0, len(text), COUNT_PIECE_CHARS):
+            pause()
+            tokens += count(text[start : start + COUNT_PIECE_CHARS])
+        return tokens
 
     return count_text
 

@@ -70,3 +70,12 @@ def test_a_turn_is_recalled_as_soon_as_it_has_left_the_window(chat):
         chat.say(message)
     prompt = chat.preview("Which badge?")
     assert (prompt["window"][0], prompt["recalled"][0]) == (3, 1)
+
+
+def test_a_long_text_is_found_by_the_same_words_as_a_short_one(lite):
+    api, words = lite.start(), "Ｃafe\u0301s SO-2026-0042 订单号"
+    chats = [
+        api.session(title="t").add((padding + words, "ok")) for padding in ("", "\u0f73" * 36_000 + " word" * 399 + " ")
+    ]
+    for text in ("café", "so-2026-0042", "订单"):
+        assert {session["id"] for session in api.all("sessions", q=text)} == {chat.id for chat in chats}

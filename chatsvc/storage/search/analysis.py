@@ -7,6 +7,7 @@ adjacent pairs.
 
 import re
 import unicodedata
+from collections.abc import Iterator
 from functools import lru_cache
 from itertools import pairwise
 
@@ -29,6 +30,8 @@ _LONG_TEXT_CHARS = 5000
 # Normalising a run of combining marks takes quadratic time, so a long run is split. No real text has one.
 _RUN_OF_MARKS = re.compile(r"(?:[^\w\s\x00-\x7f]|[\uff9e\uff9f]){32}")
 
+_STRETCH = re.compile(r".{1,2000}\S*", re.DOTALL)
+
 _stemmer = Stemmer.Stemmer("english", 0)
 
 
@@ -37,10 +40,20 @@ def analyse(text: str) -> list[str]:
     found: list[str] = []
     if not text.isascii():
         text = _RUN_OF_MARKS.sub(r"\g<0> ", text)
-    pieces = unicodedata.normalize("NFKC", text).casefold().split()
-    for piece in cooperatively(pieces) if len(text) > _LONG_TEXT_CHARS else pieces:
+    for piece in _pieces(text) if len(text) <= _LONG_TEXT_CHARS else cooperatively(_pieces_of_long_text(text)):
         found += _cached_terms(piece) if len(piece) <= _MAX_CACHED_CHARS else _terms(piece)
     return found
+
+
+def _pieces(text: str) -> list[str]:
+    return unicodedata.normalize("NFKC", text).casefold().split()
+
+
+def _pieces_of_long_text(text: str) -> Iterator[str]:
+    """The same as `_pieces`, a stretch at a time. Each stretch ends at white space, so no word is cut."""
+    for stretch in _STRETCH.finditer(text):
+        normal = unicodedata.normalize("NFKC", stretch[0]).casefold()
+        yield from (piece[0] for piece in re.finditer(r"\S+", normal))
 
 
 def _terms(piece: str) -> tuple[str, ...]:
