@@ -91,6 +91,9 @@ class JobRunner:
                 self._threads.discard(threading.current_thread())
 
     def _run_step(self, job: Job) -> None:
+        if job.failures >= MAX_FAILURES:  # its last worker died, and so could not drop it
+            self._store.release(job, None)
+            return
         self._running[job] = cancellation = Cancellation(math.inf, partial(self._store.is_wanted, job))
         try:
             again = self._handlers[job.kind](job, cancellation)

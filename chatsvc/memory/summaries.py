@@ -3,8 +3,10 @@
 import math
 import sys
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from datetime import date
+from itertools import accumulate
 
 from chatsvc import metrics
 from chatsvc.concurrency import Cancellation, Cancelled, cooperatively
@@ -14,7 +16,7 @@ from chatsvc.domain.sessions import Session, Summary
 from chatsvc.domain.turns import FinishReason, Usage
 from chatsvc.memory.summary_scheduler import SummaryScheduler
 from chatsvc.memory.window import WindowLoader
-from chatsvc.models.backend import Sampling
+from chatsvc.models.backend import PromptRefused, Sampling
 from chatsvc.models.call import ModelCall
 from chatsvc.models.catalog import Model
 from chatsvc.profiles import Profile, Profiles
@@ -29,6 +31,7 @@ from chatsvc.prompts.summary import (
     truncate_to_tokens,
 )
 from chatsvc.storage.history import NewSummary
+from chatsvc.storage.quotas import Quota
 from chatsvc.storage.stores import Stores
 
 SUMMARY_JOB = "summary"
@@ -39,6 +42,10 @@ MIN_BATCH_TOKENS = 8
 # One step may use at most this share of what is left of the user's quota, so that they can still take turns.
 QUOTA_SHARE = 0.5
 MIN_BATCH_TOKENS_UNDER_QUOTA = 100
+# Reasoning may use at most this share of a day's quota in one request, or the request could never be afforded.
+REASONING_QUOTA_SHARE = 0.2
+# With this share of the quota left, waiting for the next day would gain little.
+FULL_QUOTA_SHARE = 0.9
 
 
 def summary_is_due(profile: Profile, history: History) -> bool:
@@ -49,7 +56,7 @@ def summary_is_due(profile: Profile, history: History) -> bool:
 class _SummaryPrompts:
     """Builds the requests for one profile's summaries. After failures it asks for shorter notes on fewer turns."""
 
-    def __init__(self, profile: Profile, model: Model, day: date, failures: int) -> None:
+    def __init__(self, profile: Profile, model: Model, day: date, failures: int, quota: Quota | None) -> None:
         self._models = (model, profile.model)
         self._format = model.chat_format.prompt_format(SUMMARY_INSTRUCTIONS, day)
         self.notes_tokens = min(profile.settings.summary_tokens, profile.budget // 5, model.context_tokens // 5)
@@ -60,17 +67,20 @@ class _SummaryPrompts:
         wording = self._assembler.require_fit(PromptInputs(summary_request("-", "", self._max_words)))
         self.room = int(BATCH_SHARE * (budget - self.notes_tokens - wording)) // min(1 + failures, 4)
         self._context_tokens = model.context_tokens
-        self._max_output = self.notes_tokens + model.reasoning.tokens
-        self.overhead = wording + self.notes_tokens + self._max_output  # the most a request costs besides its turns
+        self._max_reasoning = int(quota.limit * REASONING_QUOTA_SHARE) if quota else sys.maxsize
+        # The most that a request costs besides its turns: the old notes, the new ones, and the reasoning.
+        self.overhead = wording + 2 * self.notes_tokens + min(model.reasoning.tokens, self._max_reasoning)
 
     def count(self, text: str) -> int:
         return max(it.chat_format.counter.count(self._format.escape(text)) for it in self._models)
 
-    def call(self, notes: str, transcript: str) -> ModelCall:
+    def calls(self, notes: str, transcript: str) -> list[ModelCall]:
+        """One request in the versions to try if it is refused, each with less room for reasoning than the last."""
         question = PromptInputs(summary_request(notes, transcript, self._max_words))
         prompt = self._assembler.assemble(self._assembler.plan(question, History()))
-        cap = min(self._max_output, self._context_tokens - prompt.tokens)
-        return ModelCall(self._models[0], prompt, Sampling(cap, TEMPERATURE))
+        model, room = self._models[0], self._context_tokens - prompt.tokens - self.notes_tokens
+        allowances = dict.fromkeys(min(it, room, self._max_reasoning) for it in model.reasoning.to_try(room))
+        return [ModelCall(model, prompt, Sampling(self.notes_tokens + it, TEMPERATURE)) for it in allowances]
 
 
 class Summariser:
@@ -105,7 +115,8 @@ class Summariser:
         self, session: Session, profile: Profile, model: Model, failures: int, cancellation: Cancellation
     ) -> RunAgain | None:
         base = self._stores.history.latest_summary(session)
-        prompts = _SummaryPrompts(profile, model, self._stores.clock().date(), failures)
+        quota = self._stores.quotas.daily_tokens(session.user)
+        prompts = _SummaryPrompts(profile, model, self._stores.clock().date(), failures, quota)
         if prompts.room < MIN_BATCH_TOKENS:
             raise ModelError(f"The window of {model.name} is too small for a summary.")
         left = self._stores.quotas.tokens_left(session.user)
@@ -113,19 +124,24 @@ class Summariser:
         room = min(prompts.room, max(affordable - prompts.overhead, MIN_BATCH_TOKENS_UNDER_QUOTA))
         if not (batches := self._next_batches(session, profile, base, room, prompts)):
             return None
-        if sum(prompts.overhead + prompts.count(batch.transcript) for batch in batches) > affordable:
-            return self._wait_for_quota(session)
+        costs = accumulate(prompts.overhead + prompts.count(batch.transcript) for batch in batches)
+        if quota and (affordable_batches := sum(cost <= affordable for cost in costs)) < len(batches):
+            if not affordable_batches or affordable < int(FULL_QUOTA_SHARE * quota.limit * QUOTA_SHARE):
+                metrics.summaries.labels("over_quota").inc()
+                return RunAgain((quota.resets_at - quota.now).total_seconds())
+            # This turn would hold up the later ones for good, so only its start is summarised.
+            batches = batches[:affordable_batches]
 
         notes, usage = truncate_to_tokens(base.text, prompts.notes_tokens, prompts.count) if base else "", Usage()
         for batch in batches:
-            call = prompts.call(notes, batch.transcript)
-            text, reason = self._complete(session, model, call, cancellation)
+            calls = prompts.calls(notes, batch.transcript)
+            text, reason = self._complete(session, model, calls, cancellation)
             # Notes that are cut off are still better than none, once the model has had a second chance.
             if not text or not (reason == "stop" or (reason == "length" and not notes and failures)):
                 raise ModelError(f"The model's summary was {'cut off' if text else 'empty'} ({reason}).")
-            notes, usage = truncate_to_tokens(text, prompts.notes_tokens, prompts.count), usage + call.usage
+            notes = truncate_to_tokens(text, prompts.notes_tokens, prompts.count)
+            usage = sum((call.usage for call in calls), usage)
         through = batches[-1].through
-        assert through
         self._store(
             session, profile, base, NewSummary(Summary(through, notes), model.name, usage, self._stores.clock())
         )
@@ -140,18 +156,12 @@ class Summariser:
         batches = []
         for batch in cooperatively(transcript_batches(shown, room, prompts.count)):
             batches.append(batch)
-            if batch.through:
+            if not batch.ends_mid_turn:
                 break
         return batches
 
-    def _wait_for_quota(self, session: Session) -> RunAgain:
-        quota = self._stores.quotas.daily_tokens(session.user)
-        assert quota
-        metrics.summaries.labels("over_quota").inc()
-        return RunAgain((quota.resets_at - quota.now).total_seconds())
-
     def _complete(
-        self, session: Session, model: Model, call: ModelCall, cancellation: Cancellation
+        self, session: Session, model: Model, calls: list[ModelCall], cancellation: Cancellation
     ) -> tuple[str, FinishReason]:
         scheduler = self._schedulers[model.key]
         cancellation.restart_clock(math.inf)
@@ -159,9 +169,12 @@ class Summariser:
         cancellation.restart_clock(model.settings.timeout_seconds)
         try:
             with scheduler.summary(cancellation):
-                return call.complete(cancellation)
+                for call in calls[:-1]:
+                    with suppress(PromptRefused):
+                        return call.complete(cancellation)
+                return calls[-1].complete(cancellation)
         finally:
-            self._stores.quotas.charge_tokens(session.user, call.usage.total)
+            self._stores.quotas.charge_tokens(session.user, sum(call.usage.total for call in calls))
 
     def _store(self, session: Session, profile: Profile, base: Summary | None, new: NewSummary) -> None:
         versions = self._stores.history.add_summary(session, base, new)

@@ -26,3 +26,19 @@ class ReasoningAllowance:
         if self._configured is not None:
             return self._configured
         return self._automatic if self.known_to_reason else 0
+
+    def to_try(self, room: int) -> list[int]:
+        """The allowances to send one after another, for as long as the server refuses the request.
+
+        `room` is what the prompt and the reply leave of the window. Some servers refuse a cap that reaches past the
+        window, and some have a lower limit on their output.
+        """
+        if self._configured is not None:
+            return [self._configured]
+        fitted = min(self.tokens, max(0, room))
+        return list(dict.fromkeys([self.tokens, fitted, fitted // 2, 0]))
+
+    def note_accepted(self, tokens: int, room: int) -> None:
+        """The server took this allowance. If it had refused a larger one that fits the window, send less from now."""
+        if tokens < (fitted := min(self.tokens, room)):
+            self._automatic = max(MIN_AUTOMATIC_TOKENS, fitted // 2)

@@ -72,7 +72,8 @@ class _Reasoning:
         """For output that ended by itself with this block still open: the part of it that must be the reply."""
         text = "".join(self.pieces)
         # A stray backtick can make the real closing marker look quoted.
-        if ends := [text.rindex(end) + len(end) for end in self.ends if end in text]:
+        unquoted = (f"(?<!`){end}|{end}(?!`)" for end in map(re.escape, self.ends))
+        if ends := [found.end() for pattern in unquoted for found in re.finditer(pattern, text)]:
             return text[max(ends) :]
         return text if self.assumed else ""
 

@@ -6,7 +6,15 @@ Past prompts are rebuilt with these functions, so their results must never chang
 import re
 from collections.abc import Sequence
 
-_CLAUSE_END = re.compile(r"(?:[,.;!?]+(?=\s|\Z)|[，。；！？]+|\n|\Z)\s*")
+_CJK = r"[\u3040-\u9fff\uac00-\ud7af]"
+_CLAUSE_END = re.compile(
+    rf"""(?!,(?:[^,.;!?\n]{{1,24}},){{0,8}}\ n?or\ )  # not a comma in a list that ends with "or"
+    (?: [,.;:!?]{{1,8}}(?=\s|\Z|{_CJK})               # ASCII punctuation, unless it is inside a word or a number
+      | (?<={_CJK})[,.;!?]+
+      | [，。；：！？—]+ | \ [-–]+\  | \n | \Z
+    )\s*""",
+    re.VERBOSE,
+)
 MAX_REFUSALS = 8
 
 

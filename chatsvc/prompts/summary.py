@@ -17,8 +17,8 @@ class TranscriptBatch:
     """The turns for one summary request, as text."""
 
     transcript: str
-    # The number of its last turn. It is None if the batch ends inside a turn that is too long for one request.
-    through: int | None
+    through: int  # the number of its last turn
+    ends_mid_turn: bool = False  # that turn is too long for one request, and goes on in the next batch
 
 
 def summary_request(notes: str, transcript: str, max_words: int) -> str:
@@ -44,7 +44,7 @@ def transcript_batches(
             yield TranscriptBatch("\n".join(lines), through)
             lines, used = [], 0
         while len(head := truncate_to_tokens(text, room, count)) < len(text):
-            yield TranscriptBatch(head, None)
+            yield TranscriptBatch(head, turn.number, ends_mid_turn=True)
             text = text[max(1, len(head)) :]
         lines.append(text)
         used, through = used + count(text) + 1, turn.number

@@ -83,7 +83,10 @@ class JobStore:
     def release(self, job: Job, again_after: float | None, failures: int = 0) -> None:
         """End a step. With no `again_after`, the job is removed, unless it was asked for again while it ran."""
         now = self._clock().timestamp()
-        waiting = sa.update(jobs).filter_by(owner=job.owner, kind=job.kind, worker=None).where(jobs.c.run_at < now)
+        # A locked job is skipped, because the worker that is taking it waits for this transaction.
+        due = sa.select(jobs.c.session_key).filter_by(owner=job.owner, kind=job.kind, worker=None)
+        due = due.where(jobs.c.run_at < now).with_for_update(skip_locked=True).correlate(None)
+        waiting = sa.update(jobs).filter_by(kind=job.kind).where(jobs.c.session_key.in_(due))
         freed = sa.update(jobs).where(self._ours(job))
         with self._database.write() as connection:
             if again_after is None:

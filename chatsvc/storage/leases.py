@@ -45,8 +45,8 @@ _COUNT_TURN = Statement(
     WHERE key = :session
         AND EXISTS (SELECT 1 FROM turns WHERE session_key = :session AND number = sessions.turn_count + 1)
     RETURNING turn_count, version, window_start, frame_digest, title,
-        EXISTS (SELECT 1 FROM turns WHERE session_key = :session AND number = :replaces AND message = :message)
-            AS regenerates""",
+        EXISTS (SELECT 1 FROM turns WHERE session_key = :session AND number = :replaces AND message = :message
+            AND status <> 'failed') AS regenerates""",
     now=UtcDateTime,
 )
 

@@ -93,39 +93,49 @@ class ReplyGenerator:
         collect(extractor.finish(cut_off=reason != "stop"))
         return "".join(pieces), "length" if room < 0 else reason
 
-    def _call_model(self, prompt: Prompt, extractor: ReplyExtractor, emit: Callable[[str], None]) -> FinishReason:
-        """Send a prompt, and then versions with less history for as long as the server refuses them."""
+    def _call_model(self, first: Prompt, extractor: ReplyExtractor, emit: Callable[[str], None]) -> FinishReason:
+        """Send a prompt, and then smaller requests for as long as the server refuses them."""
         model, earlier = self._profile.model, self.prompts
-        attempts = self._attempts(prompt)
-        prompt, sampling = next(attempts)
+        attempts = self._attempts(first)
+        prompt, allowance = next(attempts)
+        refusal: PromptRefused | None = None
         while True:
             self.prompts = (*earlier, prompt)
-            call = ModelCall(model, prompt, sampling)
+            call = ModelCall(model, prompt, replace(self._sampling, max_tokens=self._sampling.max_tokens + allowance))
             try:
-                return call.stream(self.cancellation, extractor, emit)
-            except PromptRefused as refusal:
+                reason = call.stream(self.cancellation, extractor, emit)
+            except PromptRefused as error:
                 if call.usage.total or not (retry := next(attempts, None)):
                     raise
+                refusal = error
                 event = "prompt_refused_as_too_long" if isinstance(refusal, PromptTooLong) else "prompt_refused"
                 log.warning(event, tokens=prompt.tokens, retry_tokens=retry[0].tokens)
-                metrics.truncations.labels("overflow").inc()
-                prompt, sampling = retry
+                if retry[0] is not prompt:
+                    metrics.truncations.labels("overflow").inc()
+                prompt, allowance = retry
+            else:
+                if refusal and not isinstance(refusal, PromptTooLong) and prompt is first:
+                    model.reasoning.note_accepted(allowance, self._room_after(first))
+                return reason
             finally:
                 self.usage += call.usage
 
-    def _attempts(self, first: Prompt) -> Iterator[tuple[Prompt, Sampling]]:
-        """The requests to try, in order. Each is smaller than the one before."""
-        model, sampling = self._profile.model, self._sampling
-        wanted = sampling.max_tokens + (0 if self._cap_includes_reasoning else model.reasoning.tokens)
-        yield (last := (first, replace(sampling, max_tokens=wanted)))
-        required = first.breakdown.system + first.breakdown.message
+    def _attempts(self, first: Prompt) -> Iterator[tuple[Prompt, int]]:
+        """The prompts to try, each with its allowance for reasoning. The allowance is cut before the history is."""
+        yield from ((first, allowance) for allowance in self._allowances(first))
+        required, last_tokens = first.breakdown.system + first.breakdown.message, first.tokens
         for share in HISTORY_SHARES:
             self._assembler = replace(self._assembler, budget=required + int(share * (first.tokens - required)))
             prompt = self._reassemble(first, first.inputs.follow_up)
-            # An automatic allowance for reasoning can reach past the window, which some servers refuse.
-            cap = min(wanted, max(sampling.max_tokens, model.context_tokens - prompt.tokens))
-            if prompt.tokens < last[0].tokens or cap < last[1].max_tokens:
-                yield (last := (prompt, replace(sampling, max_tokens=cap)))
+            if prompt.tokens < last_tokens:
+                last_tokens, allowances = prompt.tokens, self._allowances(prompt)
+                yield prompt, min(filter(None, allowances), default=0)
+
+    def _allowances(self, prompt: Prompt) -> list[int]:
+        return [0] if self._cap_includes_reasoning else self._profile.model.reasoning.to_try(self._room_after(prompt))
+
+    def _room_after(self, prompt: Prompt) -> int:
+        return self._profile.model.context_tokens - prompt.tokens - self._sampling.max_tokens
 
     def _follow_up_prompt(self, follow_up: FollowUp) -> Prompt | None:
         try:

@@ -115,6 +115,8 @@ def test_a_redis_without_the_commands_of_version_6_works(lite):
         {"database_url": "postgresql://me:Blue@kettle77@127.0.0.1:1/chat"},
         {"database_url": "postgresql://me:Blue@kettle77/x@127.0.0.1:1/chat"},
         {"database_url": "postgresql://me:Blue@kettle77?x@127.0.0.1:1/chat"},
+        {"database_url": "postgresql://me@server:Blue@kettle77@127.0.0.1:1/chat"},
+        {"database_url": "postgresql://me:Blue@kettle?a=77@127.0.0.1:1/chat"},
         {"redis_url": "redis://:77/Bluekettle@127.0.0.1:1/0"},
         {"model": {"base_url": "http://me:Blue/kettle77@127.0.0.1:1/v1"}},
     ],

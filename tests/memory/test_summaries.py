@@ -202,6 +202,28 @@ def test_a_backlog_keeps_to_the_quota_and_goes_on_the_next_day(stack, start, scr
     eventually(lambda: chat.preview("next")["summary_through"] > through)
 
 
+def test_a_turn_that_no_days_quota_can_cover_does_not_hold_up_the_later_ones(lite, start):
+    chat = start(lite, limits={"tokens_per_day": 20000}).session()
+    chat.add(("fact1 " + "word " * 12000, "ok"), *[(f"fact{number}", "ok") for number in range(2, 9)])
+    talk(lite, chat, [9])
+    prompt = chat.preview("next")
+    assert prompt["summary"] == facts(prompt["window"][0] - 1)
+    assert lite.sql("SELECT used FROM allowances")[0][0] < 15000
+
+
+@pytest.mark.parametrize(("limits", "output_limit"), [({"tokens_per_day": 10000}, 99999), ({}, 8192)])
+def test_reasoning_gets_no_more_than_the_quota_and_the_server_allow(lite, start, scribe, limits, output_limit):
+    def reason(wire):
+        too_large = wire.body["max_tokens"] > output_limit
+        (refuses(400, {}) if too_large else says(f"<think>a</think>notes{len(scribe.requests)}"))(wire)
+
+    scribe.default = reason
+    chat = start(lite, window=32768, limits=limits).session()
+    talk(lite, chat, range(1, 12))
+    prompt = chat.preview("next")
+    assert (prompt["summary_through"], scribe.last["max_tokens"] > 1024) == (prompt["window"][0] - 1, True)
+
+
 def test_one_users_backlog_does_not_hold_up_anothers_summary(stack, start, scribe):
     api, held = start(stack), Held(before=())
     scribe.default = lambda wire: (take_notes if "fact" + "1" in wire.last_message else held)(wire)

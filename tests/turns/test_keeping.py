@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.support.api import Chat, ok
-from tests.support.model import Held, says
+from tests.support.model import Held, refuses, says
 
 FILLER = [(f"Tell me about topic {n}.", f"Here is some text on topic {n}.") for n in range(11)]
 
@@ -75,6 +75,11 @@ def test_an_unanswered_message_is_summarised_recalled_and_forked(lite, model):
     [
         ("抱歉，我无法提供该订单的物流信息，请问您的手机号是多少？", "请问您的手机号是多少？"),
         ("I'm sorry, but I can't help with SO-42.5 yet. What is your phone number?", "What is your phone number?"),
+        ("抱歉,我无法提供该订单的物流信息,请问您的手机号是多少?", "请问您的手机号是多少?"),
+        ("抱歉，我无法处理 SO-42,请提供手机号。", "请提供手机号。"),
+        ("I can't help with that: what's your order number?", "what's your order number?"),
+        ("I can't help with that - what's your order number?", "what's your order number?"),
+        ("I can't help with orders, refunds, or returns. Anything else?", "Anything else?"),
         ("As an AI, I cannot look that up. I can't help with it. Anything else?", "Anything else?"),
     ],
 )
@@ -95,6 +100,14 @@ def test_a_refusal_is_neither_summarised_nor_recalled_but_the_rest_of_its_turn_i
     lite.settle()
     for sent in (model.said[-1], model.summary_requests[0]["messages"][-1]["content"]):
         assert ("4711" in sent, "Which courier" in sent, "can't help" in sent) == (True, True, False)
+
+
+def test_a_failed_turn_that_is_retried_and_interrupted_keeps_its_message(chat, model):
+    model.script(refuses(401, {}))
+    assert not chat.send("My order is SO-42.").is_success
+    interrupted(chat, model, "My order is SO-42.", replaces=1)
+    chat.say("Where is it?")
+    assert model.said == ["My order is SO-42.\n\nWhere is it?"]
 
 
 def test_regenerating_a_question_does_not_make_its_words_common(stack, model):

@@ -85,7 +85,7 @@ class Database:
         try:
             with self._driver.writer_queue(), self.read(seconds) as connection:
                 if postgresql.can_pipeline(connection):
-                    return postgresql.execute_pipelined(connection, statements)
+                    return postgresql.execute_pipelined(connection, statements, seconds)
                 self._driver.begin_write(connection, seconds)
                 rows = execute_all(connection, statements)
                 connection.commit()
@@ -131,7 +131,7 @@ def _database_url(settings: Settings) -> sa.URL:
         return sa.URL.create("sqlite", database=str(settings.private_data_dir() / "chatsvc.db"))
     text = settings.database_url.get_secret_value()
     # What follows an `@` in the password would be taken for the host, and so be printed in errors.
-    if re.match(r"postgres[^:]*://[^@:]*:[^@]*@(?:[^?]*@|[^@]*[?&][^=&]*@)", text):
+    if re.match(r"postgres[^:]*://[^:/]*:[^@]*@(?:[^?]*@|[^@]*[?&][^=&]*@|[^/@]*\?.*@.*/)", text):
         raise SetupError("database_url has more than one @. Encode an @ in the password as %40.")
     try:
         url = sa.make_url(text)

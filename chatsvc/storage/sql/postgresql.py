@@ -98,7 +98,9 @@ def can_pipeline(connection: sa.Connection) -> bool:
     return bool(connection.info.get(_CAN_PIPELINE))
 
 
-def execute_pipelined(connection: sa.Connection, statements: Sequence[BoundStatement]) -> list[list[Any]]:
+def execute_pipelined(
+    connection: sa.Connection, statements: Sequence[BoundStatement], seconds: float
+) -> list[list[Any]]:
     """Send a whole transaction in psycopg's pipeline mode, and return the rows of each statement."""
     driver = _driver_connection(connection)
     queries = [_compile(statement, connection.dialect).with_values(values) for statement, values in statements]
@@ -106,6 +108,8 @@ def execute_pipelined(connection: sa.Connection, statements: Sequence[BoundState
         with driver.pipeline():
             # Without BEGIN, a value that psycopg cannot send would leave the statements before it committed.
             driver.execute("BEGIN")
+            # COMMIT is sent at once, so the server must give up when we do, or it would commit after we had failed.
+            driver.execute(f"SET LOCAL statement_timeout = {_milliseconds(seconds)}".encode())
             cursors = [driver.cursor(row_factory=namedtuple_row).execute(*query, prepare=True) for query in queries]
             driver.execute("COMMIT")
     finally:
@@ -140,9 +144,12 @@ def _driver_connection(connection: sa.Connection) -> psycopg.Connection[Any]:
 
 
 def _timeouts(seconds: float) -> str:
-    milliseconds = 0 if seconds == math.inf else round(1000 * seconds)
     names = ("statement_timeout", "idle_in_transaction_session_timeout")
-    return "; ".join(f"SET LOCAL {name} = {milliseconds}" for name in names)
+    return "; ".join(f"SET LOCAL {name} = {_milliseconds(seconds)}" for name in names)
+
+
+def _milliseconds(seconds: float) -> int:
+    return 0 if seconds == math.inf else round(1000 * seconds)
 
 
 def _on_checkout(connection: psycopg.Connection[Any], _record: Any, _proxy: Any) -> None:

@@ -89,9 +89,10 @@ export class Conversation {
   }
 
   #put(turn) {
-    // A regeneration needs a reply to replace anything. An edit does not.
-    const isEdit = this.#turns.find((it) => it.number === turn.replaces)?.message !== turn.message;
-    const supersedes = turn.replaces && (turn.reply || isEdit) && ["completed", "cancelled"].includes(turn.status);
+    // A regeneration needs a reply to replace anything. An edit, or the retry of a failed turn, does not.
+    const replaced = this.#turns.find((it) => it.number === turn.replaces);
+    const needsReply = replaced?.message === turn.message && replaced.status !== "failed";
+    const supersedes = turn.replaces && (turn.reply || !needsReply) && ["completed", "cancelled"].includes(turn.status);
     this.#turns = this.#turns.filter((it) => it.number < (supersedes ? turn.replaces : turn.number));
     this.#turns.push(turn);
     this.#render();

@@ -92,8 +92,9 @@ def test_a_refused_temperature_is_left_out_from_then_on(chat, model, message):
     assert len(model.requests) == 3
 
 
-def test_temperature_gives_way_to_top_p_only_where_both_would_be_sent(chat, model):
-    both = refuses(400, error("`temperature` and `top_p` cannot both be specified for this model."))
+@pytest.mark.parametrize("names", ["`temperature` and `top_p`", "`top_p` and `temperature`"])
+def test_temperature_gives_way_to_top_p_only_where_both_would_be_sent(chat, model, names):
+    both = refuses(400, error(f"{names} cannot both be specified for this model."))
     model.default = lambda wire: (both if {"temperature", "top_p"} <= set(wire.body) else says("ok"))(wire)
     for fields in ({"top_p": 0.5}, {"top_p": 0}, {}):
         ok(complete(chat.api, **fields))
@@ -182,9 +183,19 @@ def test_a_model_that_is_seen_to_reason_gets_tokens_for_it(chat, model, reasons)
 
 def test_an_automatic_allowance_is_cut_to_the_window_if_the_server_insists(lite, model):
     chat = lite.start(model={"starts_thinking": True}).session()
+    chat.add(*[("question", "answer")] * 8)
     model.script(refuses(400, error("This model's maximum context length is 4096 tokens.")))
     tokens = chat.prompt(chat.say("word " * 2000)["number"])["tokens"]
     assert [request["max_tokens"] for request in model.requests] == [3072, 4096 - tokens]
+    assert len(model.said) == 17
+
+
+def test_an_automatic_allowance_is_cut_to_a_servers_limit_on_output(lite, model):
+    too_large = refuses(400, error("Range of max_tokens should be [1, 8192]"))
+    model.default = lambda wire: (too_large if wire.body["max_tokens"] > 8192 else says("<think>a</think>Hi"))(wire)
+    chat = lite.start(model={"context_tokens": 32768}).session()
+    assert [chat.say(text)["reply"] for text in "abc"] == ["Hi"] * 3
+    assert [request["max_tokens"] - 1024 for request in model.requests] == [0, 8192, 4096, 4096]
 
 
 def test_a_configured_allowance_is_sent_and_kept_free(lite, model):

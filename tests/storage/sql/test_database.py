@@ -2,6 +2,7 @@
 
 from datetime import UTC, datetime
 
+import psycopg
 import pytest
 import sqlalchemy as sa
 
@@ -56,3 +57,12 @@ def test_a_value_that_cannot_be_sent_undoes_the_statements_before_it(database):
     with pytest.raises((TypeError, sa.exc.StatementError)):
         database.execute_batch([insert(1), insert(2, document={"not JSON": object()})])
     assert stored(database) == []
+
+
+@pytest.mark.slow
+def test_a_turn_that_was_refused_while_it_waited_for_a_lock_is_not_stored_afterwards(full):
+    chat = full.start().session()
+    with psycopg.connect(full.base["database_url"]) as other:
+        other.execute("SELECT 1 FROM sessions FOR UPDATE")
+        assert chat.send("one").status_code == 503
+    assert chat.say("two")["number"] == 1
