@@ -27,6 +27,7 @@ def test_a_name_with_a_slash_can_be_erased(lite):
     assert ok(api.admin.delete("admin/users/https%3A%2F%2Fidp.example.com%2F张三"))["sessions"] == 1
 
 
+@pytest.mark.slow
 def test_erasing_from_another_process_stops_the_running_turn(stack, chat, model):
     held = model.script(Held())
     with chat.stream("hi"):
@@ -81,6 +82,7 @@ def test_deleted_sessions_can_be_kept_for_admins_alone(stack):
     assert ok(api.admin.delete(f"admin/{chat.path}"))["turns"] == 1
 
 
+@pytest.mark.slow
 def test_erased_words_leave_sqlites_files(lite):
     api = lite.start()
     others = [api.session().add(*[(f"word{batch}x{n} " * 3, "kept") for n in range(1000)]) for batch in range(10)]

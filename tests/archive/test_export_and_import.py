@@ -127,6 +127,7 @@ def test_csv_is_safe_and_readable_in_excel(api, chat, model):
     assert export(api, format="csv", rating="up").count(b"\r\n") == 2
 
 
+@pytest.mark.slow
 def test_an_export_spans_many_batches_in_order(lite):
     api = lite.start()
     chats = [api.session().add(*[("q", "a")] * size) for size in (700, 1, 400, 200)] + [

@@ -1,5 +1,7 @@
 import json
 
+import pytest
+
 from tests.support.api import ok, refusal
 
 
@@ -19,6 +21,7 @@ def test_search_finds_short_chinese_words_and_order_numbers_and_has_no_syntax(st
     assert [len(api.all("sessions", q=title)) for title in ("forecast", "renamed")] == [0, 1]
 
 
+@pytest.mark.slow
 def test_routes_and_commands_filter_alike(stack, fill):
     api, weather, bobs, long = fill(stack)
     for filters, sessions, turns in [
@@ -87,6 +90,7 @@ def test_stats_by_local_day_profile_and_user(stack, fill):
     assert ok(admin.get("admin/stats", q="nothing"))["total"]["cached_share"] is None
 
 
+@pytest.mark.slow
 def test_the_commands_print_a_marked_transcript_and_its_prompts(lite, fill):
     _, weather, bobs, long = fill(lite)
     for arguments, expected in [

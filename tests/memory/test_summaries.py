@@ -129,6 +129,7 @@ def test_a_summary_is_capped_escaped_and_counted(lite, start, scribe):
     assert chat.send("more").status_code == 429
 
 
+@pytest.mark.slow
 def test_on_a_model_that_does_one_thing_at_a_time_the_user_goes_first(lite, model):
     chat = lite.start(profile={"max_turns": 1}).session()
     summary, model.summaries_apart = Held(before=()), False
@@ -165,6 +166,7 @@ def test_a_model_that_reasons_at_length_still_writes_its_summary(lite, start, sc
     assert (chat.preview("next")["summary"], len(scribe.requests)) == (facts(2), 2)
 
 
+@pytest.mark.slow
 def test_failures_back_off_and_the_summary_is_made_with_no_further_turn(stack, start, scribe):
     scribe.default = refuses(500)
     stack.clock.set("2026-12-25T10:00:00Z")
@@ -188,6 +190,7 @@ def test_no_request_carries_a_users_text_after_their_erasure(stack, start, scrib
     assert (len(scribe.requests), stack.sql("SELECT * FROM jobs")) == (1, [])
 
 
+@pytest.mark.slow
 def test_a_backlog_keeps_to_the_quota_and_goes_on_the_next_day(stack, start, scribe):
     stack.clock.set("2026-12-25T10:00:00Z")
     api = start(stack, limits={"tokens_per_day": 5000})

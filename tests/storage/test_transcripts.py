@@ -61,6 +61,7 @@ def test_a_fork_does_not_outlive_an_erasure_that_came_during_it(stack, api, chat
     assert [stack.sql(f"SELECT count(*) FROM {table}") for table in ("sessions", "search_index")] == [[(0,)]] * 2
 
 
+@pytest.mark.slow
 def test_an_import_whose_worker_died_is_indexed_by_another(stack, api, chat, monkeypatch):
     between_transactions(monkeypatch, die)
     with pytest.raises(Died):

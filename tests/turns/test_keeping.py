@@ -118,6 +118,7 @@ def test_regenerating_a_question_does_not_make_its_words_common(stack, model):
         assert "8841" in model.said[-1]
 
 
+@pytest.mark.slow
 def test_overlapping_retries_store_their_history_once(stack, api, model):
     workers, roles = [api, stack.start()], ("user", "assistant", "user")
     messages = [{"role": role, "content": text} for role, text in zip(roles, ("q1", "a1", "q2"), strict=True)]

@@ -53,6 +53,7 @@ def test_the_document_lists_every_route_but_the_pages(lite):
     assert routed - listed == {"/", "/admin", "/docs", "/openapi.json", "/static/*", "/static/swagger/*"}
 
 
+@pytest.mark.slow
 def test_every_route_wants_a_token(lite):
     api = lite.start()
     for name, _, call in calls(api):
@@ -63,6 +64,7 @@ def test_every_route_wants_a_token(lite):
 
 
 @pytest.mark.parametrize("scope", ["", "developer", "reviewer", "admin"])
+@pytest.mark.slow
 def test_no_scope_opens_another_users_session_outside_the_admin_routes(lite, scope):
     api = lite.start()
     for name, template, call in calls(api):
@@ -77,6 +79,7 @@ def test_no_scope_opens_another_users_session_outside_the_admin_routes(lite, sco
 
 
 @pytest.mark.parametrize("scope", ["", "developer", "reviewer", "admin"])
+@pytest.mark.slow
 def test_each_scope_opens_exactly_its_routes(lite, scope):
     api = lite.start(guests={"enabled": True})
     for name, template, call in calls(api):

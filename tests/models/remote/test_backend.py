@@ -128,6 +128,7 @@ def test_only_temporary_failures_are_retried_and_not_for_long(chat, model, failu
     assert (chat.send("hi").status_code, len(model.requests)) == (status, requests)
 
 
+@pytest.mark.slow
 def test_retry_after_decides_the_wait(chat, model, logged):
     model.script(refuses(429, Retry_After="1"))
     chat.say("hi")
