@@ -19,6 +19,8 @@ MAX_LINK_CHARS = 8000
 # A short text can describe a huge table, or use one long link many times.
 MAX_ELEMENTS = 50_000
 MAX_ATTRIBUTE_CHARS = 1_000_000
+# The parser builds a table's row in one step, during which it can be neither paused nor stopped.
+MAX_COLUMNS = 2000
 _SAFE_LINK = re.compile(r"(https?|mailto):", re.IGNORECASE)
 
 
@@ -46,6 +48,8 @@ class _TooExpensive(Exception):
 
 
 def _render(text: str) -> list[HtmlBlock]:
+    if any(line.count("|") > MAX_COLUMNS for line in text.split("\n")):
+        raise _TooExpensive
     tokens = _parser.parse(text, {"time_slice": TimeSlice(), "seconds": BASE_SECONDS + SECONDS_PER_CHAR * len(text)})
     links = [child for token in tokens for child in token.children or () if child.type == "link_open"]
     if sum(len(str(value)) for link in links for value in link.attrs.values()) > MAX_ATTRIBUTE_CHARS:

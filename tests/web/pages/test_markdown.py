@@ -46,7 +46,9 @@ def test_markup_and_unsafe_links_stay_text(render, text):
 def test_a_text_that_would_expand_hugely_is_left_out_and_the_others_are_rendered(render):
     sparse_table = "|" + "a|" * 200 + "\n|" + "-|" * 200 + "\n" + "x|\n" * 200
     reused_link = f"[a]: https://example.com/{'x' * 5000}\n\n" + "[a] " * 1000
-    assert ok(render(sparse_table, reused_link, "*a*"))["items"] == [
+    wide_table = "|a" * 3000 + "\n" + "|-" * 3000
+    assert ok(render(sparse_table, wide_table, reused_link, "*a*"))["items"] == [
+        None,
         None,
         None,
         [{"line": 0, "html": "<p><em>a</em></p>\n"}],
