@@ -3,6 +3,7 @@
 This module is imported before gevent patches the process, so it must not import the rest of chatsvc.
 """
 
+import select
 import socket
 import time
 from contextlib import suppress
@@ -14,6 +15,7 @@ import gevent
 from gunicorn.workers.ggevent import GeventWorker
 
 from chatsvc.domain.errors import RequestTimeout
+from chatsvc.server.polling import EagerPoll
 
 # A body has `limits.request_seconds` to arrive, and one second more for each this many bytes that have.
 MIN_BYTES_PER_SECOND = 10_000
@@ -66,6 +68,11 @@ class DrainingWorker(GeventWorker):  # type: ignore[misc]
         self._idle_sockets: set[socket.socket] = set()
         self._draining: Any = None
         super().init_process()
+
+    def patch(self) -> None:
+        """Make the standard library cooperative. The application is loaded after this."""
+        super().patch()
+        select.poll = EagerPoll  # type: ignore[assignment, misc]
 
     def handle(self, listener: Any, client: socket.socket, address: Any) -> None:
         """Serve one connection."""
