@@ -72,7 +72,7 @@ class DrainingWorker(GeventWorker):  # type: ignore[misc]
     def patch(self) -> None:
         """Make the standard library cooperative. The application is loaded after this."""
         super().patch()
-        select.poll = EagerPoll  # type: ignore[assignment, misc]
+        select.poll = EagerPoll  # type: ignore[misc]
 
     def handle(self, listener: Any, client: socket.socket, address: Any) -> None:
         """Serve one connection."""

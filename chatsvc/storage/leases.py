@@ -6,11 +6,12 @@ doing so, whoever next reads the turn marks it as interrupted.
 The preconditions of each write are WHERE clauses, so its statements can be sent as one batch.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import NamedTuple, NoReturn
 
+import orjson
 import sqlalchemy as sa
 
 from chatsvc.domain.errors import InvalidRequest, StorageUnavailable
@@ -23,7 +24,7 @@ from chatsvc.storage.quotas import Quota, QuotaStore
 from chatsvc.storage.search import index as search_index
 from chatsvc.storage.sessions import new_version, no_such_session, set_default_title, update_default_title
 from chatsvc.storage.sql.database import Conflict, Database
-from chatsvc.storage.sql.schema import DatabaseClock, UtcDateTime, is_running, sessions, turns
+from chatsvc.storage.sql.schema import UtcDateTime, sessions, turns
 from chatsvc.storage.sql.statements import BoundStatement, Statement, execute_all
 
 _INSERT_TURN = Statement(
@@ -53,19 +54,22 @@ _COUNT_TURN = Statement(
 _OUR_TURN = "session_key = :session AND number = :number AND worker = :worker"
 _TURN_IS_OURS = f"EXISTS (SELECT 1 FROM turns WHERE {_OUR_TURN})"
 
-_RENEW = (
-    sa.update(turns)
-    .where(turns.c.session_key.in_(sa.bindparam("sessions", expanding=True)))
-    .where(is_running, turns.c.worker == sa.bindparam("worker_id"))
-    .values(lease_until=DatabaseClock() + sa.bindparam("lease_seconds", type_=sa.Double))
-    .returning(turns.c.session_key, turns.c.number, turns.c.cancel_requested)
+# These three serve all of a worker's turns at once. A statement for each turn would keep them all locked for longer.
+_RENEW = Statement(
+    """UPDATE turns SET lease_until = {clock} + :lease_seconds
+    WHERE status = 'running' AND worker = :worker AND session_key IN (SELECT session FROM {given})
+    RETURNING session_key, number, cancel_requested""",
+    {"session": "bigint"},
 )
 _SAVE_PROGRESS = Statement(
-    f"UPDATE turns SET reply = :reply, recipes = COALESCE(:manifests, recipes) WHERE {_OUR_TURN}"
+    """UPDATE turns SET reply = given.reply, recipes = COALESCE(given.manifests, recipes) FROM {given}
+    WHERE session_key = given.session AND number = given.turn AND worker = :worker""",
+    {"session": "bigint", "turn": "integer", "reply": "text", "manifests": "text"},
 )
-_ADD_FORMAT = Statement(
-    """INSERT INTO frames (session_key, digest, frame) SELECT key, :digest, :format FROM sessions WHERE key = :session
-    {lock_rows} ON CONFLICT DO NOTHING"""
+_ADD_FORMATS = Statement(
+    """INSERT INTO frames (session_key, digest, frame) SELECT sessions.key, given.digest, given.format
+    FROM {given}, sessions WHERE sessions.key = given.session {lock_rows} ON CONFLICT DO NOTHING""",
+    {"session": "bigint", "digest": "text", "format": "text"},
 )
 
 # Marking a turn as interrupted takes this lock too. So while we hold it, the turn cannot stop being ours.
@@ -197,19 +201,17 @@ class LeaseStore:
 
         Returns the session key and number of each turn that may go on: it is still ours, and nobody has cancelled it.
         """
-        keys = [session.key for session in running]
-        with self._database.write() as connection:
-            renewed = connection.execute(
-                _RENEW, {"sessions": keys, "worker_id": self.worker_id, "lease_seconds": self.lease_seconds}
-            ).all()
-        # Formats go first, because a session's row must be locked before its turn's.
-        statements = [statement for it in changed for statement in _store_format_if_new(it.session, it.prompts)]
-        statements += [
-            _SAVE_PROGRESS.bind(**self._ours(it.session, it.number), reply=it.reply, manifests=_manifests(it.prompts))
-            for it in changed
-        ]
-        if statements:
-            self._database.execute_batch(statements)
+        keys = _as_json({"session": session.key} for session in running)
+        renewal = _RENEW.bind(rows=keys, worker=self.worker_id, lease_seconds=self.lease_seconds)
+        [renewed] = self._database.execute_batch([renewal])
+        if changed:
+            progress = _as_json(
+                {"session": it.session.key, "turn": it.number, "reply": it.reply, "manifests": _manifests(it.prompts)}
+                for it in changed
+            )
+            # Formats go first, because a session's row must be locked before its turn's.
+            formats = _store_new_formats((it.session, it.prompts) for it in changed)
+            self._database.execute_batch([*formats, _SAVE_PROGRESS.bind(rows=progress, worker=self.worker_id)])
         return {(row.session_key, row.number) for row in renewed if not row.cancel_requested}
 
     def may_go_on(self, session: Session, number: int) -> bool:
@@ -237,7 +239,7 @@ class LeaseStore:
                 window_start=result.window_start,
                 format_digest=result.prompts[0].format.digest if result.prompts else None,
             ),
-            *_store_format_if_new(session, result.prompts),
+            *_store_new_formats([(session, result.prompts)]),
         ]
         if turn.replaces and turn.usable:
             statements.append(_SUPERSEDE.bind(**ours, replaces=turn.replaces))
@@ -302,6 +304,14 @@ def _manifests(prompts: Sequence[Prompt]) -> str | None:
     return dump_manifests(map(PromptManifest.from_prompt, prompts))
 
 
-def _store_format_if_new(session: Session, prompts: Sequence[Prompt]) -> Iterator[BoundStatement]:
-    if prompts and (used := prompts[0].format).digest != session.format_digest:
-        yield _ADD_FORMAT.bind(session=session.key, digest=used.digest, format=used.json)
+def _store_new_formats(used: Iterable[tuple[Session, Sequence[Prompt]]]) -> list[BoundStatement]:
+    rows = [
+        {"session": session.key, "digest": prompts[0].format.digest, "format": prompts[0].format.json}
+        for session, prompts in used
+        if prompts and prompts[0].format.digest != session.format_digest
+    ]
+    return [_ADD_FORMATS.bind(rows=_as_json(rows))] if rows else []
+
+
+def _as_json(rows: Iterable[dict[str, object]]) -> str:
+    return orjson.dumps(list(rows)).decode()

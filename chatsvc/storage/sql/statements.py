@@ -18,18 +18,33 @@ class Statement:
 
     Three placeholders stand for what differs between the databases: `{clock}` is the database's time in seconds,
     `{lock_rows}` locks the selected rows, and `{terms}` is the parameter `:terms` as the search index stores it.
+
+    A fourth, `{given}`, lets one statement write many rows. It is a table named `given`, read from the parameter
+    `:rows`, which is a JSON list of objects. `columns` gives the name and SQL type of each of its columns.
     """
 
-    def __init__(self, sql: str, **types: type[sa.types.TypeEngine[Any]]) -> None:
+    def __init__(
+        self, sql: str, columns: Mapping[str, str] | None = None, **types: type[sa.types.TypeEngine[Any]]
+    ) -> None:
+        given = _given_table(columns or {})
         typed = [sa.bindparam(name, type_=kind) for name, kind in types.items()]
         self.by_dialect = {
-            dialect: sa.text(sql.format(clock=CLOCK_SQL[dialect], **words)).bindparams(*typed)
+            dialect: sa.text(sql.format(clock=CLOCK_SQL[dialect], given=given[dialect], **words)).bindparams(*typed)
             for dialect, words in _DIALECT_SPECIFIC.items()
         }
 
     def bind(self, **values: object) -> "BoundStatement":
         """This statement with values for its parameters."""
         return BoundStatement(self, values)
+
+
+def _given_table(columns: Mapping[str, str]) -> dict[str, str]:
+    declared = ", ".join(f"{name} {kind}" for name, kind in columns.items())
+    extracted = ", ".join(f"json_extract(value, '$.{name}') AS {name}" for name in columns)
+    return {
+        "postgresql": f"json_to_recordset(CAST(CAST(:rows AS text) AS json)) AS given({declared})",
+        "sqlite": f"(SELECT {extracted} FROM json_each(:rows)) AS given",
+    }
 
 
 class BoundStatement(NamedTuple):
