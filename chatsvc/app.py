@@ -6,8 +6,10 @@ from chatsvc.auth.guests import Guests
 from chatsvc.auth.tokens import Tokens
 from chatsvc.concurrency import PeriodicTask
 from chatsvc.domain.clock import Clock, utc_now
+from chatsvc.files.service import FileService
 from chatsvc.jobs import JobRunner
 from chatsvc.limiter import CostlyRequestLimiter
+from chatsvc.memory.documents import DocumentRetriever
 from chatsvc.memory.recall import KeywordRetriever
 from chatsvc.memory.summaries import SUMMARY_JOB, Summariser
 from chatsvc.memory.summary_scheduler import SummaryScheduler
@@ -19,15 +21,18 @@ from chatsvc.settings import Settings
 from chatsvc.storage.sql.migration import migrate
 from chatsvc.storage.stores import Stores
 from chatsvc.storage.transcripts import INDEX_JOB
+from chatsvc.tools.catalog import ToolCatalog
 from chatsvc.turns.admission import Admission
-from chatsvc.turns.finishing import TurnFinisher
+from chatsvc.turns.committing import TurnCommitter
 from chatsvc.turns.pipeline import TurnPipeline
 from chatsvc.turns.prompting import PromptBuilder
+from chatsvc.turns.resuming import TurnResumer
 from chatsvc.turns.service import TurnService
 from chatsvc.turns.starting import TurnStarter
 from chatsvc.turns.worker import TurnWorker
 
 EXPIRE_KEYS_SECONDS = 5
+POLL_QUEUES_SECONDS = 1
 
 
 class Service:
@@ -40,6 +45,7 @@ class Service:
         self.settings = settings
         self.models = load_models(settings)
         self.profiles = profiles = Profiles(settings, self.models)
+        self.tools = ToolCatalog(settings)
         self.tokens = Tokens(settings)
         self.stores = stores = Stores(settings, clock)
         self.guests = Guests(settings.guests, self.tokens, stores)
@@ -57,17 +63,21 @@ class Service:
         # Costly requests get only half of the connections, so that turns and their leases always find one.
         self.limiter = CostlyRequestLimiter(settings.limits.costly_requests, max(1, settings.database_pool_size // 2))
         self.sessions = SessionService(stores, settings, profiles, self.limiter, worker.stop)
-        admission = Admission(stores, settings, profiles, windows)
-        prompts = PromptBuilder(windows, KeywordRetriever(stores, settings.timezone))
-        self.turns = TurnService(stores, worker, admission, prompts)
+        self.files = FileService(stores, settings)
+        admission = Admission(stores, settings, profiles, windows, self.tools)
+        retriever = KeywordRetriever(stores, settings.timezone)
+        prompts = PromptBuilder(windows, retriever, DocumentRetriever(stores), stores.files)
+        self.turns = TurnService(stores, worker, admission, prompts, self.limiter)
         self.pipeline = TurnPipeline(
             admission=admission,
             starter=TurnStarter(stores, self.sessions, worker),
+            resumer=TurnResumer(stores, settings, admission, worker),
             worker=worker,
             prompts=prompts,
             schedulers=schedulers,
-            finisher=TurnFinisher(stores, windows, self.jobs),
+            committer=TurnCommitter(stores, windows, self.jobs),
             stores=stores,
+            max_result_chars=settings.limits.tool_result_chars,
         )
 
         retention = Retention(stores, settings.sessions.delete_after_days)
@@ -75,6 +85,8 @@ class Service:
             PeriodicTask(EXPIRE_KEYS_SECONDS, stores.redis.expire_keys),
             PeriodicTask(retention.sweep_interval_seconds, retention.sweep),
         ]
+        if not own_jobs_only:
+            self._periodic_tasks.append(PeriodicTask(POLL_QUEUES_SECONDS, self.pipeline.advance_stalled_queues))
 
     def migrate(self) -> list[str]:
         """Bring the database up to this version's schema, and return the names of the migrations that were applied."""
@@ -89,4 +101,5 @@ class Service:
             task.close()
         for model in self.models.values():
             model.backend.close()
+        self.tools.close()
         self.stores.close()

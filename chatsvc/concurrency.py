@@ -103,7 +103,7 @@ class Cancellation:
         self.timeout_seconds = timeout_seconds
         self._deadline = time.monotonic() + timeout_seconds
         self._cancelled = threading.Event()
-        self._interrupt: Callable[[], None] | None = None
+        self._interrupt: Callable[[], object] | None = None
 
     def restart_clock(self, timeout_seconds: float) -> None:
         """Set a new deadline, for an operation that has several steps with a time limit each."""
@@ -140,7 +140,7 @@ class Cancellation:
         self.check()
 
     @contextmanager
-    def interrupting(self, interrupt: Callable[[], None]) -> Iterator[None]:
+    def interrupting(self, interrupt: Callable[[], object]) -> Iterator[None]:
         """Within the block, call `interrupt` on cancellation or at the deadline, so that a blocked read wakes up."""
         # A millisecond late, so that `check` agrees that the deadline has passed.
         timer = threading.Timer(self.check() + 0.001, interrupt)

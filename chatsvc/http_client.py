@@ -35,12 +35,13 @@ _NETWORK_ERRORS = (urllib3.exceptions.HTTPError, http.client.HTTPException, OSEr
 class NetworkError(Exception):
     """The connection failed, or what came back was not HTTP."""
 
-    def __init__(self, error: BaseException, *, stale_connection: bool = False) -> None:
+    def __init__(self, error: BaseException, *, stale_connection: bool = False, connected: bool = True) -> None:
         while cause := error.__cause__ or (None if error.__suppress_context__ else error.__context__):
             error = cause
         super().__init__(str(error))
         # The name of the root cause, such as `ConnectionRefusedError`. Unlike the message, it holds no address.
         self.kind = type(error).__name__
+        self.connected = connected  # if it is false, the server cannot have seen the request
         # The server closed a kept-alive connection just as it was reused, so it probably never saw the request.
         self.stale_connection = stale_connection and isinstance(error, ConnectionError | ssl.SSLError)
 
@@ -68,7 +69,12 @@ class HttpClient:
 
     @contextmanager
     def request(
-        self, method: str, path: str, body: bytes | None, cancellation: Cancellation
+        self,
+        method: str,
+        path: str,
+        body: bytes | None,
+        cancellation: Cancellation,
+        headers: Mapping[str, str] | None = None,
     ) -> Iterator["HttpResponse"]:
         """Send a request, and give its response as soon as the headers have arrived.
 
@@ -77,7 +83,7 @@ class HttpClient:
         """
         request_socket = _RequestSocket(cancellation)
         with closing(request_socket), cancellation.interrupting(request_socket.shut_down):
-            response = self._send(method, path, body, request_socket)
+            response = self._send(method, path, body, headers, request_socket)
             try:
                 yield HttpResponse(response, request_socket)
             finally:
@@ -89,7 +95,12 @@ class HttpClient:
         self._pools.clear()
 
     def _send(
-        self, method: str, path: str, body: bytes | None, request_socket: "_RequestSocket"
+        self,
+        method: str,
+        path: str,
+        body: bytes | None,
+        headers: Mapping[str, str] | None,
+        request_socket: "_RequestSocket",
     ) -> urllib3.BaseHTTPResponse:
         timeout = urllib3.Timeout(connect=min(CONNECT_SECONDS, request_socket.cancellation.check()), read=None)
         previous = _current_request.set(request_socket)
@@ -98,7 +109,7 @@ class HttpClient:
                 method,
                 self._origin + path,
                 body=body,
-                headers=self._headers,
+                headers={**self._headers, **headers} if headers else self._headers,
                 timeout=timeout,
                 retries=False,
                 redirect=False,
@@ -106,7 +117,9 @@ class HttpClient:
             )
         except _NETWORK_ERRORS as error:
             request_socket.cancellation.check()
-            raise NetworkError(error, stale_connection=request_socket.reused) from None
+            raise NetworkError(
+                error, stale_connection=request_socket.reused, connected=request_socket.connected
+            ) from None
         finally:
             _current_request.reset(previous)
 
@@ -160,13 +173,13 @@ class _RequestSocket:
 
     def __init__(self, cancellation: Cancellation) -> None:
         self.cancellation = cancellation
-        self.reused = False
+        self.reused = self.connected = False
         self._connection: _Connection | None = None
         self._socket: socket.socket | None = None
 
     def attach(self, connection: "_Connection") -> None:
         self._connection, self._socket, self.reused = connection, connection.sock, connection.last_used_at is not None
-        connection.used_by = self
+        connection.used_by, self.connected = self, True
         self.cancellation.check()  # a cancellation during the connect had no socket to shut down
 
     def set_timeout(self, seconds: float) -> None:

@@ -14,7 +14,17 @@ USER_WAIT_SECONDS, WORKER_WAIT_SECONDS = 2, 10
 class CostlyRequestLimiter:
     """Each user gets `per_user` places, or any number if that is 0. All together get `in_total`."""
 
-    def __init__(self, per_user: int, in_total: int) -> None:
+    def __init__(
+        self,
+        per_user: int,
+        in_total: int,
+        what: str = "forks, imports or searches",
+        user_wait_seconds: float = USER_WAIT_SECONDS,
+        worker_wait_seconds: float = WORKER_WAIT_SECONDS,
+    ) -> None:
+        self._what = what
+        self._user_wait_seconds = user_wait_seconds
+        self._worker_wait_seconds = worker_wait_seconds
         self._per_user = per_user
         self._running = Counter[str]()
         self._changed = threading.Condition()
@@ -25,15 +35,13 @@ class CostlyRequestLimiter:
         """Hold a place for the length of the block. Raises RateLimited or Overloaded if none comes free in time."""
         with self._changed:
             if self._per_user and not self._changed.wait_for(
-                lambda: self._running[user] < self._per_user, USER_WAIT_SECONDS
+                lambda: self._running[user] < self._per_user, self._user_wait_seconds
             ):
-                raise RateLimited(
-                    f"The limit of {self._per_user} forks, imports or searches at once is reached.", retry_after=1
-                )
+                raise RateLimited(f"The limit of {self._per_user} {self._what} at once is reached.", retry_after=1)
             self._running[user] += 1
         try:
-            if not self._shared.acquire(timeout=WORKER_WAIT_SECONDS):
-                raise Overloaded("This worker is busy with other forks, imports or searches.")
+            if not self._shared.acquire(timeout=self._worker_wait_seconds):
+                raise Overloaded(f"This worker is busy with other {self._what}.")
             try:
                 yield
             finally:

@@ -17,6 +17,7 @@ redis_failures = Counter("chatsvc_redis_failures", "Redis calls that failed.")
 truncations = Counter("chatsvc_truncations", "Times that a prompt or a reply was cut, by cause.", ["cause"])
 summaries = Counter("chatsvc_summaries", "Attempts at a summary, by outcome.", ["outcome"])
 jobs = Counter("chatsvc_jobs", "Steps of background jobs, by outcome.", ["kind", "outcome"])
+tool_calls = Counter("chatsvc_tool_calls", "Calls that the service ran, by how they ended.", ["tool", "state"])
 lost_log_lines = Counter("chatsvc_lost_log_lines", "Log lines that could not be written.")
 
 

@@ -1,26 +1,32 @@
 """Profiles: the named uses of the service, each with a system text, a model and a memory policy."""
 
-from collections.abc import Iterator, Mapping
+import json
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from datetime import date
 from functools import lru_cache
+from typing import Any
 
 from chatsvc.domain.callers import Caller, Scope
 from chatsvc.domain.errors import Forbidden, InvalidRequest, MessageTooLong, SetupError
+from chatsvc.domain.parts import as_text
 from chatsvc.domain.requests import TurnOverrides
 from chatsvc.domain.text import digest
+from chatsvc.domain.tools import ToolDefinition
 from chatsvc.models.catalog import Model
 from chatsvc.prompts.assembly import Assembler
 from chatsvc.prompts.format import PromptFormat
-from chatsvc.prompts.inputs import PromptInputs
-from chatsvc.prompts.reply_schema import ReplySchema
+from chatsvc.prompts.inputs import HistoryTurn, PromptInputs
+from chatsvc.prompts.json_schema import JsonSchema
+from chatsvc.prompts.reply_schema import schema_instruction
 from chatsvc.prompts.system_text import SystemText
 from chatsvc.prompts.window import WindowLimit, WindowPolicy
 from chatsvc.settings import ProfileSettings, Settings
 
 DEFAULT_REPLY_TOKENS = 1024
 # Raise this when the contents of a hot copy change their meaning, so that older copies are not used.
-HOT_COPY_VERSION = 2
+HOT_COPY_VERSION = 3
+MIN_EARLIER_RESULT_CHARS = 200
 _ANY_DAY = date(2000, 1, 1)
 
 
@@ -44,10 +50,20 @@ class Profile:
             WindowLimit(settings.summary_after_turns, settings.summary_after_tokens) if settings.summary else None,
             settings.recall_tokens if settings.recall else 0,
         )
-        self._base_format = model.chat_format.prompt_format("", _ANY_DAY, settings.task, self.refusal_patterns)
+        self._base_format = replace(
+            model.chat_format.prompt_format("", _ANY_DAY, settings.task, self.refusal_patterns),
+            model=model.identity,
+            takes_tools=model.settings.takes_tools,
+            takes_images=model.settings.takes_images,
+            # Or one long result would push its whole turn, and all before it, out of the next prompt.
+            earlier_result_chars=max(MIN_EARLIER_RESULT_CHARS, self.budget // 2),
+        )
         self._format_for = lru_cache(maxsize=16)(self._new_format)
         try:
-            self.schema = ReplySchema(settings.reply_schema) if settings.reply_schema else None
+            self.schema = JsonSchema(settings.reply_schema) if settings.reply_schema else None
+        except ValueError as error:
+            raise SetupError(f"profiles.{name} is faulty: reply_schema {error}") from None
+        try:
             self._system = SystemText(settings, model.chat_format.markers)
             self._system.render(_ANY_DAY, {})
         except ValueError as error:
@@ -58,28 +74,49 @@ class Profile:
                 f"a prompt in context_tokens ({model.context_tokens})."
             )
 
-    def assembler(self, caller: Caller, day: date, overrides: TurnOverrides = TurnOverrides()) -> Assembler:
-        """The assembler for one turn, with the system text filled in for this caller and day."""
+    def assembler(
+        self,
+        claims: Mapping[str, Any],
+        day: date,
+        overrides: TurnOverrides = TurnOverrides(),
+        tools: Sequence[ToolDefinition] = (),
+    ) -> Assembler:
+        """The assembler for one turn, with the system text filled in for the caller's claims and the day."""
         try:
-            system = self._system.render(day, caller.claims, overrides.instructions)
+            system = self._system.render(day, claims, overrides.instructions)
         except ValueError as error:
             raise InvalidRequest(f"The token's claims do not suit the profile '{self.name}': {error}") from None
         budget = self.model.context_tokens - overrides.reply_tokens if overrides.reply_tokens else self.budget
-        return Assembler(self._format_for(system, day), self.model.chat_format.counter, budget, self._policy)
+        prompt_format = self._format_for(system, day)
+        if tools:
+            prompt_format = replace(prompt_format, tools=tuple(map(self._escaped, tools)))
+        if overrides.reply_schema is not None:
+            # It is the caller's text, so it goes with their message and not into the system text.
+            prompt_format = replace(
+                prompt_format, note=prompt_format.escape(schema_instruction(overrides.reply_schema))
+            )
+        return Assembler(prompt_format, self.model.chat_format.counter, budget, self._policy)
 
-    def count_tokens(self, message: str, reply: str, opening: bool = False) -> int:
-        """The tokens that a turn's two texts take in this profile's prompts."""
-        count, prompt_format = self.model.chat_format.counter.count, self._base_format
-        return count(prompt_format.user_text(message, opening)) + count(prompt_format.reply_text(reply))
+    def count_tokens(self, turn: HistoryTurn) -> int:
+        """The tokens that a turn takes in this profile's later prompts."""
+        counter, prompt_format = self.model.chat_format.counter, self._base_format
+        if turn.content:
+            return counter.count_turn(prompt_format.turn_messages(turn))
+        asked, answered = prompt_format.user_text(turn.message, turn.opening), prompt_format.reply_text(turn.reply)
+        return counter.count(asked) + counter.count(answered)
 
     @property
     def has_room(self) -> bool:
         """Whether any message fits beside the system text."""
         try:
-            self.assembler(Caller(""), _ANY_DAY).require_fit(PromptInputs("a", opening=True))
+            self.assembler({}, _ANY_DAY).require_fit(PromptInputs("a", opening=True))
         except MessageTooLong:
             return False
         return True
+
+    def _escaped(self, tool: ToolDefinition) -> ToolDefinition:
+        escape = self._base_format.escape
+        return ToolDefinition(tool.name, escape(tool.description), json.loads(escape(as_text(tool.parameters))))
 
     def _new_format(self, system: str, day: date) -> PromptFormat:
         return replace(self._base_format, system=system, day=day)
@@ -101,6 +138,11 @@ class Profiles:
     def offered_to(self, caller: Caller) -> list[Profile]:
         """The profiles that `caller` may use."""
         return [profile for profile in self if profile.settings.offered or caller.has_scope(Scope.DEVELOPER)]
+
+    def shows_reasoning(self, caller: Caller, name: str) -> bool:
+        """Whether `caller` may see the reasoning in their turns under the profile with this name."""
+        profile = self._all.get(name)
+        return caller.has_scope(Scope.DEVELOPER) or bool(profile and profile.settings.show_reasoning)
 
     def choose(self, caller: Caller, name: str) -> Profile:
         """The profile with this name. Raises InvalidRequest if there is none, or Forbidden if it is not on offer."""

@@ -6,9 +6,11 @@ import pytest
 import structlog
 from hypothesis import settings
 
+from chatsvc.settings.sources import merged
 from tests.support.api import SECRET
 from tests.support.model import ScriptedModel
 from tests.support.servers import Missing, PostgreSQL, Redis
+from tests.support.shop import Shop
 from tests.support.stack import Stack
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=200)
@@ -81,6 +83,14 @@ def shared_redis():
 @pytest.fixture
 def model():
     with ScriptedModel(summaries_apart=True) as server:
+        yield server
+
+
+@pytest.fixture
+def shop(lite):
+    """The server of the tools `look_up`, `refund` and `pay`, which the default profile then has."""
+    with Shop() as server:
+        lite.base = merged(lite.base, server.settings)
         yield server
 
 

@@ -4,12 +4,15 @@ import csv
 import io
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from datetime import datetime
 from functools import partial
 
-from chatsvc.archive.records import SessionRecord
+from chatsvc.archive.records import FileRecord, SessionRecord
 from chatsvc.concurrency import cooperatively
+from chatsvc.domain.errors import NotFound
 from chatsvc.domain.paging import iter_pages
+from chatsvc.domain.parts import files_of, text_size, tool_transcript
 from chatsvc.domain.sessions import Session
 from chatsvc.domain.turns import Turn
 from chatsvc.storage.archive.backup import read_sessions
@@ -39,6 +42,10 @@ CSV_COLUMNS: dict[str, Callable[[Turn], object]] = {
     "first_token_ms": lambda turn: turn.first_token_ms,
     "imported": lambda turn: turn.imported,
     "superseded_by": lambda turn: turn.superseded_by,
+    "attachments": lambda turn: "\n".join(file.name for file in files_of(turn.content)),
+    "tool_calls": lambda turn: tool_transcript(turn.content),
+    "reasoning": lambda turn: "\n\n".join(it.text for it in turn.content if it.type == "reasoning"),
+    "reasoning_tokens": lambda turn: turn.usage.reasoning_tokens,
 }
 # Excel spills a cell of more than 32,767 UTF-16 units into the next row.
 CELL_UNITS = 32_700
@@ -51,7 +58,9 @@ def jsonl_lines(stores: Stores, filters: Filters) -> Iterator[bytes]:
     for page in iter_pages(partial(stores.archive.sessions, filters), 200):
         for batch in _batches(page):
             for rows in cooperatively(read_sessions(stores.database, batch)):
-                yield from _line_in_pieces(SessionRecord.from_rows(rows))
+                record = SessionRecord.from_rows(rows)
+                session = next(it for it in batch if it.id == record.id)
+                yield from _line_in_pieces(record, _file_records(stores, session, record.used_file_ids))
 
 
 def csv_lines(stores: Stores, filters: Filters) -> Iterator[bytes]:
@@ -59,18 +68,31 @@ def csv_lines(stores: Stores, filters: Filters) -> Iterator[bytes]:
     # Without the byte order mark, Excel reads the file in the system's legacy encoding.
     yield _csv([list(CSV_COLUMNS)]).encode("utf-8-sig")
     for page in iter_pages(partial(stores.archive.turns, filters), BATCH_TURNS):
-        for batch in batches_of(page, lambda turn: len(turn.message) + len(turn.reply)):
+        for batch in batches_of(page, lambda turn: len(turn.message) + text_size(turn.content)):
             yield _csv(map(_row, batch)).encode()
 
 
-def _line_in_pieces(record: SessionRecord) -> Iterator[bytes]:
-    """A long session is too much to encode without a pause, so its turns are added a batch at a time."""
-    piece = record.model_dump_json(by_alias=True, exclude={"turns"}).removesuffix("}") + ',"turns":['
-    for index, batch in enumerate(batches_of(record.turns, lambda turn: len(turn.message) + len(turn.reply))):
+def _file_records(stores: Stores, session: Session, file_ids: Iterable[str]) -> Iterator[FileRecord]:
+    for file_id in cooperatively(file_ids):
+        with suppress(NotFound):  # the session is being erased, and an import will refuse its line
+            file = stores.files.get_attached(session, file_id)
+            yield FileRecord.from_file(file, stores.files.content(file))
+
+
+def _line_in_pieces(record: SessionRecord, files: Iterable[FileRecord]) -> Iterator[bytes]:
+    """A long session is too much to encode without a pause, so its turns are added in batches, and then its files."""
+    piece = record.model_dump_json(by_alias=True, exclude={"turns", "files"}).removesuffix("}") + ',"turns":['
+    for index, batch in enumerate(
+        batches_of(record.turns, lambda it: len(it.message + it.reply) + text_size(it.parts or ()))
+    ):
         if index:
             yield piece.encode()
             piece = ","
         piece += ",".join(turn.model_dump_json(by_alias=True) for turn in batch)
+    piece += '],"files":['
+    for index, file in enumerate(files):
+        yield f"{piece}{',' * bool(index)}{file.model_dump_json()}".encode()
+        piece = ""
     yield f"{piece}]}}\n".encode()
 
 

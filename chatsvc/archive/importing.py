@@ -19,6 +19,7 @@ from chatsvc.domain.validation import describe_errors, has_more_values
 from chatsvc.settings import Settings
 from chatsvc.storage.archive.backup import restore_session
 from chatsvc.storage.archive.queries import Filters
+from chatsvc.storage.sql.database import Conflict
 from chatsvc.storage.stores import Stores
 from chatsvc.storage.transcripts import CountedTurn
 
@@ -97,6 +98,11 @@ class Importer:
         raise ValueError('it is neither an exported session nor an object with a list of "messages"')
 
     def _restore(self, line: int, record: SessionRecord) -> LineOutcome:
+        for file in cooperatively(record.files):
+            try:
+                self._stores.files.restore(*file.to_file(record.user))  # it expires if the session is not stored
+            except Conflict:
+                raise ValueError(f"another user has the file {file.id} here") from None
         if restore_session(self._stores.transcripts, record.to_rows()):
             return LineOutcome(line, "imported", len(record.turns))
         present = self._stores.sessions.get(record.id)

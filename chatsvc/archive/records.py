@@ -3,24 +3,30 @@
 The format is public and versioned, so its fields are listed here and not derived from the tables.
 """
 
+from base64 import b64decode, b64encode
+from dataclasses import asdict
 from typing import Annotated, Any, Literal, Self, cast
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, model_validator
 
 from chatsvc.concurrency import TimeSlice, cooperatively
+from chatsvc.domain.files import FILE_ID, File, FileContent
+from chatsvc.domain.parts import Content, ToolResult, calls_of, dump_content, files_of, load_content, open_calls
+from chatsvc.domain.requests import TurnOptions
 from chatsvc.domain.sessions import SESSION_ID
-from chatsvc.domain.turns import MAX_TURN_NUMBER, FinishReason, Rating, TurnStatus
+from chatsvc.domain.text import require_storable_json
+from chatsvc.domain.turns import MAX_TURN_NUMBER, FinishReason, Rating, Step, TurnStatus
 from chatsvc.domain.validation import Instant, Metadata, Name, Text
 from chatsvc.prompts.format import PromptFormat
 from chatsvc.prompts.manifest import PromptManifest, dump_manifests, load_manifests
 from chatsvc.storage.archive.backup import SessionRows
 from chatsvc.storage.bulk import Row
-from chatsvc.storage.turns import WORKER_LOST
+from chatsvc.storage.turn_rows import OPTIONS, STEPS, WORKER_LOST, dump_options
 
 FORMAT = "chatsvc"
-VERSION = 2
-# Version 2 added `refusal_patterns` to the formats of prompts.
-READABLE_VERSIONS = (1, 2)
+VERSION = 3
+# Version 2 added `refusal_patterns` to the formats of prompts. Version 3 added every field here that has a default.
+READABLE_VERSIONS = (1, 2, 3)
 
 Count = Annotated[int, Field(ge=0, le=MAX_TURN_NUMBER)]
 Number = Annotated[int, Field(ge=1, le=MAX_TURN_NUMBER)]
@@ -63,6 +69,37 @@ class SummaryRecord(UsageRecord):
     text: Text
 
 
+class FileRecord(Record):
+    """A file that the session uses. `original` is its bytes in base64, and `for_model` is as in `FileContent`."""
+
+    id: str = Field(pattern=f"^{FILE_ID}$")
+    name: Annotated[Name, Field(pattern=r"^[^\r\n]*$")]
+    media_type: Literal["image/png", "image/jpeg", "image/webp", "image/gif", "application/pdf", "text/plain"]
+    width: Number | None
+    height: Number | None
+    created_at: Instant
+    original: str
+    for_model: Text
+
+    @classmethod
+    def from_file(cls, file: File, content: FileContent) -> Self:
+        """The record for a stored file."""
+        return cls.from_row(asdict(file), original=b64encode(content.original).decode(), for_model=content.for_model)
+
+    def to_file(self, user: str) -> tuple[File, FileContent]:
+        """The file to restore. Raises ValueError if its fields do not agree."""
+        is_image = self.media_type.startswith("image/")
+        # Any other URL would be fetched by the model's server.
+        if is_image != bool(self.width and self.height) or (is_image and not self.for_model.startswith("data:image/")):
+            raise ValueError(f"{self.id}: an image, and only an image, has a size and a data URL")
+        try:
+            original = b64decode(self.original, validate=True)
+        except ValueError:
+            raise ValueError(f"{self.id}: its original is not base64") from None
+        file = File(self.id, user, self.name, self.media_type, len(original), self.created_at, self.width, self.height)
+        return file, FileContent(original, self.for_model)
+
+
 class TurnRecord(UsageRecord):
     """A row of `turns`. `recipes` has the manifest of each of its prompts."""
 
@@ -88,20 +125,62 @@ class TurnRecord(UsageRecord):
     request_digest: Name | None
     message_id: Name | None
     recipes: list[PromptManifest] = Field(fail_fast=True)
+    parts: Content | None = None  # null if the reply is all there is
+    steps: tuple[Step, ...] | None = None
+    options: TurnOptions | None = None
+    reasoning_tokens: Count = 0
+    withdrawn: bool = False
+    parent: Count | None = None
+
+    @classmethod
+    def from_turn_row(cls, row: Row) -> Self:
+        """The record for a row of `turns`."""
+        return cls.from_row(
+            row,
+            recipes=load_manifests(row["recipes"] or "[]"),
+            parts=row["parts"] and load_content(row["parts"], ""),
+            steps=row["steps"] and STEPS.validate_json(row["steps"]),
+            options=row["options"] and OPTIONS.validate_json(row["options"]),
+        )
 
     def to_row(self) -> Row:
-        """The row to restore. A turn that was running at the export is restored as interrupted."""
-        values = dict(self) | {"recipes": dump_manifests(self.recipes)}
-        if self.status == "running":  # no worker of this service is running it
+        """The row to restore. A turn that was running or queued at the export is restored as interrupted."""
+        values = dict(self) | {
+            "recipes": dump_manifests(self.recipes),
+            "parts": dump_content(self.parts or ()),
+            "steps": None if self.steps is None else STEPS.dump_json(self.steps).decode(),
+            "options": dump_options(self.options),
+            "used_tools": bool(calls_of(self.parts or ())),
+        }
+        if self.status in ("running", "queued"):  # an import must not set a model or a tool to work
             values |= {"status": "failed", "error_code": WORKER_LOST.code, "error_message": WORKER_LOST.message}
         return values
+
+    @model_validator(mode="after")
+    def _check_parts(self) -> Self:
+        if any(number and number >= self.number for number in (self.replaces, self.parent)):
+            raise ValueError("replaces and parent should be earlier turns")
+        content = self.parts or ()
+        if content or self.options:
+            require_storable_json([self.options and asdict(self.options), *map(asdict, cooperatively(content))])
+        calls = {(call.id, call.step) for call in calls_of(content)}
+        steps, attached = [part.step for part in content], [file.file_id for file in files_of(content)]
+        if (
+            steps != sorted(steps)
+            or len(set(attached)) < len(attached)
+            or any((part.id, part.step) not in calls for part in content if isinstance(part, ToolResult))
+            or any(open_calls(content[: manifest.parts]) for manifest in self.recipes)
+            or (self.status == "waiting" and not any(call.is_awaiting for call in open_calls(content)))
+        ):
+            raise ValueError("its parts do not agree with each other, its status or its prompts")
+        return self
 
 
 class SessionRecord(Record):
     """A session with everything that belongs to it. `frames` has the formats of its prompts, by digest."""
 
     format: Literal["chatsvc"]
-    version: Literal[1, 2]
+    version: Literal[1, 2, 3]
     id: str = Field(pattern=f"^{SESSION_ID.pattern}$")
     user: Name
     profile: Name
@@ -115,32 +194,42 @@ class SessionRecord(Record):
     turns: list[TurnRecord] = Field(fail_fast=True)
     summaries: list[SummaryRecord] = Field(fail_fast=True)
     frames: dict[Name, PromptFormat]
+    files: list[FileRecord] = Field([], fail_fast=True)
+
+    @property
+    def used_file_ids(self) -> list[str]:
+        """The files that its turns have attached, each once."""
+        return list(dict.fromkeys(file.file_id for turn in self.turns for file in files_of(turn.parts or ())))
 
     @classmethod
     def from_rows(cls, rows: SessionRows) -> Self:
-        """The record for a session that was read from SQL."""
+        """The record for a session that was read from SQL. Its files are large, and are left for the caller."""
         return cls.from_row(
             rows.session,
             format=FORMAT,
             version=VERSION,
+            files=[],
             user=rows.session["user_id"],
-            turns=[
-                TurnRecord.from_row(row, recipes=load_manifests(row["recipes"] or "[]"))
-                for row in cooperatively(rows.turns)
-            ],
+            turns=[TurnRecord.from_turn_row(row) for row in cooperatively(rows.turns)],
             summaries=[SummaryRecord.from_row(row) for row in rows.summaries],
             frames={row["digest"]: PromptFormat.from_json(row["frame"]) for row in rows.prompt_formats},
         )
 
     def to_rows(self) -> SessionRows:
         """The rows to restore."""
-        own = self.model_dump(exclude={"format", "version", "user", "turns", "summaries", "frames"})
+        own = self.model_dump(exclude={"format", "version", "user", "turns", "summaries", "frames", "files"})
         return SessionRows(
             own | {"user_id": self.user, "turn_count": len(self.turns)},
-            [turn.to_row() for turn in cooperatively(self.turns)],
+            [{**turn.to_row(), "withdrawn": self._is_withdrawn(turn)} for turn in cooperatively(self.turns)],
             [dict(summary) for summary in self.summaries],
             [{"digest": digest, "frame": frame.json} for digest, frame in self.frames.items()],
         )
+
+    def _is_withdrawn(self, turn: TurnRecord) -> bool:
+        if self.version >= 3 or not turn.replaces:
+            return turn.withdrawn
+        has_superseded = self.turns[turn.replaces - 1].superseded_by == turn.number
+        return turn.status in ("completed", "cancelled") and not (turn.reply or has_superseded)
 
     @model_validator(mode="after")
     def _check_references(self) -> Self:
@@ -151,10 +240,15 @@ class SessionRecord(Record):
             raise ValueError("window_start: it lies beyond the last turn")
         if len(set(covered)) < len(covered) or max(covered, default=0) > count:
             raise ValueError("summaries: each should end at a different turn of this session")
+        if sum(turn.status == "waiting" for turn in self.turns) > 1:
+            raise ValueError("turns: only one can be waiting")
+        if {file.id for file in self.files} != (used := set(self.used_file_ids)):
+            raise ValueError("files: they should be exactly those that the turns have attached")
         for turn in cooperatively(self.turns):
             for manifest in turn.recipes:
                 quoted = [*(n for run in manifest.window for n in run), *(passage[0] for passage in manifest.passages)]
                 known = manifest.format_digest in self.frames and (not manifest.summary or manifest.summary in covered)
+                known = known and used.issuperset(excerpt[0] for excerpt in manifest.excerpts)
                 if not (known and all(0 < number < turn.number for number in quoted)):
                     raise ValueError(f"turn {turn.number}: its prompt refers to something that is not in the session")
         return self

@@ -39,7 +39,7 @@ class Retention:
     def enforce(self, seconds: float = math.inf) -> Erased:
         """Erase what is due, stopping after about `seconds`.
 
-        It also completes erasures that a crash cut short, and scrubs erased words from SQLite's files.
+        It also completes erasures that a crash cut short, deletes expired uploads, and scrubs erased words from SQLite.
         """
         deadline, cutoff = time.monotonic() + seconds, self._cutoff()
         erased = sum(map(self._stores.erase, self._stores.archive.partly_erased_sessions(BATCH)), Erased())
@@ -47,6 +47,7 @@ class Retention:
             erased = sum((self._stores.erase(session, cutoff) for session in cooperatively(batch)), erased)
             if time.monotonic() > deadline:
                 break
+        self._stores.files.delete_expired(BATCH if seconds < math.inf else None)
         scrub(self._stores.database, deadline)
         return erased
 

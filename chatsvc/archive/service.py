@@ -9,6 +9,7 @@ from chatsvc.archive.importing import Importer, LineOutcome
 from chatsvc.archive.retention import Retention
 from chatsvc.concurrency import cooperatively
 from chatsvc.domain.callers import Caller, Scope
+from chatsvc.domain.files import File
 from chatsvc.domain.paging import Page, PageRequest
 from chatsvc.domain.sessions import Erased, Session, user_label
 from chatsvc.domain.turns import Turn
@@ -55,6 +56,12 @@ class ArchiveService:
         session = self._read_session(caller, "read_prompt", session_id, turn=number)
         return self.stores.history.prompts(session, self.stores.turns.get(session, number))
 
+    def file(self, caller: Caller, session_id: str, file_id: str) -> tuple[File, bytes]:
+        """A file that a session uses, with its bytes as they were uploaded."""
+        session = self._read_session(caller, "read_file", session_id, file_id=file_id[:64])
+        file = self.stores.files.get_attached(session, file_id)
+        return file, self.stores.files.content(file).original
+
     def stats(self, caller: Caller, filters: Filters, by: Grouping) -> Statistics:
         """Statistics over the turns that `filters` select."""
         _authorise_and_audit(caller, "read_stats", by=by, **_for_audit(filters))
@@ -84,13 +91,13 @@ class ArchiveService:
         return self.stores.erase(session)
 
     def erase_user(self, caller: Caller, user: str) -> Erased:
-        """Erase all of a user's sessions for good."""
+        """Erase all of a user's sessions and files for good."""
         caller.require(Scope.ADMIN, "Erasing")
         audit.info("audit", action="erase_user", actor=caller.user, user=user_label(user))
         erased = Erased()
         while batch := self.stores.archive.sessions_of(user, ERASE_BATCH):
             erased = sum(map(self.stores.erase, cooperatively(batch)), erased)
-        return erased
+        return erased + Erased(files=self.stores.files.delete_unused_of(user))
 
     def prune(self, caller: Caller, *, dry_run: bool) -> Erased:
         """Erase now the sessions that have been idle for `delete_after_days`. A dry run only counts them."""

@@ -10,8 +10,8 @@ import click
 
 from chatsvc.cli.common import load_command_settings, model_options, model_overrides, printable, require_profile
 from chatsvc.concurrency import Cancellation
-from chatsvc.domain.callers import Caller
 from chatsvc.domain.errors import InvalidRequest, ModelError
+from chatsvc.domain.parts import TextKind
 from chatsvc.domain.requests import TurnOverrides
 from chatsvc.domain.text import repair_text
 from chatsvc.models.catalog import load_models
@@ -40,14 +40,14 @@ GUTTER = " │ "
 )
 @model_options
 def compare(message: str, name: str, temperatures: tuple[float, ...], model_url: str | None, model: str | None) -> None:
-    """Answer MESSAGE at several temperatures, side by side. Nothing is stored."""
+    """Answer MESSAGE at several temperatures, side by side. Nothing is stored, and no tool is offered."""
     settings = load_command_settings(model_overrides(model_url, model))
     require_profile(settings, name)
     if not message.strip():
         raise InvalidRequest("The message is empty.")
     profile = Profile(name, settings.profiles[name], load_models(settings, [name]))
     with closing(profile.model.backend):
-        assembler = profile.assembler(Caller(""), datetime.now(settings.timezone).date())
+        assembler = profile.assembler({}, datetime.now(settings.timezone).date())
         prompt = assembler.assemble(assembler.plan(PromptInputs(repair_text(message), opening=True), History()))
         replies = [_reply(profile, assembler, prompt, temperature) for temperature in temperatures]
     width = max(NARROWEST_COLUMN, (shutil.get_terminal_size().columns + len(GUTTER)) // len(replies) - len(GUTTER))
@@ -61,11 +61,18 @@ def compare(message: str, name: str, temperatures: tuple[float, ...], model_url:
 
 def _reply(profile: Profile, assembler: Assembler, prompt: Prompt, temperature: float) -> str:
     pieces: list[str] = []
-    generator = ReplyGenerator(
-        profile, assembler, TurnOverrides(temperature=temperature), Cancellation(profile.model.settings.timeout_seconds)
+    overrides, cancellation = (
+        TurnOverrides(temperature=temperature),
+        Cancellation(profile.model.settings.timeout_seconds),
     )
+    generator = ReplyGenerator(profile, assembler, overrides, profile.schema, cancellation)
+
+    def collect(kind: TextKind, text: str) -> None:
+        if kind != "reasoning":
+            pieces.append(text)
+
     try:
-        reason = generator.generate(prompt, pieces.append)
+        reason = generator.generate(prompt, collect, profile.model.max_reply_chars).reason
     except ModelError as error:
         if not generator.usage.total:
             raise

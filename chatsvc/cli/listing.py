@@ -7,9 +7,11 @@ from textwrap import indent
 from chatsvc.archive.importing import Report
 from chatsvc.cli.common import printable
 from chatsvc.domain.paging import Page
+from chatsvc.domain.parts import FilePart, Part, TextPart, ToolCall, ToolResult, as_text
 from chatsvc.domain.sessions import Erased, Session
 from chatsvc.domain.text import title_from
 from chatsvc.domain.turns import Turn
+from chatsvc.models.remote.chat_api import chat_messages
 from chatsvc.prompts.assembly import Prompt
 from chatsvc.storage.archive.statistics import Figures, Statistics
 
@@ -36,7 +38,7 @@ def sessions(page: Page[Session]) -> str:
 def turns(page: Page[Turn]) -> str:
     """A table of turns."""
     rows = [
-        (it.session_id, it.number, f"{it.created_at:{_TIME}}", ", ".join(_labels(it)), title_from(it.message))
+        (it.session_id, it.number, f"{it.created_at:{_TIME}}", ", ".join(_labels(it)), title_from(it.subject))
         for it in page.items
     ]
     return _table(("session", "turn", "created", "state", "message"), rows) + _more(page.next_cursor)
@@ -52,16 +54,32 @@ def transcript_entry(turn: Turn) -> str:
     if turn.first_token_ms is not None:
         facts.append(f"first token after {turn.first_token_ms} ms")
     error, comment = turn.error and turn.error.message, turn.feedback and turn.feedback.comment
-    texts = {"user": turn.message, "assistant": turn.reply, "error": error, "comment": comment}
-    body = "".join(
-        f"{name}:\n{indent(text, '    ')}\n" for name, text in texts.items() if isinstance(text, str) and text
-    )
+    texts = [*((_heading(it), part(it)) for it in turn.parts), ("error", error), ("comment", comment)]
+    body = "".join(f"{name}:\n{indent(text, '    ')}\n" for name, text in texts if isinstance(text, str) and text)
     return printable(f"# {turn.number}  {turn.created_at:{_TIME}}  {'; '.join(facts)}\n{body}")
+
+
+def part(shown: Part) -> str:
+    """What one part of a turn holds."""
+    match shown:
+        case FilePart():
+            return f"{shown.name} ({shown.media_type}, {shown.file_id})"
+        case ToolCall():
+            return f"{shown.name} {as_text(shown.arguments)}"
+        case TextPart() | ToolResult():
+            return shown.text
+    return ""
 
 
 def prompt(sent: Prompt) -> str:
     """A prompt as it was sent, under its token count."""
-    messages = "\n".join(f"{message.role}:\n{indent(message.content, '    ')}" for message in sent.messages)
+    blocks = [("tool definition", as_text(asdict(tool))) for tool in sent.format.tools]
+    for message in chat_messages(sent.messages, None):
+        role, text = message.pop("role"), message.pop("content")
+        blocks.append(
+            (role, "\n".join(filter(None, [text, *(f"{name}: {as_text(it)}" for name, it in message.items())])))
+        )
+    messages = "\n".join(f"{name}:\n{indent(text, '    ')}" for name, text in blocks)
     return printable(f"# {sent.tokens} of {sent.budget} tokens\n{messages if sent.text is None else sent.text}")
 
 
@@ -74,6 +92,17 @@ def stats(found: Statistics) -> str:
 def counts(record: Erased | Report) -> str:
     """The counts of an erasure or an import, on one line."""
     return ", ".join(f"{name.replace('_', ' ')} {count}" for name, count in asdict(record).items())
+
+
+def _heading(shown: Part) -> str:
+    match shown:
+        case ToolCall():
+            return f"tool call {shown.id} ({shown.state})"
+        case ToolResult():
+            return f"tool {'error' if shown.is_error else 'result'} {shown.id}"
+        case TextPart(type="text"):
+            return shown.role
+    return shown.type
 
 
 def _labels(turn: Turn) -> list[str]:

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import replace
 from datetime import datetime
 from typing import Any, BinaryIO
 
@@ -93,7 +92,7 @@ def _as_sent(messages: Sequence[Message], chat_format: ChatFormat) -> list[Messa
     """The messages as the service would send them: one system message first, and all other text escaped."""
     system = "\n\n".join(message.content for message in messages if message.role == "system")
     said = [
-        replace(it, content=escape_markers(it.content, chat_format.markers)) for it in messages if it.role != "system"
+        it._replace(content=escape_markers(it.content, chat_format.markers)) for it in messages if it.role != "system"
     ]
     sent = [Message("system", system), *said] if system else said
     return fold_system(sent) if chat_format.fold_system else sent

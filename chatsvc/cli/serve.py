@@ -14,9 +14,17 @@ import click
 
 from chatsvc.app import Service
 from chatsvc.auth.tokens import MIN_SECRET_BYTES
-from chatsvc.cli.common import config_file, load_command_settings, model_options, model_overrides, without_none
+from chatsvc.cli.common import (
+    config_file,
+    load_command_settings,
+    model_options,
+    model_overrides,
+    printable,
+    without_none,
+)
 from chatsvc.domain.callers import Scope
 from chatsvc.domain.errors import SetupError
+from chatsvc.models.remote import probes
 from chatsvc.settings import Settings
 from chatsvc.settings.sources import merged
 
@@ -71,8 +79,23 @@ def _describe_setup(service: Service) -> Iterator[str]:
     yield f"redis      {service.stores.redis.address}{'' if service.stores.redis.ping() else ' (not answering)'}"
     if too_full := [profile.name for profile in service.profiles if not profile.has_room]:
         yield f"warning    the system text alone fills the budget of: {', '.join(too_full)}"
+    yield from _describe_tools(service)
     if service.tokens.secret_is_weak:
         yield f"warning    the secret is shorter than {MIN_SECRET_BYTES} characters"
+
+
+def _describe_tools(service: Service) -> Iterator[str]:
+    for key, server in service.tools.servers.items():
+        try:
+            yield f"mcp        {key}: {', '.join(tool.definition.name for tool in server.list_now())}"
+        except SetupError as error:
+            yield f"warning    {printable(error.message)}"
+    for key, model in service.models.items():
+        has_tools = any(profile.settings.tools for profile in service.profiles if profile.model is model)
+        if has_tools and probes.calls_tools(model.settings) is False:
+            yield f"warning    models.{key} is given tools, but its server says that its template cannot call them"
+        if model.settings.images and probes.reads_images(model.settings) is False:
+            yield f"warning    models.{key} has images = true, but its server says that it cannot read them"
 
 
 def _first_steps(service: Service, is_local: bool) -> Iterator[str]:

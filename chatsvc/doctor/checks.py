@@ -5,7 +5,7 @@ from contextlib import closing
 from functools import partial
 
 from chatsvc.auth.provider import ProviderKeys
-from chatsvc.doctor import conversation, wiring
+from chatsvc.doctor import conversation, tools, wiring
 from chatsvc.doctor.result import CheckResult
 from chatsvc.domain.errors import ChatError
 from chatsvc.models.catalog import Model, load_models
@@ -15,6 +15,8 @@ from chatsvc.storage.readiness import ReadinessCheck
 from chatsvc.storage.redis.client import RedisClient
 from chatsvc.storage.sql.database import Database
 from chatsvc.storage.sql.migration import require_migrated
+from chatsvc.tools.catalog import ToolCatalog
+from chatsvc.tools.mcp_server import McpServer
 
 # The window is checked last, because Ollama tells it only for a model that has been loaded.
 _MODEL_CHECKS = {
@@ -23,6 +25,7 @@ _MODEL_CHECKS = {
     "token count": conversation.token_count,
     "reference": conversation.reference,
     "stopping": conversation.stopping,
+    "images": tools.images,
     "window": wiring.window,
 }
 
@@ -33,11 +36,17 @@ def run_checks(settings: Settings) -> Iterator[tuple[str, CheckResult]]:
     yield "redis", _run(partial(_redis, settings))
     if settings.jwks_url:
         yield "identity provider", _run(partial(_provider, settings.jwks_url))
+    if settings.tools:
+        yield "tools", _run(partial(_tools, settings))
+    for key, server_settings in settings.mcp.items():
+        with closing(McpServer(key, server_settings)) as server:
+            yield f"mcp.{key}", _run(partial(tools.mcp_server, server))
     models = load_models(settings)
     yield "profiles", _run(lambda: _profiles(list(Profiles(settings, models))))
     for key, model in models.items():
         with closing(model.backend):
             yield f"models.{key} profiles", _run(partial(_each_profile, settings, models, model))
+            yield f"models.{key} tool call", _run(partial(_tool_call, settings, model))
             for name, check in _MODEL_CHECKS.items():
                 yield f"models.{key} {name}", _run(partial(check, model))
 
@@ -67,6 +76,18 @@ def _provider(url: str) -> CheckResult:
     if count := ProviderKeys(url).count_keys():
         return CheckResult("ok", f"It publishes {count} keys for signing.")
     return CheckResult("FAIL", "No signing key could be fetched. Check jwks_url.")
+
+
+def _tools(settings: Settings) -> CheckResult:
+    names = ToolCatalog(settings).toolset(list(settings.tools))
+    return CheckResult("ok", f"The schemas of {', '.join(names)} are valid. None of them was called.")
+
+
+def _tool_call(settings: Settings, model: Model) -> CheckResult:
+    users = (profile for profile in settings.profiles.values() if profile.model == model.key)
+    if model.settings.tools or any(it.tools or ("tools" in it.allow and model.settings.takes_tools) for it in users):
+        return tools.round_trip(model)
+    return CheckResult("skip", "No profile gives it tools. Set its tools = true to have this checked anyway.")
 
 
 def _each_profile(settings: Settings, models: Mapping[str, Model], model: Model) -> CheckResult:

@@ -7,11 +7,10 @@ from datetime import UTC, datetime
 
 from chatsvc.concurrency import Cancellation, Cancelled
 from chatsvc.doctor.result import CheckResult
-from chatsvc.domain.callers import Caller
 from chatsvc.domain.errors import ChatError
 from chatsvc.domain.requests import TurnOverrides
 from chatsvc.domain.turns import FinishReason
-from chatsvc.models.backend import Sampling
+from chatsvc.models.backend import Finish, Sampling
 from chatsvc.models.call import ModelCall
 from chatsvc.models.catalog import Model
 from chatsvc.models.tokenizers import Estimate
@@ -82,13 +81,13 @@ def profiles(of_one_model: Sequence[Profile]) -> CheckResult:
     if not distinct or not of_one_model[0].model.settings.base_url:
         return CheckResult("skip", "No profile sends its requests to a server here.")
     for profile in distinct.values():
-        assembler = profile.assembler(Caller(""), datetime.now(UTC).date())
+        assembler = profile.assembler({}, datetime.now(UTC).date())
         prompt = assembler.assemble(assembler.plan(PromptInputs("a", opening=True), History()))
         cancellation = Cancellation(profile.model.settings.timeout_seconds)
-        generator = ReplyGenerator(profile, assembler, TurnOverrides(), cancellation)
+        generator = ReplyGenerator(profile, assembler, TurnOverrides(), profile.schema, cancellation)
         try:
             # The first output shows that the request was accepted, so the rest is not waited for.
-            generator.generate(prompt, _stop_at_first_output)
+            generator.generate(prompt, _stop_at_first_output, profile.model.max_reply_chars)
         except Cancelled:
             continue
         except ChatError as error:
@@ -96,7 +95,14 @@ def profiles(of_one_model: Sequence[Profile]) -> CheckResult:
     return CheckResult("ok", f"The server accepts the requests of all {len(of_one_model)}.")
 
 
-def _stop_at_first_output(_text: str) -> None:
+def complete(model: Model, prompt: Prompt, reply_tokens: int) -> tuple[ModelCall, str, Finish]:
+    """Get a whole answer at temperature 0, with as much room for reasoning as the window has."""
+    room = model.context_tokens - prompt.tokens - reply_tokens
+    call = ModelCall(model, prompt, Sampling(reply_tokens + min(model.reasoning.tokens, max(0, room)), 0))
+    return call, *call.complete(Cancellation(model.settings.timeout_seconds))
+
+
+def _stop_at_first_output(_kind: str, _text: str) -> None:
     raise Cancelled
 
 
@@ -106,8 +112,6 @@ def _ask(model: Model, said: list[tuple[str, str]], message: str) -> _Answer:
     turns = [HistoryTurn(n, *texts, tokens=sum(map(counter.count, texts))) for n, texts in enumerate(said, 1)]
     assembler = Assembler(prompt_format, counter, model.context_tokens - reply_tokens)
     prompt = assembler.assemble(assembler.plan(PromptInputs(message), History(1, turns)))
-    cap = min(reply_tokens + model.reasoning.tokens, max(reply_tokens, model.context_tokens - prompt.tokens))
-    call = ModelCall(model, prompt, Sampling(cap, 0))
-    text, reason = call.complete(Cancellation(model.settings.timeout_seconds))
+    call, text, finish = complete(model, prompt, reply_tokens)
     leaked_tag = call.met_stop_string and prompt.text is None and not model.settings.stop
-    return _Answer(prompt, call, text, reason, leaked_tag)
+    return _Answer(prompt, call, text, finish.reason, leaked_tag)

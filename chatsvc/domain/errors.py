@@ -62,7 +62,7 @@ class NotFound(ChatError):
 
 
 class SessionBusy(ChatError):
-    """The session already has a running turn."""
+    """The session already has a running or queued turn."""
 
     code, status = "session_busy", 409
 
@@ -71,6 +71,30 @@ class SessionBusy(ChatError):
         """The error that names the running turn. `number` is None if that turn has ended in the meantime."""
         which = f"Turn {number}" if number else "A turn"
         return cls(f"{which} of this session is still running.", session_id=session_id, turn=number)
+
+
+class NotWaiting(ChatError):
+    """The turn cannot be resumed: it has ended, or another request has resumed it."""
+
+    code, status = "not_waiting", 409
+
+
+class FileInUse(ChatError):
+    """A session holds the file, and the file goes only when that does."""
+
+    code, status = "file_in_use", 409
+
+
+class InvalidFile(ChatError):
+    """An upload is not an image or a document that a model could be given."""
+
+    code, status = "invalid_file", 422
+
+
+class QueueFull(ChatError):
+    """The session has as many queued messages as it may."""
+
+    code, status, retry_after = "queue_full", 429, 2
 
 
 class MessageTooLong(ChatError):
@@ -98,7 +122,7 @@ class RateLimited(ChatError):
 
 
 class QuotaExceeded(ChatError):
-    """The user's tokens for the day are used up."""
+    """The user's tokens for the day, or their room for files, are used up."""
 
     code, status = "quota_exceeded", 429
 

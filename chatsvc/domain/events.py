@@ -1,13 +1,22 @@
 """The events of a turn's stream. Every protocol translates these into its own."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
+from chatsvc.domain.parts import Part
 from chatsvc.domain.turns import Turn
+
+
+class Position(NamedTuple):
+    """How much of a turn's parts a client has: `parts` of them, and `offset` code points of the last one's text."""
+
+    parts: int
+    offset: int
 
 
 @dataclass(frozen=True)
 class Start:
-    """The message is stored, and the turn is running."""
+    """The message is stored, and the turn is running or queued."""
 
     turn: Turn
 
@@ -21,15 +30,34 @@ class Delta:
 
 
 @dataclass(frozen=True)
+class PartSet:
+    """A new part, or a tool call whose state has changed."""
+
+    index: int
+    part: Part
+    position: Position
+
+
+@dataclass(frozen=True)
+class PartDelta:
+    """More text of the last part."""
+
+    index: int
+    text: str
+    position: Position
+
+
+@dataclass(frozen=True)
 class Heartbeat:
     """Nothing has happened for a while. Sending this keeps proxies from closing the connection."""
 
 
 @dataclass(frozen=True)
 class Done:
-    """The turn has ended, with whatever status. It is the last event."""
+    """The turn has ended, with whatever status, or is waiting for the client. It is the last event."""
 
     turn: Turn
 
 
-Event = Start | Delta | Heartbeat | Done
+# A stream has either Delta, or PartSet and PartDelta.
+Event = Start | Delta | PartSet | PartDelta | Heartbeat | Done

@@ -1,21 +1,35 @@
 """Messages with roles: how prompts are sent to models, and how other products write conversations."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal, NamedTuple
 
 from chatsvc.domain.text import require_storable
 from chatsvc.domain.turns import PastTurn
 
-Role = Literal["system", "user", "assistant"]
+Role = Literal["system", "user", "assistant", "tool"]
 
 
 @dataclass(frozen=True)
-class Message:
+class SentCall:
+    """A tool call as it goes back to a model. `arguments` is JSON, and `fields` is whatever else its server wants."""
+
+    id: str
+    name: str
+    arguments: str
+    fields: Mapping[str, Any]
+
+
+class Message(NamedTuple):
     """One message of a prompt."""
 
     role: Role
     content: str
+    images: tuple[str, ...] = ()  # file IDs
+    calls: tuple[SentCall, ...] = ()
+    call_id: str | None = None  # the call that a tool's message answers
+    fields: Mapping[str, Any] | None = None  # see `ModelState`
+    extra_tokens: int = 0  # what the images and `fields` take
 
 
 _ROLES: dict[str, Role] = {

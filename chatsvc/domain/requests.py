@@ -3,9 +3,10 @@
 import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from chatsvc.domain.text import digest
+from chatsvc.domain.tools import ToolDefinition
 from chatsvc.domain.turns import PastTurn
 
 
@@ -32,16 +33,27 @@ class AfterTurn:
 
 
 TurnTarget = ExistingSession | NewSession | AfterTurn
+IfBusy = Literal["reject", "interrupt", "enqueue"]
 
 
 @dataclass(frozen=True)
 class TurnOverrides:
-    """Values that apply to one turn in place of, or in addition to, its profile's. They need the `developer` scope."""
+    """Values that apply to one turn in place of, or in addition to, its profile's."""
 
     instructions: str | None = None
     temperature: float | None = None
     top_p: float | None = None
     reply_tokens: int | None = None
+    tools: tuple[ToolDefinition, ...] | None = None  # the caller runs these itself
+    reply_schema: dict[str, Any] | None = None
+
+
+@dataclass(frozen=True)
+class TurnOptions:
+    """What any worker needs to take a queued or waiting turn further. It is stored until the turn has ended."""
+
+    overrides: TurnOverrides
+    claims: dict[str, Any]  # those of the caller's token that the profile's system text uses
 
 
 @dataclass(frozen=True)
@@ -52,7 +64,8 @@ class TurnRequest:
     message: str
     history: Sequence[PastTurn] = ()  # earlier turns that the client sent along with the message
     replaces: int | None = None
-    if_busy: Literal["reject", "interrupt"] = "reject"
+    if_busy: IfBusy = "reject"
+    attachments: Sequence[str] = ()  # file IDs
     idempotency_key: str | None = None
     overrides: TurnOverrides = field(default_factory=TurnOverrides)
     message_id: str | None = None
@@ -72,4 +85,4 @@ class TurnRequest:
             case AfterTurn(session_id, number):
                 target = f"after {session_id} {number}"
         overrides = {name: value for name, value in asdict(self.overrides).items() if value is not None}
-        return digest(json.dumps([target, self.message, self.replaces, overrides], sort_keys=True))
+        return digest(json.dumps([target, self.message, self.replaces, overrides, *self.attachments], sort_keys=True))

@@ -27,6 +27,8 @@ class Session:
     status: SessionStatus
     turn_count: int
     running_turn: int | None
+    queued_turns: int
+    has_documents: bool  # some turn has attached one, so prompts look for passages to quote
     created_at: datetime
     last_active_at: datetime
     deleted_at: datetime | None
@@ -53,6 +55,7 @@ class Erased:
     summaries: int = 0
     search_entries: int = 0
     hot_keys: int = 0
+    files: int = 0
 
     def __add__(self, other: "Erased") -> "Erased":
         return Erased(*map(operator.add, astuple(self), astuple(other)))

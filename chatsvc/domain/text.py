@@ -2,8 +2,9 @@
 
 import hashlib
 import json
+import math
 import re
-from typing import Any
+from typing import Any, TypeVar
 
 from chatsvc.domain.errors import MessageTooLong
 
@@ -11,6 +12,8 @@ _UNSTORABLE = re.compile("[\x00\ud800-\udfff]")
 TITLE_CHARS = 60
 METADATA_BYTES = 16 * 1024
 METADATA_DEPTH = 16
+JSON_DEPTH = 32
+T = TypeVar("T")
 
 
 def require_storable(text: str) -> str:
@@ -20,22 +23,30 @@ def require_storable(text: str) -> str:
     return text
 
 
+def require_storable_json(value: T) -> T:
+    """Return a JSON value unchanged, or raise ValueError if it is too deep or cannot be stored."""
+    _check_value(value, JSON_DEPTH, JSON_DEPTH)
+    return value
+
+
 def require_storable_metadata(metadata: dict[str, Any]) -> dict[str, Any]:
     """Return `metadata` unchanged, or raise ValueError if it is too large, too deep or cannot be stored."""
-    _check_value(metadata, METADATA_DEPTH)
+    _check_value(metadata, METADATA_DEPTH, METADATA_DEPTH)
     if (size := len(json.dumps(metadata, ensure_ascii=False, allow_nan=False).encode())) > METADATA_BYTES:
         raise ValueError(f"takes {size} bytes as JSON; the limit is {METADATA_BYTES}")
     return metadata
 
 
-def _check_value(value: object, depth: int) -> None:
+def _check_value(value: object, depth: int, max_depth: int) -> None:
     if isinstance(value, str):
         require_storable(value)
+    elif isinstance(value, float) and not math.isfinite(value):
+        raise ValueError("holds a number that is not finite")
     elif isinstance(value, dict | list):
         if not depth:
-            raise ValueError(f"is nested more than {METADATA_DEPTH} deep")
+            raise ValueError(f"is nested more than {max_depth} deep")
         for item in [*value, *value.values()] if isinstance(value, dict) else value:
-            _check_value(item, depth - 1)
+            _check_value(item, depth - 1, max_depth)
 
 
 def require_length(field: str, text: str, limit: int) -> None:

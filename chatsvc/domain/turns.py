@@ -1,41 +1,60 @@
-"""Turns: one message and the reply to it."""
+"""Turns: one message, and all that the model and its tools did to answer it."""
 
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Literal
 
 from chatsvc.domain.errors import ChatError, error_class
+from chatsvc.domain.parts import Content, ModelState, Part, TextPart, ToolCall, files_of, reply_of
 
 FinishReason = Literal["stop", "length", "content_filter"]
-TurnStatus = Literal["running", "completed", "cancelled", "failed"]
+StepReason = Literal["stop", "length", "content_filter", "tool_calls"]
+TurnStatus = Literal["queued", "running", "waiting", "completed", "cancelled", "failed"]
 Rating = Literal["up", "down"]
 
 MAX_TURN_NUMBER = 2**31 - 1
 NO_REPLY_NOTICE = (
-    "The model used up its tokens on reasoning before it began to answer. "
+    "The model used up its tokens, on reasoning or on a tool call, before it began to answer. "
     "Raise the model's reasoning_tokens or the profile's reply_tokens."
 )
+ONLY_REASONING_NOTICE = "The model reasoned, and then ended without an answer."
+MAX_STEPS_NOTICE = "The model was still calling tools in its last step. Raise the profile's max_steps."
+WAITING_NOTICE = "The turn is waiting for an approval or a tool's result."
 
 
 @dataclass(frozen=True)
 class Usage:
-    """Tokens that a model read and wrote. `cached_tokens` is the part of the prompt that its server had cached."""
+    """Tokens that a model read and wrote.
+
+    `cached_tokens` is the part of the prompt that its server had cached, and `reasoning_tokens` is the part of
+    `reply_tokens` that went on reasoning.
+    """
 
     prompt_tokens: int = 0
     reply_tokens: int = 0
     cached_tokens: int = 0
+    reasoning_tokens: int = 0
 
     def __add__(self, other: "Usage") -> "Usage":
         return Usage(
             self.prompt_tokens + other.prompt_tokens,
             self.reply_tokens + other.reply_tokens,
             self.cached_tokens + other.cached_tokens,
+            self.reasoning_tokens + other.reasoning_tokens,
         )
 
     @property
     def total(self) -> int:
         """The tokens that count towards a quota."""
         return self.prompt_tokens + self.reply_tokens
+
+
+@dataclass(frozen=True)
+class Step:
+    """One answer from the model, with any continuations and corrections. It has no reason if it was cut short."""
+
+    finish_reason: StepReason | None
+    usage: Usage
 
 
 @dataclass(frozen=True)
@@ -73,24 +92,69 @@ class Turn:
     imported: bool = False
     opening: bool = False  # the message is the input of the profile's `task`
     replaces: int | None = None  # the turn that this one edits or regenerates
-    needs_reply: bool = False  # it regenerates a turn, and so leaves that one in place unless it gets a reply
+    needs_reply: bool = False  # it counts only if it is answered: it is a regeneration, or has not left the queue
     superseded_by: int | None = None  # the edit that took this turn out of the conversation
     usage: Usage = field(default_factory=Usage)
     first_token_ms: int | None = None
     finished_at: datetime | None = None
     message_id: str | None = None  # the frontend's own ID for the message
     worker_id: str | None = None  # set only while the turn is running
+    content: Content = ()  # everything after the user's text. `reply` is made from it.
+    steps: tuple[Step, ...] = ()
+    revision: int = 0  # counts the writes that change its state, so that a stale write can be refused
+
+    @property
+    def parts(self) -> list[Part]:
+        """The parts as clients see them, beginning with the user's text."""
+        asked = [TextPart(self.message, step=0, role="user")] if self.message else []
+        return [*asked, *(part for part in self.content if not isinstance(part, ModelState))]
+
+    @property
+    def is_under_way(self) -> bool:
+        """Whether the turn will go on with no word from the client."""
+        return self.status in ("queued", "running")
+
+    @property
+    def used_tools(self) -> bool:
+        """Whether it has called a tool. Such a turn counts even if it fails, and is never started over."""
+        return any(isinstance(part, ToolCall) for part in self.content)
+
+    @property
+    def withdrawn(self) -> bool:
+        """Whether it has ended, without failing, as if it had never been asked for."""
+        return self.status in ("completed", "cancelled") and self.needs_reply and not (self.reply or self.used_tools)
+
+    @property
+    def subject(self) -> str:
+        """The message, or the name of a file if it has no text."""
+        return self.message.strip() or next((file.name for file in files_of(self.content)), "")
 
     @property
     def usable(self) -> bool:
         """Whether later prompts may hold this turn. With no reply, they hold its message alone."""
-        counts = bool(self.reply) or not self.needs_reply
-        return self.status in ("completed", "cancelled") and counts and self.superseded_by is None
+        counts = self.status in ("completed", "cancelled") or (self.status == "failed" and self.used_tools)
+        return counts and not self.withdrawn and self.superseded_by is None
 
     @property
     def notice(self) -> str | None:
-        """Why a completed turn has no reply, if that is known."""
-        return NO_REPLY_NOTICE if self.finish_reason == "length" and not self.reply else None
+        """Why a turn that has not failed lacks an answer, if that is known."""
+        if self.status == "waiting":
+            return WAITING_NOTICE
+        if self.finish_reason == "length" and self.steps and self.steps[-1].finish_reason == "tool_calls":
+            return MAX_STEPS_NOTICE
+        if self.reply:
+            return None
+        if self.finish_reason == "stop" and self.usage.reasoning_tokens:
+            return ONLY_REASONING_NOTICE
+        return NO_REPLY_NOTICE if self.finish_reason == "length" else None
+
+    def with_content(self, content: Content) -> "Turn":
+        """A copy of this turn with these parts, and the reply that they make."""
+        return replace(self, content=content, reply=reply_of(content))
+
+    def without_reasoning(self) -> "Turn":
+        """A copy of this turn for a reader who may not see the model's reasoning."""
+        return replace(self, content=tuple(part for part in self.content if part.type != "reasoning"))
 
     def failed(self, error: ChatError) -> "Turn":
         """A copy of this turn that has failed with `error`."""
@@ -110,3 +174,4 @@ class PastTurn:
     reply: str
     created_at: datetime | None = None
     opening: bool = False
+    content: Content = ()  # set only if it has more than the two texts

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, Field, ValidationError
 
-from chatsvc.domain.text import repair_text, require_storable, require_storable_metadata
+from chatsvc.domain.text import repair_text, require_storable, require_storable_json, require_storable_metadata
 
 SHOWN_PROBLEMS = 5
 # Merely listing more errors than this would take a noticeable time.
@@ -29,6 +29,8 @@ Title = Annotated[str, Field(max_length=200), AfterValidator(require_storable)]
 Comment = Annotated[str, Field(max_length=4000), AfterValidator(require_storable)]
 Query = Annotated[str, Field(max_length=200), AfterValidator(require_storable), AfterValidator(str.strip)]
 Metadata = Annotated[dict[str, Any], AfterValidator(require_storable_metadata)]
+JsonValue = Annotated[Any, AfterValidator(require_storable_json)]
+JsonObject = Annotated[dict[str, Any], AfterValidator(require_storable_json)]
 Instant = Annotated[datetime, AfterValidator(require_plausible_time), AfterValidator(_in_utc)]
 
 

@@ -2,18 +2,20 @@
 
 import heapq
 import math
-import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import date
+from typing import TypeVar
 
 from chatsvc.concurrency import cooperatively
 from chatsvc.prompts.inputs import HistoryTurn, Passage, Side
 from chatsvc.storage.search.analysis import PAIR_SEPARATOR, analyse
+from chatsvc.storage.search.index import MAX_TOOL_CHARS
+from chatsvc.storage.search.passages import passage_spans
 
+K = TypeVar("K")
 MAX_TERMS = 48
-PASSAGE_BYTES = 600
 # A term in more than this share of the turns is not a reason to recall any of them.
 DISTINCTIVE_SHARE = 0.25
 # What is said just before and after a match often holds the answer, in other words.
@@ -36,7 +38,6 @@ _STOP_WORDS = frozenset(
 _STOP_CHARACTERS = frozenset(
     "的了吗呢吧啊呀哦嗯哈我你您他她它们是在有和与就都也很太不没这那哪个些一么什怎样为请问好谢感多少可以再见对行继续还"
 )
-_SENTENCE = re.compile(r"\S(?:[^.!?;。！？；\n]++|[.!?;](?!\s))*+.?")
 
 
 def query_terms(message: str) -> list[str]:
@@ -108,40 +109,24 @@ def rank_passages(turns: Sequence[tuple[HistoryTurn, date]], weights: Mapping[st
     return [passages[index] for index in ranked if scores[index] > threshold]
 
 
+def best_matches(found: Mapping[K, Counter[str]], terms: Collection[str], count: int) -> list[K]:
+    """Rank the passages that hold any of `terms`, best first, by BM25. They were found among `count` passages."""
+    hits = {term: [index for index, it in enumerate(found.values()) if term in it] for term in cooperatively(terms)}
+    weights = TermMatches(hits, count, count).weights()
+    average_length = sum(it.total() for it in found.values()) / max(1, len(found))
+    scores = {key: _bm25(counts, weights, average_length) for key, counts in cooperatively(found.items())}
+    threshold = MIN_SHARE_OF_BEST * max(scores.values(), default=0)
+    return sorted((key for key in scores if scores[key] > threshold), key=lambda key: -scores[key])
+
+
 def _bm25(counts: Counter[str], weights: Mapping[str, float], average_length: float) -> float:
     damping = _K1 * (1 - _B + _B * counts.total() / average_length)
     return math.fsum(weights[t] * counts[t] * (_K1 + 1) / (counts[t] + damping) for t in weights.keys() & counts.keys())
 
 
 def _split_into_passages(turn: HistoryTurn, day: date) -> Iterator[Passage]:
-    sides: tuple[Side, ...] = ("message", "reply")
+    sides: tuple[Side, ...] = ("message", "reply", "tools")
     for side in sides:
-        text = getattr(turn, side)
-        for start, end in _spans(text):
+        text = getattr(turn, side)[: MAX_TOOL_CHARS if side == "tools" else None]
+        for start, end in passage_spans(text):
             yield Passage(turn.number, side, start, end, day, text[start:end])
-
-
-def _spans(text: str) -> Iterator[tuple[int, int]]:
-    """Group sentences into passages. Size is measured in bytes, which track tokens better than characters do."""
-    start = end = size = 0
-    for first, last in _sentences(text):
-        cost = len(text[first:last].encode())
-        if size and size + cost > PASSAGE_BYTES:
-            yield start, end
-            size = 0
-        start, end, size = start if size else first, last, size + cost
-    if size:
-        yield start, end
-
-
-def _sentences(text: str) -> Iterator[tuple[int, int]]:
-    for sentence in _SENTENCE.finditer(text):
-        start, end = sentence.start(), sentence.start() + len(sentence[0].rstrip())
-        if len(sentence[0].encode()) <= PASSAGE_BYTES:
-            yield start, end
-        else:
-            yield from (piece.span() for piece in _PIECE.finditer(text, start, end))
-
-
-# A sentence that is too long for a passage is cut between words, and not inside an identifier if possible.
-_PIECE = re.compile(r"\S.{0,150}[!-~]{0,48}")

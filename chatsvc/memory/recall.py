@@ -57,5 +57,5 @@ class KeywordRetriever:
         for stored in best_first:
             if characters < (BEST_TURNS_MAX_CHARACTERS if len(kept) < BEST_TURNS else MAX_CHARACTERS):
                 kept.append((stored.turn, stored.created_at.astimezone(self._timezone).date()))
-                characters += len(stored.turn.message) + len(stored.turn.reply)
+                characters += len(stored.turn.message) + len(stored.turn.reply) + len(stored.turn.tools)
         return kept

@@ -13,10 +13,10 @@ from chatsvc.concurrency import Cancellation, Cancelled, cooperatively
 from chatsvc.domain.errors import ChatError, ModelError
 from chatsvc.domain.jobs import Job, RunAgain
 from chatsvc.domain.sessions import Session, Summary
-from chatsvc.domain.turns import FinishReason, Usage
+from chatsvc.domain.turns import Usage
 from chatsvc.memory.summary_scheduler import SummaryScheduler
 from chatsvc.memory.window import WindowLoader
-from chatsvc.models.backend import PromptRefused, Sampling
+from chatsvc.models.backend import Finish, PromptRefused, Sampling
 from chatsvc.models.call import ModelCall
 from chatsvc.models.catalog import Model
 from chatsvc.profiles import Profile, Profiles
@@ -135,7 +135,8 @@ class Summariser:
         notes, usage = truncate_to_tokens(base.text, prompts.notes_tokens, prompts.count) if base else "", Usage()
         for batch in batches:
             calls = prompts.calls(notes, batch.transcript)
-            text, reason = self._complete(session, model, calls, cancellation)
+            text, finish = self._complete(session, model, calls, cancellation)
+            reason = finish.reason
             # Notes that are cut off are still better than none, once the model has had a second chance.
             if not text or not (reason == "stop" or (reason == "length" and not notes and failures)):
                 raise ModelError(f"The model's summary was {'cut off' if text else 'empty'} ({reason}).")
@@ -162,7 +163,7 @@ class Summariser:
 
     def _complete(
         self, session: Session, model: Model, calls: list[ModelCall], cancellation: Cancellation
-    ) -> tuple[str, FinishReason]:
+    ) -> tuple[str, Finish]:
         scheduler = self._schedulers[model.key]
         cancellation.restart_clock(math.inf)
         scheduler.wait_until_idle(cancellation)

@@ -8,6 +8,7 @@ from chatsvc.concurrency import cooperatively
 from chatsvc.domain.sessions import Session
 from chatsvc.profiles import Profile
 from chatsvc.prompts.inputs import History, HistoryTurn
+from chatsvc.prompts.manifest import window_start_of
 from chatsvc.storage.stores import Stores
 
 
@@ -17,16 +18,15 @@ class WindowLoader:
     def __init__(self, stores: Stores) -> None:
         self._stores = stores
 
-    def load(self, session: Session, profile: Profile, replaces: int | None = None) -> History:
-        """The history for the session's next turn, or for one that replaces turn number `replaces`."""
+    def load(self, session: Session, profile: Profile, last: int, replaces: int | None = None) -> History:
+        """The history up to turn number `last`, or the history for a turn that replaces number `replaces`."""
         if replaces:
             # An edit starts from the window that the replaced turn had.
-            manifests = self._stores.history.manifests(session, replaces)
-            start = manifests[0].window[0][0] if manifests and manifests[0].window else 1
+            start = window_start_of(self._stores.history.manifests(session, replaces))
             return self._load_from_sql(session, profile, start, replaces)
         history = self.read_hot_copy(session, profile, session.version)
         metrics.hot_reads.labels("hit" if history else "miss").inc()
-        return history or self._load_from_sql(session, profile, session.window_start, session.turn_count + 1)
+        return history or self._load_from_sql(session, profile, session.window_start, last + 1)
 
     def read_hot_copy(self, session: Session, profile: Profile, version: str) -> History | None:
         """The hot copy, if it was written for this version of the session."""
@@ -43,7 +43,7 @@ class WindowLoader:
         for stored in cooperatively(self._stores.history.iter_turns(session, first, last, backwards=backwards)):
             turn = stored.turn
             if stored.counted_by != profile.counter_name:
-                turn = replace(turn, tokens=profile.count_tokens(turn.message, turn.reply, turn.opening))
+                turn = replace(turn, tokens=profile.count_tokens(turn))
             yield turn
 
     def is_opening(self, session: Session, profile: Profile, replaces: int | None) -> bool:

@@ -1,13 +1,18 @@
 """The interface that every model back end implements."""
 
 from collections.abc import Generator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from chatsvc.concurrency import Cancellation
 from chatsvc.domain.errors import ModelError
 from chatsvc.domain.messages import Message
+from chatsvc.domain.tools import ToolDefinition
 from chatsvc.domain.turns import FinishReason, Usage
+
+# What one answer may hold besides its text.
+MAX_CALLS = 32
+MAX_STEP_DATA_CHARS = 4_000_000
 
 
 @dataclass(frozen=True)
@@ -28,6 +33,18 @@ class CompletionRequest:
     text: str | None
     stop: Sequence[str]
     sampling: Sampling
+    tools: Sequence[ToolDefinition] = ()
+    must_answer: bool = False  # the model is told of the tools, but may not call them
+    images: Mapping[str, str] = field(default_factory=dict)  # a `data:` URL for each file ID in `messages`
+
+
+@dataclass(frozen=True)
+class RequestedCall:
+    """A tool call as the model wrote it. Nothing about it has been checked."""
+
+    name: str
+    arguments: str
+    fields: dict[str, Any]  # the server's own `id` for it, and anything else that must go back with it
 
 
 @dataclass(frozen=True)
@@ -36,7 +53,8 @@ class Finish:
 
     reason: FinishReason
     usage: Usage | None = None
-    reasoned: bool = False  # the server reported tokens of reasoning, whether or not it showed them
+    calls: tuple[RequestedCall, ...] = ()
+    fields: dict[str, Any] = field(default_factory=dict)  # see `ModelState`
 
 
 @dataclass(frozen=True)
@@ -46,7 +64,15 @@ class Reasoning:
     text: str
 
 
-ModelOutput = str | Reasoning | Finish
+@dataclass(frozen=True)
+class Refusal:
+    """A piece of a refusal that the server sent in place of the reply."""
+
+    text: str
+
+
+# An empty string says only that the model is at work, as on a tool call.
+ModelOutput = str | Reasoning | Refusal | Finish
 
 
 class PromptRefused(ModelError):

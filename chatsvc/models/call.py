@@ -2,14 +2,16 @@
 
 from collections.abc import Callable
 from contextlib import closing
+from dataclasses import replace
 
 from chatsvc import metrics
 from chatsvc.concurrency import Cancellation, DeadlineExceeded
 from chatsvc.domain.errors import ModelError, ModelTimeout
+from chatsvc.domain.parts import TextKind
 from chatsvc.domain.text import repair_text
-from chatsvc.domain.turns import FinishReason, Usage
+from chatsvc.domain.turns import Usage
 from chatsvc.logs import log
-from chatsvc.models.backend import CompletionRequest, Finish, Reasoning, Sampling
+from chatsvc.models.backend import CompletionRequest, Finish, Refusal, Sampling
 from chatsvc.models.catalog import Model
 from chatsvc.models.tokenizers import Estimate
 from chatsvc.prompts.assembly import Prompt
@@ -20,6 +22,9 @@ MIN_TRUNCATED_TOKENS = 16
 # All the output of one request, reasoning included, may be this many times the longest reply.
 OUTPUT_PER_REPLY = 5
 
+# Takes a piece of output. An empty piece says only that the model is at work.
+Emit = Callable[[TextKind, str], None]
+
 
 class ModelCall:
     """Sends one prompt, and accounts for the tokens that it used."""
@@ -29,21 +34,27 @@ class ModelCall:
         self._prompt = prompt
         # A chat server knows where its model stops, and some refuse the parameter.
         stop = model.chat_format.reply_rules.stop if prompt.text is not None else model.settings.stop or ()
-        self._request = CompletionRequest(prompt.messages, prompt.text, stop, sampling)
+        self._request = CompletionRequest(
+            prompt.messages,
+            prompt.text,
+            stop,
+            sampling,
+            prompt.format.tools,
+            prompt.inputs.must_answer,
+            prompt.inputs.files,
+        )
         self.usage = Usage()  # the server's figures, or else our own; it is set even if the call fails
         self.reported_usage: Usage | None = None
         self.met_stop_string = False
 
-    def stream(
-        self, cancellation: Cancellation, extractor: ReplyExtractor, emit: Callable[[str], None]
-    ) -> FinishReason:
-        """Pass the reply to `emit` piece by piece. An empty piece means that the model has produced something else.
+    def stream(self, cancellation: Cancellation, extractor: ReplyExtractor, emit: Emit) -> Finish:
+        """Pass the reasoning and the reply to `emit` piece by piece, and return how the output ended.
 
         A model that ignores its cap is stopped once it has passed `max_reply_chars`, and the reason is then `length`.
         """
         if self._model.settings.echo and self._prompt.text:
             extractor.expect_echo(self._prompt.text)
-        output: list[str] = []
+        output, reasoning = list[str](), list[str]()
         max_chars = self._model.max_reply_chars
         finish, output_left = Finish("stop"), OUTPUT_PER_REPLY * max_chars + len(self._prompt.text or "")
         try:
@@ -51,16 +62,23 @@ class ModelCall:
                 for piece in pieces:
                     if isinstance(piece, Finish):
                         finish = piece
+                        output += [call.name + call.arguments for call in finish.calls]
                         continue
-                    if isinstance(piece, Reasoning):
+                    output.append(raw := (piece if isinstance(piece, str) else piece.text)[: output_left + 1])
+                    kind: TextKind = "text"
+                    if isinstance(piece, str):
+                        text, thought = extractor.feed(raw), extractor.take_reasoning()
+                    elif isinstance(piece, Refusal):
+                        kind, text, thought = "refusal", repair_text(raw), ""
+                    else:
                         self._model.reasoning.known_to_reason = True
                         extractor.note_separate_reasoning()
-                        piece, text = piece.text[: output_left + 1], ""
-                    else:
-                        text = extractor.feed(piece := piece[: output_left + 1])
-                    output.append(piece)
-                    emit(text)
-                    max_chars, output_left = max_chars - len(text), output_left - len(piece)
+                        text, thought = "", repair_text(raw)
+                    if thought:
+                        reasoning.append(thought)
+                        emit("reasoning", thought)
+                    emit(kind, text)
+                    max_chars, output_left = max_chars - len(text), output_left - len(raw)
                     if max_chars < 0 or output_left < 0:
                         finish = Finish("length")
                         break
@@ -75,19 +93,19 @@ class ModelCall:
             self._model.health.is_failing = True
             raise
         finally:
-            if finish.usage or output:
-                self._record_usage(finish.usage, output)
-        if extractor.saw_reasoning or finish.reasoned:
+            if finish.usage or any(output):
+                self._record_usage(finish.usage, output, reasoning)
+        if extractor.saw_reasoning or (finish.usage and finish.usage.reasoning_tokens):
             self._model.reasoning.known_to_reason = True
-        return finish.reason
+        return finish
 
-    def complete(self, cancellation: Cancellation) -> tuple[str, FinishReason]:
-        """Wait for the whole reply, and return it with its finish reason."""
+    def complete(self, cancellation: Cancellation) -> tuple[str, Finish]:
+        """Wait for the whole reply, and return it with how it ended."""
         extractor, pieces = ReplyExtractor(self._model.chat_format.reply_rules), list[str]()
-        reason = self.stream(cancellation, extractor, pieces.append)
-        return "".join(pieces) + extractor.finish(cut_off=reason != "stop"), reason
+        finish = self.stream(cancellation, extractor, lambda kind, text: pieces.append(text if kind == "text" else ""))
+        return "".join(pieces) + extractor.finish(cut_off=finish.reason != "stop"), finish
 
-    def _record_usage(self, reported: Usage | None, output: list[str]) -> None:
+    def _record_usage(self, reported: Usage | None, output: list[str], reasoning: list[str]) -> None:
         if reported and self._was_truncated(reported.prompt_tokens):
             metrics.truncations.labels("server").inc()
             log.warning(
@@ -99,12 +117,19 @@ class ModelCall:
             )
         count = self._model.chat_format.counter.count
         self.reported_usage = reported
-        self.usage = usage = reported or Usage(self._prompt.tokens, count(repair_text("".join(output))))
+        usage = reported or Usage(self._prompt.tokens, count(repair_text("".join(output))))
+        if reasoning and not usage.reasoning_tokens:
+            usage = replace(usage, reasoning_tokens=min(usage.reply_tokens, count("".join(reasoning))))
+        self.usage = usage
         metrics.tokens.labels(self._model.name, "prompt").inc(usage.prompt_tokens)
         metrics.tokens.labels(self._model.name, "reply").inc(usage.reply_tokens)
         metrics.tokens.labels(self._model.name, "cached").inc(usage.cached_tokens)
+        if usage.reasoning_tokens:
+            metrics.tokens.labels(self._model.name, "reasoning").inc(usage.reasoning_tokens)
 
     def _was_truncated(self, server_tokens: int) -> bool:
+        if self._request.tools or any(message.extra_tokens for message in self._prompt.messages):
+            return False  # our count of those is too rough to compare
         if 2 * server_tokens >= self._prompt.tokens or self._prompt.tokens - server_tokens < MIN_TRUNCATED_TOKENS:
             return False
         # For Chinese, the estimate can be three times the real count. So with it, compare the characters as well.

@@ -1,6 +1,7 @@
 """Loads models from the settings. Whatever needs the network or takes long happens here, at start-up."""
 
 import importlib.util
+import math
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -45,6 +46,15 @@ class Model:
     reasoning: ReasoningAllowance
     max_reply_chars: int
     health: ModelHealth = field(default_factory=ModelHealth)
+
+    @property
+    def identity(self) -> str:
+        """What must be the same for the model to be sent reasoning that was written earlier."""
+        return f"{self.key} {self.name} {self.settings.api}"
+
+    def image_tokens(self, width: int, height: int) -> int:
+        """What an image of this size takes in a prompt. Most models spend about a token on each square of 28 pixels."""
+        return self.settings.image_tokens or max(256, math.ceil(width / 28) * math.ceil(height / 28))
 
     @property
     def address(self) -> str:

@@ -6,21 +6,27 @@ Recall searches the turns before the window, so assembly has two steps: `plan` c
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from chatsvc.domain.errors import MessageTooLong
 from chatsvc.domain.messages import Message
+from chatsvc.domain.parts import ToolResult
 from chatsvc.prompts.counting import TokenCounter
 from chatsvc.prompts.format import PromptFormat
-from chatsvc.prompts.inputs import History, Passage, PromptInputs
+from chatsvc.prompts.inputs import Excerpt, History, Passage, PromptInputs
 from chatsvc.prompts.window import WindowPolicy, choose_window
 
 # Once this many passages have not fitted, it is not worth the time to count the rest.
 MAX_SKIPPED_PASSAGES = 10
+MIN_RESULT_CHARS = 80
 
 
 @dataclass(frozen=True)
 class Breakdown:
-    """A prompt's tokens, by what they were spent on. Each part includes the template's markers around it."""
+    """A prompt's tokens, by what they were spent on. Each part includes the template's markers around it.
+
+    `system` includes the definitions of tools. `message` includes its files, and the steps that its turn has taken.
+    """
 
     system: int
     summary: int
@@ -55,7 +61,8 @@ class PromptPlan:
 class Assembler:
     """Builds prompts in one format and within one budget.
 
-    When space is short, recall is dropped first, then old turns, then the summary.
+    When space is short, recall is dropped first, then old turns, then the summary. After that, the turn's own tool
+    results are shortened, and last, the excerpts of documents are dropped.
     """
 
     format: PromptFormat
@@ -67,14 +74,34 @@ class Assembler:
         """Count the prompt that holds only the system text and `question`. Raises MessageTooLong past the budget."""
         tokens = self._count(question)
         if tokens > self.budget:
+            included = "the system text and the tools" if self.format.tools else "the system text"
+            attached = " and its parts" if question.content else ""
             raise MessageTooLong(
-                f"With the system text, the message takes {tokens} tokens; the budget is {self.budget}."
+                f"With {included}, the message{attached} takes {tokens} tokens; the budget is {self.budget}."
             )
         return tokens
 
     def plan(self, question: PromptInputs, history: History) -> PromptPlan:
         """Choose the summary and the window that fit beside `question`."""
+        if question.content or question.excerpts:
+            question = self._shortened(question)
         return self._plan(question, self.require_fit(question), history)
+
+    def reassemble(self, inputs: PromptInputs) -> Prompt:
+        """Build a prompt from as much of an earlier one's inputs as fits, after its question or budget has changed."""
+        question = replace(inputs, summary=None, window=(), passages=(), max_result_chars=None)
+        return self.assemble(self.plan(question, History(1, inputs.window, inputs.summary)), inputs.passages)
+
+    def choose_excerpts(self, candidates: Iterable[Excerpt], room: int) -> list[Excerpt]:
+        """The first of `candidates` that fit into `room` tokens."""
+        chosen: list[Excerpt] = []
+        for excerpt in candidates:
+            has_block = any(other.file_id == excerpt.file_id for other in chosen)
+            room -= self.counter.count(f"{excerpt.text}\n[…]\n" if has_block else self.format.excerpt_text([excerpt]))
+            if room < 0:
+                break
+            chosen.append(excerpt)
+        return chosen
 
     def assemble(self, plan: PromptPlan, passages: Iterable[Passage] = ()) -> Prompt:
         """Add as many of `passages` as fit, in the order given, and render the prompt."""
@@ -87,7 +114,7 @@ class Assembler:
         while True:
             messages, text = self.format.render(inputs)
             # With a follow-up, the counter could not tell which messages are the window's.
-            tokens = self.counter.count_prompt(
+            tokens = self._tool_tokens + self.counter.count_prompt(
                 messages, text, () if inputs.follow_up else inputs.window, self.format.day
             )
             if tokens <= self.budget:
@@ -107,7 +134,26 @@ class Assembler:
         return replace(history, start=window[0].number if window else history.turns[-1].number + 1, turns=window)
 
     def _count(self, inputs: PromptInputs) -> int:
-        return self.counter.count_prompt(*self.format.render(inputs), inputs.window, self.format.day)
+        return self._tool_tokens + self.counter.count_prompt(
+            *self.format.render(inputs), inputs.window, self.format.day
+        )
+
+    @cached_property
+    def _tool_tokens(self) -> int:
+        return self.counter.count_tools(self.format.tools)
+
+    def _shortened(self, question: PromptInputs) -> PromptInputs:
+        """`question` with as much of its tool results and excerpts as fits when there is no history."""
+        chars = max((len(part.text) for part in question.content if isinstance(part, ToolResult)), default=0)
+        while (tokens := self._count(question)) > self.budget:
+            if chars > MIN_RESULT_CHARS:
+                chars = max(MIN_RESULT_CHARS, int(chars * min(0.9, self.budget / tokens)))
+                question = replace(question, max_result_chars=chars)
+            elif question.excerpts:
+                question = replace(question, excerpts=question.excerpts[: len(question.excerpts) // 2])
+            else:
+                break
+        return question
 
     def _plan(self, question: PromptInputs, required: int, history: History) -> PromptPlan:
         inputs, used = question, required
@@ -134,7 +180,7 @@ class Assembler:
         return chosen
 
     def _breakdown(self, plan: PromptPlan, passages: Sequence[Passage], total: int) -> Breakdown:
-        system = min(plan.required_tokens, self.counter.count(self.format.system))
+        system = min(plan.required_tokens, self.counter.count(self.format.system) + self._tool_tokens)
         history = max(0, total - plan.required_tokens - plan.summary_tokens)
         recall = min(history, self.counter.count(self.format.recall_text(passages))) if passages else 0
         return Breakdown(system, plan.summary_tokens, history - recall, recall, plan.required_tokens - system)

@@ -6,12 +6,17 @@ from datetime import date
 from functools import cached_property
 
 from chatsvc.domain.messages import Message
+from chatsvc.domain.parts import as_text
+from chatsvc.domain.tools import ToolDefinition
 from chatsvc.prompts.inputs import HistoryTurn
+from chatsvc.prompts.steps import without_tool_roles
 from chatsvc.prompts.templates import Template
 
 # The tokens assumed for a chat server's unknown template. For a message, ChatML spends five or six, and OpenAI four.
 MESSAGE_OVERHEAD = 6
 REQUEST_OVERHEAD = 6
+# Templates explain how to call tools in about this many tokens, and wrap each definition and each call in a few more.
+TOOLS_OVERHEAD, DEFINITION_OVERHEAD, CALL_OVERHEAD = 120, 24, 16
 
 
 @dataclass(frozen=True)
@@ -25,17 +30,32 @@ class TokenCounter:
     def count_prompt(
         self, messages: Sequence[Message], text: str | None, window: Sequence[HistoryTurn], day: date
     ) -> int:
-        """The tokens of a rendered prompt, including the template's markers."""
-        if text is None and self.template:
-            text = self.template.render(messages, day)
+        """The tokens of a rendered prompt, including the template's markers but not the definitions of tools."""
         if text is not None:
             return self.start_tokens + self.count(text)
-        return REQUEST_OVERHEAD + MESSAGE_OVERHEAD * len(messages) + self._count_contents(messages, window)
+        beyond_text = _beyond_text(messages)
+        if any(message.calls for message in messages):
+            messages, window = without_tool_roles(messages), ()
+        if self.template:
+            return self.start_tokens + self.count(self.template.render(messages, day)) + beyond_text
+        contents = self._count_contents(messages, window)
+        return REQUEST_OVERHEAD + MESSAGE_OVERHEAD * len(messages) + contents + beyond_text
+
+    def count_turn(self, messages: Sequence[Message]) -> int:
+        """The tokens of one turn's messages, less `turn_overhead`."""
+        plain = without_tool_roles(messages)
+        markers = max(0, len(plain) - 2) * self.turn_overhead // 2
+        return sum(self.count(message.content) for message in plain) + markers + _beyond_text(messages)
+
+    def count_tools(self, tools: Sequence[ToolDefinition]) -> int:
+        """The tokens that offering these tools adds to a prompt."""
+        texts = (f"{tool.name} {tool.description} {as_text(tool.parameters)}" for tool in tools)
+        return TOOLS_OVERHEAD + sum(DEFINITION_OVERHEAD + self.count(text) for text in texts) if tools else 0
 
     def _count_contents(self, messages: Sequence[Message], window: Sequence[HistoryTurn]) -> int:
-        """Use the window's stored counts, unless its messages were joined to each other or to the system text."""
+        """Use the window's stored counts, if each of its turns is just two messages of text."""
         is_unjoined = len(messages) == 2 * len(window) + 2 and messages[0].role == "system"
-        if not (window and is_unjoined):
+        if not (window and is_unjoined) or any(turn.content for turn in window):
             return sum(self.count(message.content) for message in messages)
         around = [messages[0], messages[-1]]
         return sum(turn.tokens for turn in window) + sum(self.count(message.content) for message in around)
@@ -48,3 +68,7 @@ class TokenCounter:
         asked, day = Message("user", "a"), date(2000, 1, 1)
         longer = self.template.render([asked, Message("assistant", "a"), asked], day)
         return self.count(longer) - self.count(self.template.render([asked], day)) - 2 * self.count("a")
+
+
+def _beyond_text(messages: Sequence[Message]) -> int:
+    return sum(message.extra_tokens + CALL_OVERHEAD * len(message.calls) for message in messages)

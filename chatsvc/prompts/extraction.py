@@ -91,6 +91,7 @@ class ReplyExtractor:
         self._echo = ""
         self._at_start = True
         self._reasoning: _Reasoning | None = None
+        self._thoughts = ""
         self.saw_reasoning = False
         self.stopped = False
         self.restart()
@@ -122,6 +123,11 @@ class ReplyExtractor:
         if "\ud800" <= chunk[-1:] <= "\udbff":
             chunk, self._half_pair = chunk[:-1], chunk[-1]
         return self._advance(repair_text(chunk), final=False)
+
+    def take_reasoning(self) -> str:
+        """The text between reasoning markers that has been fed since this was last called."""
+        taken, self._thoughts = self._thoughts, ""
+        return taken
 
     def finish(self, cut_off: bool = False) -> str:
         """End the output, and return the rest of the reply. `cut_off` says that the model did not end it by itself."""
@@ -157,7 +163,7 @@ class ReplyExtractor:
                 text, self._opening = self._opening, ""
                 if text:
                     reasoning.pieces.append(text)
-                reasoning.scanner.feed(text, final=final)
+                self._thoughts += reasoning.scanner.feed(text, final=final)
                 if reasoning.scanner.marker is None:
                     return False
                 self._opening, self._reasoning = reasoning.scanner.held, None

@@ -5,7 +5,7 @@ needs a new field, whose default keeps the old.
 """
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import date
 from functools import cached_property
@@ -15,11 +15,14 @@ from typing import Annotated
 from pydantic import Field, TypeAdapter
 
 from chatsvc.domain.messages import Message
+from chatsvc.domain.parts import FilePart, calls_of, files_of
 from chatsvc.domain.sessions import Summary
 from chatsvc.domain.text import digest
-from chatsvc.prompts.inputs import HistoryTurn, Passage, PromptInputs
+from chatsvc.domain.tools import ToolDefinition
+from chatsvc.prompts.inputs import Excerpt, HistoryTurn, Passage, PromptInputs
 from chatsvc.prompts.markers import escape_markers
 from chatsvc.prompts.refusals import without_refusals
+from chatsvc.prompts.steps import NO_REPLY, StepWriter, without_tool_roles
 from chatsvc.prompts.templates import SLOT, Template, fold_system
 
 
@@ -45,20 +48,30 @@ class PromptFormat:
     speakers: tuple[str, str] = ("- user: ", "- you: ")
     # Left out of the JSON when empty, so that formats from before this field keep their digests.
     refusal_patterns: Annotated[tuple[str, ...], Field(exclude_if=operator.not_)] = ()
+    model: str | None = None  # a step's `ModelState` is sent only to the model that wrote it
+    tools: tuple[ToolDefinition, ...] = ()
+    takes_tools: bool = False  # otherwise, earlier calls and their results are written as text
+    takes_images: bool = False  # otherwise, an earlier image is only named
+    earlier_result_chars: int | None = None  # the tool results of earlier turns are shortened to this
+    note: str = ""  # follows the new message
 
     def render(self, inputs: PromptInputs) -> tuple[list[Message], str | None]:
         """The prompt as messages, and also as text if there is a template."""
         system = self.system_text(inputs.summary)
         messages = [Message("system", system)] if system else []
-        unanswered: list[HistoryTurn] = []
+        steps, unanswered = self._step_writer(), list[HistoryTurn]()
         for turn in inputs.window:
-            if reply := self.reply_text(turn.reply):
-                messages += [Message("user", self._joined([*unanswered, turn])), Message("assistant", reply)]
+            unanswered.append(turn)
+            if answer := self._answer(turn, steps):
+                messages += [self._question(unanswered, inputs.files), *answer]
                 unanswered = []
-            else:
-                unanswered.append(turn)
-        asked = self._joined([*unanswered, HistoryTurn(0, inputs.message, "", inputs.opening)])
-        messages.append(Message("user", self.recall_text(inputs.passages) + asked))
+        new = HistoryTurn(0, inputs.message, "", inputs.opening, content=inputs.content)
+        asked = self._question([*unanswered, new], inputs.files)
+        quoted = self.recall_text(inputs.passages) + self.excerpt_text(inputs.excerpts)
+        messages.append(asked._replace(content=quoted + asked.content + (self.note and f"\n\n{self.note}")))
+        messages += steps.messages(inputs.content, inputs.max_result_chars)
+        if not self.takes_tools and any(message.calls for message in messages):
+            messages = without_tool_roles(messages)
         reply_start = ""
         if follow_up := inputs.follow_up:
             if follow_up.request is None:
@@ -71,6 +84,13 @@ class PromptFormat:
         if self.fold_system:
             messages = fold_system(messages)
         return messages, self.template.render(messages, self.day) + reply_start if self.template else None
+
+    def turn_messages(self, turn: HistoryTurn) -> list[Message]:
+        """One earlier turn as later prompts hold it. Its documents are counted, but their text is left out."""
+        documents = [file for file in files_of(turn.content) if not (file.is_image or file.in_excerpts)]
+        asked = self._question([turn], {file.file_id: "" for file in documents})
+        tokens = asked.extra_tokens + sum(file.tokens for file in documents)
+        return [asked._replace(extra_tokens=tokens), *self._answer(turn, self._step_writer())]
 
     def escape(self, text: str) -> str:
         """Make untrusted text safe to put in this format's prompts."""
@@ -100,7 +120,17 @@ class PromptFormat:
 
     def passage_line(self, passage: Passage) -> str:
         """One recalled passage, after the name of its speaker."""
-        return self.speakers[passage.side == "reply"] + self.escape(passage.text)
+        speaker = "- tool: " if passage.side == "tools" else self.speakers[passage.side == "reply"]
+        return speaker + self.escape(passage.text)
+
+    def excerpt_text(self, excerpts: Sequence[Excerpt]) -> str:
+        """A block for each document that is quoted, with its passages in their own order."""
+        blocks = []
+        for _, group in groupby(sorted(excerpts, key=lambda it: (it.file_id, it.start)), key=lambda it: it.file_id):
+            passages = list(group)
+            text = self._fenced(self.input_fence, "\n[…]\n".join(it.text for it in passages))
+            blocks.append(f'Passages from the attached file "{self.escape(passages[0].name)}". {text}\n\n')
+        return "".join(blocks)
 
     @cached_property
     def json(self) -> str:
@@ -117,12 +147,37 @@ class PromptFormat:
         """Load a stored format."""
         return _FORMAT.validate_json(text)
 
-    def _joined(self, turns: Sequence[HistoryTurn]) -> str:
+    def _question(self, turns: Sequence[HistoryTurn], files: Mapping[str, str]) -> Message:
         """Join messages that have no reply between them, so that roles alternate. A repeated one appears once."""
-        if len(turns) == 1:
-            return self.user_text(turns[0].message, turns[0].opening)
-        repeats = (list(group) for _, group in groupby(turns, key=lambda turn: turn.message.strip()))
-        return "\n\n".join(self.user_text(same[-1].message, same[0].opening) for same in repeats)
+        if len(turns) == 1 and not turns[0].content:
+            return Message("user", self.user_text(turns[0].message, turns[0].opening))
+        texts, images = [], []
+        for _, group in groupby(turns, key=lambda it: (it.message.strip(), [f.file_id for f in files_of(it.content)])):
+            same = list(group)
+            attached = files_of(same[-1].content)
+            texts += [self._file_text(file, files) for file in attached]
+            texts.append(self.user_text(same[-1].message, same[0].opening))
+            images += [file for file in attached if file.is_image and self.takes_images]
+        ids, tokens = tuple(file.file_id for file in images), sum(file.tokens for file in images)
+        return Message("user", "\n\n".join(filter(None, texts)), ids, extra_tokens=tokens)
+
+    def _file_text(self, file: FilePart, files: Mapping[str, str]) -> str:
+        name = self.escape(file.name)
+        if file.is_image:
+            return "" if self.takes_images else f'[The image "{name}" was attached, and cannot be shown to you.]'
+        if file.in_excerpts:
+            return f'[The file "{name}" is attached. It is too long to show whole, so passages are quoted as needed.]'
+        return f'The attached file "{name}". {self._fenced(self.input_fence, files[file.file_id])}'
+
+    def _answer(self, turn: HistoryTurn, steps: StepWriter) -> list[Message]:
+        """The messages that followed an earlier turn's own. There are none if it went unanswered."""
+        if not (turn.content and calls_of(turn.content)):
+            return [Message("assistant", reply)] if (reply := self.reply_text(turn.reply)) else []
+        messages = steps.messages(turn.content, self.earlier_result_chars)
+        return [*messages, Message("assistant", NO_REPLY)] if messages[-1].role == "tool" else messages
+
+    def _step_writer(self) -> StepWriter:
+        return StepWriter(self.model, self.escape, self.reply_text)
 
     def _fenced(self, fence: str, text: str) -> str:
         return fence.replace(SLOT, self.escape(text))

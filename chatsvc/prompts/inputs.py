@@ -1,24 +1,37 @@
 """The pieces of a conversation that a prompt is built from."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from datetime import date
 from typing import Literal
 
+from chatsvc.domain.parts import Content, FilePart, files_of, for_prompts, tool_transcript
 from chatsvc.domain.sessions import Summary
+from chatsvc.domain.turns import Turn
 
-Side = Literal["message", "reply"]
+Side = Literal["message", "reply", "tools"]
 
 
 @dataclass(frozen=True)
 class HistoryTurn:
-    """An earlier turn, as prompts use it. `tokens` counts its two texts, without the template's markers."""
+    """An earlier turn, as prompts use it. `tokens` counts what it holds, without the template's markers."""
 
     number: int
     message: str
     reply: str
     opening: bool = False
     tokens: int = 0
+    content: Content = ()  # empty unless the turn has files or tool calls; see `for_prompts`
+
+    @classmethod
+    def of(cls, turn: Turn) -> "HistoryTurn":
+        """A turn that has just ended. Its tokens are not counted yet."""
+        return cls(turn.number, turn.message, turn.reply, turn.opening, content=for_prompts(turn.content))
+
+    @property
+    def tools(self) -> str:
+        """The turn's tool calls and their results, as text."""
+        return tool_transcript(self.content)
 
 
 @dataclass(frozen=True)
@@ -32,7 +45,7 @@ class History:
 
 @dataclass(frozen=True)
 class Passage:
-    """A recalled piece of an earlier turn: characters `start` to `end` of its message or its reply."""
+    """A recalled piece of an earlier turn: characters `start` to `end` of its message, its reply or its tools."""
 
     number: int
     side: Side
@@ -43,8 +56,19 @@ class Passage:
 
 
 @dataclass(frozen=True)
+class Excerpt:
+    """A piece of a document that the prompt does not hold whole: characters `start` to `end` of its text."""
+
+    file_id: str
+    name: str
+    start: int
+    end: int
+    text: str
+
+
+@dataclass(frozen=True)
 class FollowUp:
-    """What a second request for the same turn adds to the prompt: the reply so far, and what to do about it.
+    """What a second request for the same step adds to the prompt: the reply so far, and what to do about it.
 
     With no `request`, a text prompt ends with `reply`, and the model continues from there.
     """
@@ -63,3 +87,14 @@ class PromptInputs:
     window: Sequence[HistoryTurn] = ()
     passages: Sequence[Passage] = ()
     follow_up: FollowUp | None = None
+    content: Content = ()  # the message's files, and the steps that this turn has taken so far
+    max_result_chars: int | None = None  # the results of those steps are shortened to this
+    must_answer: bool = False  # it is the turn's last step, so the model may call no tool
+    excerpts: Sequence[Excerpt] = ()
+    files: Mapping[str, str] = field(default_factory=dict)  # `FileContent.for_model` of the `whole_files`, by ID
+
+    @property
+    def whole_files(self) -> list[FilePart]:
+        """The attachments that the prompt holds in full."""
+        contents = (*(turn.content for turn in self.window), self.content)
+        return [file for content in contents if content for file in files_of(content) if not file.in_excerpts]

@@ -1,7 +1,7 @@
 """Stores a prompt as references to its inputs: small enough to keep with every turn, and enough to rebuild it."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import astuple, dataclass
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import astuple, dataclass, replace
 from datetime import date
 from typing import Annotated
 
@@ -11,7 +11,7 @@ from chatsvc.domain.sessions import Summary
 from chatsvc.domain.turns import Turn
 from chatsvc.prompts.assembly import Breakdown, Prompt
 from chatsvc.prompts.format import PromptFormat
-from chatsvc.prompts.inputs import FollowUp, HistoryTurn, Passage, PromptInputs, Side
+from chatsvc.prompts.inputs import Excerpt, FollowUp, HistoryTurn, Passage, PromptInputs, Side
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,10 @@ class PromptManifest:
     summary: int | None = None  # the last turn that the summary covers
     passages: tuple[tuple[int, Side, int, int, date], ...] = ()  # the fields of Passage, but for its text
     follow_up: FollowUp | None = None
+    parts: int = 0  # how many of the turn's own parts the prompt held, counted from the first
+    max_result_chars: int | None = None
+    must_answer: bool = False
+    excerpts: tuple[tuple[str, str, int, int], ...] = ()  # the fields of Excerpt, but for its text
 
     @classmethod
     def from_prompt(cls, prompt: Prompt) -> "PromptManifest":
@@ -42,6 +46,10 @@ class PromptManifest:
             summary=inputs.summary.through if inputs.summary else None,
             passages=tuple((p.number, p.side, p.start, p.end, p.day) for p in inputs.passages),
             follow_up=inputs.follow_up,
+            parts=len(inputs.content),
+            max_result_chars=inputs.max_result_chars,
+            must_answer=inputs.must_answer,
+            excerpts=tuple((it.file_id, it.name, it.start, it.end) for it in inputs.excerpts),
         )
 
     @property
@@ -55,7 +63,12 @@ class PromptManifest:
         return {*self.window_numbers, *(passage[0] for passage in self.passages)}
 
     def rebuild(
-        self, turn: Turn, prompt_format: PromptFormat, summary: Summary | None, turns: Mapping[int, HistoryTurn]
+        self,
+        turn: Turn,
+        prompt_format: PromptFormat,
+        summary: Summary | None,
+        turns: Mapping[int, HistoryTurn],
+        read_documents: Callable[[Collection[str]], Mapping[str, str]],
     ) -> Prompt:
         """The prompt, exactly as it was sent, given the things that this manifest refers to."""
         passages = [
@@ -63,9 +76,36 @@ class PromptManifest:
             for number, side, start, end, day in self.passages
         ]
         window = [turns[number] for number in self.window_numbers]
-        inputs = PromptInputs(turn.message, turn.opening, summary, window, passages, self.follow_up)
+        inputs = PromptInputs(
+            turn.message,
+            turn.opening,
+            summary,
+            window,
+            passages,
+            self.follow_up,
+            turn.content[: self.parts],
+            self.max_result_chars,
+            self.must_answer,
+        )
+        whole = (file.file_id for file in inputs.whole_files if not file.is_image)
+        texts = read_documents({*whole, *(excerpt[0] for excerpt in self.excerpts)})
+        excerpts = [Excerpt(file, name, start, end, texts[file][start:end]) for file, name, start, end in self.excerpts]
+        inputs = replace(inputs, excerpts=excerpts, files=texts)
         messages, text = prompt_format.render(inputs)
         return Prompt(prompt_format, inputs, messages, text, self.tokens, self.budget, Breakdown(*self.breakdown))
+
+
+@dataclass(frozen=True)
+class PromptLog:
+    """The prompts that a turn has sent: those from before it was resumed, as they are stored, and those since."""
+
+    stored: tuple[PromptManifest, ...] = ()
+    new: tuple[Prompt, ...] = ()
+
+    @property
+    def json(self) -> str | None:
+        """The manifests of them all."""
+        return dump_manifests([*self.stored, *map(PromptManifest.from_prompt, self.new)])
 
 
 _MANIFESTS = TypeAdapter(list[PromptManifest])
@@ -80,6 +120,11 @@ def dump_manifests(manifests: Iterable[PromptManifest]) -> str | None:
 def load_manifests(text: str) -> list[PromptManifest]:
     """Parse what `dump_manifests` wrote."""
     return _MANIFESTS.validate_json(text)
+
+
+def window_start_of(manifests: Sequence[PromptManifest]) -> int:
+    """Where the window began in the first of a turn's prompts. It is 1 if that is not known."""
+    return manifests[0].window[0][0] if manifests and manifests[0].window else 1
 
 
 def _ranges(numbers: Sequence[int]) -> tuple[tuple[int, int], ...]:

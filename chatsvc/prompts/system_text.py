@@ -1,6 +1,5 @@
 """Renders a profile's system text: the operator's Jinja template, followed by any greeting, schema and instructions."""
 
-import json
 from collections.abc import Mapping
 from datetime import date
 from types import SimpleNamespace
@@ -11,6 +10,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from chatsvc.domain.text import repair_text
 from chatsvc.prompts.markers import escape_markers
+from chatsvc.prompts.reply_schema import schema_instruction
 from chatsvc.settings import ProfileSettings
 
 CLAIM_CHARS = 500
@@ -44,8 +44,7 @@ class SystemText:
             text.strip(),
             # The greeting is not sent as a first reply, because many templates require the user to speak first.
             settings.greeting and f'You opened the conversation by saying: "{settings.greeting}"',
-            settings.reply_schema
-            and f"Answer with JSON alone, meeting this schema: {json.dumps(settings.reply_schema, ensure_ascii=False)}",
+            settings.reply_schema and schema_instruction(settings.reply_schema),
             instructions and escape_markers(instructions, self._markers),
         ]
         return "\n\n".join(paragraph for paragraph in paragraphs if isinstance(paragraph, str) and paragraph)

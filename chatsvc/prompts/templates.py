@@ -125,7 +125,7 @@ def fold_system(messages: Sequence[Message]) -> list[Message]:
         return list(messages)
     system, *rest = messages
     if rest and rest[0].role == "user":
-        return [Message("user", f"{system.content}\n\n{rest[0].content}"), *rest[1:]]
+        return [rest[0]._replace(content=f"{system.content}\n\n{rest[0].content}"), *rest[1:]]
     return [Message("user", system.content), *rest]
 
 

@@ -13,6 +13,7 @@ from chatsvc.domain.text import require_length
 from chatsvc.domain.turns import PastTurn, Turn
 from chatsvc.limiter import CostlyRequestLimiter
 from chatsvc.profiles import Profile, Profiles
+from chatsvc.prompts.inputs import HistoryTurn
 from chatsvc.settings import Settings
 from chatsvc.storage.stores import Stores
 from chatsvc.storage.transcripts import CountedTurn
@@ -91,7 +92,9 @@ class SessionService:
             raise InvalidRequest(f"through: this session has only {source.turn_count} turns.")
         ended = source.running_turn - 1 if source.running_turn else source.turn_count
         with self._limiter.slot(caller.user):
-            fork = self._stores.transcripts.fork(source, ended if through is None else min(through, ended))
+            tree = self._stores.branches.tree(source)
+            branch = tree.current if through is None else tree.path_to(through)
+            fork = self._stores.transcripts.fork(source, [number for number in branch if number <= ended])
         return self.get(caller, fork.id)
 
     def import_turns(self, caller: Caller, session_id: str, history: Sequence[PastTurn]) -> Session:
@@ -105,8 +108,7 @@ class SessionService:
         """Like `import_turns`. With `if_unchanged`, it raises Conflict if the session has grown since it was read."""
         with self._limiter.slot(caller.user):
             if past := self._check_and_count(caller, self._profiles.choose(caller, session.profile), history):
-                # Reading the running turn fails it if its worker has died, which frees the session.
-                self._stores.turns.running(session)
+                self._stores.end_waiting_turn(session)
                 return self._stores.transcripts.append(session, past, if_unchanged=if_unchanged)
         return session
 
@@ -120,6 +122,6 @@ class SessionService:
             if not turn.message.strip():
                 raise InvalidRequest(f"turns.{index}.message: it is empty.")
         return [
-            CountedTurn(turn, profile.count_tokens(turn.message, turn.reply), profile.counter_name)
+            CountedTurn(turn, profile.count_tokens(HistoryTurn(0, turn.message, turn.reply)), profile.counter_name)
             for turn in cooperatively(history)
         ]

@@ -1,28 +1,20 @@
 """Every setting, with its default and the description that docs/reference/settings.md is made from."""
 
+import base64
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Literal, Self
-from urllib.parse import urlsplit
 from zoneinfo import ZoneInfo
 
 import platformdirs
 from pydantic import AfterValidator, BeforeValidator, Field, SecretStr, model_validator
 
 from chatsvc.domain.errors import SetupError
-from chatsvc.settings.section import Section, Strings, Table, parse_json_text
+from chatsvc.domain.tools import TOOL_NAME
+from chatsvc.settings.section import Headers, HttpUrl, Section, Strings, Table, parse_json_text
 from chatsvc.settings.servers import ServerSettings
-
-
-def _http_url(url: str) -> str:
-    try:
-        parts = urlsplit(url)
-        is_valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-    except ValueError:  # its message would quote what may be part of a password
-        raise ValueError("is not a valid URL; encode any / ? # [ or ] in a password, such as / as %2F") from None
-    if not is_valid:
-        raise ValueError("should be a URL that starts with http:// or https://")
-    return url
+from chatsvc.settings.tools import McpSettings, ToolSettings
 
 
 def _header_value(value: SecretStr) -> SecretStr:
@@ -31,13 +23,19 @@ def _header_value(value: SecretStr) -> SecretStr:
     return SecretStr(key)
 
 
+def _signing_secret(value: SecretStr) -> SecretStr:
+    with suppress(ValueError):
+        if len(base64.b64decode(value.get_secret_value().removeprefix("whsec_"), validate=True)) >= 24:
+            return value
+    raise ValueError("should be whsec_ and 24 bytes or more in base64, such as `openssl rand -base64 32` prints")
+
+
 def _slot(text: str) -> str:
     if text.count("{content}") != 1:
         raise ValueError("should hold {content} exactly once")
     return text
 
 
-HttpUrl = Annotated[str, AfterValidator(_http_url)]
 Slot = Annotated[str, AfterValidator(_slot)]
 Name = Annotated[str, Field(pattern=r"^[\w.-]{1,64}$")]
 
@@ -55,6 +53,8 @@ class SessionSettings(Section):
     """Keep the sessions that users delete, for the admin routes alone."""
     lease_seconds: float = Field(10, ge=1)
     """How long a running turn outlives its worker. Leases are renewed five times in this span."""
+    unused_file_hours: float = Field(24, gt=0, le=87600)
+    """How long an upload is kept if no message attaches it."""
 
 
 class LimitSettings(Section):
@@ -76,6 +76,18 @@ class LimitSettings(Section):
     """Prompt and reply tokens that one user may use in a day, summaries included. 0 switches the quota off."""
     running_turns: int = Field(1000, ge=1)
     """Turns that one worker runs at once. Past it, a new turn is answered with `overloaded`."""
+    queued_turns: int = Field(10, ge=1)
+    """Messages that may wait in one session's queue."""
+    tool_result_chars: int = Field(100_000, ge=100)
+    """The longest result of a tool call. A longer one is shortened, or refused if a client sends it."""
+    file_bytes: int = Field(10 * 2**20, ge=1)
+    """The largest upload."""
+    user_file_bytes: int = Field(200 * 2**20, ge=0)
+    """What all of one user's files may take together. 0 switches uploads off."""
+    image_pixels: int = Field(52_000_000, ge=1)
+    """The most pixels that an uploaded image may have."""
+    document_chars: int = Field(1_000_000, ge=1)
+    """The most text that an uploaded document may have, in characters."""
 
 
 class GuestSettings(Section):
@@ -99,6 +111,16 @@ class ModelSettings(Section):
     a hub repository or a folder."""
     api_key: Annotated[SecretStr, AfterValidator(_header_value)] | None = None
     """Sent as a bearer token."""
+    headers: Headers = {}
+    """Sent with each request, such as `{ api-key = "…" }`. They replace any of the same name."""
+    api: Literal["chat", "responses"] = "chat"
+    """Whether messages go to `/chat/completions` or to `/responses`."""
+    tools: bool | None = None
+    """The model can call tools. Unset: true for a server, unless there is a `template`."""
+    images: bool | None = None
+    """The model can read images. Unset: true for a server, unless there is a `template`."""
+    image_tokens: int | None = Field(None, ge=1)
+    """What one image takes of the window. Unset: a token for each square of 28 pixels, and at least 256."""
     context_tokens: int | None = Field(None, ge=16)
     """The model's window, prompt and reply together. Unset: 4096, or 1280 for the embedded model."""
     tokenizer: str | None = Field(None, pattern=r"^(estimate|tiktoken:.+|hf:.+)$")
@@ -125,7 +147,7 @@ class ModelSettings(Section):
     extra_body: Table = {}
     """Merged into each request."""
     timeout_seconds: float = Field(300, gt=0, le=86400)
-    """For the whole reply, retries and continuations included."""
+    """For each step of a turn, retries and continuations included."""
     retries: int = Field(2, ge=0, le=10)
     """Further attempts after a temporary failure, as long as no text has come."""
     parallel: bool | None = None
@@ -134,10 +156,27 @@ class ModelSettings(Section):
     """An `http://` proxy through which the server is reached. It may hold `user:password@`, as may `base_url`.
     Unset: the variables `HTTPS_PROXY`, `HTTP_PROXY` and `NO_PROXY` decide."""
 
+    @property
+    def takes_messages(self) -> bool:
+        """Whether prompts go to a server as messages. Only those can carry tools and images."""
+        return bool(self.base_url) and not self.template
+
+    @property
+    def takes_tools(self) -> bool:
+        """`tools`, or its default."""
+        return self.takes_messages if self.tools is None else self.tools
+
+    @property
+    def takes_images(self) -> bool:
+        """`images`, or its default."""
+        return self.takes_messages if self.images is None else self.images
+
     @model_validator(mode="after")
     def _check_connection(self) -> Self:
         if self.api_key and not self.base_url:
             raise ValueError("has an api_key but no base_url; say which server the key is for")
+        if not self.takes_messages and (self.tools or self.images or self.api == "responses"):
+            raise ValueError("needs a base_url and no template for tools, images or the Responses API")
         if self.proxy and not self.proxy.startswith("http:"):
             raise ValueError("has a proxy that is not http://; an https base_url is tunnelled through such a one")
         return self
@@ -164,6 +203,14 @@ class ProfileSettings(Section):
     """An instruction put before a session's first message, which is then fenced off as its input."""
     reply_schema: Table | None = None
     """A JSON Schema that replies must meet. A reply that fails is asked for once more."""
+    tools: Strings = []
+    """Keys of `[tools]` and `[mcp]`: the tools that the model may call."""
+    max_steps: int = Field(8, ge=2, le=100)
+    """The most times that the model is asked in one turn. The last time, it may call no tool."""
+    allow: Annotated[list[Literal["instructions", "sampling", "tools"]], BeforeValidator(parse_json_text)] = []
+    """What a request may supply without the `developer` scope: `instructions`, `sampling` or `tools`."""
+    show_reasoning: bool = False
+    """Show the model's reasoning to plain users. Developers and the archive always see it."""
     temperature: float = Field(0.3, ge=0, le=2)
     """The sampling temperature."""
     reply_tokens: int | None = Field(None, ge=1)
@@ -244,6 +291,8 @@ class Settings(Section):
     """Signs and verifies HS256 tokens; use 32 characters or more. Unset: generated in `data_dir`."""
     previous_secrets: Annotated[list[Annotated[SecretStr, Field(min_length=1)]], BeforeValidator(parse_json_text)] = []
     """Former secrets that still verify."""
+    signing_secret: Annotated[SecretStr, AfterValidator(_signing_secret)] | None = None
+    """Signs the calls of `[tools]`, as Standard Webhooks specifies. Unset: they are not signed."""
     jwks_url: HttpUrl | None = None
     """Where an identity provider publishes its keys. Needs `issuer` and `audience`."""
     issuer: str | None = None
@@ -270,6 +319,8 @@ class Settings(Section):
     guests: GuestSettings = GuestSettings()
     models: dict[Name, ModelSettings]
     profiles: dict[Name, ProfileSettings]
+    tools: dict[Annotated[str, Field(pattern=f"^{TOOL_NAME}$")], ToolSettings] = {}
+    mcp: dict[Name, McpSettings] = {}
     templates: dict[Name, TemplateSettings]
     servers: ServerSettings
 
@@ -289,8 +340,22 @@ class Settings(Section):
             for key in (profile.model, profile.summary_model):
                 if key and key not in self.models:
                     raise ValueError(f"profiles.{name} names the model '{key}'; there are: {', '.join(self.models)}")
+            self._check_tools(name, profile)
+        if both := self.tools.keys() & self.mcp.keys():
+            raise ValueError(f"'{min(both)}' is a key of both tools and mcp")
         for name, model in self.models.items():
             if model.template and not model.template.startswith("hf:") and model.template not in self.templates:
                 known = ", ".join([*self.templates, "hf:REPO_OR_FOLDER"])
                 raise ValueError(f"models.{name} names the template '{model.template}'; there are: {known}")
         return self
+
+    def _check_tools(self, name: str, profile: ProfileSettings) -> None:
+        known = [*self.tools, *self.mcp]
+        for key in profile.tools:
+            if key not in known:
+                raise ValueError(f"profiles.{name} names the tool '{key}'; there are: {', '.join(known) or 'none'}")
+        if profile.tools and not self.models[profile.model].takes_tools:
+            raise ValueError(
+                f"profiles.{name} has tools, which models.{profile.model} cannot call. That needs a model with a "
+                "base_url, no template, and not `tools = false`"
+            )

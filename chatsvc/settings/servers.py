@@ -62,6 +62,10 @@ class ServerSettings(Section):
     """Patterns of an error that refuses a parameter which it names. The request is sent again without that one."""
     adaptations: dict[str, Adaptation]
     """Other changes to make to a request that was refused."""
+    no_tools: dict[str, ErrorPattern]
+    """Patterns of an error that says the model cannot call tools."""
+    no_images: dict[str, ErrorPattern]
+    """Patterns of an error that says the model cannot read images."""
     throttled: dict[str, ErrorPattern]
     """Patterns of a rate limit that clears within a minute, even if the error also matches `permanent`."""
     permanent: dict[str, ErrorPattern]

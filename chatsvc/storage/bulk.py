@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import sqlalchemy as sa
 
 from chatsvc.concurrency import cooperatively
-from chatsvc.storage.search import index as search_index
+from chatsvc.storage.turn_rows import row_terms
 
 T = TypeVar("T")
 
@@ -37,12 +37,12 @@ def batches_of(items: Iterable[T], size_of: Callable[[T], int]) -> Iterator[list
 
 def turn_batches(rows: Iterable[Row]) -> Iterator[list[Row]]:
     """Group rows of `turns` into batches."""
-    return batches_of(rows, lambda row: len(row["message"]) + len(row["reply"]))
+    return batches_of(rows, lambda row: len(row["message"]) + len(row["reply"]) + len(row["parts"] or ""))
 
 
 def analyse_turns(rows: Iterable[Row]) -> dict[int, str]:
     """The search terms of each of these rows of `turns`, by its number."""
-    return {row["number"]: search_index.turn_terms(row["message"], row["reply"]) for row in cooperatively(rows)}
+    return {row["number"]: row_terms(row) for row in cooperatively(rows)}
 
 
 def insert_rows(table: sa.Table, rows: Iterable[Row], connection: sa.Connection, session_key: int) -> None:

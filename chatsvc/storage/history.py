@@ -1,26 +1,29 @@
 """What prompts are made from: a session's usable turns and summaries, and the manifests of its past prompts."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
+from chatsvc.concurrency import cooperatively
 from chatsvc.domain.errors import NotFound
+from chatsvc.domain.parts import for_prompts, load_content
 from chatsvc.domain.sessions import Session, Summary
 from chatsvc.domain.turns import MAX_TURN_NUMBER, Turn, Usage
 from chatsvc.prompts.assembly import Prompt
 from chatsvc.prompts.format import PromptFormat
 from chatsvc.prompts.inputs import HistoryTurn
 from chatsvc.prompts.manifest import PromptManifest, load_manifests
+from chatsvc.storage.files import FileStore
 from chatsvc.storage.search import index as search_index
 from chatsvc.storage.sessions import new_version, no_such_session
 from chatsvc.storage.sql.database import Database
 from chatsvc.storage.sql.schema import DISCARDED, is_usable, prompt_formats, sessions, summaries, turns
 
 BATCH = 32
-_COLUMNS = turns.c["number", "message", "reply", "opening", "tokens", "counted_by", "created_at"]
+_COLUMNS = turns.c["number", "message", "reply", "opening", "tokens", "counted_by", "created_at", "parts"]
 _OF_SESSION = sa.select(*_COLUMNS).where(turns.c.session_key == sa.bindparam("key"))
 _RANGE = _OF_SESSION.where(is_usable, turns.c.number.between(sa.bindparam("first"), sa.bindparam("last"))).limit(BATCH)
 _OLDEST_FIRST, _NEWEST_FIRST = _RANGE.order_by(turns.c.number), _RANGE.order_by(turns.c.number.desc())
@@ -82,8 +85,9 @@ class VersionChange(NamedTuple):
 class HistoryStore:
     """Reads history for prompts, stores summaries, and rebuilds past prompts."""
 
-    def __init__(self, database: Database) -> None:
+    def __init__(self, database: Database, file_store: FileStore) -> None:
         self._database = database
+        self._files = file_store
 
     def iter_turns(self, session: Session, first: int, last: int, *, backwards: bool = False) -> Iterator[StoredTurn]:
         """Yield the usable turns in a range of numbers. They are read in batches, and no connection is held between."""
@@ -116,7 +120,7 @@ class HistoryStore:
     def latest_summary(self, session: Session, before: int = MAX_TURN_NUMBER) -> Summary | None:
         """The newest valid summary that ends before turn number `before`."""
         with self._database.read() as connection:
-            return _latest_summary(connection, session, before)
+            return read_latest_summary(connection, session, before)
 
     def add_summary(self, session: Session, base: Summary | None, new: NewSummary) -> VersionChange | None:
         """Store a summary that extends `base`.
@@ -127,7 +131,7 @@ class HistoryStore:
         with self._database.write() as connection:
             old = connection.scalar(sa.select(sessions.c.version).where(this_session).with_for_update(key_share=True))
             last_turn = connection.execute(_USABLE_BY_NUMBERS, {"key": session.key, "numbers": [new.summary.through]})
-            if not old or not last_turn.first() or _latest_summary(connection, session, MAX_TURN_NUMBER) != base:
+            if not old or not last_turn.first() or read_latest_summary(connection, session, MAX_TURN_NUMBER) != base:
                 return None
             connection.execute(
                 sa.insert(summaries).values(
@@ -153,9 +157,15 @@ class HistoryStore:
     def prompts(self, session: Session, turn: Turn) -> list[Prompt]:
         """Rebuild exactly the prompt of each model request that a turn made. Raises NotFound if it made none."""
         if manifests := self.manifests(session, turn.number):
-            return [self._rebuild(session, turn, manifest) for manifest in manifests]
+            return self.rebuild(session, turn, manifests)
         why = "it was imported" if turn.imported else "none has been recorded"
         raise NotFound(f"Turn {turn.number} has no prompt: {why}.")
+
+    def rebuild(self, session: Session, turn: Turn, manifests: Sequence[PromptManifest]) -> list[Prompt]:
+        """The prompts that some of a turn's manifests describe."""
+        # A running turn may have stored a manifest since it was read, for parts that this copy of it lacks.
+        known = (manifest for manifest in manifests if manifest.parts <= len(turn.content))
+        return [self._rebuild(session, turn, manifest) for manifest in cooperatively(known)]
 
     def _rebuild(self, session: Session, turn: Turn, manifest: PromptManifest) -> Prompt:
         with self._database.read() as connection:
@@ -170,14 +180,16 @@ class HistoryStore:
         if not format_json or used_turns.keys() != manifest.turn_numbers:
             raise no_such_session()  # it is being erased
         summary = Summary(manifest.summary, summary_text) if manifest.summary and summary_text else None
-        return manifest.rebuild(turn, PromptFormat.from_json(format_json), summary, used_turns)
+        return manifest.rebuild(turn, PromptFormat.from_json(format_json), summary, used_turns, self._files.for_model)
 
 
-def _latest_summary(connection: sa.Connection, session: Session, before: int) -> Summary | None:
+def read_latest_summary(connection: sa.Connection, session: Session, before: int) -> Summary | None:
+    """The newest valid summary that ends before turn number `before`, read within the caller's transaction."""
     row = connection.execute(_NEWEST_SUMMARY, {"key": session.key, "before": before}).first()
     return Summary(row.through, row.text) if row else None
 
 
 def _stored_turn(row: Any) -> StoredTurn:
-    number, message, reply, opening, tokens, counted_by, created_at = row
-    return StoredTurn(HistoryTurn(number, message, reply, opening, tokens or 0), counted_by, created_at)
+    number, message, reply, opening, tokens, counted_by, created_at, parts = row
+    content = for_prompts(load_content(parts, reply)) if parts else ()
+    return StoredTurn(HistoryTurn(number, message, reply, opening, tokens or 0, content), counted_by, created_at)

@@ -1,4 +1,4 @@
-"""The writes of a running turn: beginning it, renewing its lease, and finishing it.
+"""The writes of a running turn: beginning it, renewing its lease, committing its tool calls, and finishing it.
 
 A running turn belongs to the worker whose ID is in its row. The worker must keep renewing the turn's lease. If it stops
 doing so, whoever next reads the turn marks it as interrupted.
@@ -14,11 +14,14 @@ from typing import NamedTuple, NoReturn
 import orjson
 import sqlalchemy as sa
 
-from chatsvc.domain.errors import InvalidRequest, StorageUnavailable
+from chatsvc.domain.clock import Clock
+from chatsvc.domain.errors import InvalidRequest, QueueFull, StorageUnavailable
+from chatsvc.domain.parts import Content, dump_content, files_of, reply_of
+from chatsvc.domain.requests import TurnOptions
 from chatsvc.domain.sessions import Session
 from chatsvc.domain.turns import Turn
-from chatsvc.prompts.assembly import Prompt
-from chatsvc.prompts.manifest import PromptManifest, dump_manifests
+from chatsvc.prompts.manifest import PromptLog
+from chatsvc.settings import Settings
 from chatsvc.storage.jobs import JobStore
 from chatsvc.storage.quotas import Quota, QuotaStore
 from chatsvc.storage.search import index as search_index
@@ -26,14 +29,16 @@ from chatsvc.storage.sessions import new_version, no_such_session, set_default_t
 from chatsvc.storage.sql.database import Conflict, Database
 from chatsvc.storage.sql.schema import UtcDateTime, sessions, turns
 from chatsvc.storage.sql.statements import BoundStatement, Statement, execute_all
+from chatsvc.storage.turn_rows import dump_options, progress_columns
 
 _INSERT_TURN = Statement(
     """INSERT INTO turns (session_key, number, user_id, profile, status, message, model, opening, replaces, message_id,
-        idempotency_key, request_digest, created_at, worker, lease_until)
-    SELECT key, turn_count + 1, user_id, :profile, 'running', :message, :model, :opening, NULLIF(:replaces, 0),
-        :message_id, :idempotency_key, :request_digest, :now, :worker, {clock} + :lease_seconds
+        idempotency_key, request_digest, created_at, worker, lease_until, parts, options)
+    SELECT key, turn_count + 1, user_id, :profile, :status, :message, :model, :opening, NULLIF(:replaces, 0),
+        :message_id, :idempotency_key, :request_digest, :now, :worker, {clock} + :lease_seconds, :parts, :options
     FROM sessions
     WHERE key = :session AND user_id = :user AND deleted_at IS NULL AND :number IN (0, turn_count + 1)
+        AND queued_turns <= :max_ahead
         AND (:replaces = 0 OR EXISTS (
             SELECT 1 FROM turns WHERE session_key = :session AND number = :replaces AND superseded_by IS NULL))
         AND NOT EXISTS (SELECT 1 FROM allowances WHERE digest = :rate AND used > :rate_limit)
@@ -41,17 +46,31 @@ _INSERT_TURN = Statement(
     {lock_rows}""",
     now=UtcDateTime,
 )
+_ATTACH_FILES = Statement(
+    """INSERT INTO attachments (session_key, number, file_id)
+    SELECT turns.session_key, turns.number, given.file FROM {given}, sessions, turns
+    WHERE sessions.key = :session AND turns.session_key = :session AND turns.number = sessions.turn_count + 1""",
+    {"file": "text"},
+)
+_KEEP_FILES = Statement(
+    """UPDATE files SET expires_at = NULL
+    WHERE id IN (SELECT file FROM {given}) AND EXISTS (SELECT 1 FROM attachments WHERE file_id = files.id)""",
+    {"file": "text"},
+)
 _COUNT_TURN = Statement(
-    """UPDATE sessions SET turn_count = turn_count + 1, last_active_at = :now, closed_at = NULL, profile = :profile
+    """UPDATE sessions SET turn_count = turn_count + 1, last_active_at = :now, closed_at = NULL, profile = :profile,
+        queued_turns = queued_turns + :queued, has_documents = has_documents OR :has_documents
     WHERE key = :session
         AND EXISTS (SELECT 1 FROM turns WHERE session_key = :session AND number = sessions.turn_count + 1)
-    RETURNING turn_count, version, window_start, frame_digest, title,
+    RETURNING turn_count, version, window_start, frame_digest, title, has_documents,
         EXISTS (SELECT 1 FROM turns WHERE session_key = :session AND number = :replaces AND message = :message
             AND status <> 'failed') AS regenerates""",
     now=UtcDateTime,
 )
 
-_OUR_TURN = "session_key = :session AND number = :number AND worker = :worker"
+# The revision may be one ahead of ours, if a write was committed without our hearing of it. A turn that was taken from
+# us and then given to this worker again is at least two ahead.
+_OUR_TURN = "session_key = :session AND number = :number AND worker = :worker AND revision - :revision IN (0, 1)"
 _TURN_IS_OURS = f"EXISTS (SELECT 1 FROM turns WHERE {_OUR_TURN})"
 
 # These three serve all of a worker's turns at once. A statement for each turn would keep them all locked for longer.
@@ -62,9 +81,10 @@ _RENEW = Statement(
     {"session": "bigint"},
 )
 _SAVE_PROGRESS = Statement(
-    """UPDATE turns SET reply = given.reply, recipes = COALESCE(given.manifests, recipes) FROM {given}
-    WHERE session_key = given.session AND number = given.turn AND worker = :worker""",
-    {"session": "bigint", "turn": "integer", "reply": "text", "manifests": "text"},
+    """UPDATE turns SET reply = given.reply, parts = given.parts, recipes = COALESCE(given.manifests, recipes)
+    FROM {given}
+    WHERE session_key = given.session AND number = given.turn AND worker = :worker AND revision = given.of_revision""",
+    {"session": "bigint", "turn": "int", "of_revision": "int", "reply": "text", "parts": "text", "manifests": "text"},
 )
 _ADD_FORMATS = Statement(
     """INSERT INTO frames (session_key, digest, frame) SELECT sessions.key, given.digest, given.format
@@ -73,7 +93,9 @@ _ADD_FORMATS = Statement(
 )
 
 # Marking a turn as interrupted takes this lock too. So while we hold it, the turn cannot stop being ours.
-_LOCK_SESSION = Statement("SELECT version, closed_at IS NULL AS open FROM sessions WHERE key = :session {lock_rows}")
+_LOCK_SESSION = Statement(
+    "SELECT version, closed_at IS NULL AS open, queued_turns FROM sessions WHERE key = :session {lock_rows}"
+)
 _UPDATE_SESSION = Statement(
     f"""UPDATE sessions SET last_active_at = :now, version = COALESCE(:version, version),
         window_start = COALESCE(:window_start, window_start), frame_digest = COALESCE(:format_digest, frame_digest)
@@ -85,14 +107,19 @@ _SUPERSEDE = Statement(
     WHERE session_key = :session AND number >= :replaces AND number < :number AND superseded_by IS NULL
         AND {_TURN_IS_OURS}"""
 )
+_UNINDEX_TURN = Statement(f"DELETE FROM search_index WHERE rowid = :rowid AND {_TURN_IS_OURS}")
 _INDEX_TURN = Statement(f"INSERT INTO search_index (rowid, terms) SELECT :rowid, {{terms}} WHERE {_TURN_IS_OURS}")
+_PROGRESS = """reply = :reply, parts = :parts, steps = :steps, used_tools = used_tools OR :used_tools,
+    prompt_tokens = :prompt_tokens, reply_tokens = :reply_tokens, cached_tokens = :cached_tokens,
+    reasoning_tokens = :reasoning_tokens, first_token_ms = :first_token_ms, recipes = :manifests, options = :options,
+    revision = :revision + 1"""
+_CHECKPOINT = Statement(f"UPDATE turns SET {_PROGRESS} WHERE {_OUR_TURN} RETURNING number")
 _CLOSE_TURN = Statement(
-    f"""UPDATE turns SET status = :status, reply = :reply, finish_reason = :finish_reason, error_code = :error_code,
-        error_message = :error_message, prompt_tokens = :prompt_tokens, reply_tokens = :reply_tokens,
-        cached_tokens = :cached_tokens, first_token_ms = :first_token_ms, finished_at = :now, tokens = :tokens,
-        counted_by = :counted_by, recipes = :manifests, worker = NULL, lease_until = NULL
+    f"""UPDATE turns SET {_PROGRESS}, status = :status, finish_reason = :finish_reason, error_code = :error_code,
+        error_message = :error_message, withdrawn = :withdrawn, finished_at = :finished_at, tokens = :tokens,
+        counted_by = :counted_by, worker = NULL, lease_until = NULL
     WHERE {_OUR_TURN} RETURNING number""",
-    now=UtcDateTime,
+    finished_at=UtcDateTime,
 )
 
 
@@ -109,44 +136,62 @@ class IdempotencyKey(NamedTuple):
 
 @dataclass(frozen=True)
 class TurnProgress:
-    """A running turn's reply so far. `prompts` is empty unless they have changed since they were last saved."""
+    """A running turn's parts so far. `prompts` is None unless they have changed since they were last saved."""
 
     session: Session
     number: int
-    reply: str
-    prompts: Sequence[Prompt]
+    revision: int
+    content: Content
+    prompts: PromptLog | None
 
 
 @dataclass(frozen=True)
-class TurnResult:
-    """Everything that is stored when a turn ends. The later fields are set only if the turn is usable."""
+class TurnState:
+    """What is stored of a running turn at a checkpoint, or when it stops."""
 
     turn: Turn
-    prompts: Sequence[Prompt]
-    tokens: int | None = None  # the size of the turn's message and reply in later prompts
+    prompts: PromptLog
+    options: TurnOptions | None  # set as long as the turn could be taken further
+    window_start: int | None = None  # where the next prompt's window begins, if the turn changes that
+    tokens: int | None = None  # the size of the turn in later prompts
     counted_by: str | None = None  # the name of the counter that gave `tokens`
-    window_start: int | None = None  # where the next prompt's window begins
     jobs: Sequence[str] = ()  # the kinds of background job that the turn makes necessary
+
+
+class Committed(NamedTuple):
+    """The session after a write of its running turn."""
+
+    # Its new version, under which a hot copy may be written. It is None if the write left the version as it was, or if
+    # the session was changed or closed while the turn ran.
+    version: str | None
+    has_queue: bool
 
 
 class LeaseStore:
     """Makes one worker's writes to its running turns."""
 
     def __init__(
-        self, database: Database, quotas: QuotaStore, jobs: JobStore, worker_id: str, lease_seconds: float
+        self, database: Database, quotas: QuotaStore, jobs: JobStore, worker_id: str, settings: Settings, clock: Clock
     ) -> None:
         self._database = database
         self._quotas = quotas
         self._jobs = jobs
+        self._clock = clock
+        self._max_queued = settings.limits.queued_turns
         self.worker_id = worker_id
-        self.lease_seconds = lease_seconds
+        self.lease_seconds = settings.sessions.lease_seconds
 
-    def begin(self, session: Session, draft: Turn, idempotency: IdempotencyKey | None) -> tuple[Session, Turn]:
-        """Store `draft` as the session's running turn, and return the updated session and the numbered turn.
+    def begin(
+        self, session: Session, draft: Turn, idempotency: IdempotencyKey | None, options: TurnOptions
+    ) -> tuple[Session, Turn]:
+        """Store `draft`, which is running or queued, and return the updated session and the numbered turn.
 
         A draft numbered 0 takes the next number; any other must get exactly its own. Raises Conflict if it cannot, if
-        another turn is running, or if the idempotency key is taken. Also raises RateLimited and QuotaExceeded.
+        another turn is in its way, or if the idempotency key is taken. Also raises RateLimited, QuotaExceeded and
+        QueueFull.
         """
+        is_queued, attached = draft.status == "queued", files_of(draft.content)
+        worker_id = None if is_queued else self.worker_id
         rate, quota = self._quotas.turn_rate(session.user), self._quotas.daily_tokens(session.user)
         insert = _INSERT_TURN.bind(
             session=session.key,
@@ -162,8 +207,12 @@ class LeaseStore:
             request_digest=idempotency and idempotency.fingerprint,
             now=draft.created_at,
             epoch=draft.created_at.timestamp(),
-            worker=self.worker_id,
-            lease_seconds=self.lease_seconds,
+            status=draft.status,
+            parts=dump_content(draft.content),
+            options=dump_options(options if is_queued else None),
+            max_ahead=self._max_queued - 1 if is_queued else 0,
+            worker=worker_id,
+            lease_seconds=None if is_queued else self.lease_seconds,
             rate=rate and rate.digest,
             rate_limit=rate and rate.limit,
             quota=quota and quota.digest,
@@ -175,14 +224,20 @@ class LeaseStore:
             profile=draft.profile,
             replaces=draft.replaces or 0,
             message=draft.message if draft.replaces else "",
+            queued=int(is_queued),
+            has_documents=any(not file.is_image for file in attached),
         )
-        if not (rows := self._database.execute_batch([*([rate.charge(1)] if rate else []), insert, count_turn])[-1]):
+        statements = [*([rate.charge(1)] if rate else []), insert]
+        if attached:
+            ids = _as_json({"file": file.file_id} for file in attached)
+            statements += [_ATTACH_FILES.bind(rows=ids, session=session.key), _KEEP_FILES.bind(rows=ids)]
+        if not (rows := self._database.execute_batch([*statements, count_turn])[-1]):
             self._raise_why_not_begun(session, draft, filter(None, (quota, rate)))
         [row] = rows
         if row.title is None:
             # The turn is stored, so nothing may fail it now. If this write fails, the next turn sets the title.
             with suppress(StorageUnavailable), self._database.write() as connection:
-                set_default_title(connection, session.key, draft.message)
+                set_default_title(connection, session.key, draft.subject)
         updated = replace(
             session,
             turn_count=row.turn_count,
@@ -190,11 +245,10 @@ class LeaseStore:
             window_start=row.window_start,
             format_digest=row.frame_digest,
             title=row.title,
+            has_documents=bool(row.has_documents),
             profile=draft.profile,
         )
-        return updated, replace(
-            draft, number=row.turn_count, worker_id=self.worker_id, needs_reply=bool(row.regenerates)
-        )
+        return updated, replace(draft, number=row.turn_count, worker_id=worker_id, needs_reply=bool(row.regenerates))
 
     def renew(self, running: Sequence[Session], changed: Sequence[TurnProgress]) -> set[tuple[int, int]]:
         """Extend the leases of this worker's turns in these sessions, and save their progress.
@@ -206,11 +260,18 @@ class LeaseStore:
         [renewed] = self._database.execute_batch([renewal])
         if changed:
             progress = _as_json(
-                {"session": it.session.key, "turn": it.number, "reply": it.reply, "manifests": _manifests(it.prompts)}
+                {
+                    "session": it.session.key,
+                    "turn": it.number,
+                    "of_revision": it.revision,
+                    "reply": reply_of(it.content),
+                    "parts": dump_content(it.content),
+                    "manifests": it.prompts and it.prompts.json,
+                }
                 for it in changed
             )
             # Formats go first, because a session's row must be locked before its turn's.
-            formats = _store_new_formats((it.session, it.prompts) for it in changed)
+            formats = _store_new_formats((it.session, it.prompts) for it in changed if it.prompts)
             self._database.execute_batch([*formats, _SAVE_PROGRESS.bind(rows=progress, worker=self.worker_id)])
         return {(row.session_key, row.number) for row in renewed if not row.cancel_requested}
 
@@ -222,93 +283,104 @@ class LeaseStore:
             return connection.scalar(wanted) is not None
         return True
 
-    def finish(self, session: Session, result: TurnResult) -> str | None:
-        """Store the reply and release the lease, in one transaction. Raises LeaseLost if the turn is no longer ours.
+    def checkpoint(self, session: Session, state: TurnState) -> Committed:
+        """Commit a running turn's tool calls or results, and raise its revision. It is safe to repeat.
 
-        Returns the session's new version, under which a hot copy may be written. It is None if the turn is not usable,
-        or if the session was changed or closed while the turn ran.
+        From its first call on, a turn counts whatever becomes of it. So an edit takes effect here, and any hot copy is
+        made stale. Raises LeaseLost if the turn is no longer ours.
         """
-        turn, ours = result.turn, self._ours(session, result.turn.number)
-        version = None if result.window_start is None else new_version()
+        return self._write(session, state, new_version(), [_CHECKPOINT.bind(**self._progress(session, state))])
+
+    def finish(self, session: Session, state: TurnState, tokens_used: int) -> Committed:
+        """Store a turn that has ended or is waiting, and release its lease. Raises LeaseLost if it is not ours."""
+        turn, statements = state.turn, list[BoundStatement]()
+        if quota := self._quotas.daily_tokens(turn.user):
+            # Charged even if the lease is lost, or deleting a session in mid-reply would be a way round the quota.
+            statements.append(quota.charge(tokens_used))
+        statements += [self._jobs.enqueue(session, kind) for kind in state.jobs]
+        terms = search_index.turn_terms(turn.message, turn.reply, turn.content)
+        entry = search_index.turn_entry(self._database.engine.name, session.key, turn.number, terms)
+        entry |= self._ours(session, turn)
+        if turn.revision:  # it may have stopped before
+            statements.append(_UNINDEX_TURN.bind(**entry))
+        close = _CLOSE_TURN.bind(
+            **self._progress(session, state),
+            status=turn.status,
+            finish_reason=turn.finish_reason,
+            error_code=turn.error and turn.error.code,
+            error_message=turn.error and turn.error.message,
+            withdrawn=turn.withdrawn,
+            finished_at=turn.finished_at,
+            tokens=state.tokens,
+            counted_by=state.counted_by,
+        )
+        version = new_version() if turn.usable else None
+        return self._write(session, state, version, [*statements, _INDEX_TURN.bind(**entry), close])
+
+    def _write(
+        self, session: Session, state: TurnState, version: str | None, own: Sequence[BoundStatement]
+    ) -> Committed:
+        """Update the session, and run `own` in the same transaction. Its last statement must return the turn's row."""
+        turn, ours, prompts = state.turn, self._ours(session, state.turn), state.prompts
         statements = [
             _LOCK_SESSION.bind(session=session.key),
             _UPDATE_SESSION.bind(
                 **ours,
-                now=turn.finished_at,
+                now=turn.finished_at or self._clock(),
                 version=version,
-                window_start=result.window_start,
-                format_digest=result.prompts[0].format.digest if result.prompts else None,
+                window_start=state.window_start,
+                format_digest=prompts.new[0].format.digest if prompts.new else None,
             ),
-            *_store_new_formats([(session, result.prompts)]),
+            *_store_new_formats([(session, prompts)]),
         ]
-        if turn.replaces and turn.usable:
-            statements.append(_SUPERSEDE.bind(**ours, replaces=turn.replaces))
-        if quota := self._quotas.daily_tokens(turn.user):
-            # Charged even if the lease is lost, or deleting a session in mid-reply would be a way round the quota.
-            statements.append(quota.charge(turn.usage.total))
-        entry = search_index.turn_entry(
-            self._database.engine.name, session.key, turn.number, search_index.turn_terms(turn.message, turn.reply)
-        )
-        close = _CLOSE_TURN.bind(
-            **ours,
-            status=turn.status,
-            reply=turn.reply,
-            finish_reason=turn.finish_reason,
-            error_code=turn.error and turn.error.code,
-            error_message=turn.error and turn.error.message,
-            prompt_tokens=turn.usage.prompt_tokens,
-            reply_tokens=turn.usage.reply_tokens,
-            cached_tokens=turn.usage.cached_tokens,
-            first_token_ms=turn.first_token_ms,
-            now=turn.finished_at,
-            tokens=result.tokens,
-            counted_by=result.counted_by,
-            manifests=_manifests(result.prompts),
-        )
-        statements += [self._jobs.enqueue(session, kind) for kind in result.jobs]
-        statements += [_INDEX_TURN.bind(**ours, **entry), close]
-        if turn.replaces and turn.usable:
+        if turn.replaces and version:
             with self._database.write() as connection:
-                locked, *_, closed = execute_all(connection, statements)
-                if closed:
-                    update_default_title(connection, session, turn)
+                supersede = _SUPERSEDE.bind(**ours, replaces=turn.replaces)
+                locked, *_, written = execute_all(connection, [*statements, supersede, *own])
+                if written:
+                    update_default_title(connection, session.key, replaced=turn.replaces, by=turn.number)
         else:
-            locked, *_, closed = self._database.execute_batch(statements)
-        if not closed:
+            locked, *_, written = self._database.execute_batch([*statements, *own])
+        if not written:
             raise LeaseLost
-        return version if locked[0].version == session.version and locked[0].open else None
+        [row] = locked
+        return Committed(version if row.version == session.version and row.open else None, bool(row.queued_turns))
 
-    def _ours(self, session: Session, number: int) -> dict[str, object]:
-        return {"session": session.key, "number": number, "worker": self.worker_id}
+    def _ours(self, session: Session, turn: Turn) -> dict[str, object]:
+        return {"session": session.key, "number": turn.number, "worker": self.worker_id, "revision": turn.revision}
+
+    def _progress(self, session: Session, state: TurnState) -> dict[str, object]:
+        stored = {"manifests": state.prompts.json, "options": dump_options(state.options)}
+        return {**self._ours(session, state.turn), **progress_columns(state.turn), **stored}
 
     def _raise_why_not_begun(self, session: Session, draft: Turn, quotas: Iterable[Quota]) -> NoReturn:
         """The insert matched no row, so find the precondition that did not hold."""
-        owned = sa.select(sessions.c.turn_count).filter_by(key=session.key, user_id=session.user, deleted_at=None)
+        owned = sa.select(sessions).filter_by(key=session.key, user_id=session.user, deleted_at=None)
         replaceable = sa.select(turns.c.number).filter_by(
             session_key=session.key, number=draft.replaces, superseded_by=None
         )
         with self._database.write() as connection:
-            if (turn_count := connection.scalar(owned)) is None:
+            if not (row := connection.execute(owned).first()):
                 raise no_such_session()
             if draft.replaces and not connection.scalar(replaceable):
                 raise InvalidRequest(
                     f"replaces: this session has no turn {draft.replaces}, or it was replaced already."
                 )
-            if draft.number in (0, turn_count + 1):
+            if draft.status == "queued" and row.queued_turns >= self._max_queued:
+                message = f"This session has {row.queued_turns} queued messages, which is the limit."
+                raise QueueFull(message, session_id=session.id)
+            if draft.number in (0, row.turn_count + 1):
                 for quota in quotas:
                     quota.enforce(connection)
         raise Conflict
 
 
-def _manifests(prompts: Sequence[Prompt]) -> str | None:
-    return dump_manifests(map(PromptManifest.from_prompt, prompts))
-
-
-def _store_new_formats(used: Iterable[tuple[Session, Sequence[Prompt]]]) -> list[BoundStatement]:
+def _store_new_formats(used: Iterable[tuple[Session, PromptLog]]) -> list[BoundStatement]:
+    """The new prompts of one turn all have the same format."""
     rows = [
-        {"session": session.key, "digest": prompts[0].format.digest, "format": prompts[0].format.json}
+        {"session": session.key, "digest": prompts.new[0].format.digest, "format": prompts.new[0].format.json}
         for session, prompts in used
-        if prompts and prompts[0].format.digest != session.format_digest
+        if prompts.new and prompts.new[0].format.digest != session.format_digest
     ]
     return [_ADD_FORMATS.bind(rows=_as_json(rows))] if rows else []
 

@@ -82,6 +82,18 @@ class QuotaStore:
             for quota in filter(None, (self.daily_tokens(user), self.turn_rate(user))):
                 quota.enforce(connection)
 
+    def charge_turn(self, connection: sa.Connection, user: str) -> None:
+        """Count one more turn, within the caller's transaction. Raises RateLimited or QuotaExceeded."""
+        if rate := self.turn_rate(user):
+            rate.enforce(connection, 1)
+        if quota := self.daily_tokens(user):
+            quota.enforce(connection)
+
+    def lock(self, connection: sa.Connection, name: str) -> None:
+        """Make other transactions that lock the same name wait for the caller's."""
+        now = self._clock().timestamp()
+        _CHARGE.bind(digest=digest(name), amount=0, now=now, resets_at=now).execute(connection)
+
     def tokens_left(self, user: str) -> int | None:
         """What remains of the user's tokens for the day, or None if there is no quota."""
         if not (quota := self.daily_tokens(user)):

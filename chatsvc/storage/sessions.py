@@ -12,12 +12,11 @@ from chatsvc.domain.errors import NotFound
 from chatsvc.domain.paging import Page, PageRequest
 from chatsvc.domain.sessions import SESSION_ID, Session, session_id_prefix
 from chatsvc.domain.text import digest, title_from
-from chatsvc.domain.turns import Turn
 from chatsvc.settings import Settings
 from chatsvc.storage.search import index as search_index
 from chatsvc.storage.sql.database import Database
 from chatsvc.storage.sql.paging import fetch_page
-from chatsvc.storage.sql.schema import is_running, is_usable, lease_has_expired, sessions, turns
+from chatsvc.storage.sql.schema import files, is_queued, is_running, is_usable, lease_has_expired, sessions, turns
 
 FEW_SESSIONS = 50
 
@@ -59,15 +58,21 @@ def set_default_title(connection: sa.Connection, session_key: int, message: str)
         search_index.index_session(connection, session_key, row.title, row.metadata)
 
 
-def update_default_title(connection: sa.Connection, session: Session, edit: Turn) -> None:
-    """Make the title from an edit's message, if it was made from a message that the edit has superseded."""
-    of_session = sa.select(turns.c.message).where(turns.c.session_key == session.key)
-    if connection.scalar(of_session.where(is_usable, turns.c.number < edit.number).limit(1)) is not None:
+def update_default_title(connection: sa.Connection, session_key: int, *, replaced: int, by: int) -> None:
+    """If the title was made from a first turn that another version has replaced, make it from that version."""
+    of_session = sa.select(turns.c.message).where(turns.c.session_key == session_key)
+    if connection.scalar(of_session.where(is_usable, turns.c.number < by).limit(1)) is not None:
         return
-    replaced = connection.execute(of_session.where(turns.c.number == edit.replaces)).scalar_one()
-    cleared = sa.update(sessions).filter_by(key=session.key, title=title_from(replaced)).values(title=None)
-    if connection.execute(cleared).rowcount:
-        set_default_title(connection, session.key, edit.message)
+    old, new = (connection.execute(of_session.where(turns.c.number == it)).scalar_one() for it in (replaced, by))
+    cleared = sa.update(sessions).filter_by(key=session_key, title=title_from(old)).values(title=None)
+    if new.strip() and connection.execute(cleared).rowcount:
+        set_default_title(connection, session_key, new)
+
+
+def lock_session(connection: sa.Connection, session: Session) -> Any:
+    """Lock a session's row and return it, or None if the session has been deleted or has changed hands."""
+    alive = sa.select(sessions).filter_by(key=session.key, user_id=session.user, deleted_at=None)
+    return connection.execute(alive.with_for_update(key_share=True)).first()
 
 
 class SessionStore:
@@ -142,15 +147,18 @@ class SessionStore:
                 search_index.index_session(connection, session.key, row.title, row.metadata)
 
     def soft_delete(self, session: Session) -> None:
-        """Hide a session from its user and cancel its running turn. Admins can still read it."""
+        """Hide a session from its user and cancel its running and queued turns. Admins can still read it."""
         with self._database.write() as connection:
-            connection.execute(sa.update(sessions).filter_by(key=session.key).values(deleted_at=self._clock()))
+            now = self._clock()
+            connection.execute(sa.update(sessions).filter_by(key=session.key).values(deleted_at=now, queued_turns=0))
             its_turns = sa.update(turns).filter_by(session_key=session.key)
             connection.execute(its_turns.where(is_running).values(cancel_requested=True))
+            withdrawal = its_turns.where(is_queued).values(status="cancelled", withdrawn=True, finished_at=now)
+            connection.execute(withdrawal.values(options=None))
             connection.execute(its_turns.where(turns.c.idempotency_key.is_not(None)).values(idempotency_key=None))
 
     def transfer(self, from_user: str, to_user: str) -> int:
-        """Give all of one user's sessions to another, under the same IDs, and return how many there were."""
+        """Give all of one user's sessions and files to another, under the same IDs, and count the sessions."""
         with self._database.write() as connection:
             moved = connection.execute(
                 sa.update(sessions).where(sessions.c.user_id == from_user).values(user_id=to_user)
@@ -159,6 +167,7 @@ class SessionStore:
             connection.execute(
                 sa.update(turns).where(turns.c.user_id == from_user).values(user_id=to_user, idempotency_key=None)
             )
+            connection.execute(sa.update(files).where(files.c.user_id == from_user).values(user_id=to_user))
             return moved
 
     def is_archived(self) -> sa.ColumnElement[bool]:
@@ -179,6 +188,8 @@ class SessionStore:
             status="archived" if archived else "active",
             turn_count=row.turn_count,
             running_turn=getattr(row, "running_turn", None),
+            queued_turns=row.queued_turns,
+            has_documents=row.has_documents,
             created_at=row.created_at,
             last_active_at=row.last_active_at,
             deleted_at=row.deleted_at,

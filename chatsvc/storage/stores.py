@@ -8,9 +8,12 @@ from chatsvc.domain.clock import Clock
 from chatsvc.domain.sessions import Erased, Session
 from chatsvc.settings import Settings
 from chatsvc.storage.archive.queries import ArchiveQueries
+from chatsvc.storage.branches import BranchStore
+from chatsvc.storage.files import FileStore
 from chatsvc.storage.history import HistoryStore
 from chatsvc.storage.jobs import JobStore
 from chatsvc.storage.leases import LeaseStore
+from chatsvc.storage.pending import PendingTurnStore
 from chatsvc.storage.quotas import QuotaStore
 from chatsvc.storage.readiness import ReadinessCheck
 from chatsvc.storage.redis.client import RedisClient
@@ -35,8 +38,11 @@ class Stores:
         self.turns = TurnStore(self.database, clock)
         worker_id, lease_seconds = secrets.token_hex(8), settings.sessions.lease_seconds
         self.jobs = JobStore(self.database, clock, worker_id, lease_seconds)
-        self.leases = LeaseStore(self.database, self.quotas, self.jobs, worker_id, lease_seconds)
-        self.history = HistoryStore(self.database)
+        self.leases = LeaseStore(self.database, self.quotas, self.jobs, worker_id, settings, clock)
+        self.pending = PendingTurnStore(self.database, self.sessions, self.leases, self.quotas, clock)
+        self.files = FileStore(self.database, self.quotas, settings, clock)
+        self.history = HistoryStore(self.database, self.files)
+        self.branches = BranchStore(self.database, clock)
         self.transcripts = TranscriptStore(self.database, self.sessions, self.jobs, clock)
         self.archive = ArchiveQueries(self.database, self.sessions, self.turns, settings.timezone)
         self.hot_copies = HotCopyStore(self.redis, settings.sessions.hot_ttl_seconds)
@@ -52,6 +58,14 @@ class Stores:
         if running:
             self.relay.request_renewal(running)
         return replace(erased, hot_keys=self.hot_copies.delete(session.id)) if erased.sessions else erased
+
+    def end_waiting_turn(self, session: Session) -> None:
+        """Close the open calls of the session's waiting turn, if it has one, so that something else can go ahead.
+
+        A running turn whose worker has died is marked as interrupted on the way.
+        """
+        if (turn := self.turns.open(session)) and turn.status == "waiting":
+            self.pending.cancel(session, turn)
 
     def close(self) -> None:
         """Close the connections to the database and Redis."""

@@ -11,19 +11,21 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from chatsvc.concurrency import Cancellation, pause
+from chatsvc.concurrency import Cancellation, cooperatively, pause
 from chatsvc.domain.clock import Clock
 from chatsvc.domain.errors import SessionBusy, StorageUnavailable
 from chatsvc.domain.jobs import Job
+from chatsvc.domain.parts import calls_of, dump_content, load_content, with_calls_closed
 from chatsvc.domain.sessions import Erased, Session
 from chatsvc.domain.turns import PastTurn
 from chatsvc.storage.bulk import Row, Write, analyse_turns, batches_of, insert_rows, turn_batches
+from chatsvc.storage.files import attach_files, detach_one_file
 from chatsvc.storage.jobs import JobStore
 from chatsvc.storage.search import index as search_index
 from chatsvc.storage.search.scrubbing import mark_scrub_due
 from chatsvc.storage.sessions import SessionStore, new_version, no_such_session, set_default_title
 from chatsvc.storage.sql.database import Conflict, Database
-from chatsvc.storage.sql.schema import DatabaseClock, is_running, sessions, summaries, took_effect, turns
+from chatsvc.storage.sql.schema import DatabaseClock, is_open, sessions, summaries, took_effect, turns
 
 INDEX_JOB = "index"
 # A session that is being written counts as abandoned if nothing is added to it for this long.
@@ -56,16 +58,17 @@ class TranscriptStore:
         """Create a session with these turns, whole or not at all."""
         return self._create(user, profile, title, metadata, past, ())
 
-    def fork(self, source: Session, through: int) -> Session:
-        """Copy the conversation as it stood after turn `through`, with its summaries. Copies are numbered from 1."""
+    def fork(self, source: Session, branch: Sequence[int]) -> Session:
+        """Copy the turns of one branch that took effect, with their summaries. Copies are numbered from 1."""
+        through = max(branch, default=0)
         numbers: dict[int, int] = {}  # from each turn's number in the source to its number in the fork
 
         def copies() -> Iterator[CountedTurn]:
-            for row in self._branch(source, through):
+            for row in self._branch(source, branch):
                 numbers[row.number] = len(numbers) + 1
-                yield CountedTurn(
-                    PastTurn(row.message, row.reply, row.created_at, row.opening), row.tokens, row.counted_by
-                )
+                content = with_calls_closed(load_content(row.parts, ""))
+                past = PastTurn(row.message, row.reply, row.created_at, row.opening, content)
+                yield CountedTurn(past, row.tokens, row.counted_by)
 
         def set_window(connection: sa.Connection, key: int) -> None:
             # If the source was erased during the copy, turns may be missing, and the rest must not outlive it.
@@ -122,7 +125,7 @@ class TranscriptStore:
         return session
 
     def append(self, session: Session, past: Sequence[CountedTurn], *, if_unchanged: bool = False) -> Session:
-        """Add turns at the end of a session, in one transaction. Raises SessionBusy if it has a running turn.
+        """Add turns at the end of a session, in one transaction. Raises SessionBusy if one of its turns has not ended.
 
         With `if_unchanged`, it raises Conflict if the session has grown since it was read.
         """
@@ -142,9 +145,8 @@ class TranscriptStore:
             first = row.turn_count - len(past) + 1
             if if_unchanged and first != session.turn_count + 1:
                 raise Conflict
-            if busy := connection.scalar(
-                sa.select(turns.c.number).filter_by(session_key=session.key).where(is_running)
-            ):
+            busy = connection.scalar(sa.select(turns.c.number).filter_by(session_key=session.key).where(is_open))
+            if busy or row.queued_turns:
                 raise SessionBusy.with_turn(session.id, busy)
             for batch in turn_batches(self._turn_rows(session.user, session.profile, past, first)):
                 insert_rows(turns, batch, connection, session.key)
@@ -197,6 +199,7 @@ class TranscriptStore:
         def add_turns(batch: Sequence[Row], terms: Mapping[int, str], connection: sa.Connection, key: int) -> None:
             connection.execute(sa.update(sessions).filter_by(key=key).values(turn_count=batch[-1]["number"]))
             insert_rows(turns, batch, connection, key)
+            attach_files(connection, key, batch)
             search_index.add_entries(connection, key, terms)
             set_default_title(connection, key, batch[0]["message"])
 
@@ -217,6 +220,8 @@ class TranscriptStore:
                 "imported": True,
                 "message": it.turn.message,
                 "reply": it.turn.reply,
+                "parts": dump_content(it.turn.content),
+                "used_tools": bool(calls_of(it.turn.content)),
                 "opening": it.turn.opening,
                 "tokens": it.tokens,
                 "counted_by": it.counted_by,
@@ -224,10 +229,10 @@ class TranscriptStore:
                 "finished_at": it.turn.created_at or now,
             }
 
-    def _branch(self, session: Session, through: int) -> Iterator[Any]:
-        """The turns that made up the conversation just after turn `through`. Later edits do not change these."""
-        in_branch = took_effect & (turns.c.superseded_by.is_(None) | (turns.c.superseded_by > through))
-        return self._iter_rows(session.key, in_branch & (turns.c.number <= through), 1)
+    def _branch(self, session: Session, numbers: Sequence[int]) -> Iterator[Any]:
+        wanted = set(numbers)
+        rows = self._iter_rows(session.key, took_effect & (turns.c.number <= max(wanted, default=0)), 1)
+        return (row for row in cooperatively(rows) if row.number in wanted)
 
     def _iter_rows(self, key: int, condition: sa.ColumnElement[bool], first: int) -> Iterator[Any]:
         query = sa.select(turns).filter_by(session_key=key).where(condition).order_by(turns.c.number).limit(32)
@@ -271,7 +276,7 @@ class TranscriptStore:
 
 
 def _erase_newest(connection: sa.Connection, key: int) -> Erased:
-    """Delete the newest turns, so that a running turn goes first. With the last of them, delete the session."""
+    """Delete the newest turns, so that a running turn goes first. After the last of them, its files and the session."""
     of_session = turns.c.session_key == key
     newest = connection.scalar(sa.select(sa.func.max(turns.c.number)).where(of_session)) or 0
     first = max(0, newest - ERASE_TURNS + 1)
@@ -281,6 +286,8 @@ def _erase_newest(connection: sa.Connection, key: int) -> Erased:
     )
     if first:
         return erased
+    if file := detach_one_file(connection, key):
+        return erased + file
     summary_count = connection.execute(sa.delete(summaries).filter_by(session_key=key)).rowcount
     return erased + Erased(
         sessions=connection.execute(sa.delete(sessions).filter_by(key=key)).rowcount, summaries=summary_count

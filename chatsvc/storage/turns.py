@@ -1,6 +1,6 @@
 """The store for reading turns, and for feedback and cancellation. `leases.py` has the writes of a running turn."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -8,33 +8,34 @@ import sqlalchemy as sa
 
 from chatsvc import metrics
 from chatsvc.domain.clock import Clock
-from chatsvc.domain.errors import Interrupted, NotFound, StorageUnavailable
+from chatsvc.domain.errors import NotFound, StorageUnavailable
 from chatsvc.domain.paging import Page, PageRequest
 from chatsvc.domain.sessions import Session
-from chatsvc.domain.turns import MAX_TURN_NUMBER, Failure, Feedback, Turn, Usage
+from chatsvc.domain.turns import MAX_TURN_NUMBER, Feedback, Turn
 from chatsvc.storage.search import index as search_index
 from chatsvc.storage.sql.database import Database
 from chatsvc.storage.sql.paging import fetch_page
 from chatsvc.storage.sql.schema import (
     holds_idempotency_key,
-    is_abandoned,
+    is_open,
+    is_queued,
     is_running,
     lease_has_expired,
     sessions,
     turns,
 )
+from chatsvc.storage.turn_rows import WORKER_LOST, row_terms, turn_from_row
 
-_COLUMNS = [column for column in turns.c if column.name != "recipes"]
-SELECT_TURNS = sa.select(
-    *_COLUMNS, sessions.c.id.label("session_id"), lease_has_expired.label("expired"), is_abandoned.label("abandoned")
-).join_from(turns, sessions)
+_COLUMNS = [column for column in turns.c if column.name not in ("recipes", "options")]
+SELECT_TURNS = sa.select(*_COLUMNS, sessions.c.id.label("session_id"), lease_has_expired.label("expired")).join_from(
+    turns, sessions
+)
 _BY_NUMBER = SELECT_TURNS.where(turns.c.session_key == sa.bindparam("key"), turns.c.number == sa.bindparam("number"))
 _BY_IDEMPOTENCY_KEY = SELECT_TURNS.where(
     turns.c.user_id == sa.bindparam("user"),
     turns.c.idempotency_key == sa.bindparam("key"),
     holds_idempotency_key,
 )
-WORKER_LOST = Interrupted("The worker that ran this turn stopped before the reply was finished.")
 
 
 class TurnStore:
@@ -47,24 +48,40 @@ class TurnStore:
     def get(self, session: Session, number: int) -> Turn:
         """One turn of a session. Raises NotFound."""
         if number <= MAX_TURN_NUMBER and (row := self._one(_BY_NUMBER, key=session.key, number=number)):
-            return _turn_from_row(row)
+            return turn_from_row(row)
         raise NotFound("There is no such turn.")
 
     def find_by_idempotency_key(self, user: str, key: str) -> tuple[Turn, str] | None:
-        """The user's turn under this key, unless it failed, with the fingerprint of its request."""
+        """The user's turn under this key, unless it failed with no tool call, and its request's fingerprint."""
         row = self._one(_BY_IDEMPOTENCY_KEY, user=user, key=key)
-        return (_turn_from_row(row), row.request_digest) if row else None
+        return (turn_from_row(row), row.request_digest) if row else None
 
     def running(self, session: Session) -> Turn | None:
         """The session's running turn, if it has one."""
         row = self._one(SELECT_TURNS.where(turns.c.session_key == session.key, is_running))
-        return _turn_from_row(row) if row else None
+        return turn_from_row(row) if row else None
+
+    def open(self, session: Session) -> Turn | None:
+        """The session's running or waiting turn, if it has one."""
+        row = self._one(SELECT_TURNS.where(turns.c.session_key == session.key, is_open))
+        return turn_from_row(row) if row and not row.expired else None
+
+    def queued(self, session: Session) -> list[Turn]:
+        """The session's queued turns, in order."""
+        query = SELECT_TURNS.where(turns.c.session_key == session.key, is_queued).order_by(turns.c.number)
+        with self._database.read() as connection:
+            return [turn_from_row(row) for row in connection.execute(query)]
+
+    def page_of(self, session: Session, numbers: Collection[int], request: PageRequest) -> Page[Turn]:
+        """A page of the session's turns that have these numbers."""
+        query = SELECT_TURNS.where(turns.c.session_key == session.key, turns.c.number.in_(numbers))
+        return self.page(query, [turns.c.number], request)
 
     def find_by_message_id(self, session: Session, message_id: str) -> Turn | None:
         """The earliest turn with this frontend's ID that has not been superseded."""
         query = SELECT_TURNS.where(turns.c.session_key == session.key, turns.c.message_id == message_id)
         row = self._one(query.where(turns.c.superseded_by.is_(None)).order_by(turns.c.number).limit(1))
-        return _turn_from_row(row) if row else None
+        return turn_from_row(row) if row else None
 
     def list_for_session(
         self, session: Session, request: PageRequest, *, include_superseded: bool = False
@@ -84,7 +101,7 @@ class TurnStore:
                 rows = fetch_page(connection, query, order, request, lambda row: row)
             if not (may_write and any(row.expired for row in rows.items) and self._try_failing_expired()):
                 break
-        return Page([_turn_from_row(row) for row in rows.items], rows.next_cursor)
+        return Page([turn_from_row(row) for row in rows.items], rows.next_cursor)
 
     def set_feedback(self, session: Session, number: int, feedback: Feedback) -> None:
         """Replace a turn's rating and comment."""
@@ -99,7 +116,7 @@ class TurnStore:
         self._one(SELECT_TURNS.where(lease_has_expired).limit(1))
 
     def _fail_expired(self) -> None:
-        """Fail every running turn whose lease has expired. Each keeps the text that it last saved."""
+        """Fail every running turn whose lease has expired. Each keeps the parts that it last saved."""
         expired = sa.select(turns.c.session_key).where(lease_has_expired).correlate(None)
         # The sessions are locked first, which `LeaseStore.finish` relies on.
         owners = sa.select(sessions.c.key).where(sessions.c.key.in_(expired)).order_by(sessions.c.key)
@@ -111,14 +128,13 @@ class TurnStore:
             finished_at=self._clock(),
             worker=None,
             lease_until=None,
+            revision=turns.c.revision + 1,
         )
         with self._database.write() as connection:
             locked = connection.scalars(owners.with_for_update(key_share=True)).all()
             rows = connection.execute(change.where(turns.c.session_key.in_(locked)).returning(turns)).all()
             for row in rows:
-                search_index.add_entries(
-                    connection, row.session_key, {row.number: search_index.turn_terms(row.message, row.reply)}
-                )
+                search_index.replace_entry(connection, row.session_key, row.number, row_terms(row._asdict()))
         for row in rows:
             metrics.turns.labels(row.profile, WORKER_LOST.code).inc()
 
@@ -139,31 +155,3 @@ class TurnStore:
     def _update(self, session: Session, which: sa.ColumnElement[bool], **values: object) -> None:
         with self._database.write() as connection:
             connection.execute(sa.update(turns).where(turns.c.session_key == session.key, which).values(values))
-
-
-def _turn_from_row(row: Any) -> Turn:
-    turn = Turn(
-        session_id=row.session_id,
-        number=row.number,
-        user=row.user_id,
-        profile=row.profile,
-        message=row.message,
-        reply=row.reply,
-        status=row.status,
-        finish_reason=row.finish_reason,
-        error=Failure(row.error_code, row.error_message) if row.error_code else None,
-        model=row.model,
-        feedback=Feedback(row.rating, row.comment) if row.rating or row.comment else None,
-        imported=row.imported,
-        opening=row.opening,
-        replaces=row.replaces,
-        needs_reply=bool(row.abandoned),
-        superseded_by=row.superseded_by,
-        usage=Usage(row.prompt_tokens, row.reply_tokens, row.cached_tokens),
-        first_token_ms=row.first_token_ms,
-        created_at=row.created_at,
-        finished_at=row.finished_at,
-        message_id=row.message_id,
-        worker_id=row.worker,
-    )
-    return turn.failed(WORKER_LOST) if row.expired else turn

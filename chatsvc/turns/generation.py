@@ -1,21 +1,23 @@
-"""The fourth step of a turn: getting one reply from the model, in as many requests as that takes."""
+"""Gets the model's answer for one step of a turn, in as many requests as that takes."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 
 from chatsvc import metrics
 from chatsvc.concurrency import Cancellation
 from chatsvc.domain.errors import MessageTooLong, ModelError
+from chatsvc.domain.parts import TextKind
 from chatsvc.domain.requests import TurnOverrides
-from chatsvc.domain.turns import FinishReason, Usage
+from chatsvc.domain.turns import Usage
 from chatsvc.logs import log
-from chatsvc.models.backend import PromptRefused, PromptTooLong, Sampling
-from chatsvc.models.call import ModelCall
+from chatsvc.models.backend import Finish, PromptRefused, PromptTooLong, Sampling
+from chatsvc.models.call import Emit, ModelCall
 from chatsvc.profiles import Profile
 from chatsvc.prompts.assembly import Assembler, Prompt
 from chatsvc.prompts.extraction import ReplyExtractor
-from chatsvc.prompts.inputs import FollowUp, History, PromptInputs
-from chatsvc.prompts.reply_schema import ReplySchema
+from chatsvc.prompts.inputs import FollowUp
+from chatsvc.prompts.json_schema import JsonSchema
+from chatsvc.prompts.reply_schema import SchemaViolation, check_reply
 
 # When a prompt is refused, it is tried again with these shares of its history. The last try has none at all.
 HISTORY_SHARES = (0.7, 0.3, 0)
@@ -23,61 +25,81 @@ CONTINUE = "Your reply was cut off. Go on from exactly where it ends, without re
 
 
 class ReplyGenerator:
-    """Generates one reply.
+    """Generates one answer: a reply, tool calls, or both.
 
     It retries with less history if the prompt is refused, continues a reply that was cut off, and asks for a
     correction of one that misses its schema. `prompts` and `usage` are always up to date, even if it fails.
     """
 
     def __init__(
-        self, profile: Profile, assembler: Assembler, overrides: TurnOverrides, cancellation: Cancellation
+        self,
+        profile: Profile,
+        assembler: Assembler,
+        overrides: TurnOverrides,
+        schema: JsonSchema | None,
+        cancellation: Cancellation,
     ) -> None:
         self._profile = profile
         self._assembler = assembler
+        self._schema = schema
         self._sampling = Sampling(
             overrides.reply_tokens or profile.reply_tokens,
             profile.settings.temperature if overrides.temperature is None else overrides.temperature,
             overrides.top_p,
-            profile.settings.reply_schema,
+            schema.source if schema else None,
         )
         self._cap_includes_reasoning = overrides.reply_tokens is not None
-        self.cancellation = cancellation
+        self._cancellation = cancellation
         self.prompts: tuple[Prompt, ...] = ()
         self.usage = Usage()
 
-    def generate(self, prompt: Prompt, emit: Callable[[str], None]) -> FinishReason:
-        """Pass the reply to `emit` piece by piece. Raises ModelError, ModelTimeout or Cancelled."""
-        if self._profile.schema:
-            return self._generate_json(self._profile.schema, prompt, emit)
-        return self._generate_text(prompt, emit)[1]
+    def generate(self, prompt: Prompt, emit: Emit, max_chars: int) -> Finish:
+        """Pass the reasoning and up to `max_chars` of reply to `emit`. Raises ModelError, ModelTimeout or Cancelled."""
+        if self._schema:
+            return self._generate_json(self._schema, prompt, emit, max_chars)
+        return self._generate_text(prompt, emit, max_chars)[1]
 
-    def _generate_json(self, schema: ReplySchema, prompt: Prompt, emit: Callable[[str], None]) -> FinishReason:
-        """Emit nothing until the reply is valid, because text that has been sent cannot be taken back."""
-        draft, _ = self._generate_text(prompt, lambda _: emit(""))
-        result = schema.check(draft)
-        if not isinstance(result, str):
-            # If there is no draft to correct, or no room for it, the same question is asked again.
-            correction = self._follow_up_prompt(FollowUp(draft, result.correction)) if draft else None
-            result = schema.check(self._generate_text(correction or self.prompts[0], lambda _: emit(""))[0])
-        if not isinstance(result, str):
-            raise ModelError(f"The model's reply missed the profile's JSON schema twice: {result.rule}.")
-        emit(result)
-        return "stop"
+    def _generate_json(self, schema: JsonSchema, prompt: Prompt, emit: Emit, max_chars: int) -> Finish:
+        """Emit no reply until it is valid, because text that has been sent cannot be taken back.
 
-    def _generate_text(self, prompt: Prompt, emit: Callable[[str], None]) -> tuple[str, FinishReason]:
+        Text beside tool calls is dropped, since it would spoil the JSON. A refusal is passed on as it is.
+        """
+        has_refused = False
+
+        def hold_back(kind: TextKind, text: str) -> None:
+            nonlocal has_refused
+            has_refused = has_refused or kind == "refusal"
+            emit(kind, "" if kind == "text" else text)
+
+        for is_last_try in (False, True):
+            draft, finish = self._generate_text(prompt, hold_back, max_chars)
+            if finish.calls or has_refused:
+                return finish
+            if isinstance(result := check_reply(draft, schema), str):
+                emit("text", result)
+                return replace(finish, reason="stop")
+            if not is_last_try:
+                # If there is no draft to correct, or no room for it, the same question is asked again.
+                correction = self._follow_up_prompt(FollowUp(draft, result.correction)) if draft else None
+                prompt = correction or self.prompts[0]
+        assert isinstance(result, SchemaViolation)
+        owner = "profile" if schema is self._profile.schema else "request"
+        raise ModelError(f"The model's reply missed the {owner}'s JSON schema twice: {result.rule}.")
+
+    def _generate_text(self, prompt: Prompt, emit: Emit, room: int) -> tuple[str, Finish]:
         """Get a reply, and ask for up to `continuations` more pieces of it while it is cut off."""
         extractor, pieces = ReplyExtractor(self._profile.model.chat_format.reply_rules), list[str]()
-        room = self._profile.model.max_reply_chars
 
-        def collect(text: str) -> None:
+        def collect(kind: TextKind, text: str) -> None:
             nonlocal room
-            pieces.append(kept := text[: max(0, room)])
-            room -= len(text)
-            emit(kept)
+            if kind != "reasoning":
+                text, room = text[: max(0, room)], room - len(text)
+                pieces.append(text)
+            emit(kind, text)
 
-        reason = self._call_model(prompt, extractor, collect)
+        finish = self._call_model(prompt, extractor, collect)
         for _ in range(self._profile.settings.continuations):
-            if reason != "length" or room <= 0 or not (so_far := "".join(pieces)):
+            if finish.reason != "length" or finish.calls or room <= 0 or not (so_far := "".join(pieces)):
                 break
             request = CONTINUE if prompt.text is None else None
             if not (continuation := self._follow_up_prompt(FollowUp(so_far + extractor.held, request))):
@@ -85,15 +107,20 @@ class ReplyGenerator:
             if request:
                 extractor.restart()
             try:
-                reason = self._call_model(continuation, extractor, collect)
+                finish = self._call_model(continuation, extractor, collect)
             except ModelError as error:
                 # The text so far is still a usable reply, and is reported as cut off.
                 log.warning("continuation_failed", cause=error.message)
                 break
-        collect(extractor.finish(cut_off=reason != "stop"))
-        return "".join(pieces), "length" if room < 0 else reason
+        rest = extractor.finish(cut_off=finish.reason != "stop")
+        collect("reasoning", extractor.take_reasoning())
+        collect("text", rest)
+        reason = "length" if room < 0 else finish.reason
+        # The arguments of a call that was cut off may parse, and still not be what the model meant.
+        may_call = reason == "stop" and prompt.format.tools
+        return "".join(pieces), replace(finish, reason=reason, calls=finish.calls if may_call else ())
 
-    def _call_model(self, first: Prompt, extractor: ReplyExtractor, emit: Callable[[str], None]) -> FinishReason:
+    def _call_model(self, first: Prompt, extractor: ReplyExtractor, emit: Emit) -> Finish:
         """Send a prompt, and then smaller requests for as long as the server refuses them."""
         model, earlier = self._profile.model, self.prompts
         attempts = self._attempts(first)
@@ -103,7 +130,7 @@ class ReplyGenerator:
             self.prompts = (*earlier, prompt)
             call = ModelCall(model, prompt, replace(self._sampling, max_tokens=self._sampling.max_tokens + allowance))
             try:
-                reason = call.stream(self.cancellation, extractor, emit)
+                finish = call.stream(self._cancellation, extractor, emit)
             except PromptRefused as error:
                 if call.usage.total or not (retry := next(attempts, None)):
                     raise
@@ -116,7 +143,7 @@ class ReplyGenerator:
             else:
                 if refusal and not isinstance(refusal, PromptTooLong) and prompt is first:
                     model.reasoning.note_accepted(allowance, self._room_after(first))
-                return reason
+                return finish
             finally:
                 self.usage += call.usage
 
@@ -126,7 +153,7 @@ class ReplyGenerator:
         required, last_tokens = first.breakdown.system + first.breakdown.message, first.tokens
         for share in HISTORY_SHARES:
             self._assembler = replace(self._assembler, budget=required + int(share * (first.tokens - required)))
-            prompt = self._reassemble(first, first.inputs.follow_up)
+            prompt = self._assembler.reassemble(first.inputs)
             if prompt.tokens < last_tokens:
                 last_tokens, allowances = prompt.tokens, self._allowances(prompt)
                 yield prompt, min(filter(None, allowances), default=0)
@@ -139,12 +166,6 @@ class ReplyGenerator:
 
     def _follow_up_prompt(self, follow_up: FollowUp) -> Prompt | None:
         try:
-            return self._reassemble(self.prompts[0], follow_up)
+            return self._assembler.reassemble(replace(self.prompts[0].inputs, follow_up=follow_up))
         except MessageTooLong:
             return None
-
-    def _reassemble(self, prompt: Prompt, follow_up: FollowUp | None) -> Prompt:
-        inputs = prompt.inputs
-        question = PromptInputs(inputs.message, inputs.opening, follow_up=follow_up)
-        plan = self._assembler.plan(question, History(1, inputs.window, inputs.summary))
-        return self._assembler.assemble(plan, inputs.passages)

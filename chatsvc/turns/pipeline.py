@@ -1,26 +1,31 @@
-"""The path that every turn takes, whatever protocol it came by: admit, begin, build the prompt, generate, finish."""
+"""The path that every turn takes, whatever protocol it came by: admit, begin, build the prompt, take steps, finish."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
 from itertools import count
 
-from chatsvc.concurrency import Cancellation, Cancelled, spawn
+from chatsvc.concurrency import Cancellation, spawn
 from chatsvc.domain.callers import Caller
-from chatsvc.domain.errors import ChatError
+from chatsvc.domain.errors import NotFound, Overloaded, StorageUnavailable
 from chatsvc.domain.requests import TurnRequest
+from chatsvc.domain.sessions import Session
+from chatsvc.domain.tools import Answers
 from chatsvc.domain.turns import Turn
-from chatsvc.logs import log
 from chatsvc.memory.summary_scheduler import SummaryScheduler
-from chatsvc.prompts.inputs import History
 from chatsvc.storage.stores import Stores
-from chatsvc.storage.turns import WORKER_LOST
+from chatsvc.storage.turn_rows import WORKER_LOST
 from chatsvc.turns.admission import Admission, AdmittedTurn
-from chatsvc.turns.finishing import TurnFinisher
-from chatsvc.turns.generation import ReplyGenerator
+from chatsvc.turns.committing import TurnCommitter
 from chatsvc.turns.handle import TurnHandle
+from chatsvc.turns.live import LiveTurn
 from chatsvc.turns.prompting import PromptBuilder, history_after
+from chatsvc.turns.resuming import TurnResumer
 from chatsvc.turns.starting import StartedTurn, TurnStarter
-from chatsvc.turns.worker import LiveTurn, TurnWorker
+from chatsvc.turns.steps import StepLoop
+from chatsvc.turns.worker import TurnWorker
+
+STALLED_QUEUES_PER_POLL = 50
 
 
 @dataclass(frozen=True)
@@ -29,71 +34,85 @@ class TurnPipeline:
 
     admission: Admission
     starter: TurnStarter
+    resumer: TurnResumer
     worker: TurnWorker
     prompts: PromptBuilder
     schedulers: Mapping[str, SummaryScheduler]
-    finisher: TurnFinisher
+    committer: TurnCommitter
     stores: Stores
+    max_result_chars: int
 
     def start(self, caller: Caller, request: TurnRequest) -> TurnHandle:
         """Store the message and start on the reply, which is generated whether or not anyone uses the handle."""
         session = self.admission.find_session(caller, request.target)
         if repeat := self.starter.find_repeat(caller, request):
+            if repeat.turn.status == "failed" and repeat.turn.used_tools:
+                return self._launch(lambda: self.resumer.carry_on(repeat.session, repeat.turn))
             return self._handle(repeat)
         admitted = self.admission.admit(caller, session, request)
+        handle = self._launch(lambda: self.starter.begin(caller, session, request, admitted))
+        if handle.turn.status == "queued":
+            self.advance_queue(handle.session)  # the turn ahead of it may have ended just now
+        return handle
+
+    def run(self, caller: Caller, request: TurnRequest) -> Turn:
+        """Take a turn and wait until it ends or waits. Raises the turn's error if it fails."""
+        handle = self.start(caller, request)
+        turn = handle.wait()
+        if turn.error and handle.is_repeat:
+            turn = self.start(caller, request).wait()  # this runs it anew, or carries on from its tool calls
+        turn.raise_if_failed()
+        return turn
+
+    def resume(self, caller: Caller, session_id: str, number: int, answers: Answers) -> TurnHandle:
+        """Give a turn the results and approvals that it is waiting for, and go on with it."""
+        session = self.stores.sessions.get_owned(caller.user, session_id)
+        return self._launch(lambda: self.resumer.resume(session, number, answers))
+
+    def advance_queue(self, session: Session) -> None:
+        """Start the session's next queued turn if it is free. If this worker cannot, a later poll will."""
+        with suppress(Overloaded, StorageUnavailable, NotFound), self.worker.reserve_slot():
+            if started := self.resumer.next_queued(session):
+                self._run_in_background(started)
+
+    def advance_stalled_queues(self) -> None:
+        """Take up the queues that a worker has left, as when it died or was shutting down."""
+        for session in self.stores.pending.stalled_queues(STALLED_QUEUES_PER_POLL):
+            self.advance_queue(session)
+
+    def _launch(self, store_turn: Callable[[], StartedTurn]) -> TurnHandle:
         with self.worker.reserve_slot():
-            started = self.starter.begin(caller, session, admitted)
-            if started.is_repeat:
-                return self._handle(started)
-            generator = ReplyGenerator(
-                admitted.profile, admitted.assembler, request.overrides, self._cancellation(admitted, started)
-            )
-            self.worker.add(live := LiveTurn(started.session, started.turn, generator))
+            started = store_turn()
+            return self._run_in_background(started) if started.admitted else self._handle(started)
+
+    def _run_in_background(self, started: StartedTurn) -> TurnHandle:
+        assert started.admitted
+        admitted = started.admitted
+        self.worker.add(live := LiveTurn(started.session, started.turn, started.manifests, self._cancellation(started)))
         handle = self._handle(started)
         spawn(lambda: self._answer(live, admitted))
         return handle
 
-    def run(self, caller: Caller, request: TurnRequest) -> Turn:
-        """Take a turn and wait for its end. Raises the turn's error if it fails."""
-        handle = self.start(caller, request)
-        turn = handle.wait()
-        if turn.error and handle.is_repeat:
-            turn = self.start(caller, request).wait()  # a failed turn gives up its idempotency key, so this runs anew
-        turn.raise_if_failed()
-        return turn
-
     def _answer(self, live: LiveTurn, admitted: AdmittedTurn) -> None:
         final = live.turn.failed(WORKER_LOST)  # if the steps below crash, the lease expires with this error too
         try:
-            turn, history = self._generate(live, admitted)
-            next_history = history_after(turn, history, live.generator.prompts, admitted)
-            final = self.finisher.finish(live.session, admitted.profile, turn, live.generator.prompts, next_history)
+            scheduler = self.schedulers[admitted.profile.model.key]
+            steps = StepLoop(live, admitted, self.prompts, scheduler, self.committer, self.max_result_chars)
+            turn = steps.run()
+            after = history_after(turn, steps.history, live.prompts.new, admitted)
+            final, has_queue = self.committer.finish(live.session, admitted, turn, live.prompts, after, steps.usage)
         finally:
-            live.end(final)
             self.worker.remove(live)
+            live.end(final)
+        if has_queue:
+            self.advance_queue(live.session)
 
-    def _generate(self, live: LiveTurn, admitted: AdmittedTurn) -> tuple[Turn, History]:
-        """Return the turn as it ended, which is not stored yet, and the history that its prompt was built from."""
-        turn, history = live.turn, History()
-        try:
-            history, prompt = self.prompts.build(live.session, admitted, turn.replaces)
-            with self.schedulers[admitted.profile.model.key].user_turn(live.is_waiting):
-                reason = live.generator.generate(prompt, live.append)
-            turn = replace(turn, status="completed", finish_reason=reason)
-        except Cancelled:
-            turn = turn.failed(live.stop_cause) if live.stop_cause else replace(turn, status="cancelled")
-        except ChatError as error:
-            turn = turn.failed(error)
-        except Exception:
-            log.exception("turn_crashed", session_id=turn.session_id, turn=turn.number)
-            turn = turn.failed(ChatError("The turn met an unexpected error; the service's log has the details."))
-        return replace(turn, reply=live.text, usage=live.generator.usage, first_token_ms=live.first_token_ms), history
-
-    def _cancellation(self, admitted: AdmittedTurn, started: StartedTurn) -> Cancellation:
+    def _cancellation(self, started: StartedTurn) -> Cancellation:
         """Before each model request but the first, it checks that the turn has not been cancelled or erased."""
-        requests = count()
+        assert started.admitted
+        requests = count(started.turn.used_tools)
         return Cancellation(
-            admitted.profile.model.settings.timeout_seconds,
+            started.admitted.profile.model.settings.timeout_seconds,
             lambda: next(requests) == 0 or self.stores.leases.may_go_on(started.session, started.turn.number),
         )
 

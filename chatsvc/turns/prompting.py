@@ -1,15 +1,22 @@
-"""The third step of a turn: gathering its prompt's inputs from memory, and assembling them."""
+"""The third step of a turn: gathering its prompts' inputs from memory, and assembling them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from chatsvc.domain.parts import files_of
 from chatsvc.domain.sessions import Session
 from chatsvc.domain.turns import Turn
+from chatsvc.memory.documents import DocumentRetriever
 from chatsvc.memory.recall import KeywordRetriever
 from chatsvc.memory.window import WindowLoader
-from chatsvc.prompts.assembly import Prompt
-from chatsvc.prompts.inputs import History, HistoryTurn, Passage
+from chatsvc.prompts.assembly import Assembler, Prompt, PromptPlan
+from chatsvc.prompts.inputs import History, HistoryTurn, Passage, PromptInputs
+from chatsvc.storage.files import FileStore
 from chatsvc.turns.admission import AdmittedTurn
+
+# The share of the free budget, and the most tokens, that passages of documents may take.
+EXCERPTS_OF_NEW_DOCUMENTS = (0.5, 8000)
+EXCERPTS_OF_EARLIER_DOCUMENTS = (0.25, 2000)
 
 
 @dataclass(frozen=True)
@@ -18,19 +25,39 @@ class PromptBuilder:
 
     windows: WindowLoader
     retriever: KeywordRetriever
+    documents: DocumentRetriever
+    files: FileStore
 
-    def build(self, session: Session, admitted: AdmittedTurn, replaces: int | None = None) -> tuple[History, Prompt]:
-        """Return the session's history, and the prompt that was built from it."""
-        profile, assembler = admitted.profile, admitted.assembler
-        history = self.windows.load(session, profile, replaces)
-        plan = assembler.plan(admitted.question, history)
+    def build(
+        self, session: Session, admitted: AdmittedTurn, question: PromptInputs, last: int, replaces: int | None = None
+    ) -> tuple[History, Prompt]:
+        """Return the session's history up to turn number `last`, and the prompt that was built from it."""
+        profile, assembler, end = admitted.profile, admitted.assembler, replaces or last + 1
+        history = self.windows.load(session, profile, last, replaces)
+        plan = assembler.plan(self._with_files(question), history)
+        if session.has_documents or any(file.in_excerpts for file in files_of(question.content)):
+            plan = self._with_excerpts(session, assembler, plan, history, end)
         window, passages = plan.inputs.window, list[Passage]()
         has_older_turns = history.start > 1 or len(window) < len(history.turns)
         if assembler.policy.recall_tokens and has_older_turns:
-            end = replaces or session.turn_count + 1
             before = window[0].number if window else end
-            passages = self.retriever.search(session, profile, admitted.question.message, before, end)
-        return history, assembler.assemble(plan, passages)
+            passages = self.retriever.search(session, profile, question.message, before, end)
+        return history, assembler.assemble(replace(plan, inputs=self._with_files(plan.inputs)), passages)
+
+    def _with_files(self, inputs: PromptInputs) -> PromptInputs:
+        missing = {file.file_id for file in inputs.whole_files} - inputs.files.keys()
+        return replace(inputs, files={**inputs.files, **self.files.for_model(missing)}) if missing else inputs
+
+    def _with_excerpts(
+        self, session: Session, assembler: Assembler, plan: PromptPlan, history: History, end: int
+    ) -> PromptPlan:
+        """Excerpts count as part of the message, so old turns make room for them."""
+        is_new = any(file.in_excerpts for file in files_of(plan.inputs.content))
+        share, most = EXCERPTS_OF_NEW_DOCUMENTS if is_new else EXCERPTS_OF_EARLIER_DOCUMENTS
+        room = min(most, int(share * (assembler.budget - plan.required_tokens)))
+        if not (excerpts := assembler.choose_excerpts(self.documents.search(session, plan.inputs, end), room)):
+            return plan
+        return assembler.plan(replace(plan.inputs, summary=None, window=(), excerpts=excerpts), history)
 
 
 @dataclass(frozen=True)
@@ -43,12 +70,13 @@ class NextHistory:
 
 
 def history_after(turn: Turn, before: History, prompts: Sequence[Prompt], admitted: AdmittedTurn) -> NextHistory | None:
-    """Add an ended turn to the window that its prompt had. Returns None if the turn leaves the history unchanged."""
-    if not turn.usable:
+    """Add an ended turn to the window that its first prompt had. Returns None if it is not usable, or had none."""
+    if not (turn.usable and prompts):
         return None
     window = list(prompts[0].inputs.window)
     start = before.start if len(window) == len(before.turns) else window[0].number if window else turn.number
-    tokens = admitted.profile.count_tokens(turn.message, turn.reply, turn.opening)
-    window.append(HistoryTurn(turn.number, turn.message, turn.reply, turn.opening, tokens))
+    start = min(start, turn.number)  # a turn that failed and carried on may have left the window in between
+    added = HistoryTurn.of(turn)
+    window.append(replace(added, tokens=admitted.profile.count_tokens(added)))
     history = admitted.assembler.trim_ahead(History(start, window, before.summary))
-    return NextHistory(history, tokens, was_trimmed=history.start != before.start)
+    return NextHistory(history, window[-1].tokens, was_trimmed=history.start != before.start)

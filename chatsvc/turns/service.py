@@ -1,10 +1,14 @@
 """Operations on the turns that a user's sessions already have, and views of their prompts."""
 
+from dataclasses import replace
+
 from chatsvc.domain.callers import Caller, Scope
+from chatsvc.domain.errors import InvalidRequest
 from chatsvc.domain.paging import Page, PageRequest
-from chatsvc.domain.requests import ExistingSession, TurnRequest
+from chatsvc.domain.requests import TurnRequest
 from chatsvc.domain.sessions import Session
 from chatsvc.domain.turns import Feedback, Turn
+from chatsvc.limiter import CostlyRequestLimiter
 from chatsvc.prompts.assembly import Prompt
 from chatsvc.storage.stores import Stores
 from chatsvc.turns.admission import Admission
@@ -16,7 +20,15 @@ from chatsvc.turns.worker import TurnWorker
 class TurnService:
     """Every method acts for a caller, and raises NotFound for a session that is not theirs."""
 
-    def __init__(self, stores: Stores, worker: TurnWorker, admission: Admission, prompts: PromptBuilder) -> None:
+    def __init__(
+        self,
+        stores: Stores,
+        worker: TurnWorker,
+        admission: Admission,
+        prompts: PromptBuilder,
+        limiter: CostlyRequestLimiter,
+    ) -> None:
+        self._limiter = limiter
         self._stores = stores
         self._worker = worker
         self._admission = admission
@@ -39,8 +51,27 @@ class TurnService:
         return TurnHandle(self._stores, self._worker, *self._find(caller, session_id, number))
 
     def cancel(self, caller: Caller, session_id: str, number: int) -> Turn:
-        """Stop a turn, and return it with the reply so far."""
+        """Stop a running, queued or waiting turn, and return it with the reply so far."""
         return self.follow(caller, session_id, number).cancel()
+
+    def versions(self, caller: Caller, session_id: str, number: int, request: PageRequest) -> Page[Turn]:
+        """A page of a turn's edits and regenerations, with the turn itself."""
+        session, _ = self._find(caller, session_id, number)
+        with self._limiter.slot(caller.user):
+            numbers = self._stores.branches.tree(session).versions_of(number)
+        return self._stores.turns.page_of(session, numbers, request)
+
+    def select(self, caller: Caller, session_id: str, number: int) -> Turn:
+        """Make this version of a turn current again, with the turns that followed it. Raises SessionBusy."""
+        session, turn = self._find(caller, session_id, number)
+        if turn.replaces and turn.finished_at and not replace(turn, superseded_by=None).usable:
+            raise InvalidRequest(f"Turn {number} failed or got no reply, so it never took the place of another.")
+        if not turn.superseded_by:
+            return turn
+        with self._limiter.slot(caller.user):
+            self._stores.end_waiting_turn(session)
+            self._stores.branches.select(session, number)
+        return self._stores.turns.get(session, number)
 
     def give_feedback(self, caller: Caller, session_id: str, number: int, feedback: Feedback) -> Turn:
         """Replace a turn's rating and comment."""
@@ -48,19 +79,19 @@ class TurnService:
         self._stores.turns.set_feedback(session, number, feedback)
         return self._stores.turns.get(session, number)
 
-    def preview(self, caller: Caller, session_id: str, message: str) -> Prompt:
-        """The prompt that `message` would get now. Nothing is stored, and no model is called."""
+    def preview(self, caller: Caller, session_id: str, request: TurnRequest) -> Prompt:
+        """The prompt that `request` would get now. Nothing is stored, and no model is called."""
         caller.require(Scope.DEVELOPER, "Seeing a prompt")
         session = self._session(caller, session_id)
-        admitted = self._admission.admit(caller, session, TurnRequest(ExistingSession(session_id), message))
-        return self._prompts.build(session, admitted)[1]
+        admitted = self._admission.admit(caller, session, request)
+        return self._prompts.build(session, admitted, admitted.question, session.turn_count)[1]
 
     def prompts(self, caller: Caller, session_id: str, number: int) -> list[Prompt]:
-        """What the model was sent for a turn: its first request, then any continuations and corrections."""
+        """What the model was sent for a turn: its first request, then any continuations, corrections and steps."""
         caller.require(Scope.DEVELOPER, "Seeing a prompt")
         session, turn = self._find(caller, session_id, number)
-        if (live := self._worker.find(turn)) and live.generator.prompts:
-            return list(live.generator.prompts)
+        if (live := self._worker.find(turn)) and (sent := live.prompts).new:
+            return [*self._stores.history.rebuild(session, turn, sent.stored), *sent.new]
         return self._stores.history.prompts(session, turn)
 
     def _session(self, caller: Caller, session_id: str) -> Session:

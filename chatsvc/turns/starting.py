@@ -1,13 +1,24 @@
-"""The second step of a turn: storing the message as its session's one running turn."""
+"""The second step of a turn: storing the message as its session's one running turn, or in its queue."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from chatsvc.domain.callers import Caller
-from chatsvc.domain.errors import ChatError, InvalidRequest, QuotaExceeded, RateLimited, SessionBusy, StorageUnavailable
+from chatsvc.domain.errors import (
+    ChatError,
+    InvalidRequest,
+    QueueFull,
+    QuotaExceeded,
+    RateLimited,
+    SessionBusy,
+    StorageUnavailable,
+)
+from chatsvc.domain.parts import files_of
 from chatsvc.domain.requests import AfterTurn, TurnRequest
 from chatsvc.domain.sessions import Session
-from chatsvc.domain.turns import Turn
+from chatsvc.domain.turns import Turn, TurnStatus
+from chatsvc.prompts.manifest import PromptManifest
 from chatsvc.sessions.resent_history import align_history
 from chatsvc.sessions.service import SessionService
 from chatsvc.storage.leases import IdempotencyKey
@@ -22,11 +33,13 @@ MAX_ATTEMPTS = 4
 
 @dataclass(frozen=True)
 class StartedTurn:
-    """The stored turn for a request. If `is_repeat`, an earlier request with the same idempotency key started it."""
+    """The stored turn for a request."""
 
     session: Session
     turn: Turn
-    is_repeat: bool = False
+    admitted: AdmittedTurn | None = None  # set if this worker has just leased the turn, and must now run it
+    manifests: tuple[PromptManifest, ...] = ()  # of the prompts that it has sent so far
+    is_repeat: bool = False  # an earlier request with the same idempotency key started it
 
 
 class TurnStarter:
@@ -38,7 +51,7 @@ class TurnStarter:
         self._worker = worker
 
     def find_repeat(self, caller: Caller, request: TurnRequest) -> StartedTurn | None:
-        """The turn that an earlier request with this idempotency key started, unless it has failed."""
+        """The turn that an earlier request with this idempotency key started, unless it failed with no tool call."""
         key = request.idempotency_key
         if not (key and (found := self._stores.turns.find_by_idempotency_key(caller.user, key))):
             return None
@@ -47,26 +60,31 @@ class TurnStarter:
             raise InvalidRequest("Idempotency-Key: this key was used for a different request.")
         return StartedTurn(self._stores.sessions.get_owned(caller.user, turn.session_id), turn, is_repeat=True)
 
-    def begin(self, caller: Caller, session: Session | None, admitted: AdmittedTurn) -> StartedTurn:
-        """Store the message as a running turn. Raises SessionBusy, RateLimited or QuotaExceeded, and stores nothing."""
-        request = admitted.request
+    def begin(
+        self, caller: Caller, session: Session | None, request: TurnRequest, admitted: AdmittedTurn
+    ) -> StartedTurn:
+        """Store the message. Raises SessionBusy, QueueFull, RateLimited or QuotaExceeded, and then stores nothing."""
         if not session:
             new = self._sessions.create(caller, admitted.profile.name, history=request.history)
-            return self._begin_in_new_session(caller, new, admitted)
+            return self._begin_in_new_session(caller, new, request, admitted)
         if isinstance(target := request.target, AfterTurn):
-            if target.number == session.turn_count:
+            if target.number == session.turn_count and not self._stores.turns.get(session, target.number).superseded_by:
                 with suppress(SessionBusy):
-                    return self._begin(caller, session, admitted, number=target.number + 1)
-            return self._begin_in_new_session(caller, self._sessions.fork(caller, session.id, target.number), admitted)
+                    return self._begin(caller, session, request, admitted, number=target.number + 1)
+            return self._begin_in_new_session(
+                caller, self._sessions.fork(caller, session.id, target.number), request, admitted
+            )
         if request.history:
-            return self._begin_after_history(caller, session, admitted)
-        return self._begin(caller, session, admitted, replaces=request.replaces)
+            return self._begin_after_history(caller, session, request, admitted)
+        return self._begin(caller, session, request, admitted, replaces=request.replaces)
 
-    def _begin_after_history(self, caller: Caller, session: Session, admitted: AdmittedTurn) -> StartedTurn:
+    def _begin_after_history(
+        self, caller: Caller, session: Session, request: TurnRequest, admitted: AdmittedTurn
+    ) -> StartedTurn:
         """Store the part of the request's history that the session does not have yet, and then begin the turn."""
         for _ in range(MAX_ATTEMPTS):
             stored = self._stores.history.iter_turns(session, 1, session.turn_count, backwards=True)
-            alignment = align_history(admitted.request.history, (it.turn for it in stored))
+            alignment = align_history(request.history, (it.turn for it in stored))
             try:
                 if alignment.new_turns:
                     self._stores.quotas.require_turn_allowed(caller.user)  # first, since a refusal must store nothing
@@ -74,19 +92,21 @@ class TurnStarter:
                     self._sessions.append(caller, as_chosen, alignment.new_turns, if_unchanged=True)
             except (Conflict, RateLimited, QuotaExceeded) as refusal:
                 # Another request has added turns since we compared. It may be a repeat of this one.
-                if repeat := self.find_repeat(caller, admitted.request):
+                if repeat := self.find_repeat(caller, request):
                     return repeat
                 if not isinstance(refusal, Conflict):
                     raise
                 session = self._stores.sessions.get_owned(caller.user, session.id)
             else:
-                return self._begin(caller, session, admitted, replaces=alignment.replaces)
+                return self._begin(caller, session, request, admitted, replaces=alignment.replaces)
         raise SessionBusy.with_turn(session.id, None)
 
-    def _begin_in_new_session(self, caller: Caller, new: Session, admitted: AdmittedTurn) -> StartedTurn:
+    def _begin_in_new_session(
+        self, caller: Caller, new: Session, request: TurnRequest, admitted: AdmittedTurn
+    ) -> StartedTurn:
         """Begin the turn, and erase the session again if the turn is refused or is a repeat."""
         try:
-            started = self._begin(caller, new, admitted)
+            started = self._begin(caller, new, request, admitted)
         except StorageUnavailable:
             raise  # the turn may have been stored
         except ChatError:
@@ -97,40 +117,73 @@ class TurnStarter:
         return started
 
     def _begin(
-        self, caller: Caller, session: Session, admitted: AdmittedTurn, *, replaces: int | None = None, number: int = 0
+        self,
+        caller: Caller,
+        session: Session,
+        request: TurnRequest,
+        admitted: AdmittedTurn,
+        *,
+        replaces: int | None = None,
+        number: int = 0,
     ) -> StartedTurn:
-        request, running = admitted.request, None
         key = IdempotencyKey(request.idempotency_key, request.fingerprint) if request.idempotency_key else None
+        # An edit is never queued: by its time, it would take the turns that were ahead of it out of the conversation.
+        may_queue = request.if_busy == "enqueue" and not replaces
+        queue, blocking = may_queue and bool(session.running_turn or session.queued_turns), None
         for _ in range(MAX_ATTEMPTS):
+            draft = self._draft(session, request, admitted, replaces, number, "queued" if queue else "running")
             try:
-                return StartedTurn(
-                    *self._stores.leases.begin(session, self._draft(session, admitted, replaces, number), key)
-                )
-            except (Conflict, RateLimited, QuotaExceeded, InvalidRequest) as refusal:
+                stored = self._stores.leases.begin(session, draft, key, admitted.options)
+                return StartedTurn(*stored, None if queue else admitted)
+            except (Conflict, QueueFull, RateLimited, QuotaExceeded, InvalidRequest) as refusal:
                 # A request with the same key may have got in since this one looked.
                 if repeat := self.find_repeat(caller, request):
                     return repeat
                 if not isinstance(refusal, Conflict):
                     raise
-            # Reading the running turn fails it if its worker has died, which frees the session.
-            if running := self._stores.turns.running(session):
-                if request.if_busy == "reject":
-                    break
-                stopped = TurnHandle(self._stores, self._worker, session, running).cancel()
-                if stopped.usable and stopped.replaces and stopped.replaces == replaces:
-                    replaces = stopped.number  # it has taken the place of the turn that we meant to replace
-        raise SessionBusy.with_turn(session.id, running.number if running else None)
+            for file in files_of(draft.content):
+                self._stores.files.get_owned(caller.user, file.file_id)  # one may have been deleted just now
+            self._stores.end_waiting_turn(session)
+            running, queued = self._stores.turns.running(session), self._stores.turns.queued(session)
+            if not (blocking := running or next(iter(queued), None)):
+                continue
+            if request.if_busy == "interrupt":
+                replaces = self._interrupt(session, running, queued, replaces)
+            elif not (queue := may_queue):
+                break
+        raise SessionBusy.with_turn(session.id, blocking.number if blocking else None)
 
-    def _draft(self, session: Session, admitted: AdmittedTurn, replaces: int | None, number: int) -> Turn:
+    def _interrupt(
+        self, session: Session, running: Turn | None, queued: Sequence[Turn], replaces: int | None
+    ) -> int | None:
+        """Stop every turn that is under way. Their messages stay in later prompts. Returns the turn to replace now."""
+        if queued:
+            self._stores.pending.end(session, [replace(turn, status="cancelled") for turn in queued])
+        stopped = TurnHandle(self._stores, self._worker, session, running).cancel() if running else None
+        if stopped and stopped.usable and stopped.replaces and stopped.replaces == replaces:
+            return stopped.number  # it has taken the place of the turn that we meant to replace
+        return replaces
+
+    def _draft(
+        self,
+        session: Session,
+        request: TurnRequest,
+        admitted: AdmittedTurn,
+        replaces: int | None,
+        number: int,
+        status: TurnStatus,
+    ) -> Turn:
         return Turn(
             session_id=session.id,
             number=number,
             user=session.user,
             profile=admitted.profile.name,
-            message=admitted.request.message,
+            message=request.message,
             created_at=self._stores.clock(),
+            status=status,
             model=admitted.profile.model.name,
             opening=admitted.question.opening,
             replaces=replaces,
-            message_id=admitted.request.message_id,
+            message_id=request.message_id,
+            content=admitted.question.content,
         )

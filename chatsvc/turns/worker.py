@@ -1,93 +1,27 @@
-"""The turns that this process is running: their state in memory, their leases, and their relay to other workers."""
+"""The turns that this process is running: their leases, and their relay to other workers."""
 
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
+from dataclasses import replace
 from weakref import WeakKeyDictionary
 
 from chatsvc.concurrency import PeriodicTask
-from chatsvc.domain.errors import ChatError, Interrupted, Overloaded
-from chatsvc.domain.sessions import Session
+from chatsvc.domain.errors import Interrupted, Overloaded
 from chatsvc.domain.turns import Turn
 from chatsvc.logs import log
-from chatsvc.prompts.assembly import Prompt
 from chatsvc.storage.leases import TurnProgress
-from chatsvc.storage.redis.relay import RelayedReply, WorkerRequests
+from chatsvc.storage.redis.relay import RelayedTurn, WorkerRequests
 from chatsvc.storage.stores import Stores
-from chatsvc.turns.generation import ReplyGenerator
+from chatsvc.turns.live import LiveTurn
 
 RENEWALS_PER_LEASE = 5
 RELAY_SECONDS = 0.05
 
 
-class LiveTurn:
-    """A turn whose reply this process is generating. One thread appends to it, and any number may read it."""
-
-    def __init__(self, session: Session, turn: Turn, generator: ReplyGenerator) -> None:
-        self.session = session
-        self.turn = turn
-        self.generator = generator
-        self.text = ""
-        self.first_token_ms: int | None = None
-        self.stop_cause: ChatError | None = None
-        self.final: Turn | None = None
-        self._has_output = False
-        self._began = time.monotonic()
-        self._ended = threading.Event()
-        self._reader_signals: list[threading.Lock] = []
-
-    def append(self, text: str) -> None:
-        """Add to the reply. Empty text records that the model has started, as when it is reasoning."""
-        self._has_output = True
-        if text:
-            if not self.text:
-                self.first_token_ms = round(1000 * (time.monotonic() - self._began))
-            self.text += text
-            if self._reader_signals:
-                self._wake_readers()
-
-    def is_waiting(self) -> bool:
-        """Whether the model has produced nothing for this turn yet."""
-        return not (self._has_output or self.final)
-
-    def stop(self, cause: ChatError | None = None) -> None:
-        """Cancel the turn, or with a cause, make it fail."""
-        self.stop_cause = self.stop_cause or cause
-        self.generator.cancellation.cancel()
-
-    def end(self, final: Turn) -> None:
-        """Tell everyone who is waiting how the turn ended."""
-        self.final = final
-        self._ended.set()
-        self._wake_readers()
-
-    def wait(self, seconds: float | None = None) -> Turn | None:
-        """The turn as it ended, or None if it is still running after `seconds`."""
-        self._ended.wait(seconds)
-        return self.final
-
-    def watch(self, seconds: float) -> Iterator[tuple[str, Turn | None]]:
-        """Yield the text so far and the final turn, whenever either changes and at least every `seconds`."""
-        # A plain lock is the cheapest way to wake a thread, and this happens for every chunk of every stream.
-        self._reader_signals.append(signal := threading.Lock())
-        try:
-            while True:
-                signal.acquire(timeout=seconds)
-                final = self.final  # read first, so that the text that goes with a final turn is complete
-                yield self.text, final
-        finally:
-            self._reader_signals.remove(signal)
-
-    def _wake_readers(self) -> None:
-        for signal in tuple(self._reader_signals):
-            if signal.locked():
-                with suppress(RuntimeError):
-                    signal.release()
-
-
 class TurnWorker:
-    """Limits how many turns this process runs, renews their leases, and relays their text when asked to."""
+    """Limits how many turns this process runs, renews their leases, and relays their parts when asked to."""
 
     def __init__(self, stores: Stores, max_turns: int) -> None:
         self._stores = stores
@@ -96,9 +30,9 @@ class TurnWorker:
         self._reserved = 0
         self._draining = False
         self._live: dict[tuple[str, int], LiveTurn] = {}
-        self._saved: WeakKeyDictionary[LiveTurn, tuple[str, tuple[Prompt, ...]]] = WeakKeyDictionary()
+        self._saved: WeakKeyDictionary[LiveTurn, TurnProgress] = WeakKeyDictionary()
         self._renewing = threading.Lock()
-        self._relayed: dict[LiveTurn, str | None] = {}  # the text that was last published for each
+        self._relayed: dict[LiveTurn, RelayedTurn | None] = {}  # the state that was last published for each
         # These are separate tasks, so that a frozen Redis cannot delay the renewal of a lease.
         self._tasks = [
             PeriodicTask(stores.leases.lease_seconds / RENEWALS_PER_LEASE, self._renew_leases),
@@ -121,16 +55,21 @@ class TurnWorker:
                 self._reserved -= 1
 
     def add(self, live: LiveTurn) -> None:
-        """Start renewing a turn's lease."""
+        """Start renewing a turn's lease. An earlier run of the same turn, which has lost its lease, is stopped."""
+        if earlier := self._live.get((live.turn.session_id, live.turn.number)):
+            earlier.stop()
         self._live[live.turn.session_id, live.turn.number] = live
 
     def remove(self, live: LiveTurn) -> None:
         """Forget a turn that has ended."""
-        del self._live[live.turn.session_id, live.turn.number]
+        if self._live.get(key := (live.turn.session_id, live.turn.number)) is live:
+            del self._live[key]
 
     def find(self, turn: Turn) -> LiveTurn | None:
         """The live state of `turn`, if this process is running it."""
-        return self._live.get((turn.session_id, turn.number))
+        live = self._live.get((turn.session_id, turn.number)) if turn.is_under_way else None
+        # SQL is one revision ahead while a checkpoint is being committed. Any further, and the turn was taken from us.
+        return live if live and turn.revision <= live.turn.revision + 1 else None
 
     def stop(self, turn: Turn) -> None:
         """Stop a turn that has been flagged as cancelled in SQL, wherever it runs.
@@ -166,22 +105,18 @@ class TurnWorker:
             # A turn that is stuck well past its deadline is not renewed, so that its session cannot stay busy.
             overdue = -self._stores.leases.lease_seconds / 2
             running = {
-                live: (live.text, live.generator.prompts)
+                live: TurnProgress(live.session, live.turn.number, live.turn.revision, live.content, live.prompts)
                 for live in list(self._live.values())
-                if live.generator.cancellation.remaining_seconds > overdue
+                if live.cancellation.remaining_seconds > overdue
             }
             if not running:
                 return
-            changed = [self._progress(it, *state) for it, state in running.items() if state != self._saved.get(it)]
+            changed = [change for live, state in running.items() if (change := _change(self._saved.get(live), state))]
             may_go_on = self._stores.leases.renew([live.session for live in running], changed)
             self._saved.update(running)
         for live in running:
             if (live.session.key, live.turn.number) not in may_go_on:
                 live.stop()
-
-    def _progress(self, live: LiveTurn, text: str, prompts: tuple[Prompt, ...]) -> TurnProgress:
-        _, saved_prompts = self._saved.get(live, ("", ()))
-        return TurnProgress(live.session, live.turn.number, text, () if prompts is saved_prompts else prompts)
 
     def _relay(self) -> None:
         worker_id = self._stores.leases.worker_id
@@ -191,11 +126,20 @@ class TurnWorker:
         for live, published in list(self._relayed.items()):
             if live.final:
                 del self._relayed[live]
-                updates.append(RelayedReply(live.session.id, live.turn.number, "", ended=True))
-            elif live.text != published:
-                self._relayed[live] = text = live.text
-                updates.append(RelayedReply(live.session.id, live.turn.number, text, ended=False))
+                updates.append(RelayedTurn(live.session.id, live.turn.number, live.turn.revision + 1, ended=True))
+            elif (
+                state := RelayedTurn(live.session.id, live.turn.number, live.turn.revision, live.content)
+            ) != published:
+                self._relayed[live] = state
+                updates.append(state)
         if updates:
             self._stores.relay.publish(worker_id, updates)
         if requests.renew_now:
             self._renew_leases()
+
+
+def _change(saved: TurnProgress | None, now: TurnProgress) -> TurnProgress | None:
+    """What there is to save of a turn, if anything."""
+    if saved and (saved.revision, saved.prompts) == (now.revision, now.prompts):
+        return None if saved.content == now.content else replace(now, prompts=None)
+    return now

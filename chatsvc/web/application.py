@@ -19,13 +19,27 @@ from chatsvc.web import errors, health
 from chatsvc.web.admin import routes as admin
 from chatsvc.web.ai_sdk import routes as ai_sdk
 from chatsvc.web.inputs import JsonRequest
-from chatsvc.web.native import guests, me, profiles, sessions, turns
+from chatsvc.web.native import files, guests, me, profiles, sessions, turns
 from chatsvc.web.native.schemas import Error
 from chatsvc.web.openai import chat, conversations, responses
 from chatsvc.web.pages import rendering
 from chatsvc.web.pages import routes as pages
 
-_API_MODULES = (sessions, turns, profiles, me, guests, admin, ai_sdk, chat, conversations, responses, rendering, health)
+_API_MODULES = (
+    sessions,
+    turns,
+    files,
+    profiles,
+    me,
+    guests,
+    admin,
+    ai_sdk,
+    chat,
+    conversations,
+    responses,
+    rendering,
+    health,
+)
 _REQUEST_ID = re.compile(r"[\w.-]{1,64}", re.ASCII)
 _PROBES = ("/healthz", "/readyz")
 

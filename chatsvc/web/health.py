@@ -10,7 +10,7 @@ from pydantic import Field
 from chatsvc import metrics
 from chatsvc.domain.callers import Scope
 from chatsvc.web.context import blueprint, caller, json_response, service
-from chatsvc.web.native.schemas import Schema
+from chatsvc.web.native.schema import Schema
 
 routes = blueprint("operations", "")
 open_routes = blueprint("operations", "", needs_token=False)

@@ -15,7 +15,7 @@ _LINE_BREAKS = {0x85: r"\u0085", 0x2028: r"\u2028", 0x2029: r"\u2029"}
 _encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
 
-def event(data: Mapping[str, Any], name: str | None = None, event_id: int | None = None) -> str:
+def event(data: Mapping[str, Any], name: str | None = None, event_id: int | str | None = None) -> str:
     """One event, with `data` as JSON."""
     text = _encode(data)
     head = ("" if event_id is None else f"id: {event_id}\n") + (f"event: {name}\n" if name else "")

@@ -81,6 +81,8 @@ def test_stats_by_local_day_profile_and_user(stack, fill):
         "cached_tokens": 20,
         "cached_share": 0.25,
         "summary_tokens": 0,
+        "reasoning_tokens": 0,
+        "used_tools": 0,
     }
     assert (second["key"], second["turns"], second["imported"], second["summary_tokens"]) == ("2026-12-25", 8, 4, 90)
     for by, keys in [("user", ["alice", "bob@example.com"]), ("profile", ["default", "email"])]:

@@ -11,13 +11,18 @@ from dataclasses import dataclass, field
 
 import httpx
 
-from tests.support.api import read_events
-from tests.support.model import data, says
+from tests.support.api import of_type, read_events
+from tests.support.model import calls, data, says
 
 # A short window, so that trimming, summaries and recall all happen often.
-PROFILE = {"max_turns": 6}
+PROFILE = {"max_turns": 6, "tools": ["look_up", "refund", "pay"]}
 TAG = re.compile(r"u(\d+)m(\d+)")
 PATIENCE_SECONDS = 90
+
+
+def tools_for(message):
+    """Every third message has the model call tools: one that is idempotent, one that is not, and one to approve."""
+    return {0: ["look_up", "refund"], 3: ["refund", "pay"]}.get(int(TAG.fullmatch(message)[2]) % 6, [])
 
 
 def reply_to(message):
@@ -28,8 +33,10 @@ def reply_to(message):
 class Storm:
     apis: list
     model: object
+    shop: object
     seed: int
     acknowledged: dict = field(default_factory=dict)  # each chat's turns, as its client was told them
+    denied: set = field(default_factory=set)  # the messages whose calls the client has denied
     faults: list = field(default_factory=list)
     breakage: object = None
     _over: bool = False
@@ -37,6 +44,7 @@ class Storm:
     def run(self, clients, faults, turns):
         """Spreads `faults`, which are functions, over at least `turns` turns."""
         self.model.default, self.model.summaries_apart = self._answer, False
+        self.shop.delay_seconds = 0.02
         self.acknowledged = {self.apis[0].signed_in(f"u{n}", "developer").session(): [] for n in range(clients)}
         with ThreadPoolExecutor(clients) as pool:
             self._clients = [pool.submit(self._talk, number, chat) for number, chat in enumerate(self.acknowledged)]
@@ -71,15 +79,32 @@ class Storm:
 
     def _attempt(self, dice, chat, message):
         api = dice.choice(self.apis).signed_in(chat.id.split("_")[0])
-        body, how = {"message": message, "stream": dice.random() < 0.5}, dice.random()
+        turn = self._post(dice, api, f"{chat.path}/turns", {"message": message}, message)
+        if turn and turn["status"] == "waiting":
+            if int(TAG.fullmatch(message)[2]) % 12 == 9:
+                self.denied.add(message)
+            waiting = [call for call in of_type(turn, "tool_call") if call["state"] == "awaiting_approval"]
+            body = {"approvals": [{"id": call["id"], "approved": message not in self.denied} for call in waiting]}
+            # It goes to two workers at once, as after a double click.
+            with ThreadPoolExecutor(2) as pool:
+                path, seeds = f"{chat.path}/turns/{turn['number']}/resume", [dice.random(), dice.random()]
+                apis = [dice.choice(self.apis).signed_in(chat.id.split("_")[0]) for _ in seeds]
+                answers = pool.map(
+                    lambda api, seed: self._post(random.Random(seed), api, path, body, None), apis, seeds
+                )
+            turn = next(filter(None, answers), None)
+        return turn if turn and turn["status"] == "completed" else None
+
+    def _post(self, dice, api, path, body, key):
+        body, how = body | {"stream": dice.random() < 0.5, "events": dice.choice(["text", "parts"])}, dice.random()
         with suppress(httpx.TransportError):
-            response = api.request("POST", f"{chat.path}/turns", body, {"Idempotency-Key": message}, stream=True)
+            response = api.request("POST", path, body, key and {"Idempotency-Key": key}, stream=True)
             try:
                 assert response.status_code in (200, 409, 502, 503), response.read()
                 if response.is_success and how > 0.05:  # otherwise the answer is lost on its way
                     response.read()
                     turn = [*read_events(response)][-1].data if body["stream"] else response.json()
-                    return turn if turn.get("status") == "completed" else None
+                    return turn if "status" in turn else None
             finally:
                 response.close()
         return None
@@ -93,7 +118,10 @@ class Storm:
             wire.begin()
             wire.piece("You sa")
             return breakage(wire)
-        return says(*re.findall(r" ?\S+", reply_to(wire.last_message.split()[-1])), gap=0.002)(wire)
+        message = [it for it in wire.body["messages"] if it["role"] == "user"][-1]["content"].split()[-1]
+        if (names := tools_for(message)) and wire.body["messages"][-1]["role"] == "user":
+            return calls(*[(name, {"order": message}) for name in names])(wire)
+        return says(*re.findall(r" ?\S+", reply_to(message)), gap=0.002)(wire)
 
 
 def break_streams(storm):
@@ -116,6 +144,20 @@ def all_faults(nodes, postgresql, redis, rounds, seed):
         node = dice.choice(nodes)
         node.wait_for_workers()
         os.kill(node.workers()[0], signal.SIGKILL)
+
+    def kill_workers_during_a_call(storm):
+        for node in nodes:
+            node.wait_for_workers()
+        workers, held = [node.workers()[0] for node in nodes], storm.shop.hold("refund")
+        held.reached.wait(PATIENCE_SECONDS)
+        for worker in workers:
+            os.kill(worker, signal.SIGKILL)
+        held.release()
+
+    def break_tools(storm):
+        storm.shop.hangs_up = True
+        storm.wait_for(10)
+        storm.shop.hangs_up = False
 
     def flush_redis(storm):
         redis.client.flushall()
@@ -144,4 +186,5 @@ def all_faults(nodes, postgresql, redis, rounds, seed):
         postgresql.start()
 
     faults = [kill_a_worker, flush_redis, stop_redis, freeze_redis, roll_redis_back, crash_postgresql, break_streams]
+    faults += [kill_workers_during_a_call, break_tools]
     return dice.sample(faults * rounds, len(faults) * rounds)

@@ -1,25 +1,33 @@
+from contextlib import suppress
+
 import pytest
 
 from chatsvc.domain.requests import TurnRequest
+from chatsvc.domain.tools import Approval
 from chatsvc.storage.redis.hot_copies import HotCopyStore
+from chatsvc.tools.http import HttpEndpoint
+from chatsvc.tools.tool import NoAnswer
 from tests.faults.checker import violations
 from tests.faults.storm import PROFILE, Storm, all_faults
+from tests.support.api import states
 from tests.support.servers import PostgreSQL, Redis
 
 
-def test_nothing_is_lost_doubled_or_leaked_while_everything_breaks(lite, model):
+def test_nothing_is_lost_doubled_or_leaked_while_everything_breaks(lite, model, shop):
     postgresql, redis = (lite.cleanup.enter_context(server) for server in (PostgreSQL(), Redis()))
     lite.base |= {"database_url": postgresql.url(), "redis_url": redis.url}
     nodes = [lite.node(profile=PROFILE, workers=1) for _ in range(2)]
-    storm = Storm([node.api for node in nodes], model, seed=1)
+    storm = Storm([node.api for node in nodes], model, shop, seed=1)
     storm.run(8, all_faults(nodes, postgresql, redis, rounds=2, seed=1), turns=600)
     for node in nodes:
         node.wait_for_workers()
     assert list(violations(storm)) == []
-    assert (len(storm.faults), storm.turns >= 600) == (14, True)
+    assert (len(storm.faults), storm.turns >= 600) == (18, True)
     assert {"interrupted", "model_error"} <= {
         it["error"]["code"] for it in nodes[0].api.admin.all("admin/turns", status="failed")
     }
+    ended = {state for chat in storm.acknowledged for turn in chat.turns() for state in states(turn)}
+    assert {"done", "denied", "unknown"} <= ended
     assert [line for node in nodes for line in node.log.splitlines() if '"stack"' in line] == []
 
 
@@ -35,7 +43,24 @@ def share_one_hot_key(patch):
 
 
 def forget_idempotency_keys(patch):
-    patch.setattr("chatsvc.web.native.turns.TurnRequest", lambda target, message, **_: TurnRequest(target, message))
+    patch.setattr(
+        "chatsvc.web.native.turn_inputs.TurnRequest", lambda target, message, **_: TurnRequest(target, message)
+    )
+
+
+def send_calls_again(patch):
+    run = HttpEndpoint.run
+
+    def retrying(self, *call):
+        with suppress(NoAnswer):
+            return run(self, *call)
+        return run(self, *call)
+
+    patch.setattr(HttpEndpoint, "run", retrying)
+
+
+def approve_everything(patch):
+    patch.setattr("chatsvc.domain.tools.Approval", lambda call_id, *_: Approval(call_id, True))
 
 
 @pytest.mark.parametrize(
@@ -44,23 +69,27 @@ def forget_idempotency_keys(patch):
         (trust_any_hot_copy, "previous turn"),
         (share_one_hot_key, "crossed users"),
         (forget_idempotency_keys, "once and in order"),
+        (send_calls_again, "ran twice"),
+        (approve_everything, "ran unapproved"),
     ],
 )
 @pytest.mark.slow
-def test_the_checker_catches_a_planted_bug(lite, model, monkeypatch, plant, caught):
+def test_the_checker_catches_a_planted_bug(lite, model, shop, monkeypatch, plant, caught):
     def rewind_redis(storm):
         old = lite.redis(lambda redis: {key: redis.get(key) for key in redis.keys("*history")})
+        shop.hangs_up = True
         storm.wait_for(10)
+        shop.hangs_up = False
         lite.redis(lambda redis: redis.mset(old))
 
     plant(monkeypatch)
-    storm = Storm([lite.start()], model, seed=1)
+    storm = Storm([lite.start()], model, shop, seed=1)
     storm.run(3, [rewind_redis] * 4, turns=120)
     assert caught in {kind for kind, _ in violations(storm)}
 
 
-def test_the_checker_catches_a_session_that_stayed_busy(lite, model):
-    storm = Storm([lite.start()], model, seed=1)
+def test_the_checker_catches_a_session_that_stayed_busy(lite, model, shop):
+    storm = Storm([lite.start()], model, shop, seed=1)
     storm.run(2, [], turns=5)
     assert list(violations(storm)) == []
     lite.sql("UPDATE turns SET created_at = datetime(finished_at, '-17 seconds') WHERE number = 1")

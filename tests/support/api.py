@@ -41,6 +41,28 @@ def text_of(events):
     return "".join(event.data["text"] for event in events if event.name == "delta")
 
 
+def parts_of(events, parts=()):
+    """The parts that a client has after these events of a stream of parts, without looking at `done`."""
+    parts = list(parts)
+    for event in events:
+        if event.name == "start":
+            parts = list(event.data["parts"])
+        elif event.name == "part":
+            parts[event.data["index"] : event.data["index"] + 1] = [event.data["part"]]
+        elif event.name == "part_delta":
+            grown = parts[event.data["index"]]
+            parts[event.data["index"]] = grown | {"text": grown["text"] + event.data["text"]}
+    return parts
+
+
+def of_type(turn, kind):
+    return [part for part in turn["parts"] if part["type"] == kind]
+
+
+def states(turn):
+    return [call["state"] for call in of_type(turn, "tool_call")]
+
+
 def ok(response):
     assert response.is_success, response.text
     return response.json()
@@ -106,6 +128,14 @@ class Api:
     def session(self, **body):
         return Chat(self, ok(self.post("sessions", **body))["id"])
 
+    def try_upload(self, name, content, media_type="application/octet-stream"):
+        headers = {"Authorization": f"Bearer {self.token}"}
+        return self.http.post("/api/v1/files", files={"file": (name, content, media_type)}, headers=headers)
+
+    def upload(self, name, content):
+        """Returns the file's ID."""
+        return ok(self.try_upload(name, content))["id"]
+
     def metric(self, sample):
         lines = self.admin.get("/metrics").text.splitlines()
         return sum(float(line.rpartition(" ")[2]) for line in lines if line.startswith(sample))
@@ -159,6 +189,19 @@ class Chat:
 
     def cancel(self, number):
         return ok(self.api.post(f"{self.path}/turns/{number}/cancel"))
+
+    def resume(self, number, key=None, **body):
+        return self.api.post(f"{self.path}/turns/{number}/resume", key and {"Idempotency-Key": key}, **body)
+
+    def decide(self, turn, approved=True, key=None, **fields):
+        """Answers every call of `turn` that awaits approval."""
+        waiting = [call for call in of_type(turn, "tool_call") if call["state"] == "awaiting_approval"]
+        return self.resume(
+            turn["number"], key, approvals=[{"id": it["id"], "approved": approved, **fields} for it in waiting]
+        )
+
+    def select(self, number):
+        return self.api.post(f"{self.path}/turns/{number}/select")
 
     def rate(self, number, rating, comment=None):
         body = {"rating": rating, "comment": comment}

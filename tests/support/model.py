@@ -24,7 +24,7 @@ class Wire(BaseHTTPRequestHandler):
 
     def do_POST(self):
         self.body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        if not self.path.endswith("completions"):
+        if not self.path.endswith(("completions", "responses")):
             return self.do_GET()
         if self.server.summaries_apart and self.asks_for_summary:
             self.server.summary_requests.append(self.body)
@@ -64,7 +64,10 @@ class Wire(BaseHTTPRequestHandler):
 
     @property
     def last_message(self):
-        return self.body["messages"][-1]["content"] if "messages" in self.body else self.body["prompt"]
+        if "prompt" in self.body:
+            return self.body["prompt"]
+        content = (self.body.get("messages") or self.body["input"])[-1].get("content") or ""
+        return content if isinstance(content, str) else content[-1].get("text", "")
 
     @property
     def asks_for_summary(self):
@@ -93,6 +96,32 @@ def says(*pieces, finish="stop", usage=None, gap=0):
         wire.end(finish, usage)
 
     return behave
+
+
+def deltas(*changes, finish="stop", usage=None):
+    """Streams these deltas as they are."""
+
+    def behave(wire):
+        wire.begin()
+        for delta in changes:
+            wire.write(data({"choices": [{"delta": delta}]}))
+        wire.end(finish, usage)
+
+    return behave
+
+
+def call_delta(name=None, arguments=None, **fields):
+    function = {key: value for key, value in [("name", name), ("arguments", arguments)] if value is not None}
+    return {"tool_calls": [{"function": function, **fields}]}
+
+
+def calls(*wanted, text=None, **options):
+    """Calls tools, each given as its name and its arguments. Arguments that are text are sent as they are."""
+    pieces = [
+        call_delta(name, arguments if isinstance(arguments, str) else json.dumps(arguments), index=n, id=f"call_{n}")
+        for n, (name, arguments) in enumerate(wanted)
+    ]
+    return deltas(*[{"content": text}] * bool(text), *pieces, **{"finish": "tool_calls"} | options)
 
 
 def refuses(status, document=None, **headers):

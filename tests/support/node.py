@@ -23,7 +23,15 @@ def environment(settings):
 
 def variables(settings, prefix="CHATSVC_"):
     for key, value in settings.items():
-        if isinstance(value, dict) and key not in ("vars", "extra_body", "reply_schema"):
+        if isinstance(value, dict) and key not in (
+            "vars",
+            "extra_body",
+            "reply_schema",
+            "parameters",
+            "headers",
+            "env",
+            "approval",
+        ):
             yield from variables(value, f"{prefix}{key.upper()}__")
         elif value is not None:
             yield prefix + key.upper(), str(value) if isinstance(value, str | Path) else json.dumps(value)

@@ -1,4 +1,4 @@
-"""The back end for OpenAI-compatible servers: messages go to `/chat/completions`, and text to `/completions`."""
+"""The back end for OpenAI-compatible servers, whichever of OpenAI's APIs they offer."""
 
 import logging
 import random
@@ -10,19 +10,26 @@ from chatsvc.concurrency import Cancellation
 from chatsvc.domain.errors import ModelError
 from chatsvc.http_client import NetworkError
 from chatsvc.logs import log
-from chatsvc.models.backend import CompletionRequest, ModelOutput
+from chatsvc.models.backend import CompletionRequest, ModelOutput, Reasoning, Refusal
+from chatsvc.models.remote import chat_api, responses_api
 from chatsvc.models.remote.errors import ErrorResponse, RetryableModelError, without_words_of
 from chatsvc.models.remote.server import MAX_DOCUMENT_BYTES, ModelServer
-from chatsvc.models.remote.stream import read_completion
 from chatsvc.settings import ModelSettings
 from chatsvc.settings.servers import Adaptation, ServerSettings
 
 FIRST_BACKOFF_SECONDS = 0.2
 FIRST_THROTTLED_BACKOFF_SECONDS = 5
 MAX_WAIT_SECONDS = 60
-MAX_STOP_STRINGS = 4  # OpenAI takes no more. chatsvc enforces all of them itself anyway.
 _REPLY_CAP_NAMES = ("max_tokens", "max_completion_tokens")
-_OPTIONAL_PARAMETERS = (*_REPLY_CAP_NAMES, "temperature", "top_p", "stop", "stream_options", "response_format")
+_OPTIONAL_PARAMETERS: tuple[str, ...] = (
+    *_REPLY_CAP_NAMES,
+    "temperature",
+    "top_p",
+    "stop",
+    "stream_options",
+    "response_format",
+)
+_OPTIONAL_PARAMETERS += ("tool_choice", "include")
 
 
 class RemoteBackend:
@@ -32,16 +39,18 @@ class RemoteBackend:
         self._settings = settings
         self._known = known
         self._server = ModelServer(settings)
+        self._is_responses = settings.api == "responses"
         self._adaptations: list[Adaptation] = []
 
     def stream(self, request: CompletionRequest, cancellation: Cancellation) -> Generator[ModelOutput, None, None]:
         """See `Backend.stream`. A request is retried only while it has produced no text."""
         for attempt in range(self._settings.retries + 1):
-            has_text = False
+            has_text = has_reasoning = False
             try:
                 with closing(self._attempt(request, cancellation)) as pieces:
                     for piece in pieces:
-                        has_text = has_text or isinstance(piece, str)
+                        has_text = has_text or (isinstance(piece, str | Refusal) and bool(piece))
+                        has_reasoning = has_reasoning or isinstance(piece, Reasoning)
                         yield piece
                 return
             except ModelError as error:
@@ -51,6 +60,8 @@ class RemoteBackend:
                 if (wait := _wait_seconds(error, attempt)) > min(MAX_WAIT_SECONDS, cancellation.remaining_seconds):
                     raise
                 log.warning("model_retry", cause=error.message, wait_seconds=round(wait, 2))
+                if has_reasoning:
+                    yield Reasoning("\n\n")  # the next attempt's reasoning follows this one's
                 cancellation.sleep(wait)
 
     def close(self) -> None:
@@ -58,16 +69,17 @@ class RemoteBackend:
         self._server.close()
 
     def _attempt(self, request: CompletionRequest, cancellation: Cancellation) -> Generator[ModelOutput, None, None]:
-        path = self._server.base_path + ("/chat/completions" if request.text is None else "/completions")
+        route = "/responses" if self._is_responses else "/chat/completions" if request.text is None else "/completions"
+        read_answer = responses_api.read_answer if self._is_responses else chat_api.read_answer
         adaptations = list(self._adaptations)
         while True:
             body = self._body(request, adaptations)
             cancellation.confirm()
-            with self._server.request(path, body, cancellation) as response:
+            with self._server.request(self._server.base_path + route, body, cancellation) as response:
                 if response.status == 200:
                     # An adaptation is remembered only once it has worked.
                     self._adaptations += [it for it in adaptations if it not in self._adaptations]
-                    yield from read_completion(response, self._known)
+                    yield from read_answer(response, self._known)
                     return
                 refusal = ErrorResponse.parse(response.status, "")
                 with suppress(NetworkError):  # if the body breaks off, the status still says what is wrong
@@ -77,7 +89,8 @@ class RemoteBackend:
                 it for it in candidates if it not in adaptations and self._body(request, [*adaptations, it]) != body
             )
             if not (adaptation := next(useful, None)):
-                raise refusal.to_error(self._known, response.headers.get("retry-after"))
+                unsupported = refusal.unsupported_input(self._known, request)
+                raise unsupported or refusal.to_error(self._known, response.headers.get("retry-after"))
             log.warning("model_refused_parameter", parameter=adaptation.omit or ", ".join(adaptation.set))
             adaptations.append(adaptation)
 
@@ -86,21 +99,15 @@ class RemoteBackend:
         body: dict[str, Any] = {
             "model": self._settings.name,
             "stream": True,
-            "stream_options": {"include_usage": True},
             "temperature": sampling.temperature,
             "top_p": sampling.top_p,
-            "stop": list(request.stop[:MAX_STOP_STRINGS]) or None,
+            "tool_choice": "none" if request.tools and request.must_answer else None,
+            **(responses_api.request_body(request) if self._is_responses else chat_api.request_body(request)),
         }
-        if request.text is not None:
-            body["prompt"] = request.text
-        else:
-            body["messages"] = [{"role": m.role, "content": m.content} for m in request.messages]
-            if sampling.schema:
-                schema = {"name": "reply", "schema": sampling.schema}
-                body["response_format"] = {"type": "json_schema", "json_schema": schema}
         applying = [it for it in adaptations if not it.when_sent or body.get(it.when_sent) is not None]
         omitted = {*self._settings.omit, *(it.omit for it in applying)}
-        for name in [name for name in (self._settings.reply_cap, *_REPLY_CAP_NAMES) if name not in omitted][:1]:
+        cap_names = ["max_output_tokens"] if self._is_responses else [self._settings.reply_cap, *_REPLY_CAP_NAMES]
+        for name in [name for name in cap_names if name not in omitted][:1]:
             body[name] = sampling.max_tokens
         body = {name: value for name, value in body.items() if value is not None and name not in omitted}
         for path, value in (entry for it in applying for entry in it.set.items()):
@@ -108,11 +115,12 @@ class RemoteBackend:
         return body | self._settings.extra_body
 
     def _hide_key_and_log(self, error: ModelError, request: CompletionRequest) -> None:
-        key = self._settings.api_key.get_secret_value() if self._settings.api_key else ""
-        if key:
+        secrets = [self._settings.api_key, *self._settings.headers.values()]
+        keys = [secret.get_secret_value() for secret in secrets if secret]
+        for key in keys:
             error.detail = error.detail.replace(key, "*")
         if error.detail and log.is_enabled_for(logging.DEBUG):
-            private = [key, self._settings.base_url or "", *(message.content for message in request.messages)]
+            private = [*keys, self._settings.base_url or "", *(message.content for message in request.messages)]
             log.debug("model_server_error", cause=error.message, reason=without_words_of(private, error.detail))
 
 

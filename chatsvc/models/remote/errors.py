@@ -10,7 +10,7 @@ from typing import Any
 
 from chatsvc.domain.errors import ModelError
 from chatsvc.domain.text import repair_text
-from chatsvc.models.backend import PromptRefused, PromptTooLong
+from chatsvc.models.backend import CompletionRequest, PromptRefused, PromptTooLong
 from chatsvc.settings.servers import Adaptation, ServerSettings
 
 MAX_ERROR_CHARS = 8000
@@ -66,6 +66,21 @@ class ErrorResponse:
             text = f"{self.param} {self.message}"
             named = [(found.start(), name) for name in parameters if (found := re.search(rf"\b{name}\b", text))]
             yield from (Adaptation(pattern=re.compile(""), omit=name) for _, name in sorted(named)[:1])
+
+    def unsupported_input(self, known: ServerSettings, request: CompletionRequest) -> ModelError | None:
+        """The exception to raise if the server says that its model cannot take the request's tools or images."""
+        if request.tools and self.param == "reasoning_effort":
+            error = ModelError('This model calls tools only through the Responses API. Set its api = "responses".')
+        elif request.tools and self._matches(known.no_tools):
+            error = ModelError(
+                "The model, or its server's set-up, does not support tools. `chatsvc doctor` shows the server's reason."
+            )
+        elif any(message.images for message in request.messages) and self._matches(known.no_images):
+            error = ModelError("The model cannot read images. Set its images = false, or use another model.")
+        else:
+            return None
+        error.detail = self.message
+        return error
 
     def to_error(self, known: ServerSettings, retry_after: str | None = None) -> ModelError:
         """The exception to raise. The server's own words go only in its `detail`."""

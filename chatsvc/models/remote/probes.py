@@ -36,6 +36,16 @@ def token_count(model: ModelSettings, text: str) -> int | None:
     return _ask(model, "/tokenize", body, lambda answer: len(answer["tokens"]))
 
 
+def calls_tools(model: ModelSettings) -> bool | None:
+    """Whether the model's template has a place for tool calls, if the server tells."""
+    return _capability(model, lambda llama_cpp: llama_cpp["chat_template_caps"]["supports_tool_calls"], "tools")
+
+
+def reads_images(model: ModelSettings) -> bool | None:
+    """Whether the model can read images, if the server tells."""
+    return _capability(model, lambda llama_cpp: llama_cpp["modalities"]["vision"], "vision")
+
+
 def only_model_name(settings: ModelSettings) -> str:
     """Ask the server which model it has. Raises ModelError unless there is exactly one."""
     with closing(ModelServer(settings)) as server:
@@ -47,6 +57,13 @@ def only_model_name(settings: ModelSettings) -> str:
     if len(names) != 1:
         raise ModelError(f"The model server offers {len(names)} models: {', '.join(names[:10]) or 'none'}.")
     return names[0]
+
+
+def _capability(model: ModelSettings, from_llama_cpp: Callable[[Any], Any], in_ollama: str) -> bool | None:
+    found = _ask(model, "/props", None, from_llama_cpp)
+    if found is None:
+        found = _ask(model, "/api/show", {"model": model.name}, lambda ollama: in_ollama in ollama["capabilities"])
+    return None if found is None else bool(found)
 
 
 def _ask(model: ModelSettings, path: str, body: Mapping[str, Any] | None, pick: Callable[[Any], Any]) -> int | None:

@@ -13,6 +13,7 @@ from chatsvc.domain.errors import ModelError
 from chatsvc.http_client import HttpClient, HttpResponse, NetworkError
 from chatsvc.models.remote.errors import RetryableModelError
 from chatsvc.settings import ModelSettings
+from chatsvc.settings.section import revealed
 
 FETCH_SECONDS = 10
 MAX_DOCUMENT_BYTES = 4 * 2**20
@@ -29,7 +30,7 @@ class ModelServer:
         headers = {"Content-Type": "application/json"}
         if settings.api_key:
             headers["Authorization"] = f"Bearer {settings.api_key.get_secret_value()}"
-        self._client = HttpClient(settings.base_url, headers, settings.proxy)
+        self._client = HttpClient(settings.base_url, headers | revealed(settings.headers), settings.proxy)
 
     @contextmanager
     def request(self, path: str, body: Mapping[str, Any] | None, cancellation: Cancellation) -> Iterator[HttpResponse]:

@@ -10,6 +10,7 @@ import sqlalchemy as sa
 from chatsvc.concurrency import cooperatively
 from chatsvc.domain.sessions import Session
 from chatsvc.storage.bulk import Row, Write, analyse_turns, batches_of, insert_rows, turn_batches
+from chatsvc.storage.files import attach_files
 from chatsvc.storage.search import index as search_index
 from chatsvc.storage.sessions import new_version, reserve_id
 from chatsvc.storage.sql.database import SNAPSHOT_SECONDS, Conflict, Database
@@ -38,7 +39,10 @@ def read_sessions(database: Database, wanted: Sequence[Session]) -> list[Session
 
 
 def restore_session(transcripts: TranscriptStore, rows: SessionRows) -> bool:
-    """Store a session whole or not at all. Returns False, having stored nothing, if its ID is taken."""
+    """Store a session whole or not at all. Returns False, having stored nothing, if its ID is taken.
+
+    The files that its turns use must be stored already.
+    """
     head = rows.session
 
     def insert_session(connection: sa.Connection) -> int:
@@ -59,6 +63,7 @@ def restore_session(transcripts: TranscriptStore, rows: SessionRows) -> bool:
     def insert_turns(batch: Sequence[Row], terms: Mapping[int, str], connection: sa.Connection, key: int) -> None:
         owned = [{**row, "user_id": head["user_id"]} for row in _without_taken_keys(connection, head["user_id"], batch)]
         insert_rows(turns, owned, connection, key)
+        attach_files(connection, key, batch)
         search_index.add_entries(connection, key, terms)
 
     try:
@@ -80,10 +85,10 @@ def _without_taken_keys(connection: sa.Connection, user: str, batch: Sequence[Ro
     """Clear each idempotency key that another of the user's turns already has."""
     if not (keys := [row["idempotency_key"] for row in batch if row["idempotency_key"]]):
         return batch
-    held = (turns.c.user_id == user) & turns.c.idempotency_key.in_(keys) & holds_idempotency_key
-    taken, freed = set(connection.scalars(sa.select(turns.c.idempotency_key).where(held))), []
+    held = (turns.c.user_id == user, turns.c.idempotency_key.in_(keys), holds_idempotency_key)
+    taken, freed = set(connection.scalars(sa.select(turns.c.idempotency_key).where(*held))), []
     for row in batch:
-        holds_key = row["status"] != "failed"
+        holds_key = row["status"] != "failed" or row["used_tools"]
         freed.append({**row, "idempotency_key": None} if holds_key and row["idempotency_key"] in taken else row)
         if holds_key:
             taken.add(row["idempotency_key"])

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from datetime import datetime
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 from zoneinfo import ZoneInfo
 
 import sqlalchemy as sa
@@ -10,7 +10,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_valida
 
 from chatsvc.domain.paging import Page, PageRequest
 from chatsvc.domain.sessions import Session
-from chatsvc.domain.turns import Rating, Turn
+from chatsvc.domain.turns import Rating, Turn, TurnStatus
 from chatsvc.domain.validation import Name, Query, Text, require_plausible_time
 from chatsvc.storage.search import index as search_index
 from chatsvc.storage.sessions import SELECT_SESSIONS, SessionStore
@@ -45,7 +45,7 @@ class Filters(BaseModel):
     """The owner's whole `sub`."""
     profile: Name | None = None
     """A profile's name."""
-    status: Literal["active", "archived", "deleted", "running", "completed", "cancelled", "failed"] | None = None
+    status: Literal["active", "archived", "deleted", TurnStatus] | None = None
     """A session's status or a turn's. Either kind applies to either list."""
     rating: Rating | None = None
     """A turn's rating, or a session with such a turn."""
@@ -145,7 +145,7 @@ class ArchiveQueries:
 
     def _turn_state(self, filters: Filters) -> Conditions:
         conditions: Conditions = []
-        if filters.status in ("running", "completed", "cancelled", "failed"):
+        if filters.status and filters.status in get_args(TurnStatus):
             self._turns.fail_abandoned_turns()
             conditions.append(turns.c.status == _literal(filters.status))
         if filters.status in ("cancelled", "failed"):

@@ -30,9 +30,11 @@ class Figures:
     failed: int
     cancelled: int
     cut_off: int
+    used_tools: int
     prompt_tokens: int
     reply_tokens: int
     cached_tokens: int
+    reasoning_tokens: int
     summary_tokens: int
     rated_up: int
     rated_down: int
@@ -75,12 +77,13 @@ _TURN_SUMS = {
     "failed": sa.func.count().filter(turns.c.status == "failed"),
     "cancelled": sa.func.count().filter(turns.c.status == "cancelled"),
     "cut_off": sa.func.count().filter(turns.c.finish_reason == "length"),
+    "used_tools": sa.func.count().filter(turns.c.used_tools),
     "rated_up": sa.func.count().filter(turns.c.rating == "up"),
     "rated_down": sa.func.count().filter(turns.c.rating == "down"),
     "timed": sa.func.count(turns.c.first_token_ms),
     **{
         name: sa.func.sum(turns.c[name])
-        for name in ("prompt_tokens", "reply_tokens", "cached_tokens", "first_token_ms")
+        for name in ("prompt_tokens", "reply_tokens", "cached_tokens", "reasoning_tokens", "first_token_ms")
     },
 }
 

@@ -1,8 +1,12 @@
-"""Carries running replies and requests between workers. A reply is relayed only if another worker asks for it."""
+"""Carries running turns and requests between workers. A turn is relayed only if another worker asks for it."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from pydantic import TypeAdapter
+
+from chatsvc.domain.parts import Content
 from chatsvc.domain.turns import Turn
 from chatsvc.storage.redis.client import RedisClient, session_key
 
@@ -10,13 +14,18 @@ TTL_SECONDS = 30
 _RENEW_NOW = "renew"
 
 
-class RelayedReply(NamedTuple):
-    """The state of a running reply. Once it has ended, the text is read from SQL and not from here."""
+@dataclass(frozen=True)
+class RelayedTurn:
+    """The state of a running turn. Once it has ended, its parts are read from SQL and not from here."""
 
     session_id: str
     number: int
-    text: str
-    ended: bool
+    revision: int
+    content: Content = ()
+    ended: bool = False
+
+
+_RELAYED = TypeAdapter(RelayedTurn)
 
 
 class WorkerRequests(NamedTuple):
@@ -46,23 +55,24 @@ class Relay:
         named = (request.partition("/") for request in requests if request != _RENEW_NOW)
         return WorkerRequests([(session_id, int(number)) for session_id, _, number in named], _RENEW_NOW in requests)
 
-    def publish(self, worker_id: str, replies: Iterable[RelayedReply]) -> None:
-        """Make the current state of these replies available to other workers."""
+    def publish(self, worker_id: str, states: Iterable[RelayedTurn]) -> None:
+        """Make the current state of these turns available to other workers."""
 
         def send(redis: Any) -> None:
             batch = redis.pipeline(transaction=False)
-            for session_id, number, text, ended in replies:
-                batch.set(session_key(session_id, "reply"), f"{worker_id} {number} {ended:d}{text}", ex=TTL_SECONDS)
+            for state in states:
+                value = f"{worker_id} {state.number} ".encode() + _RELAYED.dump_json(state)
+                batch.set(session_key(state.session_id, "reply"), value, ex=TTL_SECONDS)
             batch.execute()
 
         self._redis.call(send)
 
-    def read(self, turn: Turn) -> RelayedReply:
-        """The last state that was published for `turn`. Its text is empty if there is none."""
+    def read(self, turn: Turn) -> RelayedTurn | None:
+        """The last state that was published for `turn`, unless there is none or it is of an earlier revision."""
         value: bytes = self._redis.call(lambda redis: redis.get(session_key(turn.session_id, "reply"))) or b""
         label = f"{turn.worker_id} {turn.number} ".encode()
-        state = value[len(label) :].decode() if value.startswith(label) else ""
-        return RelayedReply(turn.session_id, turn.number, state[1:], ended=state.startswith("1"))
+        state = _RELAYED.validate_json(value[len(label) :]) if value.startswith(label) else None
+        return state if state and state.revision >= turn.revision else None
 
     def _send(self, turn: Turn, request: str) -> None:
         if turn.worker_id:

@@ -10,6 +10,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from chatsvc.domain.parts import Content, files_of, tool_transcript
 from chatsvc.domain.text import digest
 from chatsvc.storage.search.analysis import analyse
 from chatsvc.storage.sql.database import Database
@@ -17,6 +18,8 @@ from chatsvc.storage.sql.schema import sessions, turns
 from chatsvc.storage.sql.statements import Statement
 
 ROWS_PER_SESSION = 2**32
+# Only this much of a turn's tool calls and results can be searched and recalled.
+MAX_TOOL_CHARS = 50_000
 _ROWS_PER_SESSION = sa.literal_column(str(ROWS_PER_SESSION), sa.BigInteger)
 _index = sa.table("search_index", sa.column("rowid", sa.BigInteger), sa.column("terms"))
 _REMOVE = sa.delete(_index).where(_index.c.rowid.between(sa.bindparam("first"), sa.bindparam("last")))
@@ -34,9 +37,13 @@ _USE_THE_INDEX = Statement(
 )
 
 
-def turn_terms(message: str, reply: str) -> str:
-    """A turn's distinct terms, separated by spaces. This can be slow, so do it outside any transaction."""
-    return " ".join(dict.fromkeys(analyse(f"{message}\n{reply}")))
+def turn_terms(message: str, reply: str, content: Content = ()) -> str:
+    """A turn's distinct terms, separated by spaces. This can be slow, so do it outside any transaction.
+
+    They come from its two texts, its files' names and its tool calls, and never from its reasoning.
+    """
+    texts = [message, reply, *(file.name for file in files_of(content)), tool_transcript(content)[:MAX_TOOL_CHARS]]
+    return " ".join(dict.fromkeys(analyse("\n".join(texts))))
 
 
 def turn_entry(dialect: str, session_key: int, number: int, terms: str) -> dict[str, object]:
@@ -51,6 +58,13 @@ def add_entries(connection: sa.Connection, session_key: int, terms_by_number: Ma
     dialect = connection.dialect.name
     if entries := [turn_entry(dialect, session_key, number, terms) for number, terms in terms_by_number.items()]:
         connection.execute(_ADD.by_dialect[dialect], entries)
+
+
+def replace_entry(connection: sa.Connection, session_key: int, number: int, terms: str) -> None:
+    """Index a turn that may have an entry already, from when it last stopped running."""
+    rowid = session_key * ROWS_PER_SESSION + number
+    connection.execute(_REMOVE, {"first": rowid, "last": rowid})
+    add_entries(connection, session_key, {number: terms})
 
 
 def is_indexed() -> sa.ColumnElement[bool]:

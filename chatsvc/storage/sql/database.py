@@ -80,7 +80,7 @@ class Database:
     def execute_batch(self, statements: Sequence[BoundStatement], seconds: float = USUAL_SECONDS) -> list[list[Any]]:
         """Run statements as one transaction, and return the rows of each. On PostgreSQL it takes one round trip.
 
-        Raises Conflict if one of them violates a unique index.
+        Raises Conflict if one of them violates a unique index or a foreign key.
         """
         try:
             with self._driver.writer_queue(), self.read(seconds) as connection:
@@ -90,7 +90,7 @@ class Database:
                 rows = execute_all(connection, statements)
                 connection.commit()
                 return rows
-        except (sa.exc.IntegrityError, psycopg.errors.UniqueViolation):
+        except (sa.exc.IntegrityError, psycopg.errors.UniqueViolation, psycopg.errors.ForeignKeyViolation):
             raise Conflict from None
 
     def close(self) -> None:

@@ -86,6 +86,8 @@ sessions = sa.Table(
     sa.Column("frame_digest", sa.Text),
     # Set, together with `erasing`, while a large session is being written. After this time it counts as abandoned.
     sa.Column("staged_until", sa.Double),
+    _count("queued_turns"),
+    _flag("has_documents"),
     sa.Index("sessions_of_user", "user_id", "last_active_at", "key"),
     sa.Index("sessions_by_activity", "last_active_at", "key"),
     sa.Index("sessions_by_creation", "created_at", "key"),
@@ -93,7 +95,10 @@ sessions = sa.Table(
     sqlite_autoincrement=True,
 )
 
-DISCARDED = "superseded_by IS NOT NULL OR status = 'failed'"
+# Queries repeat these conditions word for word, or the planner would not use their partial indexes.
+OPEN = "status = 'running' OR status = 'waiting'"
+HOLDS_KEY = "idempotency_key IS NOT NULL AND (status <> 'failed' OR used_tools)"
+DISCARDED = "superseded_by IS NOT NULL OR withdrawn OR (status = 'failed' AND NOT used_tools)"
 
 turns = sa.Table(
     "turns",
@@ -127,19 +132,25 @@ turns = sa.Table(
     sa.Column("worker", sa.Text),
     sa.Column("lease_until", sa.Double),
     _flag("cancel_requested"),
-    sa.Column("recipes", sa.Text),  # a JSON list of PromptManifest
+    _count("reasoning_tokens"),
+    _count("revision"),
+    _flag("used_tools"),
+    _flag("withdrawn"),
+    sa.Column("parent", sa.Integer),  # see TurnTree
     # The long columns come last, so that SQLite can read the others without them.
+    sa.Column("steps", sa.Text),  # a JSON list of Step, if the turn used tools
+    sa.Column("options", sa.Text),  # TurnOptions as JSON, while the turn can be taken further
+    sa.Column("parts", sa.Text),  # a JSON list of Part, unless the reply is all there is
+    sa.Column("recipes", sa.Text),  # a JSON list of PromptManifest
     sa.Column("message", sa.Text, nullable=False),
     sa.Column("reply", sa.Text, nullable=False, server_default=""),
-    sa.CheckConstraint("status IN ('running', 'completed', 'cancelled', 'failed')", name="turns_status_check"),
-    _partial_index("one_running_turn", "session_key", where="status = 'running'", unique=True),
-    _partial_index(
-        "one_turn_per_idempotency_key",
-        "user_id",
-        "idempotency_key",
-        where="idempotency_key IS NOT NULL AND status <> 'failed'",
-        unique=True,
+    sa.CheckConstraint(
+        "status IN ('queued', 'running', 'waiting', 'completed', 'cancelled', 'failed')", name="turns_status_check"
     ),
+    _partial_index("one_open_turn", "session_key", where=OPEN, unique=True),
+    _partial_index("running_turns", "session_key", where="status = 'running'"),
+    _partial_index("queued_turns", "session_key", "number", where="status = 'queued'"),
+    _partial_index("one_turn_per_idempotency_key", "user_id", "idempotency_key", where=HOLDS_KEY, unique=True),
     sa.Index("turns_by_creation", "created_at", "session_key", "number"),
     sa.Index("turns_of_user", "user_id", "created_at", "session_key", "number"),
     _partial_index("turns_by_message_id", "session_key", "message_id", where="message_id IS NOT NULL"),
@@ -170,6 +181,41 @@ prompt_formats = sa.Table(
     _session_key(),
     sa.Column("digest", sa.Text, primary_key=True),
     sa.Column("frame", sa.Text, nullable=False),
+)
+
+files = sa.Table(
+    "files",
+    metadata,
+    sa.Column("id", sa.Text, primary_key=True),
+    sa.Column("user_id", sa.Text, nullable=False),
+    sa.Column("name", sa.Text, nullable=False),
+    sa.Column("media_type", sa.Text, nullable=False),
+    sa.Column("size", sa.BigInteger, nullable=False),
+    sa.Column("width", sa.Integer),
+    sa.Column("height", sa.Integer),
+    sa.Column("created_at", UtcDateTime, nullable=False),
+    sa.Column("expires_at", UtcDateTime),  # set only while no turn has attached the file
+    sa.Index("files_of_user", "user_id"),
+    _partial_index("unused_files", "expires_at", where="expires_at IS NOT NULL"),
+)
+
+# Apart from `files`, because SQLite writes a whole row again when one of its columns changes.
+file_contents = sa.Table(
+    "file_contents",
+    metadata,
+    sa.Column("file_id", sa.Text, sa.ForeignKey("files.id", ondelete="CASCADE"), primary_key=True),
+    sa.Column("passages", sa.Text),  # for a document, a JSON list of IndexedPassage
+    sa.Column("for_model", sa.Text, nullable=False),
+    sa.Column("original", sa.LargeBinary, nullable=False),
+)
+
+attachments = sa.Table(
+    "attachments",
+    metadata,
+    _session_key(),
+    sa.Column("number", sa.Integer, primary_key=True, autoincrement=False),
+    sa.Column("file_id", sa.Text, sa.ForeignKey("files.id"), primary_key=True),
+    sa.Index("attachments_of_file", "file_id"),
 )
 
 jobs = sa.Table(
@@ -207,15 +253,11 @@ allowances = sa.Table(
 # The status is a literal and not a parameter, because the planner uses a partial index only if it can see the value.
 is_running = turns.c.status == sa.literal_column("'running'")
 lease_has_expired = is_running & (turns.c.lease_until < DatabaseClock())
-_replaced = turns.alias("replaced")
-_has_superseded = sa.exists().where(
-    _replaced.c.session_key == turns.c.session_key,
-    _replaced.c.number == turns.c.replaces,
-    _replaced.c.superseded_by == turns.c.number,
-)
-# An edit or a regeneration that got no reply, and left the turn that it was to replace in place.
-is_abandoned = turns.c.replaces.is_not(None) & (turns.c.reply == "") & ~_has_superseded
+is_queued = turns.c.status == sa.literal_column("'queued'")
+is_open = sa.text(f"({OPEN})")
+holds_idempotency_key = sa.text(HOLDS_KEY)
 # It has ended, and is part of the conversation or was so until it was superseded.
-took_effect = turns.c.status.in_(["completed", "cancelled"]) & ~is_abandoned
+took_effect = (turns.c.status.in_(["completed", "cancelled"]) & ~turns.c.withdrawn) | (
+    (turns.c.status == "failed") & turns.c.used_tools
+)
 is_usable = took_effect & turns.c.superseded_by.is_(None)
-holds_idempotency_key = turns.c.idempotency_key.is_not(None) & (turns.c.status != sa.literal_column("'failed'"))

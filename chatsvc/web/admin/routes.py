@@ -23,13 +23,14 @@ from chatsvc.web.admin.schemas import (
 from chatsvc.web.context import blueprint, caller, costly, json_response, service
 from chatsvc.web.inputs import Ordered, Parameters, SessionPath, TurnPath
 from chatsvc.web.native import schemas
+from chatsvc.web.native.files import BYTES, DOWNLOAD, download
 
 routes = blueprint("admin", "/api/v1/admin")
 routes.before_request(lambda: None if request.method == "OPTIONS" else _require_reviewer())
 
 MAX_LINE_VALUES = 300_000
 _MEDIA_TYPES = {"jsonl": "application/x-ndjson", "csv": "text/csv"}
-_BYTES = {"schema": {"type": "string", "format": "binary"}}
+_BYTES = {"schema": BYTES}
 
 
 class Search(Filters, Ordered):
@@ -57,6 +58,12 @@ class ImportQuery(Parameters):
     user: Name | None = None
     """The owner of the sessions that are made from lists of `messages`."""
     profile: Name = "default"
+
+
+class AttachmentPath(SessionPath):
+    """A path that names one of a session's files."""
+
+    file_id: str
 
 
 class UserPath(Parameters):
@@ -101,6 +108,12 @@ def review_prompt(path: TurnPath) -> Response:
     )
 
 
+@routes.get("/sessions/<session_id>/files/<file_id>/content", responses={200: DOWNLOAD})
+def review_file(path: AttachmentPath) -> Response:
+    """Download a file that a session uses."""
+    return download(*service().archive.file(caller(), path.session_id, path.file_id))
+
+
 @routes.get("/stats", responses={200: Stats})
 @costly
 def get_stats(query: StatsQuery) -> Response:
@@ -136,13 +149,13 @@ def erase_session(path: SessionPath) -> Response:
 
 @routes.delete("/users/<anything:user>", responses={200: Erased})
 def erase_user(path: UserPath) -> Response:
-    """Erase all of a user's sessions. Needs `admin`."""
+    """Erase all of a user's sessions and files. Needs `admin`."""
     return json_response(Erased.model_validate(service().archive.erase_user(caller(), path.user)))
 
 
 @routes.delete("/users", responses={200: Erased})
 def erase_named_user(query: UserPath) -> Response:
-    """Erase all of a user's sessions. This form suits any name, even `..`. Needs `admin`."""
+    """Erase all of a user's sessions and files. This form suits any name, even `..`. Needs `admin`."""
     return json_response(Erased.model_validate(service().archive.erase_user(caller(), query.user)))
 
 

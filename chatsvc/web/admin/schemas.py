@@ -7,6 +7,7 @@ from pydantic import Field
 from chatsvc.archive.importing import Report
 from chatsvc.storage.archive.statistics import Figures, Grouping
 from chatsvc.web.native import schemas
+from chatsvc.web.native.schema import Schema
 
 SHOWN_PROBLEMS = 100
 
@@ -24,21 +25,21 @@ class ArchivedTurn(schemas.Turn):
     user: str
 
 
-class ArchivedSessionPage(schemas.Schema):
+class ArchivedSessionPage(Schema):
     """A page of sessions."""
 
     items: list[ArchivedSession]
     next_cursor: str | None
 
 
-class ArchivedTurnPage(schemas.Schema):
+class ArchivedTurnPage(Schema):
     """A page of turns."""
 
     items: list[ArchivedTurn]
     next_cursor: str | None
 
 
-class Stats(schemas.Schema):
+class Stats(Schema):
     """Statistics for each day, profile or user, and in total."""
 
     by: Grouping
@@ -46,7 +47,7 @@ class Stats(schemas.Schema):
     items: list[Figures]
 
 
-class Erased(schemas.Schema):
+class Erased(Schema):
     """How many things of each kind were erased."""
 
     sessions: int
@@ -54,9 +55,10 @@ class Erased(schemas.Schema):
     summaries: int
     search_entries: int
     hot_keys: int
+    files: int
 
 
-class Imported(schemas.Schema):
+class Imported(Schema):
     """The totals of an import, and what was wrong with the first lines that it refused."""
 
     counts: Report

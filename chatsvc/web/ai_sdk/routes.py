@@ -18,7 +18,7 @@ from chatsvc.turns.handle import TurnHandle
 from chatsvc.web import sse
 from chatsvc.web.context import blueprint, caller, json_response, service
 from chatsvc.web.inputs import Body, Idempotent, Paged, SessionPath
-from chatsvc.web.native.schemas import Schema
+from chatsvc.web.native.schema import Schema
 
 PROTOCOL_HEADER = "X-Vercel-AI-UI-Message-Stream"
 routes = blueprint("AI SDK", "/api/v1/ai-sdk/chat")
@@ -92,10 +92,10 @@ def list_ui_messages(path: SessionPath, query: Paged) -> Response:
     being_replaced = range(replaces, running) if running and replaces else ()
     items = []
     for turn in reversed(page.items):
-        is_failed_edit = turn.replaces and not turn.usable and turn.number != running
+        is_failed_edit = turn.replaces and not turn.usable and turn.finished_at
         if is_failed_edit or turn.number in being_replaced:
             continue
-        if turn.status != "failed":
+        if turn.usable or not turn.finished_at:
             items.append(_ui_message(turn.message_id or f"turn-{turn.number}-user", "user", turn.message, turn))
         if turn.usable and turn.reply:
             items.append(_ui_message(f"turn-{turn.number}", "assistant", turn.reply, turn))

@@ -6,7 +6,7 @@ from flask import Response, request
 
 from chatsvc.web.context import bearer_token, blueprint, caller, json_response, service
 from chatsvc.web.inputs import Body
-from chatsvc.web.native.schemas import Schema
+from chatsvc.web.native.schema import Schema
 
 routes = blueprint("access", "/api/v1")
 open_routes = blueprint("access", "/api/v1", needs_token=False)

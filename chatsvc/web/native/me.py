@@ -4,7 +4,7 @@ from flask import Response
 
 from chatsvc.domain.callers import Scope
 from chatsvc.web.context import blueprint, caller, json_response
-from chatsvc.web.native.schemas import Schema
+from chatsvc.web.native.schema import Schema
 
 routes = blueprint("access", "/api/v1", name="me")
 

@@ -3,7 +3,7 @@
 from flask import Response
 
 from chatsvc.web.context import blueprint, caller, json_response, service
-from chatsvc.web.native.schemas import Schema
+from chatsvc.web.native.schema import Schema
 
 routes = blueprint("access", "/api/v1", name="profiles")
 

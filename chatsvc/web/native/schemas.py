@@ -4,18 +4,17 @@ from collections.abc import Sequence
 from datetime import datetime
 from typing import Any, Self
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import ConfigDict
 
-from chatsvc.domain.messages import Message
+from chatsvc.domain.messages import Role
+from chatsvc.domain.parts import next_step
 from chatsvc.domain.sessions import SessionStatus
-from chatsvc.domain.turns import Failure, Feedback, FinishReason, TurnStatus, Usage
+from chatsvc.domain.tools import ToolDefinition
+from chatsvc.domain.turns import Failure, Feedback, FinishReason, Step, TurnStatus, Usage
+from chatsvc.models.remote.chat_api import chat_messages
 from chatsvc.prompts import assembly
-
-
-class Schema(BaseModel):
-    """A response body. `model_validate` fills it from the attributes of a domain object."""
-
-    model_config = ConfigDict(from_attributes=True, use_attribute_docstrings=True)
+from chatsvc.web.native.parts import Part
+from chatsvc.web.native.schema import Schema
 
 
 class Session(Schema):
@@ -29,6 +28,7 @@ class Session(Schema):
     status: SessionStatus
     turn_count: int
     running_turn: int | None
+    queued_turns: int
     created_at: datetime
     last_active_at: datetime
 
@@ -41,11 +41,14 @@ class Turn(Schema):
     profile: str
     message: str
     reply: str
+    """The visible answer: the texts and refusals of all the steps."""
+    parts: list[Part]
+    steps: Sequence[Step]
     status: TurnStatus
     finish_reason: FinishReason | None
     error: Failure | None
     notice: str | None
-    """Why a completed turn has no reply, and which setting would help."""
+    """Why a turn that has not failed lacks an answer, and which setting would help."""
     model: str | None
     feedback: Feedback | None
     imported: bool
@@ -71,12 +74,28 @@ class TurnPage(Schema):
     next_cursor: str | None
 
 
+class Message(Schema):
+    """A message in the format of OpenAI's chat completions, with any `tool_calls`, `tool_call_id` and reasoning.
+
+    In place of the images themselves, `images` lists their file IDs.
+    """
+
+    model_config = ConfigDict(extra="allow")
+
+    role: Role
+    content: str | None
+
+
 class ModelRequest(Schema):
     """One request to the model."""
 
+    step: int
     messages: Sequence[Message]
     text: str | None
     """The rendered prompt, or null in chat mode."""
+    tools: Sequence[ToolDefinition]
+    must_answer: bool
+    """It is the turn's last step, so the model was told to call no tool."""
     tokens: int
     budget: int
     breakdown: assembly.Breakdown
@@ -84,6 +103,8 @@ class ModelRequest(Schema):
     """The turns that the prompt holds in full."""
     recalled: list[int]
     """The turns that passages are quoted from."""
+    excerpted: list[str]
+    """The files that passages are quoted from."""
     summary: str | None
     summary_through: int | None
 
@@ -92,7 +113,7 @@ class Prompt(ModelRequest):
     """What the model was sent for a turn."""
 
     follow_ups: list[ModelRequest]
-    """Further requests for the same turn: continuations and corrections."""
+    """Further requests for the same turn: continuations, corrections and later steps."""
 
     @classmethod
     def from_prompts(cls, first: assembly.Prompt, *later: assembly.Prompt) -> Self:
@@ -105,13 +126,17 @@ class Prompt(ModelRequest):
 def _request_fields(prompt: assembly.Prompt) -> dict[str, object]:
     inputs = prompt.inputs
     return {
-        "messages": prompt.messages,
+        "step": next_step(inputs.content),
+        "messages": chat_messages(prompt.messages, None),
+        "tools": prompt.format.tools,
+        "must_answer": inputs.must_answer,
         "text": prompt.text,
         "tokens": prompt.tokens,
         "budget": prompt.budget,
         "breakdown": prompt.breakdown,
         "window": [turn.number for turn in inputs.window],
         "recalled": sorted({passage.number for passage in inputs.passages}),
+        "excerpted": sorted({excerpt.file_id for excerpt in inputs.excerpts}),
         "summary": inputs.summary and inputs.summary.text,
         "summary_through": inputs.summary and inputs.summary.through,
     }

@@ -1,113 +1,104 @@
 """Routes for taking turns and reading them."""
 
-from collections.abc import Iterable, Iterator
-from typing import Literal
-
 from flask import Response
-from pydantic import Field
 
-from chatsvc.domain.events import Delta, Done, Event, Heartbeat, Start
+from chatsvc.concurrency import cooperatively
+from chatsvc.domain import turns
+from chatsvc.domain.paging import Page
 from chatsvc.domain.requests import ExistingSession, NewSession, TurnRequest
-from chatsvc.domain.turns import Feedback, Rating
-from chatsvc.domain.validation import Comment, Name, Text
+from chatsvc.domain.turns import Feedback
 from chatsvc.web import sse
 from chatsvc.web.context import blueprint, caller, json_response, service
-from chatsvc.web.inputs import Body, Idempotent, Ordered, Parameters, SessionPath, TurnNumber, TurnPath
+from chatsvc.web.inputs import Idempotent, Ordered, SessionPath, TurnPath
+from chatsvc.web.native.events import shown, stream
 from chatsvc.web.native.schemas import Prompt, Turn, TurnPage
+from chatsvc.web.native.turn_inputs import (
+    Delivery,
+    EventQuery,
+    Expansion,
+    NewFeedback,
+    NewTurn,
+    Preview,
+    Resume,
+    Resumption,
+)
 
 routes = blueprint("turns", "/api/v1")
 _TURN = "/sessions/<session_id>/turns/<int:number>"
 _TURN_OR_EVENTS = sse.json_or_stream({"$ref": "#/components/schemas/Turn"})
 
 
-class Preview(Body):
-    """A message."""
-
-    message: Text
-
-
-class NewTurn(Preview):
-    """A message to answer."""
-
-    stream: bool = False
-    replaces: TurnNumber | None = None
-    """Edit or regenerate: the prompt holds only what came before this turn."""
-    if_busy: Literal["reject", "interrupt"] = "reject"
-
-
-class Expansion(Preview):
-    """The first message of a new session."""
-
-    profile: Name
-    stream: bool = False
-
-
-class NewFeedback(Body):
-    """A rating. Null takes an earlier one back."""
-
-    rating: Rating | None
-    comment: Comment | None = None
-
-
-class Resumption(Parameters):
-    """The header that resumes a stream."""
-
-    last_event_id: int | None = Field(None, alias="Last-Event-ID", ge=0)
-    """The ID of the last event received. Unset: from the beginning."""
-
-
 @routes.post("/sessions/<session_id>/turns", responses={200: _TURN_OR_EVENTS})
 def take_turn(path: SessionPath, header: Idempotent, body: NewTurn) -> Response:
     """Send a message, and get the reply whole or as events."""
-    request = TurnRequest(
+    request = body.to_request(
         ExistingSession(path.session_id),
-        body.message,
         replaces=body.replaces,
         if_busy=body.if_busy,
         idempotency_key=header.idempotency_key,
     )
-    return _respond(request, stream=body.stream)
+    return _respond(request, body)
 
 
 @routes.post("/expansions", responses={200: _TURN_OR_EVENTS})
 def expand(header: Idempotent, body: Expansion) -> Response:
     """Create a session and take its first turn, in one call."""
-    request = TurnRequest(NewSession(body.profile), body.message, idempotency_key=header.idempotency_key)
-    return _respond(request, stream=body.stream)
+    return _respond(body.to_request(NewSession(body.profile), idempotency_key=header.idempotency_key), body)
+
+
+@routes.post(f"{_TURN}/resume", responses={200: _TURN_OR_EVENTS})
+def resume_turn(path: TurnPath, header: Idempotent, body: Resume) -> Response:
+    """Answer a waiting turn's calls, or carry on with a turn that failed after calling a tool."""
+    answers = body.to_answers(header.idempotency_key)
+    handle = service().pipeline.resume(caller(), path.session_id, path.number, answers)
+    if body.stream:
+        return stream(handle, body.events)
+    turn = handle.wait()
+    turn.raise_if_failed()
+    return json_response(shown(turn))
 
 
 @routes.get("/sessions/<session_id>/turns", responses={200: TurnPage})
 def list_turns(path: SessionPath, query: Ordered) -> Response:
     """List the turns that have not been superseded."""
-    return json_response(TurnPage.model_validate(service().turns.page(caller(), path.session_id, query.page)))
+    return _page(service().turns.page(caller(), path.session_id, query.page))
 
 
 @routes.get(_TURN, responses={200: Turn})
 def get_turn(path: TurnPath) -> Response:
     """Read a turn."""
-    return json_response(Turn.model_validate(service().turns.get(caller(), path.session_id, path.number)))
+    return json_response(shown(service().turns.get(caller(), path.session_id, path.number)))
 
 
 @routes.get(f"{_TURN}/events", responses={200: {"content": sse.STREAM_CONTENT}})
-def follow_turn(path: TurnPath, header: Resumption) -> Response:
-    """Resume or replay a reply, from any worker."""
-    handle = service().turns.follow(caller(), path.session_id, path.number)
-    return sse.stream(_encode_events(handle.events(header.last_event_id)))
+def follow_turn(path: TurnPath, header: Resumption, query: EventQuery) -> Response:
+    """Resume or replay a turn's events, from any worker."""
+    return stream(service().turns.follow(caller(), path.session_id, path.number), query.events, header.last_event_id)
 
 
 @routes.post(f"{_TURN}/cancel", responses={200: Turn})
 def cancel_turn(path: TurnPath) -> Response:
-    """Stop a reply and keep what there is of it."""
-    return json_response(Turn.model_validate(service().turns.cancel(caller(), path.session_id, path.number)))
+    """Stop a turn and keep what there is of it, or take a queued one out of the queue."""
+    return json_response(shown(service().turns.cancel(caller(), path.session_id, path.number)))
+
+
+@routes.get(f"{_TURN}/versions", responses={200: TurnPage})
+def list_versions(path: TurnPath, query: Ordered) -> Response:
+    """List a turn with its edits and regenerations, oldest first."""
+    return _page(service().turns.versions(caller(), path.session_id, path.number, query.page))
+
+
+@routes.post(f"{_TURN}/select", responses={200: Turn})
+def select_version(path: TurnPath) -> Response:
+    """Make this version of a turn current again, with the turns that followed it."""
+    return json_response(shown(service().turns.select(caller(), path.session_id, path.number)))
 
 
 @routes.put(f"{_TURN}/feedback", responses={200: Turn})
 def give_feedback(path: TurnPath, body: NewFeedback) -> Response:
     """Rate a reply, or take a rating back."""
     feedback = Feedback(body.rating, body.comment or None)
-    return json_response(
-        Turn.model_validate(service().turns.give_feedback(caller(), path.session_id, path.number, feedback))
-    )
+    return json_response(shown(service().turns.give_feedback(caller(), path.session_id, path.number, feedback)))
 
 
 @routes.get(f"{_TURN}/prompt", responses={200: Prompt})
@@ -119,23 +110,15 @@ def get_prompt(path: TurnPath) -> Response:
 @routes.post("/sessions/<session_id>/preview", responses={200: Prompt})
 def preview_prompt(path: SessionPath, body: Preview) -> Response:
     """See the prompt that a message would get, with nothing stored and no model call. Needs `developer`."""
-    return json_response(Prompt.from_prompts(service().turns.preview(caller(), path.session_id, body.message)))
+    request = body.to_request(ExistingSession(path.session_id))
+    return json_response(Prompt.from_prompts(service().turns.preview(caller(), path.session_id, request)))
 
 
-def _respond(request: TurnRequest, *, stream: bool) -> Response:
-    if stream:
-        return sse.stream(_encode_events(service().pipeline.start(caller(), request).events()))
-    return json_response(Turn.model_validate(service().pipeline.run(caller(), request)))
+def _respond(request: TurnRequest, delivery: Delivery) -> Response:
+    if delivery.stream:
+        return stream(service().pipeline.start(caller(), request), delivery.events)
+    return json_response(shown(service().pipeline.run(caller(), request)))
 
 
-def _encode_events(events: Iterable[Event]) -> Iterator[str]:
-    for event in events:
-        match event:
-            case Delta(text, end):
-                yield sse.event({"text": text}, "delta", end)
-            case Start(turn):
-                yield sse.event(Turn.model_validate(turn).model_dump(mode="json"), "start", 0)
-            case Done(turn):
-                yield sse.event(Turn.model_validate(turn).model_dump(mode="json"), "done", len(turn.reply))
-            case Heartbeat():
-                yield sse.HEARTBEAT
+def _page(page: Page[turns.Turn]) -> Response:
+    return json_response(TurnPage(items=list(map(shown, cooperatively(page.items))), next_cursor=page.next_cursor))

@@ -128,4 +128,5 @@ def _usage(turn: Turn) -> dict[str, Any]:
         "completion_tokens": turn.usage.reply_tokens,
         "total_tokens": turn.usage.total,
         "prompt_tokens_details": {"cached_tokens": turn.usage.cached_tokens},
+        "completion_tokens_details": {"reasoning_tokens": turn.usage.reasoning_tokens},
     }

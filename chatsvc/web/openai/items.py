@@ -17,7 +17,7 @@ def user_item(turn: Turn) -> Item:
 def reply_item(turn: Turn) -> Item:
     """The item for a turn's reply."""
     whole = turn.status == "completed" and turn.finish_reason in ("stop", None)
-    status = "in_progress" if turn.status == "running" else "completed" if whole else "incomplete"
+    status = "in_progress" if turn.is_under_way else "completed" if whole else "incomplete"
     return _item(turn, "assistant", status, [output_text(turn.reply)])
 
 

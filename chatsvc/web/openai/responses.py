@@ -22,6 +22,7 @@ from chatsvc.web.openai.requests import OBJECT, GenerationRequest, ParsedMessage
 routes = blueprint("OpenAI responses", "/v1/responses")
 _OBJECT_OR_EVENTS = sse.json_or_stream({"type": "object"})
 _INCOMPLETE = {"length": "max_output_tokens", "content_filter": "content_filter"}
+_STATUSES = {"running": "in_progress", "waiting": "incomplete"}
 _FIXED = {"object": "response", "tools": [], "tool_choice": "none", "parallel_tool_calls": False, "store": True}
 
 
@@ -124,7 +125,7 @@ def _response(turn: Turn) -> dict[str, Any]:
         "input_tokens": turn.usage.prompt_tokens,
         "input_tokens_details": {"cached_tokens": turn.usage.cached_tokens, "cache_write_tokens": 0},
         "output_tokens": turn.usage.reply_tokens,
-        "output_tokens_details": {"reasoning_tokens": 0},
+        "output_tokens_details": {"reasoning_tokens": turn.usage.reasoning_tokens},
         "total_tokens": turn.usage.total,
     }
     return (
@@ -135,11 +136,11 @@ def _response(turn: Turn) -> dict[str, Any]:
             "conversation": {"id": turn.session_id},
             "created_at": int(turn.created_at.timestamp()),
             "model": turn.profile,
-            "status": "in_progress" if turn.status == "running" else "incomplete" if cut_by else turn.status,
+            "status": "incomplete" if cut_by else _STATUSES.get(turn.status, turn.status),
             "incomplete_details": cut_by and {"reason": cut_by},
             "error": turn.error and {"code": "server_error", "message": turn.error.message},
             "output": [reply_item(turn)] if turn.reply or turn.status == "completed" else [],
-            "usage": None if turn.status == "running" else usage,
+            "usage": None if turn.is_under_way else usage,
         }
     )
 

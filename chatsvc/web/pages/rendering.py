@@ -7,7 +7,7 @@ from chatsvc.domain.text import require_length
 from chatsvc.domain.validation import Text
 from chatsvc.web.context import blueprint, costly, json_response
 from chatsvc.web.inputs import Body
-from chatsvc.web.native.schemas import Schema
+from chatsvc.web.native.schema import Schema
 from chatsvc.web.pages.markdown import HtmlBlock, render_markdown
 
 routes = blueprint("pages", "/api/v1", name="markdown")

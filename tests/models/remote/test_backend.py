@@ -38,7 +38,10 @@ def test_odd_chunks_keep_their_text_and_usage(chat, model):
     chunks = [data({"choices": []}), delta(role="assistant"), delta(content=None), b": ping\n\n", delta(content="Hi")]
     model.script(writes(*chunks, STOP.replace(b"\n", b"\r\n"), data({"choices": [], "usage": usage}), DONE))
     turn = chat.say("hello")
-    assert (turn["reply"], turn["usage"]) == ("Hi", {"prompt_tokens": 30, "reply_tokens": 2, "cached_tokens": 20})
+    assert (turn["reply"], turn["usage"]) == (
+        "Hi",
+        {"prompt_tokens": 30, "reply_tokens": 2, "cached_tokens": 20, "reasoning_tokens": 0},
+    )
 
 
 def test_text_survives_a_byte_per_write(chat, model):

@@ -1,0 +1,201 @@
+"""The parts that a turn is made of, in the order that they were written.
+
+A part's `step` is the number of the model request that led to it, from 1. What the user sent has step 0.
+"""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from itertools import groupby
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, TypeAdapter
+
+TextKind = Literal["text", "reasoning", "refusal"]
+CallState = Literal["awaiting_result", "awaiting_approval", "running", "done", "failed", "denied", "unknown"]
+
+
+@dataclass(frozen=True)
+class TextPart:
+    """A message, a reply, a model's reasoning, or its refusal."""
+
+    text: str
+    type: TextKind = "text"
+    step: int = 1
+    role: Literal["user", "assistant"] = "assistant"
+
+
+@dataclass(frozen=True)
+class FilePart:
+    """A file that the user attached to the message."""
+
+    file_id: str
+    name: str
+    media_type: str
+    tokens: int = 0  # what the image, or the whole document, takes in a prompt
+    in_excerpts: bool = False  # it is a document that is too long for a prompt, which gets passages of it instead
+    type: Literal["file"] = "file"
+    step: int = 0
+    role: Literal["user"] = "user"
+
+    @property
+    def is_image(self) -> bool:
+        """Whether it is an image, and not a document."""
+        return self.media_type.startswith("image/")
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    """A model's request to run a tool. `id` is chatsvc's own, since those of servers can be empty or repeated."""
+
+    id: str
+    name: str
+    arguments: dict[str, Any]
+    state: CallState
+    step: int
+    answer_key: str | None = None  # a digest of the idempotency key under which a client answered or approved it
+    type: Literal["tool_call"] = "tool_call"
+    role: Literal["assistant"] = "assistant"
+
+    @property
+    def is_awaiting(self) -> bool:
+        """Whether only the client can take this call further."""
+        return self.state in ("awaiting_result", "awaiting_approval")
+
+
+@dataclass(frozen=True)
+class ToolResult:
+    """What the call with this `id` gave. `output` is any JSON value."""
+
+    id: str
+    output: Any
+    is_error: bool
+    step: int
+    type: Literal["tool_result"] = "tool_result"
+    role: Literal["tool"] = "tool"
+
+    @property
+    def text(self) -> str:
+        """The output as a model reads it."""
+        return as_text(self.output)
+
+
+@dataclass(frozen=True)
+class ModelState:
+    """What a server sent with a step and wants back unchanged, such as signed reasoning. No client is shown it."""
+
+    model: str  # it goes back to this model alone
+    step: int
+    fields: dict[str, Any] = field(default_factory=dict)  # of the step's message
+    call_fields: dict[str, dict[str, Any]] = field(default_factory=dict)  # of each call, by our ID for it
+    tokens: int = 0
+    type: Literal["model_state"] = "model_state"
+
+
+Part = Annotated[TextPart | FilePart | ToolCall | ToolResult | ModelState, Field(discriminator="type")]
+Content = tuple[Part, ...]
+_CONTENT = TypeAdapter[Content](Content)
+
+# The state and result that a call gets when its turn ends without one. Past prompts are rebuilt with these words.
+_UNKNOWN = (
+    "The outcome of this call is not known: it was cut short, and may or may not have taken effect. "
+    "Do not repeat it without checking first."
+)
+_ENDINGS: dict[CallState, tuple[CallState, str]] = {
+    "awaiting_result": ("failed", "This call went unanswered."),
+    "awaiting_approval": ("denied", "The request for approval went unanswered, so this call was not run."),
+}
+
+
+def as_text(value: object) -> str:
+    """Text as it is, and any other value as JSON."""
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def reply_of(content: Sequence[Part]) -> str:
+    """The visible answer: the texts and refusals, with a blank line between those of different steps."""
+    said = [part for part in content if isinstance(part, TextPart) and part.type != "reasoning"]
+    if len(said) == 1:
+        return said[0].text
+    return "\n\n".join("".join(part.text for part in step) for _, step in groupby(said, lambda part: part.step))
+
+
+def files_of(content: Sequence[Part]) -> list[FilePart]:
+    """The attachments."""
+    return [part for part in content if isinstance(part, FilePart)]
+
+
+def calls_of(content: Sequence[Part]) -> list[ToolCall]:
+    """The tool calls."""
+    return [part for part in content if isinstance(part, ToolCall)]
+
+
+def open_calls(content: Sequence[Part]) -> list[ToolCall]:
+    """The calls that have no result."""
+    answered = {part.id for part in content if isinstance(part, ToolResult)}
+    return [call for call in calls_of(content) if call.id not in answered]
+
+
+def next_step(content: Sequence[Part]) -> int:
+    """The number of the step that follows the last one with tool calls."""
+    return 1 + max((call.step for call in calls_of(content)), default=0)
+
+
+def with_call(content: Content, changed: ToolCall) -> Content:
+    """`content` with a new version of one of its calls."""
+    return tuple(changed if isinstance(part, ToolCall) and part.id == changed.id else part for part in content)
+
+
+def with_result(content: Content, call: ToolCall, state: CallState, output: object) -> Content:
+    """`content` with one call ended in `state`. The result is an error unless that is `done`."""
+    return (*with_call(content, replace(call, state=state)), ToolResult(call.id, output, state != "done", call.step))
+
+
+def with_outcomes_unknown(content: Content) -> Content:
+    """`content` as it stands once no worker runs the turn: nobody will learn how its running calls ended."""
+    for call in calls_of(content):
+        if call.state == "running":
+            content = with_call(content, replace(call, state="unknown"))
+    return content
+
+
+def with_calls_closed(content: Content, calls: Sequence[ToolCall] | None = None) -> Content:
+    """`content` with a result for each of `calls`, or for every open one, that says why there is no real one."""
+    for call in open_calls(content) if calls is None else calls:
+        content = with_result(content, call, *_ENDINGS.get(call.state, ("unknown", _UNKNOWN)))
+    return content
+
+
+def for_prompts(content: Content) -> Content:
+    """What later prompts need besides the turn's message and reply. Reasoning is never among it."""
+    if not calls_of(content):
+        return tuple(files_of(content))
+    return tuple(part for part in with_calls_closed(content) if part.type != "reasoning")
+
+
+def tool_transcript(content: Sequence[Part]) -> str:
+    """Each call with its result on a line, for search, recall and summaries. Stored prompts hold offsets into it."""
+    results = {part.id: part.text for part in content if isinstance(part, ToolResult)}
+    return "\n".join(
+        f"{call.name} {as_text(call.arguments)} gave: {results.get(call.id, '')}" for call in calls_of(content)
+    )
+
+
+def text_size(content: Sequence[Part]) -> int:
+    """The characters of text and of tool results, by which work is split into batches."""
+    return sum(len(part.text) for part in content if isinstance(part, TextPart | ToolResult))
+
+
+def dump_content(content: Content) -> str | None:
+    """The parts as JSON, or None if the turn's reply says all that they do."""
+    match content:
+        case () | (TextPart(type="text", step=1),):
+            return None
+    return _CONTENT.dump_json(content).decode()
+
+
+def load_content(stored: str | None, reply: str) -> Content:
+    """The parts of a turn, from what `dump_content` gave and its reply."""
+    if stored:
+        return _CONTENT.validate_json(stored)
+    return (TextPart(reply),) if reply else ()

@@ -1,0 +1,103 @@
+"""Operations on a user's own files."""
+
+import json
+import mimetypes
+import os
+import re
+import secrets
+import subprocess
+import sys
+from typing import Any
+
+from chatsvc.domain.callers import Caller
+from chatsvc.domain.errors import InvalidFile, RequestTooLarge
+from chatsvc.domain.files import File, FileContent
+from chatsvc.domain.text import repair_text
+from chatsvc.files import decoding
+from chatsvc.limiter import CostlyRequestLimiter
+from chatsvc.logs import log
+from chatsvc.settings import Settings
+from chatsvc.storage.stores import Stores
+
+MAX_NAME_CHARS = 200
+# Decoding an image can take most of a gigabyte, so a worker decodes only this many files at once.
+DECODERS = 2
+DECODER_WAIT_SECONDS = 30
+
+
+class FileService:
+    """Every method acts for a caller, and raises NotFound for a file that is not theirs."""
+
+    def __init__(self, stores: Stores, settings: Settings) -> None:
+        self._stores = stores
+        self._limits = settings.limits
+        self._decoders = CostlyRequestLimiter(1, DECODERS, "uploads", DECODER_WAIT_SECONDS, DECODER_WAIT_SECONDS)
+
+    def upload(self, caller: Caller, name: str, data: bytes, claimed_type: str | None = None) -> File:
+        """Store an image or a document. Raises InvalidFile, RequestTooLarge or QuotaExceeded."""
+        if len(data) > self._limits.file_bytes:
+            raise self.too_large()
+        if not data:
+            raise InvalidFile("file: it is empty.")
+        name = _clean_name(name)
+        self._stores.files.require_room(caller.user, len(data))
+        with self._decoders.slot(caller.user):
+            found = self._decode(data, mimetypes.guess_type(f"/{name}")[0] or claimed_type or "")
+            file = File(
+                id=f"file_{secrets.token_hex(16)}",
+                user=caller.user,
+                name=name,
+                media_type=found["media_type"],
+                size=len(data),
+                created_at=self._stores.clock(),
+                width=found.get("width"),
+                height=found.get("height"),
+            )
+            self._stores.files.add(file, FileContent(data, repair_text(found["for_model"])))
+        return file
+
+    def too_large(self) -> RequestTooLarge:
+        """The error for an upload that passes the limit."""
+        return RequestTooLarge(f"file: it is larger than the limit of {self._limits.file_bytes} bytes.")
+
+    def get(self, caller: Caller, file_id: str) -> File:
+        """Read a file's description."""
+        return self._stores.files.get_owned(caller.user, file_id)
+
+    def download(self, caller: Caller, file_id: str) -> tuple[File, bytes]:
+        """A file with its bytes, as they were uploaded."""
+        file = self.get(caller, file_id)
+        return file, self._stores.files.content(file).original
+
+    def delete(self, caller: Caller, file_id: str) -> None:
+        """Delete a file that no session uses. Raises FileInUse otherwise."""
+        self._stores.files.delete(self.get(caller, file_id))
+
+    def _decode(self, data: bytes, claimed_type: str) -> dict[str, Any]:
+        limits = {"max_pixels": self._limits.image_pixels, "max_chars": self._limits.document_chars}
+        request = json.dumps({"claimed_type": claimed_type[:100], **limits})
+        command = [sys.executable, "-P", "-m", decoding.__name__, request]
+        # The parsers read strangers' files, so they are not given the service's secrets.
+        environment = {name: value for name, value in os.environ.items() if name.startswith(("PYTHON", "LD_"))}
+        try:
+            process = subprocess.run(
+                command, input=data, capture_output=True, env=environment, timeout=decoding.SECONDS, check=True
+            )
+        except subprocess.TimeoutExpired:
+            raise InvalidFile(f"file: it could not be read within {decoding.SECONDS} seconds.") from None
+        except subprocess.CalledProcessError as error:
+            log.warning("decoder_crashed", status=error.returncode, cause=error.stderr[-200:].decode(errors="replace"))
+            raise InvalidFile("file: it is damaged, or takes too much time or memory to read.") from None
+        found: dict[str, Any] = json.loads(process.stdout)
+        if "refused" in found:
+            raise InvalidFile(f"file: it {found['refused']}.")
+        return found
+
+
+def _clean_name(name: str) -> str:
+    """A name without folders, control characters, or marks that reverse the text. A long one keeps its end."""
+    last = re.split(r"[/\\]", repair_text(name))[-1]
+    return (
+        " ".join(re.sub(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]", " ", last).split())[-MAX_NAME_CHARS:]
+        or "file"
+    )

@@ -1,0 +1,43 @@
+"""What the answers of the chat and Responses APIs have in common."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+from chatsvc.domain.turns import FinishReason, Usage
+from chatsvc.http_client import HttpResponse, NetworkError
+from chatsvc.logs import log
+from chatsvc.models.remote.errors import RetryableModelError
+from chatsvc.models.remote.sse import MAX_EVENT_BYTES, parse_json, read_json_events
+from chatsvc.settings.servers import ServerSettings
+
+
+def documents(response: HttpResponse) -> Iterator[Any]:
+    """Yield the JSON of each event, or the one document of a server that does not stream."""
+    if "json" not in response.headers.get("content-type", ""):
+        return read_json_events(_until_disconnected(response))
+    return iter([parse_json(response.text(MAX_EVENT_BYTES).removeprefix("\ufeff").encode())])
+
+
+def finish_reason(reported: object, known: ServerSettings) -> FinishReason:
+    """What a server's finish reason means. Raises RetryableModelError if that is a failure, or if there is none."""
+    # Some servers add details after a colon, as in `content_filter: PROHIBITED_CONTENT`.
+    name = str(reported).partition(":")[0].strip().lower()
+    meaning = known.finish_reasons.get(name) if reported else "error"
+    if meaning == "error":
+        raise RetryableModelError("The model server's stream ended before the reply was finished.")
+    if meaning is None:
+        log.warning("unknown_finish_reason", reason=name[:48], advice="Add it to servers.finish_reasons.")
+    return meaning or "stop"
+
+
+def plausible_usage(prompt: Any, reply: Any, cached: Any, reasoning: Any) -> Usage | None:
+    """A server's token counts, or None if they are zeros or absurd. Our own count is used then."""
+    counts = [int(count or 0) for count in (prompt, reply, cached, reasoning)]
+    return Usage(*counts) if counts[0] and all(0 <= count < 10**8 for count in counts) else None
+
+
+def _until_disconnected(response: HttpResponse) -> Iterator[bytes]:
+    """Some servers hang up without ending the body. The finish reason alone says whether the reply is whole."""
+    with suppress(NetworkError):
+        yield from response.blocks()

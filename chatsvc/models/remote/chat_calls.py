@@ -1,0 +1,97 @@
+"""Puts a step's tool calls together from the deltas of a chat stream, with the fields that must go back with them."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from chatsvc.domain.errors import ModelError
+from chatsvc.domain.parts import as_text
+from chatsvc.models.backend import MAX_CALLS, MAX_STEP_DATA_CHARS, RequestedCall
+
+_REASONING_FIELDS = ("reasoning_content", "reasoning")
+
+
+@dataclass
+class _OpenCall:
+    id: str
+    index: int | None
+    name: str = ""
+    arguments: list[str] = field(default_factory=list)
+    fields: dict[str, Any] = field(default_factory=dict)
+
+
+class CallCollector:
+    """Takes each delta of one answer. No call is whole before the stream ends, even if its arguments parse."""
+
+    def __init__(self) -> None:
+        self._calls: list[_OpenCall] = []
+        self._reasoning: dict[str, list[str]] = {}
+        self._details: list[dict[str, Any]] | None = None
+        self._chars = 0
+
+    def add(self, delta: dict[str, Any]) -> None:
+        """Take one delta, or the whole message of an answer that is not streamed."""
+        if name := next((it for it in _REASONING_FIELDS if isinstance(delta.get(it), str)), None):
+            self._reasoning.setdefault(name, []).append(delta[name])
+        if isinstance(details := delta.get("reasoning_details"), list):
+            self._count(details)
+            self._add_details(details)
+        if pieces := delta.get("tool_calls"):
+            self._count(pieces)
+            for piece in pieces:
+                self._add_piece(piece)
+
+    @property
+    def calls(self) -> tuple[RequestedCall, ...]:
+        """The calls, in the order that they began."""
+        return tuple(
+            RequestedCall(it.name, "".join(it.arguments), it.fields | {"id": it.id})
+            for it in self._calls
+            if it.name or any(it.arguments)
+        )
+
+    @property
+    def fields(self) -> dict[str, Any]:
+        """The reasoning, under the name that the server gave it. OpenRouter's details stand for the plain text too."""
+        if self._details is not None:
+            return {"reasoning_details": self._details}
+        return {name: "".join(pieces) for name, pieces in self._reasoning.items()}
+
+    def _add_piece(self, piece: dict[str, Any]) -> None:
+        function = piece.get("function") or {}
+        call = self._call_for(str(piece.get("id") or ""), piece.get("index"), bool(function.get("name")))
+        call.name = call.name or str(function.get("name") or "")
+        if (arguments := function.get("arguments")) is not None:
+            call.arguments.append(as_text(arguments))
+        if piece.get("extra_content"):  # Gemini's thought signature
+            call.fields["extra_content"] = piece["extra_content"]
+
+    def _call_for(self, call_id: str, index: int | None, is_named: bool) -> _OpenCall:
+        """Match by ID, else by index, else take the latest. Servers leave either out, and repeat either."""
+        matching = [it for it in self._calls if it.id == call_id] if call_id else self._calls
+        if index is not None:
+            # A known ID under a new index is a new call only if it brings a name, as a call's first delta does.
+            matching = [it for it in matching if it.index == index] or (matching if call_id and not is_named else [])
+        elif is_named and not call_id and matching and matching[-1].name:
+            matching = []
+        if matching:
+            return matching[-1]
+        if len(self._calls) == MAX_CALLS:
+            raise ModelError(f"The model called more than {MAX_CALLS} tools at once.")
+        self._calls.append(call := _OpenCall(call_id, index))
+        return call
+
+    def _add_details(self, items: list[dict[str, Any]]) -> None:
+        """Neighbouring pieces of text are one item, whose signature may come last and alone."""
+        self._details = details = self._details or []
+        for item in items:
+            last = details[-1] if details else {}
+            if item.get("type") == last.get("type") == "reasoning.text" and item.get("index") == last.get("index"):
+                text = (last.get("text") or "") + (item.get("text") or "")
+                last.update({name: value for name, value in item.items() if value}, text=text)
+            else:
+                details.append(dict(item))
+
+    def _count(self, value: object) -> None:
+        self._chars += len(str(value))
+        if self._chars > MAX_STEP_DATA_CHARS:
+            raise ModelError("The model server sent tool calls or reasoning details that are too large.")

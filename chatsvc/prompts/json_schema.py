@@ -1,0 +1,124 @@
+"""Validates values against a JSON Schema: replies, and the arguments of tool calls."""
+
+import json
+import time
+from collections.abc import Callable, Iterator, Mapping
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import jsonschema
+import pydantic_core
+import referencing
+import referencing.exceptions
+import referencing.jsonschema
+
+MAX_SCHEMA_CHARS = 20_000
+# A few nested references can make validation take exponential time, during which the worker serves nobody else.
+MAX_SECONDS = 0.25
+# Given an empty registry, jsonschema fetches no `$ref` from the network.
+_NO_DOCUMENTS = referencing.Registry[Any]()
+
+
+class Mismatch(NamedTuple):
+    """Why a value does not meet a schema."""
+
+    rule: str  # quotes nothing from the value, so it may be logged
+    detail: str
+
+
+class _TooSlow(Exception):
+    pass
+
+
+class JsonSchema:
+    """A checked schema. Raises ValueError, with words that follow the schema's name, if it cannot be used.
+
+    One that comes `from_request` has its patterns matched in linear time, and its validation is cut off if it is slow.
+    """
+
+    def __init__(self, schema: Mapping[str, Any], *, from_request: bool = False) -> None:
+        self.source = schema
+        self._from_request = from_request
+        self._kind = jsonschema.validators.validator_for(
+            {"$schema": str(schema.get("$schema", ""))}, default=jsonschema.Draft202012Validator
+        )
+        try:
+            self._kind.check_schema(dict(schema))
+        except jsonschema.SchemaError as error:
+            raise ValueError(f"is not a JSON Schema: {error.message[:200]}") from None
+        self._schema = _restricted(schema) if from_request else schema
+
+    @staticmethod
+    def of_request(schema: Mapping[str, Any]) -> "JsonSchema":
+        """A schema that a client sent. Clients send the same ones again and again, so they are cached."""
+        if len(text := json.dumps(schema, ensure_ascii=False)) > MAX_SCHEMA_CHARS:
+            raise ValueError(f"has {len(text)} characters as JSON; the limit is {MAX_SCHEMA_CHARS}")
+        return _of_request(text)
+
+    def check(self, value: Any) -> Mismatch | None:
+        """The main way in which `value` misses the schema, or None if it meets it."""
+        kind = _guarded(self._kind, time.monotonic() + MAX_SECONDS) if self._from_request else self._kind
+        try:
+            error = jsonschema.exceptions.best_match(kind(self._schema, registry=_NO_DOCUMENTS).iter_errors(value))
+        except (_TooSlow, RecursionError, ArithmeticError, referencing.exceptions.Unresolvable):
+            return Mismatch("the schema is too complex to check it", "it could not be checked against the schema")
+        if not error:
+            return None
+        rule = f"it breaks the rule at {'.'.join(map(str, error.absolute_schema_path))}"
+        return Mismatch(rule, f"at {error.json_path}, {error.message[:200]}")
+
+
+@lru_cache(maxsize=256)
+def _of_request(text: str) -> JsonSchema:
+    return JsonSchema(json.loads(text), from_request=True)
+
+
+def _restricted(schema: Mapping[str, Any]) -> Any:
+    """A copy of a client's schema that `_guarded` can guard. Raises ValueError if there is none."""
+    root = referencing.jsonschema.DRAFT202012.create_resource(schema)
+
+    def restrict(node: object) -> Any:
+        if isinstance(node, list):
+            return list(map(restrict, node))
+        if not isinstance(node, dict):
+            return node
+        if node.get("patternProperties"):
+            raise ValueError("uses patternProperties, which a request's schema may not")
+        if isinstance(node.get("pattern"), str):
+            _matcher(node["pattern"])
+        if isinstance(reference := node.get("$ref"), str):
+            try:
+                _NO_DOCUMENTS.resolver_with_root(root).lookup(reference)
+            except (referencing.exceptions.Unresolvable, ValueError, TypeError, AttributeError):
+                raise ValueError(f"refers to {reference[:80]!r}, which is not within it") from None
+        # At `$schema`, jsonschema would switch back to its own, unguarded validator.
+        return {name: restrict(it) for name, it in node.items() if not (name == "$schema" and isinstance(it, str))}
+
+    return restrict(schema)
+
+
+def _guarded(kind: Any, deadline: float) -> Any:
+    def with_deadline(keyword: Callable[..., Any]) -> Callable[..., Any]:
+        def check(*arguments: Any) -> Any:
+            if time.monotonic() > deadline:
+                raise _TooSlow
+            return keyword(*arguments)
+
+        return check
+
+    keywords = kind.VALIDATORS | {"pattern": _check_pattern}
+    return jsonschema.validators.extend(kind, {name: with_deadline(it) for name, it in keywords.items()})  # type: ignore[no-untyped-call]
+
+
+def _check_pattern(_validator: Any, pattern: str, value: object, _schema: Any) -> Iterator[jsonschema.ValidationError]:
+    if isinstance(value, str) and not _matcher(pattern).isinstance_python(value):
+        yield jsonschema.ValidationError(f"{value[:80]!r} does not match {pattern!r}")
+
+
+@lru_cache(maxsize=256)
+def _matcher(pattern: str) -> pydantic_core.SchemaValidator:
+    """Pydantic's regular expressions never backtrack, as Python's can for hours."""
+    try:
+        return pydantic_core.SchemaValidator(pydantic_core.core_schema.str_schema(pattern=pattern))
+    except pydantic_core.SchemaError:
+        raise ValueError(f"has the pattern {pattern[:80]!r}; look-around and back-references are not allowed") from None

@@ -1,0 +1,79 @@
+"""The store for the versions of turns: reading the tree that they form, and changing its current branch."""
+
+from collections.abc import Collection
+
+import sqlalchemy as sa
+
+from chatsvc.concurrency import cooperatively
+from chatsvc.domain.branches import TurnLinks, TurnTree
+from chatsvc.domain.clock import Clock
+from chatsvc.domain.errors import SessionBusy
+from chatsvc.domain.sessions import Session
+from chatsvc.domain.turns import MAX_TURN_NUMBER
+from chatsvc.prompts.manifest import load_manifests, window_start_of
+from chatsvc.storage.history import read_latest_summary
+from chatsvc.storage.sessions import lock_session, new_version, no_such_session, update_default_title
+from chatsvc.storage.sql.database import Database
+from chatsvc.storage.sql.schema import is_open, is_usable, sessions, turns
+
+NUMBERS_PER_STATEMENT = 500
+
+
+class BranchStore:
+    """Reads and selects branches. Both take time in proportion to the session's length, but read none of its text."""
+
+    def __init__(self, database: Database, clock: Clock) -> None:
+        self._database = database
+        self._clock = clock
+
+    def tree(self, session: Session) -> TurnTree:
+        """How the session's turns follow and replace each other."""
+        with self._database.read() as connection:
+            return _read_tree(connection, session)
+
+    def select(self, session: Session, number: int) -> None:
+        """Make the branch that this turn is on the current one. Raises SessionBusy if a turn has not ended."""
+        with self._database.write() as connection:
+            if not (locked := lock_session(connection, session)):
+                raise no_such_session()
+            busy = connection.scalar(sa.select(turns.c.number).where(turns.c.session_key == session.key, is_open))
+            if busy or locked.queued_turns:
+                raise SessionBusy.with_turn(session.id, busy)
+            tree = _read_tree(connection, session)
+            current, branch = set(tree.current), tree.branch_of(number)
+            if number in current:
+                return
+            its_turn = sa.update(turns).filter_by(session_key=session.key, number=sa.bindparam("turn"))
+            if parents := [{"turn": turn, "parent": parent} for turn, parent in tree.parents_to_store().items()]:
+                connection.execute(its_turn, parents)
+            left, restored = current.difference(branch), set(branch) - current
+            _set_superseded_by(connection, session, left, min(restored))
+            _set_superseded_by(connection, session, restored, None)
+            connection.execute(
+                sa.update(sessions)
+                .filter_by(key=session.key)
+                .values(
+                    version=new_version(), window_start=_window_start(connection, session), last_active_at=self._clock()
+                )
+            )
+            update_default_title(connection, session.key, replaced=min(left), by=min(restored))
+
+
+def _read_tree(connection: sa.Connection, session: Session) -> TurnTree:
+    links = sa.select(*turns.c["number", "replaces", "superseded_by", "parent"]).filter_by(session_key=session.key)
+    rows = [TurnLinks(*row) for row in cooperatively(connection.execute(links.order_by(turns.c.number)))]
+    return TurnTree(rows)
+
+
+def _set_superseded_by(connection: sa.Connection, session: Session, numbers: Collection[int], by: int | None) -> None:
+    listed, update = list(numbers), sa.update(turns).filter_by(session_key=session.key).values(superseded_by=by)
+    for first in cooperatively(range(0, len(listed), NUMBERS_PER_STATEMENT)):
+        connection.execute(update.where(turns.c.number.in_(listed[first : first + NUMBERS_PER_STATEMENT])))
+
+
+def _window_start(connection: sa.Connection, session: Session) -> int:
+    """Where the window of the current branch began at its last turn, or just after its summary if that is later."""
+    last = sa.select(turns.c.recipes).filter_by(session_key=session.key).where(is_usable)
+    manifests = load_manifests(connection.scalar(last.order_by(turns.c.number.desc()).limit(1)) or "[]")
+    summary = read_latest_summary(connection, session, MAX_TURN_NUMBER)
+    return max(window_start_of(manifests), summary.through + 1 if summary else 1)

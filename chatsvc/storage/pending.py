@@ -1,0 +1,145 @@
+"""The writes to turns that no worker holds, and that have not ended for good: queued, waiting or failed ones.
+
+Each write names the revision that its caller read, so of several that race, only one takes effect.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import sqlalchemy as sa
+
+from chatsvc.domain.clock import Clock
+from chatsvc.domain.parts import dump_content, with_calls_closed
+from chatsvc.domain.requests import TurnOptions, TurnOverrides
+from chatsvc.domain.sessions import Session
+from chatsvc.domain.turns import Turn
+from chatsvc.storage.leases import LeaseStore
+from chatsvc.storage.quotas import QuotaStore
+from chatsvc.storage.search import index as search_index
+from chatsvc.storage.sessions import SessionStore, lock_session, new_version, no_such_session
+from chatsvc.storage.sql.database import Conflict, Database
+from chatsvc.storage.sql.schema import DatabaseClock, is_queued, is_running, lease_has_expired, sessions, turns
+from chatsvc.storage.turn_rows import OPTIONS, progress_columns
+
+_later = turns.alias("later")
+_has_been_overtaken = sa.exists().where(
+    _later.c.session_key == turns.c.session_key,
+    _later.c.number > turns.c.number,
+    _later.c.status != "queued",
+    ~_later.c.withdrawn,
+)
+
+
+class PendingTurnStore:
+    """Gives such a turn to this worker, or ends it."""
+
+    def __init__(
+        self, database: Database, session_store: SessionStore, leases: LeaseStore, quotas: QuotaStore, clock: Clock
+    ) -> None:
+        self._database = database
+        self._sessions = session_store
+        self._leases = leases
+        self._quotas = quotas
+        self._clock = clock
+
+    def options(self, session: Session, number: int) -> TurnOptions:
+        """What was stored for taking the turn further."""
+        with self._database.read() as connection:
+            stored = connection.scalar(sa.select(turns.c.options).filter_by(session_key=session.key, number=number))
+        return OPTIONS.validate_json(stored) if stored else TurnOptions(TurnOverrides(), {})
+
+    def is_overtaken(self, session: Session, turn: Turn) -> bool:
+        """Whether a later turn has begun. Its prompt may hold this turn, which therefore may not change any more."""
+        with self._database.read() as connection:
+            this_turn = sa.select(_has_been_overtaken).select_from(turns)
+            return bool(connection.scalar(this_turn.where(_is(session, turn))))
+
+    def take(self, session: Session, read: Turn, changed: Turn) -> tuple[Session, Turn]:
+        """Lease a turn, storing it as `changed`. Returns the session and the turn as they now are.
+
+        Raises Conflict if the turn is no longer as it was `read`, if it is overtaken, or if another one is open.
+        A failed turn can be tried again without end, so that counts as a new turn towards the user's limits.
+        """
+        lease = sa.update(turns).where(_is_unchanged(session, read), turns.c.superseded_by.is_(None))
+        lease = lease.where(~_has_been_overtaken).values(
+            **progress_columns(changed),
+            status="running",
+            revision=read.revision + 1,
+            opening=changed.opening,
+            model=changed.model,
+            worker=self._leases.worker_id,
+            lease_until=DatabaseClock() + self._leases.lease_seconds,
+            cancel_requested=False,
+            error_code=None,
+            error_message=None,
+            finished_at=None,
+            tokens=None,
+            counted_by=None,
+        )
+        try:
+            with self._database.write() as connection:
+                if read.status == "failed":
+                    self._quotas.charge_turn(connection, session.user)
+                _lock(connection, session)
+                if not connection.execute(lease).rowcount:
+                    raise Conflict
+                updated = self._update_session(connection, session, changes_history=read.usable)
+        except sa.exc.IntegrityError:
+            raise Conflict from None
+        running = replace(changed, status="running", error=None, finished_at=None, revision=read.revision + 1)
+        return updated, replace(running, worker_id=self._leases.worker_id)
+
+    def cancel(self, session: Session, turn: Turn) -> None:
+        """End a waiting turn, closing its open calls, or withdraw a queued one. A turn that has changed is left."""
+        self.end(session, [replace(turn, needs_reply=turn.status == "queued", status="cancelled")])
+
+    def end(self, session: Session, ended: Sequence[Turn]) -> None:
+        """Store the final status of queued or waiting turns, leaving out any that has changed since it was read."""
+        closed = [turn.with_content(with_calls_closed(turn.content)) for turn in ended]
+        terms = [search_index.turn_terms(turn.message, turn.reply, turn.content) for turn in closed]
+        with self._database.write() as connection:
+            _lock(connection, session)
+            for turn, its_terms in zip(closed, terms, strict=True):
+                close = sa.update(turns).where(_is_unchanged(session, turn))
+                close = close.values(
+                    parts=dump_content(turn.content),
+                    status=turn.status,
+                    withdrawn=turn.withdrawn,
+                    error_code=turn.error and turn.error.code,
+                    error_message=turn.error and turn.error.message,
+                    revision=turn.revision + 1,
+                    finished_at=self._clock(),
+                    options=None,
+                )
+                if connection.execute(close).rowcount:
+                    search_index.replace_entry(connection, session.key, turn.number, its_terms)
+            self._update_session(connection, session, changes_history=any(turn.usable for turn in closed))
+
+    def stalled_queues(self, limit: int) -> list[Session]:
+        """Sessions that have a queued turn, and no running one whose worker would start it."""
+        queued = sa.select(turns.c.session_key).where(is_queued)
+        busy = sa.exists().where(turns.c.session_key == sessions.c.key, is_running, ~lease_has_expired)
+        query = sa.select(sessions).where(sessions.c.key.in_(queued), sessions.c.deleted_at.is_(None), ~busy)
+        with self._database.read() as connection:
+            return [self._sessions.from_row(row) for row in connection.execute(query.limit(limit))]
+
+    def _update_session(self, connection: sa.Connection, session: Session, *, changes_history: bool) -> Session:
+        queued = sa.select(sa.func.count()).where(turns.c.session_key == session.key, is_queued).scalar_subquery()
+        update = sa.update(sessions).filter_by(key=session.key)
+        update = update.values(queued_turns=queued, last_active_at=self._clock())
+        if changes_history:
+            update = update.values(version=new_version())
+        return self._sessions.from_row(connection.execute(update.returning(sessions)).one())
+
+
+def _lock(connection: sa.Connection, session: Session) -> None:
+    if not lock_session(connection, session):
+        raise no_such_session()
+
+
+def _is(session: Session, turn: Turn) -> sa.ColumnElement[bool]:
+    return (turns.c.session_key == session.key) & (turns.c.number == turn.number)
+
+
+def _is_unchanged(session: Session, turn: Turn) -> sa.ColumnElement[bool]:
+    return _is(session, turn) & (turns.c.revision == turn.revision)

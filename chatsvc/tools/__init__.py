@@ -1,0 +1,1 @@
+"""Tools that a model can call: where they come from, and how their calls are checked, approved and run."""

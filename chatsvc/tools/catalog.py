@@ -1,0 +1,76 @@
+"""All the configured tools, and the set of them that one turn gets."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+
+from chatsvc.concurrency import cooperatively
+from chatsvc.domain.errors import InvalidRequest, SetupError
+from chatsvc.domain.tools import ToolDefinition
+from chatsvc.logs import log
+from chatsvc.prompts.json_schema import JsonSchema
+from chatsvc.settings import Settings
+from chatsvc.settings.tools import ToolSettings
+from chatsvc.tools.http import HttpEndpoint
+from chatsvc.tools.mcp_server import McpServer, model_name
+from chatsvc.tools.tool import Tool
+
+Toolset = dict[str, Tool]  # by the names that the model knows them by
+
+
+class ToolCatalog:
+    """Raises SetupError if a tool's settings cannot work. No server is contacted before its tools are needed."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._http = {name: _http_tool(name, tool, settings) for name, tool in settings.tools.items()}
+        self.servers = {key: McpServer(key, server) for key, server in settings.mcp.items()}
+
+    def toolset(self, keys: Sequence[str], of_caller: Iterable[ToolDefinition] = ()) -> Toolset:
+        """The tools under a profile's keys, and those that the caller runs. Raises InvalidRequest for the latter."""
+        tools = {key: self._http[key] for key in keys if key in self._http}
+        tools |= dict(self._mcp_tools(keys))
+        for index, definition in enumerate(cooperatively(of_caller)):
+            if definition.name in tools:
+                raise InvalidRequest(f"tools.{index}.name: this turn has a tool called '{definition.name}' already.")
+            try:
+                tools[definition.name] = Tool(definition, JsonSchema.of_request(definition.parameters))
+            except ValueError as error:
+                raise InvalidRequest(f"tools.{index}.parameters: it {error}.") from None
+        return tools
+
+    def close(self) -> None:
+        """Disconnect from the MCP servers."""
+        for server in self.servers.values():
+            server.close()
+
+    def _mcp_tools(self, keys: Sequence[str]) -> Iterator[tuple[str, Tool]]:
+        """A name must mean the same tool when a call is approved as when it was made, even if a server is down then.
+
+        So where a profile has several servers, all of their tools' names begin with their server's key.
+        """
+        servers = [self.servers[key] for key in dict.fromkeys(keys) if key in self.servers]
+        taken = set(keys) & self._http.keys()
+        for server in servers:
+            for tool in server.tools():
+                name = tool.definition.name
+                if len(servers) > 1 or name in taken:
+                    name = model_name(f"{server.key}_{name}")
+                if name in taken:
+                    log.warning("mcp_tool_left_out", server=server.key, tool=name, cause="Its name is taken.")
+                    continue
+                taken.add(name)
+                yield name, replace(tool, definition=replace(tool.definition, name=name))
+
+
+def _http_tool(name: str, tool: ToolSettings, settings: Settings) -> Tool:
+    try:
+        schema = JsonSchema(tool.parameters)
+    except ValueError as error:
+        raise SetupError(f"tools.{name}.parameters {error}") from None
+    return Tool(
+        ToolDefinition(name, tool.description, tool.parameters),
+        schema,
+        HttpEndpoint(tool, settings).run,
+        needs_approval=bool(tool.approval),
+        idempotent=tool.idempotent,
+        timeout_seconds=tool.timeout_seconds,
+    )

@@ -1,0 +1,169 @@
+"""A connection to an MCP server, through the official SDK.
+
+The SDK needs asyncio. Under gevent, all threads are greenlets in one real thread, which can run only one event loop. So
+every connection of the process shares one loop, and callers hand their requests to it.
+"""
+
+import asyncio
+import concurrent.futures
+import threading
+from collections.abc import Awaitable, Callable
+from contextlib import AsyncExitStack
+from functools import cache
+from typing import Any, TypeVar
+
+import httpx2
+import mcp
+from mcp.client.streamable_http import streamable_http_client
+from mcp.types import CONNECTION_CLOSED, CallToolResult, EmbeddedResource, TextContent, TextResourceContents
+
+from chatsvc.concurrency import Cancellation, DeadlineExceeded
+from chatsvc.domain.tools import ToolDefinition
+from chatsvc.settings.section import revealed
+from chatsvc.settings.tools import McpSettings
+from chatsvc.tools.tool import Invocation, NoAnswer, Output, Unreachable
+
+T = TypeVar("T")
+CONNECT_SECONDS = 20
+CLOSE_SECONDS = 5
+MAX_LISTING_PAGES = 20
+
+
+@cache
+def _event_loop() -> asyncio.AbstractEventLoop:
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+    return loop
+
+
+class McpClient:
+    """Connects when it is first used, and again after the connection has broken. It serves many calls at once."""
+
+    def __init__(self, settings: McpSettings) -> None:
+        self._settings = settings
+        self._connection: _Connection | None = None
+
+    def list_tools(self) -> list[ToolDefinition]:
+        """The server's tools, under their own names. Raises Unreachable."""
+
+        async def request(client: mcp.Client) -> list[ToolDefinition]:
+            found, cursor = list[ToolDefinition](), None
+            for _ in range(MAX_LISTING_PAGES):
+                page = await client.list_tools(cursor=cursor, cache_mode="refresh")
+                found += [ToolDefinition(it.name, it.description or "", it.input_schema) for it in page.tools]
+                if not (cursor := page.next_cursor):
+                    break
+            return found
+
+        try:
+            return self._send(request, Cancellation(CONNECT_SECONDS))
+        except DeadlineExceeded:
+            raise Unreachable(f"The server did not list its tools within {CONNECT_SECONDS} seconds.") from None
+        except (NoAnswer, mcp.MCPError) as error:
+            raise Unreachable(f"The server did not list its tools. {error}") from None
+
+    def call(self, name: str, invocation: Invocation, cancellation: Cancellation) -> Output:
+        """See `Tool.run`. Whom the call is for goes in the request's `_meta`."""
+        call, user, session_id, turn = invocation
+        meta: Any = {
+            "chatsvc/user": user,
+            "chatsvc/session_id": session_id,
+            "chatsvc/turn": turn,
+            "chatsvc/id": call.id,
+        }
+        try:
+            return _output(self._send(lambda client: client.call_tool(name, call.arguments, meta=meta), cancellation))
+        except mcp.MCPError as error:
+            return Output(error.message, is_error=True)
+
+    def close(self) -> None:
+        """Disconnect, which also ends a server that was started as a command."""
+        if connection := self._connection:
+            closing = asyncio.run_coroutine_threadsafe(connection.close(), _event_loop())
+            concurrent.futures.wait([closing], CLOSE_SECONDS)
+
+    def _send(self, request: Callable[[mcp.Client], Awaitable[T]], cancellation: Cancellation) -> T:
+        cancellation.check()
+        answer = asyncio.run_coroutine_threadsafe(self._exchange(request), _event_loop())
+        try:
+            with cancellation.interrupting(answer.cancel):
+                cancellation.check()
+                return answer.result()
+        except concurrent.futures.CancelledError:
+            cancellation.check()
+            raise NoAnswer("The connection to the tool's server was closed.") from None
+        finally:
+            answer.cancel()
+
+    async def _exchange(self, request: Callable[[mcp.Client], Awaitable[T]]) -> T:
+        if not self._connection or self._connection.is_broken:
+            self._connection = _Connection(self._settings)
+        connection = self._connection
+        client = await asyncio.shield(connection.client)
+        try:
+            return await request(client)
+        except Exception as error:
+            if isinstance(error, mcp.MCPError) and error.code != CONNECTION_CLOSED:
+                raise
+            connection.is_broken = True
+            raise NoAnswer(f"The connection to the tool's server failed ({_kind(error)}).") from None
+        finally:
+            connection.close_if_broken()
+
+
+class _Connection:
+    """One task holds the SDK's client open, because it must be left by the task that entered it."""
+
+    def __init__(self, settings: McpSettings) -> None:
+        self.client = asyncio.Future[mcp.Client]()
+        self.is_broken = False
+        self._closing = asyncio.Event()
+        self._task = asyncio.create_task(self._hold(settings))
+
+    def close_if_broken(self) -> None:
+        if self.is_broken:
+            self._closing.set()
+
+    async def close(self) -> None:
+        self._closing.set()
+        await self._task
+
+    async def _hold(self, settings: McpSettings) -> None:
+        try:
+            async with AsyncExitStack() as stack, asyncio.timeout(CONNECT_SECONDS) as connecting:
+                client = await stack.enter_async_context(mcp.Client(await _transport(settings, stack)))
+                connecting.reschedule(None)
+                self.client.set_result(client)
+                await self._closing.wait()
+        except Exception as error:
+            if not self.client.done():
+                self.client.set_exception(Unreachable(f"The tool's server could not be reached ({_kind(error)})."))
+        finally:
+            self.is_broken = True
+
+
+async def _transport(settings: McpSettings, stack: AsyncExitStack) -> Any:
+    if not settings.url:
+        program, *arguments = settings.command
+        return mcp.StdioServerParameters(command=program, args=arguments, env=revealed(settings.env))
+    timeout = httpx2.Timeout(None, connect=CONNECT_SECONDS)
+    http = await stack.enter_async_context(httpx2.AsyncClient(headers=revealed(settings.headers), timeout=timeout))
+    return streamable_http_client(settings.url, http_client=http, keep_open_on_network_error=True)
+
+
+def _output(result: CallToolResult) -> Output:
+    texts = []
+    for block in result.content:
+        source = block.resource if isinstance(block, EmbeddedResource) else block
+        texts.append(
+            source.text
+            if isinstance(source, TextContent | TextResourceContents)
+            else f"[Content of the type '{block.type}' was left out.]"
+        )
+    return Output("\n".join(texts) if texts else result.structured_content or "", bool(result.is_error))
+
+
+def _kind(error: BaseException) -> str:
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    return type(error).__name__

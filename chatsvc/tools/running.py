@@ -1,0 +1,113 @@
+"""Runs a step's calls, all at once. Whatever goes wrong with one becomes a result that the model can read."""
+
+import queue
+from collections.abc import Generator, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import NamedTuple
+
+from chatsvc import metrics
+from chatsvc.concurrency import Cancellation, Cancelled, DeadlineExceeded, spawn
+from chatsvc.domain.parts import CallState, ToolCall, as_text
+from chatsvc.domain.text import repair_text, require_storable_json
+from chatsvc.logs import log
+from chatsvc.prompts.steps import shortened
+from chatsvc.tools.catalog import Toolset
+from chatsvc.tools.tool import Invocation, NoAnswer, Tool, Unreachable
+
+_MAY_HAVE_RUN = "It may or may not have taken effect. Do not repeat it without checking first."
+# After its own time limit, a call has this long to notice that.
+GRACE_SECONDS = 5
+
+
+class Outcome(NamedTuple):
+    """How a call ended."""
+
+    call: ToolCall
+    state: CallState
+    output: object
+
+
+def run_calls(
+    invocations: Sequence[Invocation], tools: Toolset, max_chars: int, cancellation: Cancellation
+) -> Generator[Outcome, None, None]:
+    """Yield each call's outcome as soon as it is known. A call that is cancelled has none.
+
+    The calls must have been committed as `running` by this worker, and must never be given to this function again.
+    """
+    finished = queue.SimpleQueue[Outcome | None]()
+    seconds = [tool.timeout_seconds if (tool := tools.get(it.call.name)) else 0 for it in invocations]
+    cancellations = list(map(Cancellation, seconds))
+
+    def run(invocation: Invocation, its_cancellation: Cancellation) -> None:
+        outcome = None
+        try:
+            outcome = _run(invocation, tools.get(invocation.call.name), its_cancellation)
+            outcome = outcome._replace(output=_storable(outcome.output, max_chars))
+        except Cancelled:
+            pass
+        finally:
+            finished.put(outcome)
+
+    def cancel_all() -> None:
+        for it in cancellations:
+            it.cancel()
+
+    cancellation.restart_clock(max(seconds) + GRACE_SECONDS)
+    try:
+        with cancellation.interrupting(cancel_all):
+            cancellation.check()
+            for pair in zip(invocations, cancellations, strict=True):
+                spawn(partial(run, *pair))
+            for _ in invocations:
+                if outcome := finished.get():
+                    yield outcome
+    finally:
+        cancel_all()
+
+
+def _run(invocation: Invocation, tool: Tool | None, cancellation: Cancellation) -> Outcome:
+    call = invocation.call
+    if not (tool and tool.run):
+        return Outcome(call, "failed", "The tool is not available any more, so this call was not run.")
+    cause = None
+    try:
+        value, is_error = tool.run(invocation, cancellation)
+        outcome = Outcome(call, "failed" if is_error else "done", value)
+    except Unreachable as error:
+        outcome = Outcome(call, "failed", cause := f"{error} The call was not run.")
+    except Cancelled:
+        raise
+    except Exception as error:
+        cause = _describe(error, tool)
+        outcome = (
+            Outcome(call, "failed", cause) if tool.idempotent else Outcome(call, "unknown", f"{cause} {_MAY_HAVE_RUN}")
+        )
+    metrics.tool_calls.labels(call.name, outcome.state).inc()
+    (log.warning if cause else log.info)(
+        "tool_call",
+        session_id=invocation.session_id,
+        turn=invocation.turn,
+        tool=call.name,
+        call_id=call.id,
+        state=outcome.state,
+        cause=cause,
+    )
+    return outcome
+
+
+def _describe(error: Exception, tool: Tool) -> str:
+    if isinstance(error, DeadlineExceeded):
+        return f"The tool timed out: it did not answer within {tool.timeout_seconds:g} seconds."
+    if isinstance(error, NoAnswer):
+        return str(error)
+    log.exception("tool_crashed", tool=tool.definition.name)
+    return "The call met an unexpected error."
+
+
+def _storable(output: object, max_chars: int) -> object:
+    """The output as it is, or else as text that is repaired and shortened."""
+    if len(text := as_text(output)) <= max_chars:
+        with suppress(ValueError):
+            return require_storable_json(output)
+    return repair_text(shortened(text, max_chars))

@@ -1,0 +1,48 @@
+"""What every kind of tool has in common."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from chatsvc.concurrency import Cancellation
+from chatsvc.domain.parts import ToolCall
+from chatsvc.domain.tools import ToolDefinition
+from chatsvc.prompts.json_schema import JsonSchema
+
+
+class Invocation(NamedTuple):
+    """A call, and whom it is for. The service says who the user is, and the model never does."""
+
+    call: ToolCall
+    user: str
+    session_id: str
+    turn: int
+
+
+class Output(NamedTuple):
+    """What a tool answered: any JSON value."""
+
+    value: Any
+    is_error: bool = False
+
+
+class Unreachable(Exception):
+    """The call was never sent. The message is for the model, so it holds no address."""
+
+
+class NoAnswer(Exception):
+    """The call was sent and no answer came, so it may have taken effect. The message is for the model."""
+
+
+@dataclass(frozen=True)
+class Tool:
+    """A tool that one turn may call."""
+
+    definition: ToolDefinition
+    schema: JsonSchema
+    # Sends the call at most once. Raises Unreachable, NoAnswer, Cancelled or DeadlineExceeded. It is None for a tool
+    # that the caller runs.
+    run: Callable[[Invocation, Cancellation], Output] | None = None
+    needs_approval: bool = False
+    idempotent: bool = False
+    timeout_seconds: float = 0

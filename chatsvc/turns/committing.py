@@ -1,0 +1,121 @@
+"""Commits a turn: at each checkpoint, and as its last step. Then it does what may only follow the commit."""
+
+import time
+from collections.abc import Callable
+from dataclasses import replace
+
+from chatsvc import metrics
+from chatsvc.domain.errors import NotFound, StorageUnavailable
+from chatsvc.domain.sessions import Session
+from chatsvc.domain.turns import Turn, Usage
+from chatsvc.jobs import JobRunner
+from chatsvc.logs import log
+from chatsvc.memory.summaries import SUMMARY_JOB, summary_is_due
+from chatsvc.memory.window import WindowLoader
+from chatsvc.prompts.manifest import PromptLog
+from chatsvc.storage.leases import Committed, LeaseLost, TurnState
+from chatsvc.storage.stores import Stores
+from chatsvc.storage.turn_rows import WORKER_LOST
+from chatsvc.turns.admission import AdmittedTurn
+from chatsvc.turns.prompting import NextHistory
+
+RETRY_SECONDS = 0.2
+
+
+class TurnCommitter:
+    """Each write is tried again, for as long as a lease lasts, while the database is unavailable."""
+
+    def __init__(self, stores: Stores, windows: WindowLoader, jobs: JobRunner) -> None:
+        self._stores = stores
+        self._windows = windows
+        self._jobs = jobs
+
+    def checkpoint(self, session: Session, state: TurnState) -> str | None:
+        """Commit a running turn's calls or results, and return `Committed.version`. Raises LeaseLost."""
+        return self._retrying(lambda _: self._stores.leases.checkpoint(session, state)).version
+
+    def finish(
+        self,
+        session: Session,
+        admitted: AdmittedTurn,
+        turn: Turn,
+        prompts: PromptLog,
+        after: NextHistory | None,
+        used: Usage,
+    ) -> tuple[Turn, bool]:
+        """Store a turn that has stopped running, with a job for its summary if one is due, and write the hot copy.
+
+        Returns the turn as it is stored, and whether others may be queued behind it. It is never `completed` unless the
+        commit is known to have succeeded.
+        """
+        profile = admitted.profile
+        turn = turn if turn.status == "waiting" else replace(turn, finished_at=self._stores.clock())
+        options = admitted.options if turn.used_tools and turn.status in ("waiting", "failed") else None
+        state = TurnState(turn, prompts, options)
+        if after:
+            jobs = [SUMMARY_JOB] if summary_is_due(profile, after.history) else []
+            state = TurnState(
+                turn, prompts, options, after.history.start, after.turn_tokens, profile.counter_name, jobs
+            )
+
+        def write(is_retry: bool) -> Committed:
+            # The last attempt may have been committed without our hearing of it, and must not be charged twice.
+            if is_retry and self._stores.turns.get(session, turn.number).status != "running":
+                raise LeaseLost
+            return self._stores.leases.finish(session, state, used.total)
+
+        try:
+            version, has_queue = self._retrying(write)
+        except (LeaseLost, NotFound):
+            return self._read_stored(session, turn), True
+        except StorageUnavailable as error:
+            return turn.failed(error), False
+        _report(turn, window_trimmed=bool(after and after.was_trimmed))
+        if after and version:
+            self._windows.write_hot_copy(session, profile, version, after.history)
+        if state.jobs:
+            self._jobs.wake(session)
+        return replace(turn, revision=turn.revision + 1), has_queue
+
+    def _retrying(self, write: Callable[[bool], Committed]) -> Committed:
+        give_up_at, is_retry = time.monotonic() + self._stores.leases.lease_seconds, False
+        while True:
+            try:
+                return write(is_retry)
+            except StorageUnavailable:
+                if time.monotonic() > give_up_at:
+                    raise
+                is_retry = True
+                time.sleep(RETRY_SECONDS)
+
+    def _read_stored(self, session: Session, turn: Turn) -> Turn:
+        """Find out what became of a turn that is no longer ours: it was interrupted, deleted or committed already."""
+        try:
+            stored = self._stores.turns.get(session, turn.number)
+        except NotFound:
+            return replace(turn, status="cancelled", finish_reason=None, error=None)
+        except StorageUnavailable as error:
+            return turn.failed(error)
+        return turn.failed(WORKER_LOST) if stored.status == "running" else stored  # another run has taken it up
+
+
+def _report(turn: Turn, *, window_trimmed: bool) -> None:
+    outcome = turn.error.code if turn.error else turn.status
+    metrics.turns.labels(turn.profile, outcome).inc()
+    if turn.first_token_ms is not None and turn.status != "waiting":
+        metrics.first_token_seconds.labels(turn.profile).observe(turn.first_token_ms / 1000)
+    if window_trimmed:
+        metrics.truncations.labels("window").inc()
+    if turn.finish_reason == "length":
+        metrics.truncations.labels("reply").inc()
+    (log.warning if turn.error else log.info)(
+        "turn",
+        session_id=turn.session_id,
+        turn=turn.number,
+        outcome=outcome,
+        cause=turn.error and turn.error.message,
+        first_token_ms=turn.first_token_ms,
+        prompt_tokens=turn.usage.prompt_tokens,
+        reply_tokens=turn.usage.reply_tokens,
+        cached_tokens=turn.usage.cached_tokens,
+    )

@@ -1,0 +1,152 @@
+"""The fourth step of a turn: asking the model and running its tool calls by turns, until it answers or must wait."""
+
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+
+from chatsvc.concurrency import Cancelled
+from chatsvc.domain.errors import ChatError
+from chatsvc.domain.parts import (
+    Content,
+    ModelState,
+    next_step,
+    open_calls,
+    reply_of,
+    with_calls_closed,
+    with_outcomes_unknown,
+    with_result,
+)
+from chatsvc.domain.turns import FinishReason, Step, StepReason, Turn, TurnStatus, Usage
+from chatsvc.logs import log
+from chatsvc.memory.summary_scheduler import SummaryScheduler
+from chatsvc.models.backend import Finish
+from chatsvc.prompts.assembly import Prompt
+from chatsvc.prompts.inputs import History
+from chatsvc.storage.leases import LeaseLost, TurnState
+from chatsvc.tools.calls import with_model_state, with_new_calls
+from chatsvc.tools.running import run_calls
+from chatsvc.tools.tool import Invocation
+from chatsvc.turns.admission import AdmittedTurn
+from chatsvc.turns.committing import TurnCommitter
+from chatsvc.turns.generation import ReplyGenerator
+from chatsvc.turns.live import LiveTurn
+from chatsvc.turns.prompting import PromptBuilder
+
+
+@dataclass
+class StepLoop:
+    """Takes one running turn as far as it can go. It starts from whatever steps the turn has stored.
+
+    A call is committed before it runs, and its result before the model is asked again. So whoever takes the turn
+    further after a crash knows of every call that may have run.
+    """
+
+    live: LiveTurn
+    admitted: AdmittedTurn
+    builder: PromptBuilder
+    scheduler: SummaryScheduler
+    committer: TurnCommitter
+    max_result_chars: int
+    history: History = field(default_factory=History, init=False)  # what the first prompt was built from
+    usage: Usage = field(default_factory=Usage, init=False)  # of this run alone
+    _steps: tuple[Step, ...] = field(init=False)
+    _usage_before: Usage = field(init=False)
+
+    def __post_init__(self) -> None:
+        self._steps, self._usage_before = self.live.turn.steps, self.live.turn.usage
+
+    def run(self) -> Turn:
+        """Return the turn as it ended or began to wait. That is not stored yet."""
+        try:
+            return self._take_steps()
+        except (Cancelled, LeaseLost):
+            if not (error := self.live.stop_cause):
+                return self._turn(with_calls_closed(self.live.content), status="cancelled")
+        except ChatError as failure:
+            error = failure
+        except Exception:
+            log.exception("turn_crashed", session_id=self.live.turn.session_id, turn=self.live.turn.number)
+            error = ChatError("The turn met an unexpected error; the service's log has the details.")
+        return self._turn(with_outcomes_unknown(self.live.content)).failed(error)
+
+    def _take_steps(self) -> Turn:
+        live = self.live
+        while True:
+            self._run_calls()
+            if open_calls(live.content):
+                return self._turn(live.content, status="waiting")
+            step = next_step(live.content)
+            is_last = step >= self.admitted.profile.settings.max_steps
+            finish = self._ask_model(step, self._prompt(must_answer=is_last))
+            state = self._model_state(step, finish)
+            if is_last or not finish.calls:
+                content = with_model_state(live.content, state) if step > 1 else live.content
+                return self._turn(content, status="completed", reason="length" if finish.calls else finish.reason)
+            live.cancellation.restart_clock(self.admitted.profile.model.settings.timeout_seconds)
+            live.cancellation.confirm()
+            self._commit(with_new_calls(live.content, finish.calls, state, self.admitted.tools))
+
+    def _prompt(self, *, must_answer: bool) -> Prompt:
+        """Memory is consulted once. Later steps keep the first one's history, as far as it still fits."""
+        live, turn = self.live, self.live.turn
+        if sent := live.prompts.new:
+            inputs = replace(sent[0].inputs, content=live.content, must_answer=must_answer)
+            return self.admitted.assembler.reassemble(inputs)
+        question = self.admitted.question
+        if turn.used_tools:
+            question = replace(question, content=live.content, must_answer=must_answer)
+        replaces = None if turn.used_tools else turn.replaces  # an edit takes effect with its first call
+        self.history, prompt = self.builder.build(live.session, self.admitted, question, turn.number, replaces)
+        return prompt
+
+    def _ask_model(self, step: int, prompt: Prompt) -> Finish:
+        live, admitted, model = self.live, self.admitted, self.admitted.profile.model
+        generator = ReplyGenerator(
+            admitted.profile, admitted.assembler, admitted.options.overrides, admitted.schema, live.cancellation
+        )
+        live.begin_step(step, generator)
+        live.cancellation.restart_clock(model.settings.timeout_seconds)
+        reason: StepReason | None = None
+        try:
+            with self.scheduler.user_turn(live.is_waiting):
+                finish = generator.generate(prompt, live.append, model.max_reply_chars - len(live.turn.reply))
+            reason = "tool_calls" if finish.calls else finish.reason
+            return finish
+        finally:
+            if reason or generator.usage.total:
+                self._steps += (Step(reason, generator.usage),)
+                self.usage += generator.usage
+
+    def _model_state(self, step: int, finish: Finish) -> ModelState:
+        tokens = self._steps[-1].usage.reasoning_tokens if finish.fields else 0
+        return ModelState(self.admitted.profile.model.identity, step, finish.fields, tokens=tokens)
+
+    def _run_calls(self) -> None:
+        live, turn = self.live, self.live.turn
+        if not (ready := [call for call in open_calls(live.content) if call.state == "running"]):
+            return
+        invocations = [Invocation(call, turn.user, turn.session_id, turn.number) for call in ready]
+        with closing(run_calls(invocations, self.admitted.tools, self.max_result_chars, live.cancellation)) as outcomes:
+            for outcome in outcomes:
+                self._commit(with_result(live.content, *outcome))
+        if any(call.state == "running" for call in open_calls(live.content)):
+            raise Cancelled
+
+    def _commit(self, content: Content) -> None:
+        live = self.live
+        is_new_edit = live.turn.replaces and not live.turn.used_tools
+        turn = self._turn(content)
+        state = TurnState(turn, live.prompts, self.admitted.options, self.history.start if is_new_edit else None)
+        version = self.committer.checkpoint(live.session, state)
+        live.advance(replace(turn, revision=turn.revision + 1), version)
+
+    def _turn(self, content: Content, status: TurnStatus = "running", reason: FinishReason | None = None) -> Turn:
+        return replace(
+            self.live.turn,
+            content=content,
+            reply=reply_of(content),
+            status=status,
+            finish_reason=reason,
+            steps=self._steps,
+            usage=self._usage_before + self.usage,
+            first_token_ms=self.live.first_token_ms,
+        )

@@ -1,0 +1,67 @@
+"""Writes a turn, whole or as server-sent events, with only what its caller may see."""
+
+from collections.abc import Iterable, Iterator
+from typing import Literal
+
+from flask import Response
+
+from chatsvc.domain import turns
+from chatsvc.domain.errors import InvalidRequest
+from chatsvc.domain.events import Delta, Done, Event, Heartbeat, PartDelta, PartSet, Position, Start
+from chatsvc.turns.handle import TurnHandle
+from chatsvc.turns.streaming import end_of
+from chatsvc.web import sse
+from chatsvc.web.context import caller, service
+from chatsvc.web.native.parts import Part
+from chatsvc.web.native.schema import Schema
+from chatsvc.web.native.schemas import Turn
+
+EventKind = Literal["text", "parts"]
+
+
+class _PartEvent(Schema):
+    index: int
+    part: Part
+
+
+def shown(turn: turns.Turn) -> Turn:
+    """A turn for the caller, without its reasoning unless they may see that."""
+    with_reasoning = service().profiles.shows_reasoning(caller(), turn.profile)
+    return Turn.model_validate(turn if with_reasoning else turn.without_reasoning())
+
+
+def stream(handle: TurnHandle, kind: EventKind, last_event_id: int | str | None = None) -> Response:
+    """The events of a turn, from the start or after the one with this ID. A stream of parts has IDs with a dot."""
+    with_reasoning = service().profiles.shows_reasoning(caller(), handle.turn.profile)
+    if isinstance(last_event_id, str):
+        kind = "parts"
+        events = handle.part_events(Position(*map(int, last_event_id.split("."))), with_reasoning=with_reasoning)
+    elif kind == "text":
+        events = handle.events(last_event_id)
+    elif last_event_id:
+        raise InvalidRequest("Last-Event-ID: it is from a stream of text, and cannot resume one of parts.")
+    else:
+        events = handle.part_events(with_reasoning=with_reasoning)
+    return sse.stream(_encode(events, with_reasoning=with_reasoning, as_parts=kind == "parts"))
+
+
+def _encode(events: Iterable[Event], *, with_reasoning: bool, as_parts: bool) -> Iterator[str]:
+    for event in events:
+        match event:
+            case Delta(text, end):
+                yield sse.event({"text": text}, "delta", end)
+            case PartDelta(index, text, position):
+                yield sse.event({"index": index, "text": text}, "part_delta", _id(position))
+            case PartSet(position=position):
+                yield sse.event(_PartEvent.model_validate(event).model_dump(mode="json"), "part", _id(position))
+            case Start(turn) | Done(turn):
+                turn = turn if with_reasoning else turn.without_reasoning()
+                name, event_id = "start" if isinstance(event, Start) else "done", len(turn.reply)
+                data = Turn.model_validate(turn).model_dump(mode="json")
+                yield sse.event(data, name, _id(end_of(turn.parts)) if as_parts else event_id)
+            case Heartbeat():
+                yield sse.HEARTBEAT
+
+
+def _id(position: Position) -> str:
+    return f"{position.parts}.{position.offset}"

@@ -1,0 +1,124 @@
+"""What requests for turns carry."""
+
+from typing import Annotated, Any
+
+from pydantic import Field, model_validator
+
+from chatsvc.domain import tools
+from chatsvc.domain.files import MAX_ATTACHMENTS
+from chatsvc.domain.requests import IfBusy, TurnOverrides, TurnRequest, TurnTarget
+from chatsvc.domain.tools import NO_PARAMETERS, TOOL_NAME, Answers, ToolDefinition
+from chatsvc.domain.turns import Rating
+from chatsvc.domain.validation import Comment, JsonObject, JsonValue, Name, Text
+from chatsvc.web.inputs import Body, Parameters, TurnNumber
+from chatsvc.web.native.events import EventKind
+
+MAX_TOOLS = 128
+_PositionId = Annotated[str, Field(pattern=r"^[0-9]{1,9}\.[0-9]{1,9}$")]
+
+
+class CallerTool(Body):
+    """A tool that the caller runs. OpenAI's `{type: "function", function: {…}}` is accepted too."""
+
+    name: str = Field(pattern=f"^{TOOL_NAME}$")
+    description: Annotated[Text, Field(max_length=8000)] = ""
+    parameters: JsonObject = NO_PARAMETERS
+    """The JSON Schema of its arguments."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _unwrap(cls, value: Any) -> Any:
+        return value["function"] if isinstance(value, dict) and value.keys() == {"type", "function"} else value
+
+
+class Preview(Body):
+    """A message, with what goes into its prompt."""
+
+    message: Text = ""
+    """It may be empty if there are attachments."""
+    attachments: list[Name] = Field([], max_length=MAX_ATTACHMENTS)
+    """The IDs of uploaded files."""
+    tools: list[CallerTool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
+    """Tools that the caller runs, beside the profile's. Needs `developer`, unless the profile allows `tools`."""
+    reply_schema: JsonObject | None = None
+    """A JSON Schema that this reply must meet."""
+
+    def to_request(self, target: TurnTarget, **others: Any) -> TurnRequest:
+        """The request for a turn with this message."""
+        defined = tuple(ToolDefinition(it.name, it.description, it.parameters) for it in self.tools)
+        overrides = TurnOverrides(tools=defined or None, reply_schema=self.reply_schema)
+        return TurnRequest(target, self.message, attachments=self.attachments, overrides=overrides, **others)
+
+
+class Delivery(Body):
+    """How the turn is to be sent."""
+
+    stream: bool = False
+    events: EventKind = "text"
+    """What a stream carries: the reply's text alone, or every part."""
+
+
+class NewTurn(Delivery, Preview):
+    """A message to answer."""
+
+    replaces: TurnNumber | None = None
+    """Edit or regenerate: the prompt holds only what came before this turn."""
+    if_busy: IfBusy = "reject"
+
+
+class Expansion(Delivery, Preview):
+    """The first message of a new session."""
+
+    profile: Name
+
+
+class CallResult(Body):
+    """The result of a call that the caller has run."""
+
+    id: Name
+    output: JsonValue
+    is_error: bool = False
+
+
+class CallApproval(Body):
+    """The user's decision on a call."""
+
+    id: Name
+    approved: bool
+    reason: Comment | None = None
+    """Told to the model, if the call is denied."""
+
+
+class Resume(Delivery):
+    """Answers to some or all of the calls that a turn is waiting on."""
+
+    results: list[CallResult] = Field([], max_length=MAX_TOOLS, fail_fast=True)
+    approvals: list[CallApproval] = Field([], max_length=MAX_TOOLS, fail_fast=True)
+
+    def to_answers(self, idempotency_key: str | None) -> Answers:
+        """These answers, for the pipeline."""
+        return Answers(
+            [tools.CallerResult(it.id, it.output, it.is_error) for it in self.results],
+            [tools.Approval(it.id, it.approved, it.reason) for it in self.approvals],
+            idempotency_key,
+        )
+
+
+class NewFeedback(Body):
+    """A rating. Null takes an earlier one back."""
+
+    rating: Rating | None
+    comment: Comment | None = None
+
+
+class Resumption(Parameters):
+    """The header that resumes a stream."""
+
+    last_event_id: _PositionId | Annotated[int, Field(ge=0)] | None = Field(None, alias="Last-Event-ID")
+    """The ID of the last event received. Unset: from the beginning."""
+
+
+class EventQuery(Parameters):
+    """The query for a turn's events."""
+
+    events: EventKind = "text"

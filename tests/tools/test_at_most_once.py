@@ -1,0 +1,120 @@
+"""A tool that is not idempotent never runs twice for one call, whatever fails."""
+
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+import httpx
+import pytest
+
+from chatsvc.domain.errors import StorageUnavailable
+from chatsvc.storage.leases import LeaseStore
+from tests.support.api import ok, refusal, states
+from tests.support.model import calls, data, refuses, says, writes
+from tests.support.servers import eventually
+
+A = {"order": "A"}
+BREAKS_OFF = writes(data({"choices": [{"delta": {"content": "I have ref"}}]}))
+
+
+def test_a_repeat_carries_on_from_the_stored_steps(stack, shop, model):
+    model.script(calls(("refund", A), text="One moment."), BREAKS_OFF, says("Refunded."))
+    chat, other = stack.start().session(), stack.start()
+    assert refusal(chat.send("Go", key="k"))[1] == "model_error"
+    with ThreadPoolExecutor(4) as pool:
+        turns = list(pool.map(lambda api: ok(chat.through(api).send("Go", key="k")), [chat.api, other] * 2))
+    assert {(it["number"], it["reply"], len(it["steps"])) for it in turns} == {(1, "One moment.\n\nRefunded.", 2)}
+    assert (shop.names, len(model.requests), model.last["messages"]) == (["refund"], 3, model.requests[1]["messages"])
+    prompt = chat.prompt(1)
+    assert [it["messages"] for it in (prompt, *prompt["follow_ups"])] == [it["messages"] for it in model.requests]
+    assert [it["content"] for it in chat.preview("Next")["messages"][-2:]] == ["Refunded.", "Next"]
+
+
+def test_a_failed_turn_that_ran_a_tool_stays_in_later_prompts_and_is_then_never_run_again(stack, shop, model):
+    model.script(calls(("refund", A)), refuses(500))
+    chat = stack.start().session()
+    chat.send("Go", key="k")
+    chat.say("Did it work?")
+    assert model.said == ["Go", None, '{"did": "refund", "order": "A"}', "(No reply was given.)", "Did it work?"]
+    for repeat in (chat.send("Go", key="k"), chat.resume(1)):
+        assert refusal(repeat)[:2] == (409, "not_waiting")
+    assert (shop.names, len(chat.turns())) == (["refund"], 2)
+
+
+def test_a_resume_that_failed_can_be_repeated_but_not_reversed(lite, shop, model):
+    model.script(calls(("pay", A)), refuses(500), says("Paid."))
+    chat = lite.start().session()
+    waiting = chat.say("Pay")
+    assert refusal(chat.decide(waiting))[1] == "model_error"
+    assert "approved already" in refusal(chat.decide(waiting, approved=False))[2]
+    assert (ok(chat.decide(waiting))["reply"], shop.names) == ("Paid.", ["pay"])
+
+
+def test_after_a_crash_only_an_idempotent_call_runs_again(stack, shop, model):
+    model.script(calls(("refund", A), ("look_up", A), ("pay", A)), says("Let me check."))
+    holds, node = [shop.hold("refund"), shop.hold("look_up")], stack.node(sessions={"lease_seconds": 1})
+    chat = node.api.session()
+    with ThreadPoolExecutor() as pool, suppress(httpx.TransportError):
+        sending = pool.submit(chat.send, "Go", key="k")
+        assert all(hold.reached.wait(30) for hold in holds)
+        node.stop()
+        sending.result()
+    for hold in holds:
+        hold.release()
+    chat = chat.through(stack.start())
+    eventually(lambda: chat.turn(1)["status"] == "failed")
+    assert states(chat.turn(1)) == ["unknown", "unknown", "awaiting_approval"]
+    turn = ok(chat.decide(ok(chat.send("Go", key="k"))))
+    assert (states(turn), sorted(shop.names)) == (["unknown", "done", "done"], ["look_up", "look_up", "pay", "refund"])
+    assert len({call["id"] for call in shop.calls}) == 3
+    assert "outcome of this call is not known" in model.said[2]
+
+
+def test_a_run_that_lost_its_lease_commits_nothing_even_when_its_worker_has_the_turn_again(stack, shop, model):
+    model.script(calls(("refund", A)), says("Second run."))
+    chat, slow = stack.start().session(), shop.hold("refund")
+    with ThreadPoolExecutor() as pool:
+        first = pool.submit(chat.send, "Go", key="k")
+        slow.reached.wait(30)
+        eventually(lambda: stack.sql("UPDATE turns SET lease_until = 0") or chat.turn(1)["status"] == "failed")
+        turn = ok(chat.send("Go", key="k"))
+        slow.release()
+        first.result()
+    assert (states(turn), chat.turn(1), shop.names) == (["unknown"], turn, ["refund"])
+
+
+@pytest.mark.parametrize("committed", [False, True])
+def test_a_call_runs_only_once_its_commit_is_confirmed(stack, shop, model, monkeypatch, committed):
+    checkpoint, attempts = LeaseStore.checkpoint, []
+
+    def lose_the_first_answer(*arguments):
+        attempts.append(len(shop.calls))
+        if len(attempts) > 1:
+            return checkpoint(*arguments)
+        if committed:
+            checkpoint(*arguments)
+        raise StorageUnavailable("The database is not available.")
+
+    monkeypatch.setattr(LeaseStore, "checkpoint", lose_the_first_answer)
+    model.script(calls(("refund", A)), says("Done."))
+    turn = stack.start().session().say("Go")
+    assert (states(turn), attempts, shop.names) == (["done"], [0, 0, 1], ["refund"])
+
+
+def test_no_call_runs_once_its_session_is_erased(stack, shop, model):
+    chat, other = stack.start().session(), stack.start()
+
+    def erase_and_call(wire):
+        other.delete(chat.path)
+        calls(("refund", A))(wire)
+
+    model.script(erase_and_call)
+    assert (chat.say("Go")["status"], shop.calls) == ("cancelled", [])
+
+
+def test_an_edit_takes_effect_with_its_first_call(stack, shop, model):
+    chat = stack.start().session()
+    chat.say("Refund B")
+    model.script(calls(("refund", A)), refuses(500), says("Done."))
+    chat.send("Refund A", replaces=1)
+    assert ([it["number"] for it in chat.turns()], chat.read()["title"]) == ([2], "Refund A")
+    assert (ok(chat.resume(2))["reply"], model.said[0]) == ("Done.", "Refund A")
