@@ -91,7 +91,8 @@ def _read_pdf(data: bytes, max_chars: int) -> str:
 def _read_text(data: bytes) -> str:
     import chardet
 
-    found = chardet.detect(data, include_encodings=ENCODINGS + LEGACY_ENCODINGS, max_bytes=len(data))
+    without_escapes = data.replace(b"\x1b[", b" [")  # a log with colours would be taken for a binary file
+    found = chardet.detect(without_escapes, include_encodings=ENCODINGS + LEGACY_ENCODINGS, max_bytes=len(data))
     if not found["encoding"]:
         raise Refused(f"is of a type that is not supported; {SUPPORTED}")
     try:

@@ -6,7 +6,7 @@ import pytest
 
 from chatsvc.models.tokenizers import HubTokenizer
 from tests.support.hub import OWN, SMALL_MODEL
-from tests.support.model import refuses, says
+from tests.support.model import calls, refuses, says
 from tests.support.servers import free_port
 
 CHATML = {"template": "chatml", "tokenizer": OWN}
@@ -111,3 +111,28 @@ def test_readyz_says_when_a_model_is_failing(lite, model):
     assert chat.api.get("/readyz").json() == {"status": "degraded", "redis": "ok", "failing_models": ["default"]}
     chat.say("two")
     assert chat.api.get("/readyz").json() == {"status": "ok", "redis": "ok"}
+
+
+@pytest.mark.parametrize(
+    ("call", "reply", "failure"),
+    [
+        (calls(("look_up_order", {"order": "A-17"})), "It is delayed.", None),
+        (says("It has shipped."), "", "called no tool"),
+        (calls(("look_up_order", {"id": 17})), "", "'order' is a required property"),
+        (calls(("look_up_order", {"order": "A-17"})), "No idea.", "it said 'No idea.'"),
+        (refuses(500, {"error": {"message": "tools param requires --jinja flag"}}), "", "requires --jinja"),
+    ],
+)
+def test_a_tool_round_trip(lite, shop, model, call, reply, failure):
+    model.default = lambda wire: (call if "A-17?" in wire.last_message else says(reply))(wire)
+    [line] = [line for line in lite.run("doctor").stdout.splitlines() if "default tool call:" in line]
+    assert line.startswith("FAIL" if failure else "ok")
+    assert ((failure or "from its result") in line, shop.calls) == (True, [])
+
+
+def test_a_server_that_says_its_model_takes_no_tools_or_images_is_reported(lite, shop, model):
+    model.documents["/props"] = {"chat_template_caps": {"supports_tool_calls": False}, "modalities": {"vision": False}}
+    assert "FAIL  models.default images" in lite.run("doctor", model={"images": True}).stdout
+    banner = lite.node(model={"images": True}).banner
+    assert "its template cannot call them" in banner
+    assert "it cannot read them" in banner

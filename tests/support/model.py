@@ -124,6 +124,12 @@ def calls(*wanted, text=None, **options):
     return deltas(*[{"content": text}] * bool(text), *pieces, **{"finish": "tool_calls"} | options)
 
 
+def thinks(reasoning, *others, **options):
+    """Reasons in a field of its own, and then sends `others`: texts, or deltas as they are."""
+    changes = [{"content": it} if isinstance(it, str) else it for it in others]
+    return deltas({"reasoning_content": reasoning}, *changes, **options)
+
+
 def refuses(status, document=None, **headers):
     return lambda wire: wire.answer(status, document or {}, {k.replace("_", "-"): v for k, v in headers.items()})
 

@@ -48,8 +48,10 @@ def test_many_turns_call_it_at_once_inside_a_real_worker(lite, model, mcp):
         turns = list(pool.map(lambda name: node.api.session().say(name), "abcdefghij"))
     assert list(map(outputs, turns)) == [[f"met {name}1", f"met {name}2"] for name in "abcdefghij"]
     assert "shop: orders_whose, meet, refund, crash" in node.banner
+    node.http.close()
     node.process.terminate()
-    assert (node.process.wait(30), "Traceback" in node.log) == (0, False)
+    assert node.process.wait(30) == 0
+    assert "Traceback" not in node.log, node.log
 
 
 def test_the_server_is_told_the_user_and_its_errors_and_approvals_work(lite, model, mcp):

@@ -26,17 +26,35 @@ export class Client {
   cancel = (id, number) => this.json("POST", `${at(id, number)}/cancel`);
   rate = (id, number, rating, comment) => this.json("PUT", `${at(id, number)}/feedback`, { body: { rating, comment } });
   prompt = (id, number) => this.json("GET", `${at(id, number)}/prompt`);
+  versions = (id, number, query) => this.json("GET", `${at(id, number)}/versions`, { query });
+  select = (id, number) => this.json("POST", `${at(id, number)}/select`);
+  file = (id) => this.json("GET", fileAt(id));
+  download = async (id) => (await this.request("GET", `${fileAt(id)}/content`)).blob();
+  removeFile = (id) => this.json("DELETE", fileAt(id));
 
-  /** Sends a message and yields the turn each time it changes. Aborting stops the listening, not the reply. */
+  /** Uploads a File or a Blob. Give the answer's `id` to `send`, in `attachments`. */
+  upload(file, { name = file.name, signal } = {}) {
+    const body = new FormData();
+    body.append("file", file, name ?? "file");
+    return this.json("POST", "files", { body, signal });
+  }
+
+  /**
+   * Sends a message and yields the turn each time it changes. Aborting stops the listening, not the reply.
+   * With `events: "parts"`, the turn's `parts` grow as they are written. Otherwise only its `reply` does.
+   */
   send(id, message, { signal, ...options } = {}) {
-    const headers = { "Idempotency-Key": crypto.getRandomValues(new Uint32Array(4)).join("-") };
-    const body = { message, stream: true, ...options };
-    return this.#watch(() => this.request("POST", `${at(id)}/turns`, { body, headers, signal }), signal);
+    return this.#post(`${at(id)}/turns`, { message, ...options }, signal);
+  }
+
+  /** Gives a waiting turn its `results` or `approvals`, and yields it as `send` does. A failed one needs neither. */
+  resume(id, number, { signal, ...answers } = {}) {
+    return this.#post(`${at(id, number)}/resume`, answers, signal);
   }
 
   /** Yields a turn from the start of its reply to its end, as after a reload. */
-  follow(id, number, { signal } = {}) {
-    return this.#watch(() => this.request("GET", `${at(id, number)}/events`, { signal }), signal);
+  follow(id, number, { signal, events } = {}) {
+    return this.#watch(() => this.request("GET", `${at(id, number)}/events`, { query: { events }, signal }), signal);
   }
 
   async json(method, path, options) {
@@ -46,13 +64,14 @@ export class Client {
 
   async request(method, path, { query = {}, body, headers, signal } = {}) {
     const search = new URLSearchParams(Object.entries(query).filter(([, value]) => value != null && value !== ""));
+    const isJson = body && !(body instanceof FormData);
     const response = await fetch(`${this.url}/api/v1/${path}?${search}`, {
       method,
       signal,
-      body: body && JSON.stringify(body),
+      body: isJson ? JSON.stringify(body) : body,
       headers: {
         ...(this.token && { Authorization: `Bearer ${this.token}` }),
-        ...(body && { "Content-Type": "application/json" }),
+        ...(isJson && { "Content-Type": "application/json" }),
         ...headers,
       },
     }).catch(() => null);
@@ -63,6 +82,11 @@ export class Client {
     throw new ChatError(response.status, answer?.error ?? { message: `The service answered ${response.status}.` });
   }
 
+  #post(path, body, signal) {
+    const headers = { "Idempotency-Key": crypto.getRandomValues(new Uint32Array(4)).join("-") };
+    return this.#watch(() => this.request("POST", path, { body: { stream: true, ...body }, headers, signal }), signal);
+  }
+
   /** A dropped connection is picked up where it ended. Before `start`, the idempotency key makes a repeat safe. */
   async *#watch(open, signal) {
     let turn, lastId;
@@ -71,7 +95,9 @@ export class Client {
     for (let failures = 0; ; failures++) {
       try {
         for await (const { id, event, data } of events(await (turn ? resume() : open()))) {
-          if (event === "delta") turn = { ...turn, reply: turn.reply + data.text };
+          if (event === "delta") turn = { ...turn, status: "running", reply: turn.reply + data.text };
+          else if (event === "part") turn = withPart(turn, data.index, data.part);
+          else if (event === "part_delta") turn = withText(turn, data.index, data.text);
           else if (event === "start" || event === "done") turn = data;
           else continue;
           [lastId, failures] = [id, 0];
@@ -91,6 +117,19 @@ export class Client {
 }
 
 const at = (id, number) => `sessions/${encodeURIComponent(id)}${number ? `/turns/${number}` : ""}`;
+
+const fileAt = (id) => `files/${encodeURIComponent(id)}`;
+
+const withText = (turn, index, text) =>
+  withPart(turn, index, { ...turn.parts[index], text: turn.parts[index].text + text });
+
+/** The reply is the assistant's texts and refusals, with a blank line between those of different steps. */
+function withPart(turn, index, part) {
+  const parts = Object.assign([...turn.parts], { [index]: part });
+  const said = parts.filter(({ role, type }) => role === "assistant" && (type === "text" || type === "refusal"));
+  const reply = said.map(({ text, step }, n) => (n > 0 && step !== said[n - 1].step ? "\n\n" : "") + text).join("");
+  return { ...turn, status: "running", parts, reply };
+}
 
 /** EventSource cannot send a token, so the stream is read by hand. */
 async function* events(response) {

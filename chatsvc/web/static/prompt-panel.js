@@ -11,7 +11,7 @@ export function showPrompt(number, prompt) {
   fill(
     $("prompt"),
     h("header", {}, h("h2", {}, `What the model saw in turn ${number}`), closer),
-    h("div.scroll", { tabindex: 0 }, request(prompt), ...prompt.follow_ups.map((it) => [h("h3", {}, "Then"), ...request(it)])),
+    h("div.scroll", { tabindex: 0 }, request(prompt), ...prompt.follow_ups.map((it) => [h("h3", {}, it.step > 1 ? `Then, in step ${it.step}` : "Then"), ...request(it)])),
   );
   $("prompt").hidden = false;
   $("prompt").onkeydown = (event) => event.key === "Escape" && close();
@@ -22,8 +22,10 @@ export function hidePrompt() {
   $("prompt").hidden = true;
 }
 
-function request({ tokens, budget, breakdown, window, recalled, summary_through, messages, text }) {
+function request({ tokens, budget, breakdown, window, recalled, summary_through, excerpted, tools, messages, text }) {
   const notes = {
+    system: tools.length > 0 && "with the tools",
+    message: excerpted.length > 0 && "with passages of files",
     summary: summary_through && `through turn ${summary_through}`,
     window: window.length > 0 && turnList(window),
     recall: recalled.length > 0 && turnList(recalled),
@@ -34,13 +36,24 @@ function request({ tokens, budget, breakdown, window, recalled, summary_through,
     bar.appendChild(h(`span.part-${part}`, { title: part })).style.width = `${(100 * breakdown[part]) / budget}%`;
     legend.append(h("dt", {}, h(`i.part-${part}`), part, h("small", {}, notes[part] || "")), h("dd", {}, count(breakdown[part])));
   }
-  const blocks = text === null ? messages : [{ role: "rendered text", content: text }];
+  const sent = [...tools.map(toolBlock), ...messages.map(messageBlock)];
+  const blocks = text === null ? sent : [{ role: "rendered text", content: text }];
   return [
     h("p.spent", {}, h("b", {}, count(tokens)), ` of ${count(budget)} tokens`),
     bar,
     legend,
     ...blocks.map(({ role, content }) => h("section.sent", {}, h("h3", {}, role), h("pre", {}, content))),
   ];
+}
+
+function toolBlock({ name, description, parameters }) {
+  return { role: `tool definition: ${name}`, content: `${description}\n${JSON.stringify(parameters, null, 2)}`.trim() };
+}
+
+/** A message's text, and then whatever else it has, such as its tool calls or the IDs of its images. */
+function messageBlock({ role, content, ...others }) {
+  const lines = Object.entries(others).map(([name, value]) => `${name}: ${JSON.stringify(value, null, 2)}`);
+  return { role, content: [content, ...lines].filter(Boolean).join("\n") };
 }
 
 /** [1, 2, 3, 7] reads "turns 1–3, 7". */
