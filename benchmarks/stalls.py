@@ -1,5 +1,6 @@
 """Sends each route its worst input while a reply streams on the same worker, and reports the stream's longest stall."""
 
+import io
 import json
 import random
 import resource
@@ -8,14 +9,18 @@ import threading
 import time
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
-from itertools import pairwise
+from functools import partial
+from itertools import chain, pairwise
 from pathlib import Path
 
 import httpx
+from PIL import Image
 
 from benchmarks.rig import Line, rig, table
 from benchmarks.text import WORDS, words
-from tests.support.model import ScriptedModel, data
+from tests.support.api import of_type
+from tests.support.model import ScriptedModel, calls, data, says
+from tests.support.uploads import image, pdf
 
 MEMORY_CAP, SECONDS_CAP = 4 * 2**30, 120
 GAP_SECONDS = 0.02
@@ -39,6 +44,54 @@ def repeated(prefix, item, suffix, size=15 * MEBIBYTE):
 
 def long_turns(count):
     return [(words(4000, number)[:25_000], words(4000, -number)[:25_000]) for number in range(count)]
+
+
+def file_cases(api):
+    noise = Image.frombytes("RGB", (1800, 1800), DICE.randbytes(3 * 1800**2))
+    noise.save(png := io.BytesIO(), "PNG")
+    uploads = {
+        "10 MB of noise": png.getvalue(),
+        "49 megapixels": image("PNG", (7000, 7000)),
+        "a PDF of 3,000 pages": pdf(*[words(50, page) for page in range(3000)]),
+        "a million characters of words": words(250_000, 0)[:1_000_000].encode(),
+        "a million Chinese characters": (HARD_TEXTS["Chinese"] * 10).encode(),
+        "a million ligatures": (HARD_TEXTS["ligatures"] * 10).encode(),
+    }
+    ids = []
+
+    def upload(content):
+        answer = api.try_upload("file", content)
+        ids.append(answer.json().get("id"))
+        return [answer]
+
+    for name, content in uploads.items():
+        yield f"parts: upload {name}", partial(upload, content)
+    chat = api.session()
+    for name, attached in [("every file", [*filter(None, ids)]), ("the turn after", [])]:
+        yield f"parts: {name}", lambda attached=attached: [chat.send(words(40, 1), attachments=attached)]
+    yield "parts: that turn's prompt", lambda: [api.get(f"{chat.path}/turns/2/prompt")]
+    yield "parts: export with files", lambda: [api.get("admin/export")]
+    yield "parts: delete with files", lambda: [api.delete(chat.path)]
+
+
+def tool_cases(api, model):
+    fields = [{f"f{tool}_{n}": {"not": {}} for n in range(800)} for tool in range(24)]
+    tools = [{"name": f"t{n}", "parameters": {"properties": it}} for n, it in enumerate(fields)]
+    chat = api.session(profile="flood")
+    model.script(calls(*[("t0", {})] * 32), says("Done."))
+    yield "parts: 24 large schemas", lambda: [chat.send("Go", tools=tools)]
+
+    def answer():
+        waiting = of_type(chat.turn(1), "tool_call")
+        return [chat.resume(1, results=[{"id": it["id"], "output": HARD_TEXTS["Chinese"]} for it in waiting])]
+
+    yield "parts: 32 long results", answer
+    model.script(says("Done."))
+    yield "parts: the turn after those", lambda: [chat.send("Go on")]
+    model.scripted.clear()
+    long = api.session().add(*[("q", "a")] * 20_000)
+    long.say("An edit", replaces=1)
+    yield "parts: select 20,000 turns", lambda: [long.select(1)]
 
 
 def cases(api, flooding):
@@ -173,7 +226,8 @@ def measure(stack, only):
     [worker] = node.workers()
     resource.prlimit(worker, resource.RLIMIT_AS, (MEMORY_CAP, MEMORY_CAP))
     node.http.timeout = httpx.Timeout(SECONDS_CAP)
-    for name, run in cases(node.api.signed_in("heavy", "admin"), "flood"):
+    api = node.api.signed_in("heavy", "admin")
+    for name, run in chain(file_cases(api), tool_cases(api, flooding), cases(api, "flood")):
         if only in name:
             bystander, began = Bystander(node, trickling), time.perf_counter()
             statuses = " ".join(sorted({str(answer.status_code) for answer in run()}))

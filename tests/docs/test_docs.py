@@ -52,12 +52,12 @@ def test_the_frontend_guides_examples_run(lite, model, tmp_path, language):
     (tmp_path / "package.json").write_text('{"type": "module"}')
     (tmp_path / "client.js").write_bytes(node.http.get("/static/client.js").content)
     (tmp_path / "node_modules").symlink_to(ROOT / "tests/web/ai_sdk/node_modules")
-    examples = blocks(language, ROOT / "docs/guides/frontend.md", ROOT / "docs/guides/protocols.md")
+    examples = blocks(language, *(ROOT / f"docs/guides/{name}.md" for name in ("frontend", "protocols", "files")))
     assert examples
     for example in examples:
         (script := tmp_path / f"example.{language}").write_text(example.replace("http://127.0.0.1:8000", node.url))
         env = environment({}) | {"TOKEN": node.api.signed_in("bob").token}
-        run = subprocess.run([*runner, script], env=env, capture_output=True, text=True, timeout=60)
+        run = subprocess.run([*runner, script], env=env, cwd=tmp_path, capture_output=True, text=True, timeout=60)
         assert (run.returncode, "re: " in run.stdout) == (0, True), run.stdout + run.stderr
 
 

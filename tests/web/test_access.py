@@ -9,6 +9,7 @@ from tests.support.api import Api, ok, refusal
 OPEN = {"GET /healthz", "GET /readyz", "POST /api/v1/guests"}
 DEVELOPER = {"import_turns", "preview_prompt", "get_prompt", "create_items"}
 ADMIN = {"erase_session", "erase_user", "erase_named_user", "import_archive"}
+REFUSED_FOR_THEIR_INPUT = {"claim_guest", "delete_item", "resume_turn", "upload_file"}
 TURN = [{"role": "user", "content": "q"}, {"role": "assistant", "content": "a"}]
 
 
@@ -38,6 +39,11 @@ def calls(api):
                 chat.say("alice's secret")
                 values = {"session_id": chat.id, "number": 1, "user": "alice", "model": "default"}
                 values |= {"item_id": f"msg_{chat.id}_1_user", "response_id": f"resp_{chat.id}_1"}
+                values["file_id"] = ""
+                if "{file_id}" in template:
+                    values["file_id"] = api.upload("a.txt", b"alice's secret")
+                if name == "review_file":
+                    chat.say("Read this", attachments=[values["file_id"]])
                 body = None if method == "get" else bodies(chat.id).get(name, {})
                 path = template.format(**values) + "?user=alice" * (name == "erase_named_user")
                 return client.request(method, path, body, {"X-Session-Id": chat.id}), chat
@@ -87,7 +93,7 @@ def test_each_scope_opens_exactly_its_routes(lite, scope):
         needed = "admin" if name in ADMIN else "developer" if name in DEVELOPER else "reviewer" if for_reviewers else ""
         status = call(api.signed_in("alice", scope))[0].status_code
         if needed in ("", scope) or scope == "admin":
-            assert status < 300 or name in ("claim_guest", "delete_item"), name
+            assert status < 300 or (name in REFUSED_FOR_THEIR_INPUT and status not in (401, 403)), name
         else:
             assert status == 403, name
 
