@@ -116,6 +116,11 @@ class Cancellation:
             interrupt()
 
     @property
+    def is_cancelled(self) -> bool:
+        """Whether `cancel` has been called."""
+        return self._cancelled.is_set()
+
+    @property
     def remaining_seconds(self) -> float:
         """The time until the deadline. It is negative once that has passed."""
         return self._deadline - time.monotonic()

@@ -26,7 +26,6 @@ from chatsvc.settings import ProfileSettings, Settings
 DEFAULT_REPLY_TOKENS = 1024
 # Raise this when the contents of a hot copy change their meaning, so that older copies are not used.
 HOT_COPY_VERSION = 3
-MIN_EARLIER_RESULT_CHARS = 200
 _ANY_DAY = date(2000, 1, 1)
 
 
@@ -55,8 +54,7 @@ class Profile:
             model=model.identity,
             takes_tools=model.settings.takes_tools,
             takes_images=model.settings.takes_images,
-            # Or one long result would push its whole turn, and all before it, out of the next prompt.
-            earlier_result_chars=max(MIN_EARLIER_RESULT_CHARS, self.budget // 2),
+            budget=self.budget,
         )
         self._format_for = lru_cache(maxsize=16)(self._new_format)
         try:

@@ -130,6 +130,7 @@ class TurnRecord(UsageRecord):
     options: TurnOptions | None = None
     reasoning_tokens: Count = 0
     withdrawn: bool = False
+    cancel_requested: bool = False
     parent: Count | None = None
 
     @classmethod
@@ -161,8 +162,9 @@ class TurnRecord(UsageRecord):
         if any(number and number >= self.number for number in (self.replaces, self.parent)):
             raise ValueError("replaces and parent should be earlier turns")
         content = self.parts or ()
-        if content or self.options:
-            require_storable_json([self.options and asdict(self.options), *map(asdict, cooperatively(content))])
+        for part in cooperatively(content):
+            for value in vars(part).values():
+                require_storable_json(value)
         calls = {(call.id, call.step) for call in calls_of(content)}
         steps, attached = [part.step for part in content], [file.file_id for file in files_of(content)]
         if (

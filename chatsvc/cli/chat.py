@@ -1,5 +1,6 @@
 """`chatsvc chat`."""
 
+import re
 import sys
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
@@ -98,7 +99,7 @@ class _Terminal:
     def take(self, line: str) -> None:
         command, _, argument = line.partition(" ")
         if command == "/attach" and argument:
-            self._attach(Path(argument.strip().strip("'\"")).expanduser())
+            self._attach(Path(re.sub("^~(?=/)", lambda _: str(Path.home()), argument.strip().strip("'\""))))
         elif line == "/retry":
             last = self._last_turn()
             self._send(last.message, [file.file_id for file in files_of(last.content)], last.number)
@@ -111,8 +112,7 @@ class _Terminal:
             self.service.turns.select(self.caller, self._last_turn().session_id, int(argument))
             click.echo(listing.transcript_entry(self._last_turn()))
         elif line:
-            attachments, self.attachments = self.attachments, []
-            self._send(line, attachments)
+            self._send(line, self.attachments)
 
     def _attach(self, path: Path) -> None:
         try:
@@ -128,7 +128,10 @@ class _Terminal:
         self.session_id = self.session_id or self.service.sessions.create(self.caller, self.profile).id
         target = ExistingSession(self.session_id)
         request = TurnRequest(target, message, replaces=replaces, attachments=attachments, overrides=self.overrides)
-        self._answer_calls(self._show(self.service.pipeline.start(self.caller, request)))
+        handle = self.service.pipeline.start(self.caller, request)
+        if not replaces:
+            self.attachments = []
+        self._answer_calls(self._show(handle))
 
     def _answer_calls(self, turn: Turn) -> None:
         """Ask the person at the terminal for each approval or result. If they give none, the turn stays waiting."""
@@ -137,6 +140,9 @@ class _Terminal:
             is_approval = call.state == "awaiting_approval"
             _note(f"{'Run' if is_approval else 'Type the result of'} {listing.part(call)}{'? [y/N]' * is_approval}")
             if (answer := _read_line("? ")) is None:
+                return
+            if is_approval and answer.lower() not in ("y", "yes", "n", "no", ""):
+                self.take(answer)  # it is the next message, which leaves the call unanswered
                 return
             approval = Approval(call.id, answer.lower() in ("y", "yes"))
             answers = Answers(approvals=[approval]) if is_approval else Answers([CallerResult(call.id, answer)])

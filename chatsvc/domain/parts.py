@@ -53,7 +53,7 @@ class ToolCall:
     arguments: dict[str, Any]
     state: CallState
     step: int
-    answer_key: str | None = None  # a digest of the idempotency key under which a client answered or approved it
+    answer_key: str | None = None  # the `Answers.fingerprint` of the request that answered or approved it
     type: Literal["tool_call"] = "tool_call"
     role: Literal["assistant"] = "assistant"
 

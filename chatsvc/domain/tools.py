@@ -1,8 +1,12 @@
 """Tools as a model sees them, and a client's answers to their calls."""
 
+import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from functools import cached_property
 from typing import Any
+
+from chatsvc.domain.text import digest
 
 # The strictest rule among the model servers, which is OpenAI's.
 TOOL_NAME = "[A-Za-z0-9_-]{1,64}"
@@ -43,3 +47,8 @@ class Answers:
     results: Sequence[CallerResult] = ()
     approvals: Sequence[Approval] = ()
     idempotency_key: str | None = None
+
+    @cached_property
+    def fingerprint(self) -> str | None:
+        """A digest of the key and the answers, by which a repeat is recognised. With no key, there is none."""
+        return digest(json.dumps(asdict(self), sort_keys=True)) if self.idempotency_key else None

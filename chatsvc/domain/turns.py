@@ -92,7 +92,8 @@ class Turn:
     imported: bool = False
     opening: bool = False  # the message is the input of the profile's `task`
     replaces: int | None = None  # the turn that this one edits or regenerates
-    needs_reply: bool = False  # it counts only if it is answered: it is a regeneration, or has not left the queue
+    # It is withdrawn unless it is answered. That goes for a regeneration, and a turn that is taken out of the queue.
+    withdraw_if_unanswered: bool = False
     superseded_by: int | None = None  # the edit that took this turn out of the conversation
     usage: Usage = field(default_factory=Usage)
     first_token_ms: int | None = None
@@ -102,6 +103,8 @@ class Turn:
     content: Content = ()  # everything after the user's text. `reply` is made from it.
     steps: tuple[Step, ...] = ()
     revision: int = 0  # counts the writes that change its state, so that a stale write can be refused
+    attempt: int = 0  # how often it has been carried on after a failure
+    cancel_requested: bool = False
 
     @property
     def parts(self) -> list[Part]:
@@ -120,9 +123,15 @@ class Turn:
         return any(isinstance(part, ToolCall) for part in self.content)
 
     @property
+    def can_carry_on(self) -> bool:
+        """Whether it has failed after calling a tool, and a repeat of its request would take it on from there."""
+        return self.status == "failed" and self.used_tools and not self.cancel_requested
+
+    @property
     def withdrawn(self) -> bool:
         """Whether it has ended, without failing, as if it had never been asked for."""
-        return self.status in ("completed", "cancelled") and self.needs_reply and not (self.reply or self.used_tools)
+        is_answered = bool(self.reply) or self.used_tools
+        return self.status in ("completed", "cancelled") and self.withdraw_if_unanswered and not is_answered
 
     @property
     def subject(self) -> str:

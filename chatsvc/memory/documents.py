@@ -27,8 +27,8 @@ class DocumentRetriever:
     def search(self, session: Session, inputs: PromptInputs, before: int) -> Iterator[Excerpt]:
         """Yield passages, best first, of the documents of this message and of the turns below number `before`.
 
-        After the matches come the beginnings of the documents that the prompt names, since a request such as "summarise
-        it" matches nothing.
+        Each document that the prompt names gives its first passage before any match, since that has its title or its
+        columns' names. More of its beginning follows the matches, since a request such as "summarise it" has none.
         """
         contents = (inputs.content, *(turn.content for turn in reversed(inputs.window)))
         named = [file.file_id for content in contents for file in files_of(content) if file.in_excerpts]
@@ -38,7 +38,11 @@ class DocumentRetriever:
         documents = {file_id: self._files.document(file_id) for file_id in cooperatively(wanted)}
         beginnings = ([(it, index) for index in range(len(documents[it].passages))] for it in wanted if it in named)
         in_turn = (place for places in zip_longest(*beginnings) for place in places if place)
-        places = [*_matches(list(documents.values()), query_terms(inputs.message)), *islice(in_turn, MAX_PASSAGES)]
+        places = [
+            *((it, 0) for it in wanted if it in named),
+            *_matches(list(documents.values()), query_terms(inputs.message)),
+            *islice(in_turn, MAX_PASSAGES),
+        ]
         texts: dict[str, str] = {}
         for file_id, index in dict.fromkeys(places):
             if file_id not in texts:

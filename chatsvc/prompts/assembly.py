@@ -10,15 +10,15 @@ from functools import cached_property
 
 from chatsvc.domain.errors import MessageTooLong
 from chatsvc.domain.messages import Message
-from chatsvc.domain.parts import ToolResult
+from chatsvc.domain.parts import ToolResult, calls_of
 from chatsvc.prompts.counting import TokenCounter
 from chatsvc.prompts.format import PromptFormat
 from chatsvc.prompts.inputs import Excerpt, History, Passage, PromptInputs
+from chatsvc.prompts.steps import MIN_RESULT_BYTES, reasoning_tokens
 from chatsvc.prompts.window import WindowPolicy, choose_window
 
 # Once this many passages have not fitted, it is not worth the time to count the rest.
 MAX_SKIPPED_PASSAGES = 10
-MIN_RESULT_CHARS = 80
 
 
 @dataclass(frozen=True)
@@ -61,8 +61,8 @@ class PromptPlan:
 class Assembler:
     """Builds prompts in one format and within one budget.
 
-    When space is short, recall is dropped first, then old turns, then the summary. After that, the turn's own tool
-    results are shortened, and last, the excerpts of documents are dropped.
+    When space is short, recall is dropped first, then old turns, then the summary. After that, the turn's own steps
+    lose their oldest reasoning and the ends of their results, and last, the excerpts of documents are dropped.
     """
 
     format: PromptFormat
@@ -74,11 +74,7 @@ class Assembler:
         """Count the prompt that holds only the system text and `question`. Raises MessageTooLong past the budget."""
         tokens = self._count(question)
         if tokens > self.budget:
-            included = "the system text and the tools" if self.format.tools else "the system text"
-            attached = " and its parts" if question.content else ""
-            raise MessageTooLong(
-                f"With {included}, the message{attached} takes {tokens} tokens; the budget is {self.budget}."
-            )
+            raise MessageTooLong(self._describe_overflow(question, tokens))
         return tokens
 
     def plan(self, question: PromptInputs, history: History) -> PromptPlan:
@@ -89,7 +85,7 @@ class Assembler:
 
     def reassemble(self, inputs: PromptInputs) -> Prompt:
         """Build a prompt from as much of an earlier one's inputs as fits, after its question or budget has changed."""
-        question = replace(inputs, summary=None, window=(), passages=(), max_result_chars=None)
+        question = replace(inputs, summary=None, window=(), passages=(), max_result_bytes=None, reasoning_from=0)
         return self.assemble(self.plan(question, History(1, inputs.window, inputs.summary)), inputs.passages)
 
     def choose_excerpts(self, candidates: Iterable[Excerpt], room: int) -> list[Excerpt]:
@@ -133,6 +129,14 @@ class Assembler:
             return history
         return replace(history, start=window[0].number if window else history.turns[-1].number + 1, turns=window)
 
+    def _describe_overflow(self, question: PromptInputs, tokens: int) -> str:
+        included = "the system text and the tools" if self.format.tools else "the system text"
+        sizes = f"{tokens} tokens; the budget is {self.budget}."
+        if not question.content:
+            return f"With {included}, the message takes {sizes}"
+        parts = "this turn's tool calls" if calls_of(question.content) else "its images and documents"
+        return f"With {included}, the message and {parts} take {sizes} A larger context_tokens gives more room."
+
     def _count(self, inputs: PromptInputs) -> int:
         return self._tool_tokens + self.counter.count_prompt(
             *self.format.render(inputs), inputs.window, self.format.day
@@ -143,12 +147,16 @@ class Assembler:
         return self.counter.count_tools(self.format.tools)
 
     def _shortened(self, question: PromptInputs) -> PromptInputs:
-        """`question` with as much of its tool results and excerpts as fits when there is no history."""
-        chars = max((len(part.text) for part in question.content if isinstance(part, ToolResult)), default=0)
+        """`question` with as much of its steps and excerpts as fits when there is no history."""
+        results = (len(part.text.encode()) for part in question.content if isinstance(part, ToolResult))
+        size = max(results, default=0)
         while (tokens := self._count(question)) > self.budget:
-            if chars > MIN_RESULT_CHARS:
-                chars = max(MIN_RESULT_CHARS, int(chars * min(0.9, self.budget / tokens)))
-                question = replace(question, max_result_chars=chars)
+            reasoning = reasoning_tokens(question.content, question.reasoning_from)
+            if reasoning > self.budget // 2 or (reasoning and size <= MIN_RESULT_BYTES):
+                question = replace(question, reasoning_from=question.reasoning_from + 1)
+            elif size > MIN_RESULT_BYTES:
+                size = max(MIN_RESULT_BYTES, int(size * min(0.9, self.budget / tokens)))
+                question = replace(question, max_result_bytes=size)
             elif question.excerpts:
                 question = replace(question, excerpts=question.excerpts[: len(question.excerpts) // 2])
             else:

@@ -52,7 +52,7 @@ class PromptFormat:
     tools: tuple[ToolDefinition, ...] = ()
     takes_tools: bool = False  # otherwise, earlier calls and their results are written as text
     takes_images: bool = False  # otherwise, an earlier image is only named
-    earlier_result_chars: int | None = None  # the tool results of earlier turns are shortened to this
+    budget: int = 0  # the profile's, which decides how much is kept of the steps of earlier turns
     note: str = ""  # follows the new message
 
     def render(self, inputs: PromptInputs) -> tuple[list[Message], str | None]:
@@ -69,7 +69,7 @@ class PromptFormat:
         asked = self._question([*unanswered, new], inputs.files)
         quoted = self.recall_text(inputs.passages) + self.excerpt_text(inputs.excerpts)
         messages.append(asked._replace(content=quoted + asked.content + (self.note and f"\n\n{self.note}")))
-        messages += steps.messages(inputs.content, inputs.max_result_chars)
+        messages += steps.messages(inputs.content, inputs.max_result_bytes, inputs.reasoning_from)
         if not self.takes_tools and any(message.calls for message in messages):
             messages = without_tool_roles(messages)
         reply_start = ""
@@ -173,7 +173,7 @@ class PromptFormat:
         """The messages that followed an earlier turn's own. There are none if it went unanswered."""
         if not (turn.content and calls_of(turn.content)):
             return [Message("assistant", reply)] if (reply := self.reply_text(turn.reply)) else []
-        messages = steps.messages(turn.content, self.earlier_result_chars)
+        messages = steps.earlier_messages(turn.content, self.budget)
         return [*messages, Message("assistant", NO_REPLY)] if messages[-1].role == "tool" else messages
 
     def _step_writer(self) -> StepWriter:

@@ -88,7 +88,8 @@ class PromptInputs:
     passages: Sequence[Passage] = ()
     follow_up: FollowUp | None = None
     content: Content = ()  # the message's files, and the steps that this turn has taken so far
-    max_result_chars: int | None = None  # the results of those steps are shortened to this
+    max_result_bytes: int | None = None  # the results of those steps are shortened to this
+    reasoning_from: int = 0  # the steps before this one go without their reasoning
     must_answer: bool = False  # it is the turn's last step, so the model may call no tool
     excerpts: Sequence[Excerpt] = ()
     files: Mapping[str, str] = field(default_factory=dict)  # `FileContent.for_model` of the `whole_files`, by ID

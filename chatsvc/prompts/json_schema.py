@@ -1,6 +1,7 @@
 """Validates values against a JSON Schema: replies, and the arguments of tool calls."""
 
 import json
+import re
 import time
 from collections.abc import Callable, Iterator, Mapping
 from functools import lru_cache
@@ -17,6 +18,8 @@ MAX_SCHEMA_CHARS = 20_000
 MAX_SECONDS = 0.25
 # Given an empty registry, jsonschema fetches no `$ref` from the network.
 _NO_DOCUMENTS = referencing.Registry[Any]()
+# In JSON Schema these match only ASCII. Matching all of Unicode would also make a counted repeat of one too large.
+_ASCII_CLASSES = {r"\w": "[[:word:]]", r"\W": "[[:^word:]]", r"\d": "[[:digit:]]", r"\D": "[[:^digit:]]"}
 
 
 class Mismatch(NamedTuple):
@@ -43,7 +46,8 @@ class JsonSchema:
             {"$schema": str(schema.get("$schema", ""))}, default=jsonschema.Draft202012Validator
         )
         try:
-            self._kind.check_schema(dict(schema))
+            # The format checker would compile each pattern with `re`. A request's patterns are not for that engine.
+            self._kind.check_schema(dict(schema), **{"format_checker": None} if from_request else {})
         except jsonschema.SchemaError as error:
             raise ValueError(f"is not a JSON Schema: {error.message[:200]}") from None
         self._schema = _restricted(schema) if from_request else schema
@@ -60,8 +64,10 @@ class JsonSchema:
         kind = _guarded(self._kind, time.monotonic() + MAX_SECONDS) if self._from_request else self._kind
         try:
             error = jsonschema.exceptions.best_match(kind(self._schema, registry=_NO_DOCUMENTS).iter_errors(value))
-        except (_TooSlow, RecursionError, ArithmeticError, referencing.exceptions.Unresolvable):
-            return Mismatch("the schema is too complex to check it", "it could not be checked against the schema")
+        except Exception:  # it was too slow, or it is faulty in a way that its meta-schema does not catch
+            return Mismatch(
+                "the schema is too complex or faulty to check it", "it could not be checked against the schema"
+            )
         if not error:
             return None
         rule = f"it breaks the rule at {'.'.join(map(str, error.absolute_schema_path))}"
@@ -88,9 +94,11 @@ def _restricted(schema: Mapping[str, Any]) -> Any:
             _matcher(node["pattern"])
         if isinstance(reference := node.get("$ref"), str):
             try:
-                _NO_DOCUMENTS.resolver_with_root(root).lookup(reference)
+                target = _NO_DOCUMENTS.resolver_with_root(root).lookup(reference).contents
             except (referencing.exceptions.Unresolvable, ValueError, TypeError, AttributeError):
                 raise ValueError(f"refers to {reference[:80]!r}, which is not within it") from None
+            if not isinstance(target, dict | bool):
+                raise ValueError(f"refers to {reference[:80]!r}, which is not a schema")
         # At `$schema`, jsonschema would switch back to its own, unguarded validator.
         return {name: restrict(it) for name, it in node.items() if not (name == "$schema" and isinstance(it, str))}
 
@@ -118,7 +126,9 @@ def _check_pattern(_validator: Any, pattern: str, value: object, _schema: Any) -
 @lru_cache(maxsize=256)
 def _matcher(pattern: str) -> pydantic_core.SchemaValidator:
     """Pydantic's regular expressions never backtrack, as Python's can for hours."""
+    in_ascii = re.sub(r"\\.", lambda escape: _ASCII_CLASSES.get(escape[0], escape[0]), pattern)
     try:
-        return pydantic_core.SchemaValidator(pydantic_core.core_schema.str_schema(pattern=pattern))
-    except pydantic_core.SchemaError:
-        raise ValueError(f"has the pattern {pattern[:80]!r}; look-around and back-references are not allowed") from None
+        return pydantic_core.SchemaValidator(pydantic_core.core_schema.str_schema(pattern=in_ascii))
+    except pydantic_core.SchemaError as error:
+        cause = str(error).rpartition("error: ")[2].strip().splitlines()[-1][-120:].rstrip(".")
+        raise ValueError(f"has the pattern {pattern[:80]!r}, which cannot be used: {cause}") from None

@@ -29,7 +29,8 @@ class PromptManifest:
     passages: tuple[tuple[int, Side, int, int, date], ...] = ()  # the fields of Passage, but for its text
     follow_up: FollowUp | None = None
     parts: int = 0  # how many of the turn's own parts the prompt held, counted from the first
-    max_result_chars: int | None = None
+    max_result_bytes: int | None = None
+    reasoning_from: int = 0
     must_answer: bool = False
     excerpts: tuple[tuple[str, str, int, int], ...] = ()  # the fields of Excerpt, but for its text
 
@@ -47,7 +48,8 @@ class PromptManifest:
             passages=tuple((p.number, p.side, p.start, p.end, p.day) for p in inputs.passages),
             follow_up=inputs.follow_up,
             parts=len(inputs.content),
-            max_result_chars=inputs.max_result_chars,
+            max_result_bytes=inputs.max_result_bytes,
+            reasoning_from=inputs.reasoning_from,
             must_answer=inputs.must_answer,
             excerpts=tuple((it.file_id, it.name, it.start, it.end) for it in inputs.excerpts),
         )
@@ -84,7 +86,8 @@ class PromptManifest:
             passages,
             self.follow_up,
             turn.content[: self.parts],
-            self.max_result_chars,
+            self.max_result_bytes,
+            self.reasoning_from,
             self.must_answer,
         )
         whole = (file.file_id for file in inputs.whole_files if not file.is_image)

@@ -4,14 +4,15 @@ Past prompts are rebuilt with these functions, so their results must never chang
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import groupby
 
 from chatsvc.domain.messages import Message, SentCall
-from chatsvc.domain.parts import ModelState, Part, ToolCall, ToolResult, as_text, calls_of, reply_of
+from chatsvc.domain.parts import ModelState, Part, ToolCall, ToolResult, as_text, calls_of, next_step, reply_of
 
 # The reply of a turn that ended after its tool calls. Some servers refuse a user's message straight after a result.
 NO_REPLY = "(No reply was given.)"
+MIN_RESULT_BYTES = 80
 
 
 @dataclass(frozen=True)
@@ -23,14 +24,33 @@ class StepWriter:
     reply_text: Callable[[str], str]
     _used_ids: set[str] = field(default_factory=set)
 
-    def messages(self, content: Sequence[Part], max_result_chars: int | None) -> list[Message]:
-        """For each step, the model's message and then the results of its calls, in the order of the calls."""
-        steps = groupby((part for part in content if part.step), lambda part: part.step)
-        return [message for _, parts in steps for message in self._step(list(parts), max_result_chars)]
+    def messages(self, content: Sequence[Part], max_result_bytes: int | None, reasoning_from: int) -> list[Message]:
+        """For each step, the model's message and then the results of its calls, in the order of the calls.
 
-    def _step(self, parts: Sequence[Part], max_result_chars: int | None) -> Iterator[Message]:
+        The steps before number `reasoning_from` go without their reasoning.
+        """
+        messages: list[Message] = []
+        for step, parts in groupby((part for part in content if part.step), lambda part: part.step):
+            messages += self._step(list(parts), max_result_bytes, with_reasoning=step >= reasoning_from)
+        return messages
+
+    def earlier_messages(self, content: Sequence[Part], budget: int) -> list[Message]:
+        """The steps of an earlier turn, cut down so that it cannot push itself and all before it out of a prompt.
+
+        Its results share half as many bytes as the `budget` has tokens, and its reasoning may take a quarter of it.
+        """
+        room, sizes = budget // 2, sorted(len(part.text.encode()) for part in content if isinstance(part, ToolResult))
+        while sizes and sizes[0] * len(sizes) <= room:  # a short result leaves the rest of its share to the others
+            room -= sizes.pop(0)
+        share = max(MIN_RESULT_BYTES, room // len(sizes)) if sizes else None
+        has_room_for_reasoning = reasoning_tokens(content) <= budget // 4
+        return self.messages(content, share, 0 if has_room_for_reasoning else next_step(content) + 1)
+
+    def _step(self, parts: Sequence[Part], max_result_bytes: int | None, *, with_reasoning: bool) -> Iterator[Message]:
         states = (part for part in parts if isinstance(part, ModelState) and part.model == self.model)
         state = next(states, ModelState("", 0))
+        if not with_reasoning:  # a server that wants the field accepts it empty
+            state = replace(state, fields={name: type(value)() for name, value in state.fields.items()}, tokens=0)
         calls = {call.id: self._sent_call(call, state) for call in calls_of(parts)}
         if (text := self.reply_text(reply_of(parts))) or calls:
             yield Message(
@@ -38,7 +58,9 @@ class StepWriter:
             )
         results = {part.id: part for part in parts if isinstance(part, ToolResult)}
         for our_id, call in calls.items():
-            output = self.escape(shortened(results[our_id].text, max_result_chars))
+            text = results[our_id].text
+            # Bytes track tokens better than characters do, and need no tokenizer when the prompt is rebuilt.
+            output = self.escape(shortened(text, len(text.encode()[:max_result_bytes].decode(errors="ignore"))))
             yield Message("tool", f"Error: {output}" if results[our_id].is_error else output, call_id=call.id)
 
     def _sent_call(self, call: ToolCall, state: ModelState) -> SentCall:
@@ -50,9 +72,14 @@ class StepWriter:
         return SentCall(sent_id, call.name, self.escape(as_text(call.arguments)), fields)
 
 
-def shortened(text: str, max_chars: int | None) -> str:
+def reasoning_tokens(content: Sequence[Part], from_step: int = 0) -> int:
+    """What the reasoning that goes back to the model takes, from this step on."""
+    return sum(part.tokens for part in content if isinstance(part, ModelState) and part.step >= from_step)
+
+
+def shortened(text: str, max_chars: int) -> str:
     """`text`, or its start with a note on how much is missing."""
-    if max_chars is None or len(text) <= max_chars:
+    if len(text) <= max_chars:
         return text
     return f"{text[:max_chars]}\n[Shortened: {len(text) - max_chars} more characters are not shown.]"
 

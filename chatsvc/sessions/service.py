@@ -80,6 +80,7 @@ class SessionService:
         if not self._settings.sessions.keep_deleted:
             self._stores.erase(session)
             return
+        self._stores.end_waiting_turn(session)
         self._stores.sessions.soft_delete(session)
         self._stores.hot_copies.delete(session_id)
         if running := self._stores.turns.running(session):

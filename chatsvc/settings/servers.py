@@ -38,6 +38,8 @@ class Adaptation(Section):
     """A parameter to leave out."""
     set: Table = {}
     """Values to put into the request, each under a path such as `"response_format.json_schema.strict"`."""
+    set_on_calls: Table = {}
+    """Values to put into each message that has tool calls and lacks them."""
     when_sent: str | None = None
     """Change only the requests that have this parameter."""
 

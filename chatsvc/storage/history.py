@@ -23,7 +23,7 @@ from chatsvc.storage.sql.database import Database
 from chatsvc.storage.sql.schema import DISCARDED, is_usable, prompt_formats, sessions, summaries, turns
 
 BATCH = 32
-_COLUMNS = turns.c["number", "message", "reply", "opening", "tokens", "counted_by", "created_at", "parts"]
+_COLUMNS = turns.c["number", "message", "reply", "opening", "tokens", "counted_by", "created_at", "parts", "status"]
 _OF_SESSION = sa.select(*_COLUMNS).where(turns.c.session_key == sa.bindparam("key"))
 _RANGE = _OF_SESSION.where(is_usable, turns.c.number.between(sa.bindparam("first"), sa.bindparam("last"))).limit(BATCH)
 _OLDEST_FIRST, _NEWEST_FIRST = _RANGE.order_by(turns.c.number), _RANGE.order_by(turns.c.number.desc())
@@ -56,6 +56,7 @@ class StoredTurn:
     turn: HistoryTurn
     counted_by: str | None
     created_at: datetime
+    is_completed: bool
 
 
 @dataclass(frozen=True)
@@ -190,6 +191,8 @@ def read_latest_summary(connection: sa.Connection, session: Session, before: int
 
 
 def _stored_turn(row: Any) -> StoredTurn:
-    number, message, reply, opening, tokens, counted_by, created_at, parts = row
+    number, message, reply, opening, tokens, counted_by, created_at, parts, status = row
     content = for_prompts(load_content(parts, reply)) if parts else ()
-    return StoredTurn(HistoryTurn(number, message, reply, opening, tokens or 0, content), counted_by, created_at)
+    return StoredTurn(
+        HistoryTurn(number, message, reply, opening, tokens or 0, content), counted_by, created_at, status == "failed"
+    )

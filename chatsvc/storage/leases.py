@@ -6,6 +6,7 @@ doing so, whoever next reads the turn marks it as interrupted.
 The preconditions of each write are WHERE clauses, so its statements can be sent as one batch.
 """
 
+import json
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -19,13 +20,14 @@ from chatsvc.domain.errors import InvalidRequest, QueueFull, StorageUnavailable
 from chatsvc.domain.parts import Content, dump_content, files_of, reply_of
 from chatsvc.domain.requests import TurnOptions
 from chatsvc.domain.sessions import Session
+from chatsvc.domain.text import title_from
 from chatsvc.domain.turns import Turn
 from chatsvc.prompts.manifest import PromptLog
 from chatsvc.settings import Settings
 from chatsvc.storage.jobs import JobStore
 from chatsvc.storage.quotas import Quota, QuotaStore
 from chatsvc.storage.search import index as search_index
-from chatsvc.storage.sessions import new_version, no_such_session, set_default_title, update_default_title
+from chatsvc.storage.sessions import new_version, no_such_session, update_default_title
 from chatsvc.storage.sql.database import Conflict, Database
 from chatsvc.storage.sql.schema import UtcDateTime, sessions, turns
 from chatsvc.storage.sql.statements import BoundStatement, Statement, execute_all
@@ -57,6 +59,14 @@ _KEEP_FILES = Statement(
     WHERE id IN (SELECT file FROM {given}) AND EXISTS (SELECT 1 FROM attachments WHERE file_id = files.id)""",
     {"file": "text"},
 )
+# If the metadata has changed since it was read, its search terms would be stale. The next turn sets the title then.
+_NEEDS_TITLE = """EXISTS (SELECT 1 FROM sessions JOIN turns ON session_key = key AND number = turn_count + 1
+    WHERE key = :session AND title IS NULL AND CAST(metadata AS text) = :metadata)"""
+_SET_TITLE = [
+    Statement(f"DELETE FROM search_index WHERE rowid = :rowid AND {_NEEDS_TITLE}"),
+    Statement(f"INSERT INTO search_index (rowid, terms) SELECT :rowid, {{terms}} WHERE {_NEEDS_TITLE}"),
+    Statement(f"UPDATE sessions SET title = :title WHERE key = :session AND {_NEEDS_TITLE}"),
+]
 _COUNT_TURN = Statement(
     """UPDATE sessions SET turn_count = turn_count + 1, last_active_at = :now, closed_at = NULL, profile = :profile,
         queued_turns = queued_turns + :queued, has_documents = has_documents OR :has_documents
@@ -94,7 +104,8 @@ _ADD_FORMATS = Statement(
 
 # Marking a turn as interrupted takes this lock too. So while we hold it, the turn cannot stop being ours.
 _LOCK_SESSION = Statement(
-    "SELECT version, closed_at IS NULL AS open, queued_turns FROM sessions WHERE key = :session {lock_rows}"
+    """SELECT version, closed_at IS NULL AS open, deleted_at IS NOT NULL AS deleted, queued_turns
+    FROM sessions WHERE key = :session {lock_rows}"""
 )
 _UPDATE_SESSION = Statement(
     f"""UPDATE sessions SET last_active_at = :now, version = COALESCE(:version, version),
@@ -113,12 +124,12 @@ _PROGRESS = """reply = :reply, parts = :parts, steps = :steps, used_tools = used
     prompt_tokens = :prompt_tokens, reply_tokens = :reply_tokens, cached_tokens = :cached_tokens,
     reasoning_tokens = :reasoning_tokens, first_token_ms = :first_token_ms, recipes = :manifests, options = :options,
     revision = :revision + 1"""
-_CHECKPOINT = Statement(f"UPDATE turns SET {_PROGRESS} WHERE {_OUR_TURN} RETURNING number")
+_CHECKPOINT = Statement(f"UPDATE turns SET {_PROGRESS} WHERE {_OUR_TURN} RETURNING cancel_requested")
 _CLOSE_TURN = Statement(
     f"""UPDATE turns SET {_PROGRESS}, status = :status, finish_reason = :finish_reason, error_code = :error_code,
         error_message = :error_message, withdrawn = :withdrawn, finished_at = :finished_at, tokens = :tokens,
         counted_by = :counted_by, worker = NULL, lease_until = NULL
-    WHERE {_OUR_TURN} RETURNING number""",
+    WHERE {_OUR_TURN} RETURNING cancel_requested""",
     finished_at=UtcDateTime,
 )
 
@@ -165,6 +176,7 @@ class Committed(NamedTuple):
     # the session was changed or closed while the turn ran.
     version: str | None
     has_queue: bool
+    is_wanted: bool  # nobody has cancelled the turn or deleted its session
 
 
 class LeaseStore:
@@ -231,13 +243,11 @@ class LeaseStore:
         if attached:
             ids = _as_json({"file": file.file_id} for file in attached)
             statements += [_ATTACH_FILES.bind(rows=ids, session=session.key), _KEEP_FILES.bind(rows=ids)]
+        if session.title is None:
+            statements += _set_title(session, title_from(draft.subject))
         if not (rows := self._database.execute_batch([*statements, count_turn])[-1]):
             self._raise_why_not_begun(session, draft, filter(None, (quota, rate)))
         [row] = rows
-        if row.title is None:
-            # The turn is stored, so nothing may fail it now. If this write fails, the next turn sets the title.
-            with suppress(StorageUnavailable), self._database.write() as connection:
-                set_default_title(connection, session.key, draft.subject)
         updated = replace(
             session,
             turn_count=row.turn_count,
@@ -248,7 +258,9 @@ class LeaseStore:
             has_documents=bool(row.has_documents),
             profile=draft.profile,
         )
-        return updated, replace(draft, number=row.turn_count, worker_id=worker_id, needs_reply=bool(row.regenerates))
+        return updated, replace(
+            draft, number=row.turn_count, worker_id=worker_id, withdraw_if_unanswered=bool(row.regenerates)
+        )
 
     def renew(self, running: Sequence[Session], changed: Sequence[TurnProgress]) -> set[tuple[int, int]]:
         """Extend the leases of this worker's turns in these sessions, and save their progress.
@@ -344,7 +356,9 @@ class LeaseStore:
         if not written:
             raise LeaseLost
         [row] = locked
-        return Committed(version if row.version == session.version and row.open else None, bool(row.queued_turns))
+        is_ours_alone = row.version == session.version and row.open
+        is_wanted = not (row.deleted or written[0].cancel_requested)
+        return Committed(version if is_ours_alone else None, bool(row.queued_turns), is_wanted)
 
     def _ours(self, session: Session, turn: Turn) -> dict[str, object]:
         return {"session": session.key, "number": turn.number, "worker": self.worker_id, "revision": turn.revision}
@@ -373,6 +387,12 @@ class LeaseStore:
                 for quota in quotas:
                     quota.enforce(connection)
         raise Conflict
+
+
+def _set_title(session: Session, title: str) -> list[BoundStatement]:
+    entry = search_index.session_entry(session.key, title, session.metadata)
+    values = {"session": session.key, "title": title, "metadata": json.dumps(session.metadata), **entry}
+    return [statement.bind(**values) for statement in _SET_TITLE]
 
 
 def _store_new_formats(used: Iterable[tuple[Session, PromptLog]]) -> list[BoundStatement]:

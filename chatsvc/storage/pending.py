@@ -58,10 +58,11 @@ class PendingTurnStore:
         """Lease a turn, storing it as `changed`. Returns the session and the turn as they now are.
 
         Raises Conflict if the turn is no longer as it was `read`, if it is overtaken, or if another one is open.
-        A failed turn can be tried again without end, so that counts as a new turn towards the user's limits.
+        A failed turn can be tried again without end, so that counts as a new turn towards the user's limits. A queued
+        one has been counted, but the turns ahead of it may have used up the quota.
         """
         lease = sa.update(turns).where(_is_unchanged(session, read), turns.c.superseded_by.is_(None))
-        lease = lease.where(~_has_been_overtaken).values(
+        lease = lease.where(~_has_been_overtaken, ~turns.c.cancel_requested).values(
             **progress_columns(changed),
             status="running",
             revision=read.revision + 1,
@@ -69,7 +70,7 @@ class PendingTurnStore:
             model=changed.model,
             worker=self._leases.worker_id,
             lease_until=DatabaseClock() + self._leases.lease_seconds,
-            cancel_requested=False,
+            attempt=changed.attempt,
             error_code=None,
             error_message=None,
             finished_at=None,
@@ -78,11 +79,13 @@ class PendingTurnStore:
         )
         try:
             with self._database.write() as connection:
-                if read.status == "failed":
-                    self._quotas.charge_turn(connection, session.user)
+                if read.status == "failed" and (rate := self._quotas.turn_rate(session.user)):
+                    rate.enforce(connection, 1)
                 _lock(connection, session)
                 if not connection.execute(lease).rowcount:
                     raise Conflict
+                if read.status != "waiting" and (quota := self._quotas.daily_tokens(session.user)):
+                    quota.enforce(connection)
                 updated = self._update_session(connection, session, changes_history=read.usable)
         except sa.exc.IntegrityError:
             raise Conflict from None
@@ -91,7 +94,7 @@ class PendingTurnStore:
 
     def cancel(self, session: Session, turn: Turn) -> None:
         """End a waiting turn, closing its open calls, or withdraw a queued one. A turn that has changed is left."""
-        self.end(session, [replace(turn, needs_reply=turn.status == "queued", status="cancelled")])
+        self.end(session, [replace(turn, withdraw_if_unanswered=turn.status == "queued", status="cancelled")])
 
     def end(self, session: Session, ended: Sequence[Turn]) -> None:
         """Store the final status of queued or waiting turns, leaving out any that has changed since it was read."""

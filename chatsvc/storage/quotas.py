@@ -82,13 +82,6 @@ class QuotaStore:
             for quota in filter(None, (self.daily_tokens(user), self.turn_rate(user))):
                 quota.enforce(connection)
 
-    def charge_turn(self, connection: sa.Connection, user: str) -> None:
-        """Count one more turn, within the caller's transaction. Raises RateLimited or QuotaExceeded."""
-        if rate := self.turn_rate(user):
-            rate.enforce(connection, 1)
-        if quota := self.daily_tokens(user):
-            quota.enforce(connection)
-
     def lock(self, connection: sa.Connection, name: str) -> None:
         """Make other transactions that lock the same name wait for the caller's."""
         now = self._clock().timestamp()

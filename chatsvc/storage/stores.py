@@ -6,6 +6,7 @@ from datetime import datetime
 
 from chatsvc.domain.clock import Clock
 from chatsvc.domain.sessions import Erased, Session
+from chatsvc.domain.turns import MAX_TURN_NUMBER
 from chatsvc.settings import Settings
 from chatsvc.storage.archive.queries import ArchiveQueries
 from chatsvc.storage.branches import BranchStore
@@ -59,12 +60,12 @@ class Stores:
             self.relay.request_renewal(running)
         return replace(erased, hot_keys=self.hot_copies.delete(session.id)) if erased.sessions else erased
 
-    def end_waiting_turn(self, session: Session) -> None:
-        """Close the open calls of the session's waiting turn, if it has one, so that something else can go ahead.
+    def end_waiting_turn(self, session: Session, before: int = MAX_TURN_NUMBER) -> None:
+        """Close the open calls of the session's waiting turn, if it has one below number `before`.
 
         A running turn whose worker has died is marked as interrupted on the way.
         """
-        if (turn := self.turns.open(session)) and turn.status == "waiting":
+        if (turn := self.turns.open(session)) and turn.status == "waiting" and turn.number < before:
             self.pending.cancel(session, turn)
 
     def close(self) -> None:

@@ -59,7 +59,10 @@ class TranscriptStore:
         return self._create(user, profile, title, metadata, past, ())
 
     def fork(self, source: Session, branch: Sequence[int]) -> Session:
-        """Copy the turns of one branch that took effect, with their summaries. Copies are numbered from 1."""
+        """Copy the turns of one branch that took effect, with their summaries.
+
+        Copies are numbered from 1. In that of a waiting turn, the open calls are closed as unanswered.
+        """
         through = max(branch, default=0)
         numbers: dict[int, int] = {}  # from each turn's number in the source to its number in the fork
 
@@ -231,7 +234,8 @@ class TranscriptStore:
 
     def _branch(self, session: Session, numbers: Sequence[int]) -> Iterator[Any]:
         wanted = set(numbers)
-        rows = self._iter_rows(session.key, took_effect & (turns.c.number <= max(wanted, default=0)), 1)
+        counts = took_effect | (turns.c.status == "waiting")
+        rows = self._iter_rows(session.key, counts & (turns.c.number <= max(wanted, default=0)), 1)
         return (row for row in cooperatively(rows) if row.number in wanted)
 
     def _iter_rows(self, key: int, condition: sa.ColumnElement[bool], first: int) -> Iterator[Any]:

@@ -63,7 +63,7 @@ def turn_from_row(row: Any) -> Turn:
         imported=row.imported,
         opening=row.opening,
         replaces=row.replaces,
-        needs_reply=row.withdrawn,
+        withdraw_if_unanswered=row.withdrawn,
         superseded_by=row.superseded_by,
         usage=usage,
         first_token_ms=row.first_token_ms,
@@ -74,5 +74,7 @@ def turn_from_row(row: Any) -> Turn:
         content=content,
         steps=STEPS.validate_json(row.steps) if row.steps else only_step,
         revision=row.revision,
+        attempt=row.attempt,
+        cancel_requested=row.cancel_requested,
     )
     return turn.failed(WORKER_LOST) if row.expired else turn

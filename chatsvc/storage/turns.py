@@ -108,8 +108,9 @@ class TurnStore:
         self._update(session, turns.c.number == number, rating=feedback.rating, comment=feedback.comment)
 
     def request_cancel(self, session: Session, number: int) -> None:
-        """Flag a running turn as cancelled. Its worker sees the flag when it next renews the lease."""
-        self._update(session, (turns.c.number == number) & is_running, cancel_requested=True)
+        """Flag a turn as cancelled. Its worker sees the flag when it next writes, and no worker takes it up again."""
+        could_go_on = is_running | ((turns.c.status == "failed") & turns.c.used_tools)
+        self._update(session, (turns.c.number == number) & could_go_on, cancel_requested=True)
 
     def fail_abandoned_turns(self) -> None:
         """Mark every turn whose lease has expired as interrupted, for queries that filter or count by status."""

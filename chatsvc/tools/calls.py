@@ -24,7 +24,7 @@ from chatsvc.domain.parts import (
     with_calls_closed,
     with_result,
 )
-from chatsvc.domain.text import digest, repair_text, require_storable_json
+from chatsvc.domain.text import repair_text, require_storable_json
 from chatsvc.domain.tools import Answers, Approval, CallerResult
 from chatsvc.models.backend import RequestedCall
 from chatsvc.tools.catalog import Toolset
@@ -33,6 +33,8 @@ from chatsvc.tools.mcp_server import model_name
 # Nine letters or digits is the one form of ID that every model server accepts.
 _ID_CHARACTERS, _ID_LENGTH = string.ascii_letters + string.digits, 9
 MAX_ARGUMENT_CHARS = 200_000
+
+AnsweredCall = tuple[CallerResult | Approval, ToolCall]
 
 
 def with_new_calls(content: Content, requested: Sequence[RequestedCall], state: ModelState, tools: Toolset) -> Content:
@@ -58,11 +60,10 @@ def with_model_state(content: Content, state: ModelState) -> Content:
 
 def with_answers(content: Content, answers: Answers) -> Content:
     """Apply a client's results and approvals to the calls that await them. See `answered_calls` for the errors."""
-    key = digest(answers.idempotency_key) if answers.idempotency_key else None
     for answer, call in answered_calls(content, answers):
         if not call.is_awaiting:
             continue
-        call = replace(call, answer_key=key)
+        call = replace(call, answer_key=answers.fingerprint)
         if isinstance(answer, CallerResult):
             content = with_result(content, call, "failed" if answer.is_error else "done", answer.output)
         elif answer.approved:
@@ -73,9 +74,9 @@ def with_answers(content: Content, answers: Answers) -> Content:
     return content
 
 
-def answered_calls(content: Content, answers: Answers) -> list[tuple[CallerResult | Approval, ToolCall]]:
+def answered_calls(content: Content, answers: Answers) -> list[AnsweredCall]:
     """Each answer with its call. Raises InvalidRequest if it has none, or if it is the wrong kind of answer."""
-    calls, paired = {call.id: call for call in calls_of(content)}, list[tuple[CallerResult | Approval, ToolCall]]()
+    calls, paired = {call.id: call for call in calls_of(content)}, list[AnsweredCall]()
     given: list[CallerResult | Approval] = [*answers.results, *answers.approvals]
     for answer in given:
         field, other_kind = (

@@ -8,14 +8,22 @@ import asyncio
 import concurrent.futures
 import threading
 from collections.abc import Awaitable, Callable
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from functools import cache
 from typing import Any, TypeVar
 
 import httpx2
 import mcp
 from mcp.client.streamable_http import streamable_http_client
-from mcp.types import CONNECTION_CLOSED, CallToolResult, EmbeddedResource, TextContent, TextResourceContents
+from mcp.types import (
+    CONNECTION_CLOSED,
+    INVALID_PARAMS,
+    METHOD_NOT_FOUND,
+    CallToolResult,
+    EmbeddedResource,
+    TextContent,
+    TextResourceContents,
+)
 
 from chatsvc.concurrency import Cancellation, DeadlineExceeded
 from chatsvc.domain.tools import ToolDefinition
@@ -74,7 +82,10 @@ class McpClient:
         try:
             return _output(self._send(lambda client: client.call_tool(name, call.arguments, meta=meta), cancellation))
         except mcp.MCPError as error:
-            return Output(error.message, is_error=True)
+            if error.code in (INVALID_PARAMS, METHOD_NOT_FOUND):
+                return Output(error.message, is_error=True)
+            # The SDK reports a gateway's timeout, or an answer that it cannot read, as it does a server's error.
+            raise NoAnswer("The tool's server failed during the call.") from None
 
     def close(self) -> None:
         """Disconnect, which also ends a server that was started as a command."""
@@ -96,33 +107,42 @@ class McpClient:
             answer.cancel()
 
     async def _exchange(self, request: Callable[[mcp.Client], Awaitable[T]]) -> T:
-        if not self._connection or self._connection.is_broken:
-            self._connection = _Connection(self._settings)
-        connection = self._connection
-        client = await asyncio.shield(connection.client)
-        try:
-            return await request(client)
-        except Exception as error:
-            if isinstance(error, mcp.MCPError) and error.code != CONNECTION_CLOSED:
-                raise
-            connection.is_broken = True
-            raise NoAnswer(f"The connection to the tool's server failed ({_kind(error)}).") from None
-        finally:
-            connection.close_if_broken()
+        # A server that has restarted refuses a request of its old session unread, so that one can be sent again.
+        for _ in range(2):
+            if not self._connection or self._connection.is_broken:
+                self._connection = _Connection(self._settings)
+            with suppress(mcp.SessionNotFoundError):
+                return await self._connection.send(request)
+        raise Unreachable("The tool's server keeps losing its session.")
 
 
 class _Connection:
     """One task holds the SDK's client open, because it must be left by the task that entered it."""
 
     def __init__(self, settings: McpSettings) -> None:
-        self.client = asyncio.Future[mcp.Client]()
         self.is_broken = False
+        self._client = asyncio.Future[mcp.Client]()
+        self._requests = 0
         self._closing = asyncio.Event()
         self._task = asyncio.create_task(self._hold(settings))
 
-    def close_if_broken(self) -> None:
-        if self.is_broken:
-            self._closing.set()
+    async def send(self, request: Callable[[mcp.Client], Awaitable[T]]) -> T:
+        client = await asyncio.shield(self._client)
+        self._requests += 1
+        try:
+            return await request(client)
+        except mcp.SessionNotFoundError:
+            self.is_broken = True
+            raise
+        except Exception as error:
+            if isinstance(error, mcp.MCPError) and error.code != CONNECTION_CLOSED:
+                raise
+            self.is_broken = True
+            raise NoAnswer(f"The connection to the tool's server failed ({_kind(error)}).") from None
+        finally:
+            self._requests -= 1
+            if self.is_broken and not self._requests:  # other users' calls may still get their answers
+                self._closing.set()
 
     async def close(self) -> None:
         self._closing.set()
@@ -133,11 +153,11 @@ class _Connection:
             async with AsyncExitStack() as stack, asyncio.timeout(CONNECT_SECONDS) as connecting:
                 client = await stack.enter_async_context(mcp.Client(await _transport(settings, stack)))
                 connecting.reschedule(None)
-                self.client.set_result(client)
+                self._client.set_result(client)
                 await self._closing.wait()
         except Exception as error:
-            if not self.client.done():
-                self.client.set_exception(Unreachable(f"The tool's server could not be reached ({_kind(error)})."))
+            if not self._client.done():
+                self._client.set_exception(Unreachable(f"The tool's server could not be reached ({_kind(error)})."))
         finally:
             self.is_broken = True
 

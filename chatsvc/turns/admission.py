@@ -1,5 +1,6 @@
 """The first step of a turn: every check that can be made before anything is stored."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -9,7 +10,7 @@ from chatsvc.domain.files import File
 from chatsvc.domain.parts import files_of
 from chatsvc.domain.requests import AfterTurn, NewSession, TurnOptions, TurnOverrides, TurnRequest, TurnTarget
 from chatsvc.domain.sessions import Session
-from chatsvc.domain.text import require_length
+from chatsvc.domain.text import repair_text, require_length
 from chatsvc.domain.turns import Turn
 from chatsvc.memory.window import WindowLoader
 from chatsvc.profiles import Profile, Profiles
@@ -65,6 +66,7 @@ class Admission:
         if not (request.message.strip() or request.attachments):
             raise InvalidRequest("message: it is empty.")
         claims = {name: caller.claims[name] for name in profile.settings.claims if name in caller.claims}
+        claims = json.loads(repair_text(json.dumps(claims, ensure_ascii=False))) if claims else {}  # they may be stored
         is_opening = not request.history and self._is_opening(session, profile, request.replaces)
         admitted = self._prepare(
             profile, TurnOptions(request.overrides, claims), PromptInputs(request.message, is_opening)

@@ -30,9 +30,9 @@ class TurnCommitter:
         self._windows = windows
         self._jobs = jobs
 
-    def checkpoint(self, session: Session, state: TurnState) -> str | None:
-        """Commit a running turn's calls or results, and return `Committed.version`. Raises LeaseLost."""
-        return self._retrying(lambda _: self._stores.leases.checkpoint(session, state)).version
+    def checkpoint(self, session: Session, state: TurnState) -> Committed:
+        """Commit a running turn's calls or results. Raises LeaseLost."""
+        return self._retrying(lambda _: self._stores.leases.checkpoint(session, state))
 
     def finish(
         self,
@@ -65,7 +65,7 @@ class TurnCommitter:
             return self._stores.leases.finish(session, state, used.total)
 
         try:
-            version, has_queue = self._retrying(write)
+            version, has_queue, _ = self._retrying(write)
         except (LeaseLost, NotFound):
             return self._read_stored(session, turn), True
         except StorageUnavailable as error:

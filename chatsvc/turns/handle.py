@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import TypeVar
 
 from chatsvc.domain.errors import NotFound, StorageUnavailable
 from chatsvc.domain.events import Done, Event, Heartbeat, Position, Start
@@ -11,9 +12,11 @@ from chatsvc.domain.sessions import Session
 from chatsvc.domain.turns import Turn
 from chatsvc.storage.redis.relay import RelayedTurn
 from chatsvc.storage.stores import Stores
+from chatsvc.storage.turn_rows import WORKER_LOST
 from chatsvc.turns.streaming import PartEvents, ReplyEvents, end_of
 from chatsvc.turns.worker import RELAY_SECONDS, TurnWorker
 
+T = TypeVar("T")
 HEARTBEAT_SECONDS = 10
 SQL_POLL_SECONDS = 0.5
 
@@ -38,25 +41,33 @@ class TurnHandle:
         return next(final for _, final in self._poll() if final)
 
     def cancel(self) -> Turn:
-        """Stop the turn, and return it once it has ended. One that has ended already stays as it is."""
+        """Stop the turn, and return it once it has ended. One that has ended stays as it is, for good."""
         stores, turn = self._stores, self.turn
-        while turn.is_under_way or turn.status == "waiting":
-            if turn.status == "running":
+        while turn.is_under_way or turn.status == "waiting" or turn.can_carry_on:
+            if turn.status in ("queued", "waiting"):
+                stores.pending.cancel(self.session, turn)
+            else:
                 stores.turns.request_cancel(self.session, turn.number)
+            if turn.status == "running":
                 self._worker.stop(turn)
                 turn = TurnHandle(stores, self._worker, self.session, turn).wait()
             else:
-                stores.pending.cancel(self.session, turn)
                 turn = stores.turns.get(self.session, turn.number)
         return turn
 
     def events(self, after: int | None = None) -> Iterator[Event]:
         """Yield one Start, the reply's deltas, and one Done. With `after`, only what follows that offset in it."""
+        after = self._if_still_valid(after)
         return self._events(ReplyEvents(after or 0), from_start=after is None)
 
     def part_events(self, after: Position | None = None, *, with_reasoning: bool) -> Iterator[Event]:
         """Like `events`, but with every part in place of the reply alone."""
+        after = self._if_still_valid(after)
         return self._events(PartEvents(self.turn, after, with_reasoning=with_reasoning), from_start=after is None)
+
+    def _if_still_valid(self, after: T | None) -> T | None:
+        """Carrying on drops text that a client may have. So such a turn's events always begin again with Start."""
+        return None if self.turn.attempt else after
 
     def _events(self, changes: ReplyEvents | PartEvents, *, from_start: bool) -> Iterator[Event]:
         if from_start:
@@ -86,7 +97,9 @@ class TurnHandle:
             if (relayed and relayed.ended) or time.monotonic() >= next_read:
                 self._stores.relay.request_reply(turn)
                 try:
-                    turn, last_read = self._stores.turns.get(self.session, turn.number), time.monotonic()
+                    stored, last_read = self._stores.turns.get(self.session, turn.number), time.monotonic()
+                    # It may have failed and been carried on since the last read. This stream is of the failed attempt.
+                    turn = stored if stored.attempt == turn.attempt else turn.failed(WORKER_LOST)
                 except NotFound:
                     turn = replace(turn, status="cancelled")
                 except StorageUnavailable as error:

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import count
 
 from chatsvc.concurrency import Cancellation, spawn
 from chatsvc.domain.callers import Caller
@@ -108,13 +107,16 @@ class TurnPipeline:
             self.advance_queue(live.session)
 
     def _cancellation(self, started: StartedTurn) -> Cancellation:
-        """Before each model request but the first, it checks that the turn has not been cancelled or erased."""
+        """Before each model request, it checks that the turn has not been cancelled or erased."""
         assert started.admitted
-        requests = count(started.turn.used_tools)
-        return Cancellation(
-            started.admitted.profile.model.settings.timeout_seconds,
-            lambda: next(requests) == 0 or self.stores.leases.may_go_on(started.session, started.turn.number),
-        )
+        is_just_stored = not started.turn.used_tools  # so its first request needs no check
+
+        def is_wanted() -> bool:
+            nonlocal is_just_stored
+            skip, is_just_stored = is_just_stored, False
+            return skip or self.stores.leases.may_go_on(started.session, started.turn.number)
+
+        return Cancellation(started.admitted.profile.model.settings.timeout_seconds, is_wanted)
 
     def _handle(self, started: StartedTurn) -> TurnHandle:
         return TurnHandle(self.stores, self.worker, started.session, started.turn, is_repeat=started.is_repeat)

@@ -9,6 +9,7 @@ from chatsvc.domain.turns import Turn
 from chatsvc.memory.documents import DocumentRetriever
 from chatsvc.memory.recall import KeywordRetriever
 from chatsvc.memory.window import WindowLoader
+from chatsvc.profiles import Profile
 from chatsvc.prompts.assembly import Assembler, Prompt, PromptPlan
 from chatsvc.prompts.inputs import History, HistoryTurn, Passage, PromptInputs
 from chatsvc.storage.files import FileStore
@@ -32,8 +33,20 @@ class PromptBuilder:
         self, session: Session, admitted: AdmittedTurn, question: PromptInputs, last: int, replaces: int | None = None
     ) -> tuple[History, Prompt]:
         """Return the session's history up to turn number `last`, and the prompt that was built from it."""
-        profile, assembler, end = admitted.profile, admitted.assembler, replaces or last + 1
-        history = self.windows.load(session, profile, last, replaces)
+        history = self.windows.load(session, admitted.profile, last, replaces)
+        return history, self._assemble(session, admitted, question, history, replaces or last + 1)
+
+    def preview(self, session: Session, admitted: AdmittedTurn, waiting: Turn | None) -> Prompt:
+        """The prompt that a new message would get. That would end a `waiting` turn, which is therefore in it."""
+        history = self.windows.load(session, admitted.profile, session.turn_count)
+        if waiting:
+            history = replace(history, turns=[*history.turns, _counted(waiting, admitted.profile)])
+        return self._assemble(session, admitted, admitted.question, history, session.turn_count + 1)
+
+    def _assemble(
+        self, session: Session, admitted: AdmittedTurn, question: PromptInputs, history: History, end: int
+    ) -> Prompt:
+        profile, assembler = admitted.profile, admitted.assembler
         plan = assembler.plan(self._with_files(question), history)
         if session.has_documents or any(file.in_excerpts for file in files_of(question.content)):
             plan = self._with_excerpts(session, assembler, plan, history, end)
@@ -42,7 +55,7 @@ class PromptBuilder:
         if assembler.policy.recall_tokens and has_older_turns:
             before = window[0].number if window else end
             passages = self.retriever.search(session, profile, question.message, before, end)
-        return history, assembler.assemble(replace(plan, inputs=self._with_files(plan.inputs)), passages)
+        return assembler.assemble(replace(plan, inputs=self._with_files(plan.inputs)), passages)
 
     def _with_files(self, inputs: PromptInputs) -> PromptInputs:
         missing = {file.file_id for file in inputs.whole_files} - inputs.files.keys()
@@ -55,9 +68,13 @@ class PromptBuilder:
         is_new = any(file.in_excerpts for file in files_of(plan.inputs.content))
         share, most = EXCERPTS_OF_NEW_DOCUMENTS if is_new else EXCERPTS_OF_EARLIER_DOCUMENTS
         room = min(most, int(share * (assembler.budget - plan.required_tokens)))
-        if not (excerpts := assembler.choose_excerpts(self.documents.search(session, plan.inputs, end), room)):
-            return plan
-        return assembler.plan(replace(plan.inputs, summary=None, window=(), excerpts=excerpts), history)
+        while excerpts := assembler.choose_excerpts(self.documents.search(session, plan.inputs, end), room):
+            before = plan.inputs
+            plan = assembler.plan(replace(before, summary=None, window=(), excerpts=excerpts), history)
+            # A document whose turn has just had to make room is now searched too.
+            if len(plan.inputs.whole_files) >= len(before.whole_files):
+                break
+        return plan
 
 
 @dataclass(frozen=True)
@@ -76,7 +93,11 @@ def history_after(turn: Turn, before: History, prompts: Sequence[Prompt], admitt
     window = list(prompts[0].inputs.window)
     start = before.start if len(window) == len(before.turns) else window[0].number if window else turn.number
     start = min(start, turn.number)  # a turn that failed and carried on may have left the window in between
-    added = HistoryTurn.of(turn)
-    window.append(replace(added, tokens=admitted.profile.count_tokens(added)))
+    window.append(_counted(turn, admitted.profile))
     history = admitted.assembler.trim_ahead(History(start, window, before.summary))
     return NextHistory(history, window[-1].tokens, was_trimmed=history.start != before.start)
+
+
+def _counted(turn: Turn, profile: Profile) -> HistoryTurn:
+    uncounted = HistoryTurn.of(turn)
+    return replace(uncounted, tokens=profile.count_tokens(uncounted))

@@ -84,7 +84,8 @@ class TurnService:
         caller.require(Scope.DEVELOPER, "Seeing a prompt")
         session = self._session(caller, session_id)
         admitted = self._admission.admit(caller, session, request)
-        return self._prompts.build(session, admitted, admitted.question, session.turn_count)[1]
+        turn = self._stores.turns.open(session)
+        return self._prompts.preview(session, admitted, turn if turn and turn.status == "waiting" else None)
 
     def prompts(self, caller: Caller, session_id: str, number: int) -> list[Prompt]:
         """What the model was sent for a turn: its first request, then any continuations, corrections and steps."""

@@ -1,6 +1,6 @@
 """The second step of a turn: storing the message as its session's one running turn, or in its queue."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -14,10 +14,11 @@ from chatsvc.domain.errors import (
     SessionBusy,
     StorageUnavailable,
 )
-from chatsvc.domain.parts import files_of
+from chatsvc.domain.parts import calls_of, files_of
 from chatsvc.domain.requests import AfterTurn, TurnRequest
 from chatsvc.domain.sessions import Session
-from chatsvc.domain.turns import Turn, TurnStatus
+from chatsvc.domain.turns import PastTurn, Turn, TurnStatus
+from chatsvc.prompts.inputs import HistoryTurn
 from chatsvc.prompts.manifest import PromptManifest
 from chatsvc.sessions.resent_history import align_history
 from chatsvc.sessions.service import SessionService
@@ -83,8 +84,7 @@ class TurnStarter:
     ) -> StartedTurn:
         """Store the part of the request's history that the session does not have yet, and then begin the turn."""
         for _ in range(MAX_ATTEMPTS):
-            stored = self._stores.history.iter_turns(session, 1, session.turn_count, backwards=True)
-            alignment = align_history(request.history, (it.turn for it in stored))
+            alignment = align_history(request.history, self._turns_to_compare(session, request.history))
             try:
                 if alignment.new_turns:
                     self._stores.quotas.require_turn_allowed(caller.user)  # first, since a refusal must store nothing
@@ -100,6 +100,23 @@ class TurnStarter:
             else:
                 return self._begin(caller, session, request, admitted, replaces=alignment.replaces)
         raise SessionBusy.with_turn(session.id, None)
+
+    def _turns_to_compare(self, session: Session, history: Sequence[PastTurn]) -> Iterator[HistoryTurn]:
+        """The session's turns, newest first.
+
+        A turn that called a tool and was not completed is among them only if the client has it too. Otherwise a retry
+        would be taken for an edit of that turn, and the model would never learn that the tool has run.
+        """
+        sent = {(turn.message.strip(), turn.reply.strip()) for turn in history}
+
+        def was_sent(turn: Turn | HistoryTurn) -> bool:
+            return (turn.message.strip(), turn.reply.strip()) in sent
+
+        if (turn := self._stores.turns.open(session)) and turn.status == "waiting" and was_sent(turn):
+            yield HistoryTurn.of(turn)
+        for stored in self._stores.history.iter_turns(session, 1, session.turn_count, backwards=True):
+            if stored.is_completed or not calls_of(stored.turn.content) or was_sent(stored.turn):
+                yield stored.turn
 
     def _begin_in_new_session(
         self, caller: Caller, new: Session, request: TurnRequest, admitted: AdmittedTurn
@@ -139,7 +156,7 @@ class TurnStarter:
                 # A request with the same key may have got in since this one looked.
                 if repeat := self.find_repeat(caller, request):
                     return repeat
-                if not isinstance(refusal, Conflict):
+                if not (isinstance(refusal, Conflict) or self._interrupts_an_edit_of(replaces, session, request)):
                     raise
             for file in files_of(draft.content):
                 self._stores.files.get_owned(caller.user, file.file_id)  # one may have been deleted just now
@@ -152,6 +169,11 @@ class TurnStarter:
             elif not (queue := may_queue):
                 break
         raise SessionBusy.with_turn(session.id, blocking.number if blocking else None)
+
+    def _interrupts_an_edit_of(self, replaces: int | None, session: Session, request: TurnRequest) -> bool:
+        """Whether turn `replaces` is gone only because a running edit of it has called a tool."""
+        running = self._stores.turns.running(session) if replaces and request.if_busy == "interrupt" else None
+        return bool(running and running.replaces == replaces and running.used_tools)
 
     def _interrupt(
         self, session: Session, running: Turn | None, queued: Sequence[Turn], replaces: int | None

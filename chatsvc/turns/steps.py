@@ -73,6 +73,8 @@ class StepLoop:
         while True:
             self._run_calls()
             if open_calls(live.content):
+                if live.cancellation.is_cancelled and not live.stop_cause:
+                    raise Cancelled
                 return self._turn(live.content, status="waiting")
             step = next_step(live.content)
             is_last = step >= self.admitted.profile.settings.max_steps
@@ -81,8 +83,6 @@ class StepLoop:
             if is_last or not finish.calls:
                 content = with_model_state(live.content, state) if step > 1 else live.content
                 return self._turn(content, status="completed", reason="length" if finish.calls else finish.reason)
-            live.cancellation.restart_clock(self.admitted.profile.model.settings.timeout_seconds)
-            live.cancellation.confirm()
             self._commit(with_new_calls(live.content, finish.calls, state, self.admitted.tools))
 
     def _prompt(self, *, must_answer: bool) -> Prompt:
@@ -124,6 +124,12 @@ class StepLoop:
         live, turn = self.live, self.live.turn
         if not (ready := [call for call in open_calls(live.content) if call.state == "running"]):
             return
+        if live.cancellation.is_cancelled:
+            for call in ready:
+                self._commit(
+                    with_result(live.content, call, "failed", "The turn was stopped before this call was run.")
+                )
+            raise Cancelled
         invocations = [Invocation(call, turn.user, turn.session_id, turn.number) for call in ready]
         with closing(run_calls(invocations, self.admitted.tools, self.max_result_chars, live.cancellation)) as outcomes:
             for outcome in outcomes:
@@ -136,8 +142,10 @@ class StepLoop:
         is_new_edit = live.turn.replaces and not live.turn.used_tools
         turn = self._turn(content)
         state = TurnState(turn, live.prompts, self.admitted.options, self.history.start if is_new_edit else None)
-        version = self.committer.checkpoint(live.session, state)
-        live.advance(replace(turn, revision=turn.revision + 1), version)
+        committed = self.committer.checkpoint(live.session, state)
+        live.advance(replace(turn, revision=turn.revision + 1), committed.version)
+        if not committed.is_wanted:
+            live.stop()
 
     def _turn(self, content: Content, status: TurnStatus = "running", reason: FinishReason | None = None) -> Turn:
         return replace(

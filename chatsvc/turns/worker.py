@@ -69,7 +69,7 @@ class TurnWorker:
         """The live state of `turn`, if this process is running it."""
         live = self._live.get((turn.session_id, turn.number)) if turn.is_under_way else None
         # SQL is one revision ahead while a checkpoint is being committed. Any further, and the turn was taken from us.
-        return live if live and turn.revision <= live.turn.revision + 1 else None
+        return live if live and live.turn.attempt == turn.attempt and turn.revision <= live.turn.revision + 1 else None
 
     def stop(self, turn: Turn) -> None:
         """Stop a turn that has been flagged as cancelled in SQL, wherever it runs.
@@ -124,12 +124,12 @@ class TurnWorker:
         self._relayed.update((live, None) for it in requests.turns_to_relay if (live := self._live.get(it)))
         updates = []
         for live, published in list(self._relayed.items()):
+            turn = live.turn
+            state = RelayedTurn(turn.session_id, turn.number, turn.attempt, turn.revision, live.content)
             if live.final:
                 del self._relayed[live]
-                updates.append(RelayedTurn(live.session.id, live.turn.number, live.turn.revision + 1, ended=True))
-            elif (
-                state := RelayedTurn(live.session.id, live.turn.number, live.turn.revision, live.content)
-            ) != published:
+                updates.append(replace(state, revision=turn.revision + 1, content=(), ended=True))
+            elif state != published:
                 self._relayed[live] = state
                 updates.append(state)
         if updates:

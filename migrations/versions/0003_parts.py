@@ -35,6 +35,7 @@ def _turns() -> None:
         for column in [
             _required("reasoning_tokens", sa.Integer, "0"),
             _required("revision", sa.Integer, "0"),
+            _required("attempt", sa.Integer, "0"),
             _required("used_tools", sa.Boolean, sa.false()),
             _required("withdrawn", sa.Boolean, sa.false()),
             sa.Column("parent", sa.Integer),

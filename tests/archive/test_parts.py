@@ -66,8 +66,8 @@ def test_a_line_whose_parts_or_files_are_wrong_is_refused(stack, rich):
 
 def test_a_fork_keeps_the_calls_and_files_and_runs_nothing(shop, model, rich):
     fork = Chat(rich.api, ok(rich.api.post(f"{rich.path}/fork"))["id"])
-    assert [it["parts"] for it in fork.turns()] == [it["parts"] for it in rich.turns()[:2]]
-    assert fork.preview("Pay")["messages"] == rich.prompt(4)["messages"]
+    assert [it["parts"] for it in fork.turns()[:2]] == [it["parts"] for it in rich.turns()[:2]]
+    assert fork.preview("Next")["messages"] == rich.preview("Next")["messages"]
     assert shop.names == ["refund"]
 
 
@@ -84,3 +84,11 @@ def test_the_commands_and_the_csv_show_every_part(stack, rich):
     assert all(text in prompt for text in ("tool definition:", "tool_calls:", "images:"))
     row = next(csv.DictReader(io.StringIO(export(rich, format="csv").decode("utf-8-sig"))))
     assert (row["attachments"], row["reasoning"], row["tool_calls"][:6]) == ("a.png\nlong.txt", "'=Hmm", "refund")
+
+
+def test_the_deepest_result_that_is_stored_can_be_imported(lite, shop, model):
+    shop.answers.append((200, "application/json", b"[" * 32 + b"]" * 32))
+    model.script(calls(("refund", {"order": "A"})), says("Done."))
+    chat = lite.start().session()
+    assert isinstance(chat.say("Go")["parts"][2]["output"], list)
+    assert "skipped 1" in lite.run("archive", "import", "-", input=export(chat)).output

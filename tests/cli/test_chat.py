@@ -38,3 +38,8 @@ def test_it_takes_a_schema(lite, model, tmp_path):
     (schema := tmp_path / "schema.json").write_text(json.dumps({"type": "integer"}), encoding="utf-8-sig")
     model.script(says("seven"), says("7"))
     assert lite.run("chat", "--reply-schema", schema, input="How many?\n").stdout == "7\n"
+
+
+def test_a_line_that_is_no_answer_is_the_next_message(lite, shop, model):
+    model.script(calls(("pay", {"order": "A"})))
+    assert (lite.run("chat", input="Pay\nWait a moment\n").stdout, shop.calls) == ("re: Wait a moment\n", [])

@@ -1,5 +1,6 @@
 """What can be uploaded, what a model is sent of it, and who can read it."""
 
+import io
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -7,7 +8,7 @@ from PIL import Image
 
 from tests.support.api import of_type, ok, refusal
 from tests.support.model import refuses
-from tests.support.uploads import image, images_in, pdf
+from tests.support.uploads import filled_form, image, images_in, pdf, stamped_scan
 
 pytestmark = pytest.mark.slow  # each upload starts a process
 CHINESE = "退货政策：收到商品后七天内可以退货。\n运费由买家承担。"
@@ -46,6 +47,7 @@ def test_a_phones_photo_is_turned_upright_scaled_down_and_stripped_of_its_metada
     [
         *[(CHINESE, name) for name in ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "gbk")],
         ("退貨政策：收到商品後七天內可以退貨。\n運費由買家承擔。", "big5"),
+        ("Η παραγγελία σας έχει αποσταλεί.\nΕυχαριστούμε.", "cp1253"),
         ("Größe: 3\nIt’s £5 – très bon", "cp1252"),
         ("a\x1b[31mred\x1b[0m log\nend", "ascii"),
         ("BMW is a maker\nand %PDF- is a marker", "ascii"),
@@ -67,6 +69,8 @@ def test_a_pdf_gives_its_text_by_page(lite, model, locks):
     [
         ("a.pdf", lambda: pdf("Secret", user_password="pw"), "encrypted"),
         ("a.pdf", lambda: image("PDF"), "scanned"),
+        ("a.pdf", stamped_scan, "scanned"),
+        ("a.txt", lambda: CHINESE.encode()[:-1], "UTF-8 with a damaged character in line 2"),
         ("a.pdf", lambda: pdf("Text")[:200], "damaged"),
         ("a.pdf", lambda: b"<html>Sign in</html>", "named as a PDF"),
         ("a.png", lambda: image(size=(300, 300))[:150], "damaged"),
@@ -221,3 +225,30 @@ def test_a_guests_files_pass_to_the_user_who_signs_in(lite):
     file = guest.upload("a.txt", b"a")
     ok(api.post("guests/claim", guest_token=guest.token))
     assert [it.get(f"files/{file}").status_code for it in (api, guest)] == [200, 404]
+
+
+def test_a_pdf_keeps_what_was_filled_in_and_words_that_span_lines(lite, model):
+    sent(lite, model, "form.pdf", filled_form("The war-) Tj 0 -14 Td (ranty number:", "A-77123"))
+    assert ("The warranty number:" in model.said[0], "A-77123" in model.said[0]) == (True, True)
+
+
+def test_damaged_metadata_and_white_on_nothing_still_give_a_picture(lite, model):
+    sent(lite, model, "a.jpg", image("JPEG", exif=b"Exif\0\0garbage!"))
+    assert images_in(model.last)[0].size == (64, 32)
+    logo = Image.new("RGBA", (8, 8), (0, 0, 0, 0))
+    logo.putpixel((4, 4), (255, 255, 255, 255))
+    logo.save(saved := io.BytesIO(), "PNG")
+    sent(lite, model, "logo.png", saved.getvalue())
+    assert images_in(model.last)[0].getextrema()[0] == (0, 255)
+
+
+def test_excerpts_have_a_tables_header_and_the_document_that_they_displace(lite, model):
+    chat = lite.start(profile={"summary": False, "recall": False}).session()
+    short = "The kettle warranty lasts nine years. " + "It covers the usual matters in the usual way. " * 100
+    table = "sku,net,gross\n" + "".join(f"item{number},{number},{number}\n" for number in range(3000))
+    chat.say("Read this", attachments=[chat.api.upload("a.txt", short.encode())])
+    chat.say(
+        "Has item1700 the kettle warranty? " + "Please. " * 200, attachments=[chat.api.upload("b.csv", table.encode())]
+    )
+    assert chat.prompt(2)["window"] == []
+    assert [it in model.said[-1] for it in ("sku,net,gross", "item1700,1700", "lasts nine years")] == [True] * 3

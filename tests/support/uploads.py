@@ -5,7 +5,15 @@ import io
 
 import pypdf
 from PIL import Image
-from pypdf.generic import DecodedStreamObject, DictionaryObject, NameObject
+from pypdf.generic import (
+    ArrayObject,
+    DecodedStreamObject,
+    DictionaryObject,
+    NameObject,
+    NumberObject,
+    RectangleObject,
+    TextStringObject,
+)
 
 
 def image(kind="PNG", size=(64, 32), mode="RGB", **options):
@@ -34,6 +42,28 @@ def pdf(*pages, **encryption):
         page.replace_contents(content)
     if encryption:
         writer.encrypt(**encryption, algorithm="AES-256")
+    return _saved(writer)
+
+
+def stamped_scan():
+    """A picture of a page, with the few words that a scanning app adds."""
+    writer = pypdf.PdfWriter(io.BytesIO(image("PDF", (600, 800))))
+    writer.pages[0].merge_page(pypdf.PdfReader(io.BytesIO(pdf("Scanned with an app"))).pages[0])
+    return _saved(writer)
+
+
+def filled_form(label, value):
+    writer = pypdf.PdfWriter(io.BytesIO(pdf(label)))
+    field = _dictionary({"/Subtype": NameObject("/Widget"), "/FT": NameObject("/Tx"), "/F": NumberObject(4)})
+    texts = {"/T": "order", "/V": value, "/DA": "/Helv 12 Tf 0 g"}
+    field.update({NameObject(key): TextStringObject(text) for key, text in texts.items()})
+    field[NameObject("/Rect")] = RectangleObject([50, 600, 300, 620])
+    fields = ArrayObject([writer.add_annotation(0, field).indirect_reference])
+    writer.root_object[NameObject("/AcroForm")] = _dictionary({"/Fields": fields})
+    return _saved(writer)
+
+
+def _saved(writer):
     writer.write(saved := io.BytesIO())
     return saved.getvalue()
 

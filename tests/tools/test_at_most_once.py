@@ -8,8 +8,8 @@ import pytest
 
 from chatsvc.domain.errors import StorageUnavailable
 from chatsvc.storage.leases import LeaseStore
-from tests.support.api import ok, refusal, states
-from tests.support.model import calls, data, refuses, says, writes
+from tests.support.api import ok, parts_of, refusal, states, text_of
+from tests.support.model import Held, calls, data, refuses, says, writes
 from tests.support.servers import eventually
 
 A = {"order": "A"}
@@ -118,3 +118,77 @@ def test_an_edit_takes_effect_with_its_first_call(stack, shop, model):
     chat.send("Refund A", replaces=1)
     assert ([it["number"] for it in chat.turns()], chat.read()["title"]) == ([2], "Refund A")
     assert (ok(chat.resume(2))["reply"], model.said[0]) == ("Done.", "Refund A")
+
+
+@pytest.mark.parametrize("kind", ["text", "parts"])
+def test_a_stream_of_a_turn_that_was_carried_on_begins_again(lite, shop, model, kind):
+    model.script(calls(("refund", A)), BREAKS_OFF, says("It is all refunded."))
+    chat = lite.start().session()
+    with chat.stream("Go", events=kind) as stream:
+        *_, last_seen, _ = stream
+    done = ok(chat.resume(1))
+    with chat.follow(1, last_seen.id) as stream:
+        events = list(stream)
+    assert (events[0].name, ok(chat.resume(1))) == ("start", done)
+    assert text_of(events) == done["reply"] if kind == "text" else parts_of(events) == done["parts"]
+
+
+def test_a_follower_that_misses_the_failure_is_not_sent_the_next_attempts_text(lite, shop, model):
+    first, second = Held(before=["I have not"]), Held(before=["It is all refunded"])
+    model.script(calls(("refund", A)), first, second)
+    chat, other = lite.start(sessions={"lease_seconds": 1}).session(), lite.start()
+    with chat.stream("Go"), chat.through(other).follow(1) as follower:
+        assert (next(follower).name, next(follower).data) == ("start", {"text": "I have not"})
+        eventually(lambda: lite.sql("UPDATE turns SET lease_until = 0") or chat.turn(1)["status"] == "failed")
+        with chat.api.events("POST", f"{chat.path}/turns/1/resume", {"stream": True}):
+            eventually(lambda: chat.turn(1)["reply"] == "It is all refunded")
+            assert [(it.name, it.data["status"]) for it in follower] == [("done", "failed")]
+            second.release()
+
+
+def test_a_failed_turn_that_is_cancelled_is_never_carried_on(stack, shop, model):
+    model.script(calls(("look_up", A)), refuses(500), calls(("refund", A)))
+    chat = stack.start().session()
+    chat.send("Go", key="k")
+    assert chat.cancel(1)["status"] == "failed"
+    assert [refusal(it)[1] for it in (chat.send("Go", key="k"), chat.resume(1))] == ["not_waiting"] * 2
+    assert shop.names == ["look_up"]
+
+
+def test_no_call_runs_if_its_turn_was_stopped_before_the_commit(stack, shop, model, monkeypatch):
+    monkeypatch.setattr("chatsvc.storage.redis.relay.Relay.request_renewal", lambda *_: None)
+    chat, other = stack.start().session(), stack.start(sessions={"keep_deleted": True})
+
+    def delete_and_call(wire):
+        other.delete(chat.path)
+        calls(("refund", A), ("pay", A))(wire)
+
+    model.script(delete_and_call)
+    turn = chat.say("Go")
+    assert (turn["status"], states(turn), shop.calls) == ("cancelled", ["failed", "denied"], [])
+
+
+@pytest.mark.parametrize("second_step", [refuses(500), calls(("pay", A))])
+def test_a_client_that_resends_its_history_neither_hides_nor_doubles_a_turn_with_calls(lite, shop, model, second_step):
+    def send(*texts):
+        messages = [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(texts)]
+        return chat.api.post("/v1/chat/completions", {"X-Session-Id": chat.id}, model="default", messages=messages)
+
+    chat = lite.start().session().add(("Hi", "Hello"))
+    model.script(calls(("refund", A), text="One moment."), second_step)
+    send("Hi", "Hello", "Refund A")
+    model.script(calls(("pay", A), text="May I?"))
+    ok(send("Hi", "Hello", "Refund A"))
+    assert '{"did": "refund", "order": "A"}' in model.said
+    ok(send("Hi", "Hello", "Refund A", "May I?", "Yes"))
+    assert [it["message"] for it in chat.turns()] == ["Hi", "Refund A", "Refund A", "Yes"]
+
+
+def test_a_regeneration_that_has_called_a_tool_can_be_interrupted_by_another(stack, shop, model):
+    chat = stack.start().session()
+    chat.say("Go")
+    model.script(calls(("look_up", A)), held := Held())
+    with chat.stream("Go", replaces=1):
+        held.reached.wait(30)
+        chat.say("Go", replaces=1, if_busy="interrupt")
+    assert [it["number"] for it in chat.turns()] == [3]

@@ -9,7 +9,7 @@ from standardwebhooks import Webhook, WebhookVerificationError
 
 from chatsvc.domain.errors import SetupError
 from tests.support.api import of_type, ok, states, text_of
-from tests.support.model import calls, says
+from tests.support.model import call_delta, calls, says, thinks
 from tests.support.servers import eventually, free_port
 
 A, B = {"order": "A"}, {"order": "B"}
@@ -247,3 +247,23 @@ def test_a_turns_tokens_are_charged_once(lite, shop, model):
     chat = lite.start(limits={"tokens_per_day": 2500}).session()
     ok(chat.decide(chat.say("Pay")))
     assert [chat.send("More").status_code for _ in range(2)] == [200, 429]
+
+
+def test_reasoning_that_outgrows_the_budget_is_left_out_and_its_call_stays(lite, shop, model):
+    usage = {"prompt_tokens": 400, "completion_tokens": 2900, "completion_tokens_details": {"reasoning_tokens": 2800}}
+    model.script(thinks("Long.", call_delta("refund", json.dumps(A)), usage=usage))
+    model.script(thinks("Short.", call_delta("look_up", json.dumps(A))), says("Done."))
+    chat = lite.start().session()
+    assert chat.say("Go")["reply"] == "Done."
+    assert [it["reasoning_content"] for it in model.last["messages"] if "tool_calls" in it] == ["", "Short."]
+    assert chat.prompt(1)["follow_ups"][-1]["messages"] == model.last["messages"]
+    assert chat.preview("And?")["window"] == [1]
+
+
+def test_a_turns_long_results_do_not_push_it_and_all_before_it_out_of_the_next_prompt(lite, shop, model):
+    chat = lite.start().session().add(("My name is Li.", "Hello."))
+    shop.answers += [(200, "text/plain", text.encode()) for text in ("货" * 4000, "货" * 4000, "short")]
+    model.script(calls(("refund", A), ("refund", B), ("look_up", A)), says("Done."))
+    chat.say("Go")
+    chat.say("Again")
+    assert (2 in chat.prompt(3)["window"], "short" in model.said) == (True, True)

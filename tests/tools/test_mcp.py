@@ -1,8 +1,10 @@
 """Tools from a real MCP server, over both transports."""
 
+import json
 import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
@@ -10,6 +12,7 @@ from tests.support import mcp_shop
 from tests.support.api import of_type, ok, states
 from tests.support.model import calls, says
 from tests.support.servers import Server, eventually, free_port
+from tests.support.shop import Hold
 
 COMMAND = [sys.executable, mcp_shop.__file__]
 PROFILE = {"tools": ["shop"]}
@@ -99,3 +102,59 @@ def test_with_several_servers_each_name_says_whose_it_is(lite):
     server = {"command": COMMAND, "tools": ["refund"]}
     api = lite.start(profile={"tools": ["eu", "us"]}, mcp={"eu": server, "us": server})
     assert [tool["name"] for tool in api.session().preview("Hi")["tools"]] == ["eu_refund", "us_refund"]
+
+
+class OlderServer(BaseHTTPRequestHandler):
+    """An MCP server with sessions, as they were before 2026-07-28, behind a gateway that can fail."""
+
+    def do_POST(self):
+        state, message = self.server, json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        if message["method"] == "initialize":
+            about = {"capabilities": {"tools": {}}, "serverInfo": {"name": "older", "version": "1"}}
+            return self.answer(200, message, about | {"protocolVersion": "2025-06-18"})
+        if (session := self.headers.get("Mcp-Session-Id")) != state.session or "id" not in message:
+            return self.answer(202 if session == state.session else 404 if session else 400)
+        if message["method"] == "tools/list":
+            tools = [{"name": name, "inputSchema": {"type": "object"}} for name in ("fine", "slow", "gateway", "drop")]
+            return self.answer(200, message, {"tools": tools})
+        state.ran.append(name := message["params"]["name"])
+        if name == "slow":
+            state.hold.wait()
+        if name == "drop":
+            return None
+        return self.answer(504) if name == "gateway" else self.answer(200, message, {"content": []})
+
+    def answer(self, status, request=None, result=None):
+        body = json.dumps({"jsonrpc": "2.0", "id": request["id"], "result": result}).encode() if request else b""
+        self.send_response(status)
+        self.send_header("Content-Type", "application/json" if request else "text/html")
+        self.send_header("Content-Length", len(body))
+        self.send_header("Mcp-Session-Id", self.server.session)
+        self.end_headers()
+        self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
+
+
+def test_a_gateway_a_dropped_call_and_a_lost_session_harm_no_other_call(lite, model):
+    def call(name):
+        return states(api.session().say(name))
+
+    model.default = lambda wire: (says("OK") if len(wire.body["messages"]) > 2 else calls((wire.last_message, {})))(
+        wire
+    )
+    with ThreadingHTTPServer(("127.0.0.1", 0), OlderServer) as server, ThreadPoolExecutor() as pool:
+        server.session, server.ran, server.hold = "first", [], Hold()
+        pool.submit(server.serve_forever, 0.01)
+        try:
+            api = lite.start(profile=PROFILE, mcp={"shop": {"url": f"http://127.0.0.1:{server.server_port}/mcp"}})
+            slow = pool.submit(call, "slow")
+            server.hold.reached.wait(30)
+            assert call("gateway") + call("drop") == ["unknown"] * 2
+            server.hold.release()
+            assert slow.result() + call("fine") == ["done"] * 2
+            server.session = "after a restart"
+            assert (call("fine"), server.ran) == (["done"], ["slow", "gateway", "drop", "fine", "fine"])
+        finally:
+            server.shutdown()

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support.api import of_type, ok, refusal, states
+from tests.support.api import Chat, of_type, ok, refusal, states
 from tests.support.model import calls, says
 
 A = {"order": "A"}
@@ -90,7 +90,8 @@ def test_repeats_under_their_idempotency_keys_get_the_same_turn(stack, shop, mod
     assert ok(chat.send("Pay", key="k")) == waiting
     done = ok(chat.decide(waiting, key="r"))
     assert ok(chat.decide(waiting, key="r")) == ok(chat.send("Pay", key="k")) == done
-    assert refusal(chat.decide(waiting, key="other"))[:2] == (409, "not_waiting")
+    for different in (chat.decide(waiting, key="other"), chat.decide(waiting, approved=False, key="r")):
+        assert refusal(different)[:2] == (409, "not_waiting")
     assert shop.names == ["pay"]
 
 
@@ -157,3 +158,15 @@ def test_the_other_protocols_say_that_a_turn_waits(lite, shop, model):
             "notice"
         ]
     )
+
+
+def test_a_preview_a_fork_and_a_deletion_take_a_waiting_turn_as_closed(lite, shop, model):
+    model.script(calls(("refund", A), ("pay", A)))
+    chat = lite.start(sessions={"keep_deleted": True}).session()
+    chat.say("Go")
+    fork = Chat(chat.api, ok(chat.api.post(f"{chat.path}/fork", through=1))["id"])
+    assert (states(fork.turn(1)), chat.turn(1)["status"]) == (["done", "denied"], "waiting")
+    fork.say("Next")
+    assert chat.preview("Next")["messages"] == model.last["messages"]
+    chat.api.delete(chat.path)
+    assert chat.api.admin.all("admin/turns", status="waiting") == []

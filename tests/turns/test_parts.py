@@ -149,7 +149,9 @@ def test_a_schema_applies_to_the_answer_after_the_tools(lite, shop, model):
         ({"type": "thing"}, "not a JSON Schema"),
         ({"$schema": [], "type": "object"}, "not a JSON Schema"),
         ({"$ref": "file:///dev/null"}, "not within it"),
+        ({"title": "x", "$ref": "#/title"}, "not a schema"),
         ({"pattern": "(?=a)b"}, "look-around"),
+        ({"pattern": "a{99999999999999999999}"}, "cannot be used"),
         ({"patternProperties": {"(a+)+$": {}}}, "patternProperties"),
         ({"description": "a" * 20_000}, "the limit is 20000"),
     ],
@@ -164,13 +166,15 @@ def test_a_schema_that_cannot_be_used_is_refused(lite, schema, cause):
     [
         {"allOf": [{"$schema": "https://json-schema.org/draft/2020-12/schema", "pattern": "^(a+)+$"}]},
         {"$ref": "#"},
+        {"properties": {"type": {"type": "string"}}, "$ref": "#/properties"},
+        {"$schema": "http://json-schema.org/draft-04/schema#", "$ref": 5},
         {
             "$ref": "#/$defs/0",
             "$defs": {"40": {}} | {str(n): {"allOf": [{"$ref": f"#/$defs/{n + 1}"}] * 2} for n in range(40)},
         },
     ],
 )
-def test_a_schema_that_would_take_for_ever_fails_its_turn(lite, model, schema):
+def test_a_schema_that_would_crash_or_take_for_ever_fails_its_turn(lite, model, schema):
     model.default = says(json.dumps("a" * 80 + "!"))
     assert (
         "missed the request's JSON schema twice" in refusal(lite.start().session().send("Hi", reply_schema=schema))[2]
@@ -180,3 +184,11 @@ def test_a_schema_that_would_take_for_ever_fails_its_turn(lite, model, schema):
 def test_a_request_cannot_replace_its_profiles_schema(lite):
     chat = lite.start(profile={"reply_schema": SCHEMA}).session()
     assert "has a schema of its own" in refusal(chat.send("Hi", reply_schema={}))[2]
+
+
+@pytest.mark.parametrize(
+    ("pattern", "wrong", "right"), [(r"^[\w\s]{1,500}$", "é", "a b"), (r"^\p{L}+\d$", "订1x", "订1")]
+)
+def test_a_requests_patterns_mean_what_json_schema_says(lite, model, pattern, wrong, right):
+    model.script(says(json.dumps(wrong)), says(json.dumps(right)))
+    assert json.loads(lite.start().session().say("Hi", reply_schema={"pattern": pattern})["reply"]) == right

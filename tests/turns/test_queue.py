@@ -114,3 +114,14 @@ def test_a_deleted_sessions_queue_is_not_run(lite, model):
     chat.api.delete(chat.path)
     eventually(lambda: len(chat.api.admin.all("admin/turns", status="cancelled")) == 2)
     assert len(model.requests) == 1
+
+
+def test_a_queued_turn_fails_once_those_ahead_have_used_up_the_quota(stack, model):
+    held, chat = model.script(Held()), stack.start(limits={"tokens_per_day": 10}).session()
+    for message in ("one", "two"):
+        enqueue(chat, message)
+    held.release()
+    assert ([it["error"] and it["error"]["code"] for it in ended(chat)], len(model.requests)) == (
+        [None, "quota_exceeded"],
+        1,
+    )

@@ -91,7 +91,10 @@ class RemoteBackend:
             if not (adaptation := next(useful, None)):
                 unsupported = refusal.unsupported_input(self._known, request)
                 raise unsupported or refusal.to_error(self._known, response.headers.get("retry-after"))
-            log.warning("model_refused_parameter", parameter=adaptation.omit or ", ".join(adaptation.set))
+            log.warning(
+                "model_refused_parameter",
+                parameter=adaptation.omit or ", ".join(adaptation.set | adaptation.set_on_calls),
+            )
             adaptations.append(adaptation)
 
     def _body(self, request: CompletionRequest, adaptations: Sequence[Adaptation]) -> dict[str, Any]:
@@ -112,6 +115,8 @@ class RemoteBackend:
         body = {name: value for name, value in body.items() if value is not None and name not in omitted}
         for path, value in (entry for it in applying for entry in it.set.items()):
             body = _with_value(body, path.split("."), value)
+        for values in (it.set_on_calls for it in applying if it.set_on_calls and "messages" in body):
+            body["messages"] = [values | it if "tool_calls" in it else it for it in body["messages"]]
         return body | self._settings.extra_body
 
     def _hide_key_and_log(self, error: ModelError, request: CompletionRequest) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 from chatsvc.domain.errors import ModelError
 from chatsvc.domain.parts import as_text
 from chatsvc.models.backend import MAX_CALLS, MAX_STEP_DATA_CHARS, RequestedCall
+from chatsvc.models.remote.sse import parse_json
 
 _REASONING_FIELDS = ("reasoning_content", "reasoning")
 
@@ -58,27 +59,32 @@ class CallCollector:
 
     def _add_piece(self, piece: dict[str, Any]) -> None:
         function = piece.get("function") or {}
-        call = self._call_for(str(piece.get("id") or ""), piece.get("index"), bool(function.get("name")))
-        call.name = call.name or str(function.get("name") or "")
-        if (arguments := function.get("arguments")) is not None:
-            call.arguments.append(as_text(arguments))
+        name, given = str(function.get("name") or ""), function.get("arguments")
+        arguments = "" if given is None else as_text(given)
+        call_id, index = str(piece.get("id") or ""), piece.get("index")
+        call = self._find(call_id, index, name)
+        if call and name and call.name and (name != call.name or (arguments.strip() and _is_whole(call))):
+            if call_id and (name, arguments) == (call.name, "".join(call.arguments)):
+                return  # the server has sent the same call again, and it must not run twice
+            call = None  # it is another call under the same ID or index
+        if not call:
+            if len(self._calls) == MAX_CALLS:
+                raise ModelError(f"The model called more than {MAX_CALLS} tools at once.")
+            self._calls.append(call := _OpenCall(call_id, index))
+        call.name = call.name or name
+        call.arguments.append(arguments)
         if piece.get("extra_content"):  # Gemini's thought signature
             call.fields["extra_content"] = piece["extra_content"]
 
-    def _call_for(self, call_id: str, index: int | None, is_named: bool) -> _OpenCall:
+    def _find(self, call_id: str, index: int | None, name: str) -> _OpenCall | None:
         """Match by ID, else by index, else take the latest. Servers leave either out, and repeat either."""
         matching = [it for it in self._calls if it.id == call_id] if call_id else self._calls
         if index is not None:
             # A known ID under a new index is a new call only if it brings a name, as a call's first delta does.
-            matching = [it for it in matching if it.index == index] or (matching if call_id and not is_named else [])
-        elif is_named and not call_id and matching and matching[-1].name:
-            matching = []
-        if matching:
-            return matching[-1]
-        if len(self._calls) == MAX_CALLS:
-            raise ModelError(f"The model called more than {MAX_CALLS} tools at once.")
-        self._calls.append(call := _OpenCall(call_id, index))
-        return call
+            matching = [it for it in matching if it.index == index] or (matching if call_id and not name else [])
+        elif name and not call_id and matching and matching[-1].name:
+            return None
+        return matching[-1] if matching else None
 
     def _add_details(self, items: list[dict[str, Any]]) -> None:
         """Neighbouring pieces of text are one item, whose signature may come last and alone."""
@@ -95,3 +101,11 @@ class CallCollector:
         self._chars += len(str(value))
         if self._chars > MAX_STEP_DATA_CHARS:
             raise ModelError("The model server sent tool calls or reasoning details that are too large.")
+
+
+def _is_whole(call: _OpenCall) -> bool:
+    """Whether the arguments so far are a complete object, which nothing more can belong to."""
+    last = next((piece for piece in reversed(call.arguments) if piece.strip()), "")
+    return last.rstrip().endswith("}") and isinstance(
+        parse_json("".join(call.arguments).encode(errors="replace")), dict
+    )

@@ -20,6 +20,7 @@ class RelayedTurn:
 
     session_id: str
     number: int
+    attempt: int
     revision: int
     content: Content = ()
     ended: bool = False
@@ -68,11 +69,11 @@ class Relay:
         self._redis.call(send)
 
     def read(self, turn: Turn) -> RelayedTurn | None:
-        """The last state that was published for `turn`, unless there is none or it is of an earlier revision."""
+        """The last state that was published for this attempt at `turn`, unless it is of an earlier revision."""
         value: bytes = self._redis.call(lambda redis: redis.get(session_key(turn.session_id, "reply"))) or b""
         label = f"{turn.worker_id} {turn.number} ".encode()
         state = _RELAYED.validate_json(value[len(label) :]) if value.startswith(label) else None
-        return state if state and state.revision >= turn.revision else None
+        return state if state and state.attempt == turn.attempt and state.revision >= turn.revision else None
 
     def _send(self, turn: Turn, request: str) -> None:
         if turn.worker_id:

@@ -75,14 +75,16 @@ def is_indexed() -> sa.ColumnElement[bool]:
 def index_session(connection: sa.Connection, session_key: int, title: str | None, metadata: Mapping[str, Any]) -> None:
     """Replace the entry for a session's title and metadata."""
     connection.execute(_REMOVE, {"first": session_key * ROWS_PER_SESSION, "last": session_key * ROWS_PER_SESSION})
+    if (entry := session_entry(session_key, title, metadata))["terms"]:
+        connection.execute(_ADD.by_dialect[connection.dialect.name], entry)
+
+
+def session_entry(session_key: int, title: str | None, metadata: Mapping[str, Any]) -> dict[str, object]:
+    """The `rowid` and `terms` of the entry for a session's title and metadata."""
     values = (
         metadata_term(name, value if isinstance(value, str) else json.dumps(value)) for name, value in metadata.items()
     )
-    if found := [*analyse(title or ""), *values]:
-        connection.execute(
-            _ADD.by_dialect[connection.dialect.name],
-            {"rowid": session_key * ROWS_PER_SESSION, "terms": " ".join(dict.fromkeys(found))},
-        )
+    return {"rowid": session_key * ROWS_PER_SESSION, "terms": " ".join(dict.fromkeys([*analyse(title or ""), *values]))}
 
 
 def remove_entries(connection: sa.Connection, session_key: int, first: int) -> int:

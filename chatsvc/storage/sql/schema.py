@@ -134,6 +134,7 @@ turns = sa.Table(
     _flag("cancel_requested"),
     _count("reasoning_tokens"),
     _count("revision"),
+    _count("attempt"),
     _flag("used_tools"),
     _flag("withdrawn"),
     sa.Column("parent", sa.Integer),  # see TurnTree

@@ -4,10 +4,12 @@ import io
 from typing import Literal
 
 from flask import Response, request
+from werkzeug.exceptions import RequestEntityTooLarge
 
 from chatsvc.archive.importing import Report
 from chatsvc.archive.service import ExportFormat
 from chatsvc.domain.callers import Scope
+from chatsvc.domain.errors import RequestTooLarge
 from chatsvc.domain.validation import Name
 from chatsvc.storage.archive.queries import Filters
 from chatsvc.storage.archive.statistics import Grouping
@@ -133,7 +135,13 @@ def export_archive(query: ExportQuery) -> Response:
 @costly
 def import_archive(query: ImportQuery) -> Response:
     """Import JSONL of up to `request_bytes`; `chatsvc archive import` takes any size. Needs `admin`."""
-    report, problems, lines = Report(), [], io.BytesIO(request.get_data())
+    try:
+        report, problems, lines = Report(), [], io.BytesIO(request.get_data())
+    except RequestEntityTooLarge:
+        limit = request.max_content_length
+        raise RequestTooLarge(
+            f"The body is larger than {limit} bytes. `chatsvc archive import` takes any size."
+        ) from None
     for outcome in service().archive.import_lines(caller(), lines, query.user, query.profile, MAX_LINE_VALUES):
         report.add(outcome)
         if outcome.problem and report.refused <= SHOWN_PROBLEMS:

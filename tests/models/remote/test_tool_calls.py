@@ -36,6 +36,9 @@ STREAMS = {
         call_delta("refund", A[5:], index=0, id="x"),
         call_delta("refund", B, index=1, id=None),
     ],
+    "one ID and one index for both": [call_delta("refund", it, index=0, id="x") for it in (A, B)],
+    "one ID and no index": [call_delta("refund", it, id="x") for it in (A, B)],
+    "a whole call sent twice": [*[call_delta("refund", A, id="x")] * 2, call_delta("refund", B, id="y")],
     "no ID and no index": [call_delta("refund", A), call_delta("refund", B)],
     "arguments as an object": [WHOLE],
 }
@@ -123,3 +126,12 @@ def test_a_models_headers_are_sent_and_kept_out_of_errors(lite, model):
     assert (model.headers["api-key"], model.headers.get_all("Authorization")) == ("s3cret-value", ["Custom x"])
     model.default = refuses(401, {"error": {"message": "The key s3cret-value is wrong"}})
     assert "The key * is wrong" in lite.run("doctor", model=settings).output
+
+
+def test_a_server_that_wants_reasoning_with_another_models_calls_gets_it_empty(lite, shop, model):
+    model.script(deltas(WHOLE), says("Done."))
+    chat = lite.start().session()
+    chat.say("Go")
+    model.script(refuses(400, {"error": {"message": "Missing `reasoning_content` field in the assistant message"}}))
+    chat.say("Next")
+    assert (model.last["messages"][2]["reasoning_content"], chat.prompt(2)["window"]) == ("", [1])
