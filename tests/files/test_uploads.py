@@ -248,7 +248,7 @@ def test_excerpts_have_a_tables_header_and_the_document_that_they_displace(lite,
     table = "sku,net,gross\n" + "".join(f"item{number},{number},{number}\n" for number in range(3000))
     chat.say("Read this", attachments=[chat.api.upload("a.txt", short.encode())])
     chat.say(
-        "Has item1700 the kettle warranty? " + "Please. " * 200, attachments=[chat.api.upload("b.csv", table.encode())]
+        "Has item1700 the kettle warranty? " + "Please. " * 400, attachments=[chat.api.upload("b.csv", table.encode())]
     )
-    assert chat.prompt(2)["window"] == []
+    assert (short.strip() in model.requests[0]["messages"][1]["content"], chat.prompt(2)["window"]) == (True, [])
     assert [it in model.said[-1] for it in ("sku,net,gross", "item1700,1700", "lasts nine years")] == [True] * 3

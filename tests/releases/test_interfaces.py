@@ -34,6 +34,9 @@ def test_every_released_route_and_field_exists_and_no_new_input_is_required(rele
     assert {fact for fact in released - current if not fact.endswith("must be sent")} == set()
     released_routes = {tuple(fact.split()[:2]) for fact in released}
     required = {fact for fact in current - released if fact.endswith("must be sent")}
+    # A field that is required within a new, optional one asks nothing of an old client.
+    within = {fact: fact.rpartition(".")[0] for fact in required}
+    required = {fact for fact in required if any(old.startswith(within[fact]) for old in released)}
     assert {fact for fact in required if tuple(fact.split()[:2]) in released_routes} == set()
 
 
