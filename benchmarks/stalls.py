@@ -75,15 +75,15 @@ def file_cases(api):
 
 
 def tool_cases(api, model):
-    fields = [{f"f{tool}_{n}": {"not": {}} for n in range(800)} for tool in range(24)]
+    fields = [{f"f{tool}_{n}": {} for n in range(297)} for tool in range(10)]
     tools = [{"name": f"t{n}", "parameters": {"properties": it}} for n, it in enumerate(fields)]
-    chat = api.session(profile="flood")
+    chat = api.session(profile="tools")
     model.script(calls(*[("t0", {})] * 32), says("Done."))
-    yield "parts: 24 large schemas", lambda: [chat.send("Go", tools=tools)]
+    yield "parts: ten large schemas", lambda: [chat.send("Go", tools=tools)]
 
     def answer():
         waiting = of_type(chat.turn(1), "tool_call")
-        return [chat.resume(1, results=[{"id": it["id"], "output": HARD_TEXTS["Chinese"]} for it in waiting])]
+        return [chat.resume(1, results=[{"id": it["id"], "output": HARD_TEXTS["Chinese"][:80_000]} for it in waiting])]
 
     yield "parts: 32 long results", answer
     model.script(says("Done."))
@@ -220,8 +220,12 @@ def measure(stack, only):
     wired = stack.base["models"]["default"]
     node = stack.node(
         model={"context_tokens": 1_000_000},  # as large as real windows get, so that the longest messages fit
-        models={"bystander": wired | {"base_url": trickling.url}, "flood": wired | {"base_url": flooding.url}},
-        profiles={"bystander": {"model": "bystander"}, "flood": {"model": "flood"}},
+        models={
+            "bystander": wired | {"base_url": trickling.url},
+            "flood": wired | {"base_url": flooding.url},
+            "tools": wired | {"base_url": flooding.url, "context_tokens": 1_000_000},
+        },
+        profiles={"tools": {"model": "tools"}, "bystander": {"model": "bystander"}, "flood": {"model": "flood"}},
     )
     [worker] = node.workers()
     resource.prlimit(worker, resource.RLIMIT_AS, (MEMORY_CAP, MEMORY_CAP))

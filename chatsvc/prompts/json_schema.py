@@ -14,6 +14,8 @@ import referencing.exceptions
 import referencing.jsonschema
 
 MAX_SCHEMA_CHARS = 20_000
+# Checking a schema blocks the worker for about a third of a millisecond for each schema within it.
+MAX_SUBSCHEMAS = 300
 # A few nested references can make validation take exponential time, during which the worker serves nobody else.
 MAX_SECONDS = 0.25
 # Given an empty registry, jsonschema fetches no `$ref` from the network.
@@ -57,6 +59,8 @@ class JsonSchema:
         """A schema that a client sent. Clients send the same ones again and again, so they are cached."""
         if len(text := json.dumps(schema, ensure_ascii=False)) > MAX_SCHEMA_CHARS:
             raise ValueError(f"has {len(text)} characters as JSON; the limit is {MAX_SCHEMA_CHARS}")
+        if (count := count_subschemas(schema)) > MAX_SUBSCHEMAS:
+            raise ValueError(f"has {count} objects and booleans in it; the limit is {MAX_SUBSCHEMAS}")
         return _of_request(text)
 
     def check(self, value: Any) -> Mismatch | None:
@@ -72,6 +76,13 @@ class JsonSchema:
             return None
         rule = f"it breaks the rule at {'.'.join(map(str, error.absolute_schema_path))}"
         return Mismatch(rule, f"at {error.json_path}, {error.message[:200]}")
+
+
+def count_subschemas(schema: object) -> int:
+    """At least as many as `schema` has. Any object or boolean in it could be one."""
+    if isinstance(schema, Mapping):
+        return 1 + sum(map(count_subschemas, schema.values()))
+    return sum(map(count_subschemas, schema)) if isinstance(schema, list) else isinstance(schema, bool)
 
 
 @lru_cache(maxsize=256)

@@ -194,5 +194,8 @@ def _stored_turn(row: Any) -> StoredTurn:
     number, message, reply, opening, tokens, counted_by, created_at, parts, status = row
     content = for_prompts(load_content(parts, reply)) if parts else ()
     return StoredTurn(
-        HistoryTurn(number, message, reply, opening, tokens or 0, content), counted_by, created_at, status == "completed"
+        HistoryTurn(number, message, reply, opening, tokens or 0, content),
+        counted_by,
+        created_at,
+        status == "completed",
     )

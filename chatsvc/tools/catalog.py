@@ -1,18 +1,20 @@
 """All the configured tools, and the set of them that one turn gets."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from chatsvc.concurrency import cooperatively
 from chatsvc.domain.errors import InvalidRequest, SetupError
 from chatsvc.domain.tools import ToolDefinition
 from chatsvc.logs import log
-from chatsvc.prompts.json_schema import JsonSchema
+from chatsvc.prompts.json_schema import JsonSchema, count_subschemas
 from chatsvc.settings import Settings
 from chatsvc.settings.tools import ToolSettings
 from chatsvc.tools.http import HttpEndpoint
 from chatsvc.tools.mcp_server import McpServer, model_name
 from chatsvc.tools.tool import Tool
+
+MAX_CALLERS_SUBSCHEMAS = 3000
 
 Toolset = dict[str, Tool]  # by the names that the model knows them by
 
@@ -24,10 +26,14 @@ class ToolCatalog:
         self._http = {name: _http_tool(name, tool, settings) for name, tool in settings.tools.items()}
         self.servers = {key: McpServer(key, server) for key, server in settings.mcp.items()}
 
-    def toolset(self, keys: Sequence[str], of_caller: Iterable[ToolDefinition] = ()) -> Toolset:
+    def toolset(self, keys: Sequence[str], of_caller: Sequence[ToolDefinition] = ()) -> Toolset:
         """The tools under a profile's keys, and those that the caller runs. Raises InvalidRequest for the latter."""
         tools = {key: self._http[key] for key in keys if key in self._http}
         tools |= dict(self._mcp_tools(keys))
+        if (count := sum(count_subschemas(it.parameters) for it in cooperatively(of_caller))) > MAX_CALLERS_SUBSCHEMAS:
+            raise InvalidRequest(
+                f"tools: they have {count} objects and booleans; the limit is {MAX_CALLERS_SUBSCHEMAS}."
+            )
         for index, definition in enumerate(cooperatively(of_caller)):
             if definition.name in tools:
                 raise InvalidRequest(f"tools.{index}.name: this turn has a tool called '{definition.name}' already.")

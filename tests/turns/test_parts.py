@@ -154,6 +154,7 @@ def test_a_schema_applies_to_the_answer_after_the_tools(lite, shop, model):
         ({"pattern": "a{99999999999999999999}"}, "cannot be used"),
         ({"patternProperties": {"(a+)+$": {}}}, "patternProperties"),
         ({"description": "a" * 20_000}, "the limit is 20000"),
+        ({"allOf": [True] * 300}, "the limit is 300"),
     ],
 )
 def test_a_schema_that_cannot_be_used_is_refused(lite, schema, cause):

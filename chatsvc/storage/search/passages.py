@@ -2,11 +2,16 @@
 
 import re
 from collections.abc import Iterator
+from itertools import chain
 
 from chatsvc.concurrency import cooperatively
 from chatsvc.storage.search.analysis import analyse
 
 PASSAGE_BYTES = 600
+# No real passage has more. A few characters become a whole phrase when they are normalised.
+MAX_TERM_CHARS = 1200
+# A document's first two lines, if they are short, are a passage of their own: a title, or the names of columns.
+_HEAD = re.compile(r"\s*\S.{0,300}(?:\n.{0,100})?(?=\n)")
 _SENTENCE = re.compile(r"\S(?:[^.!?;。！？；\n]++|[.!?;](?!\s))*+.?")
 # A sentence that is too long for a passage is cut between words, and not inside an identifier if possible.
 _PIECE = re.compile(r"\S.{0,150}[!-~]{0,48}")
@@ -18,7 +23,11 @@ IndexedPassage = tuple[int, int, str]
 
 def index_passages(text: str) -> list[IndexedPassage]:
     """The passages of a document with their terms. This is slow, so do it outside any transaction."""
-    return [(start, end, " ".join(analyse(text[start:end]))) for start, end in cooperatively(passage_spans(text))]
+    head = found.end() if (found := _HEAD.match(text)) else 0
+    spans = chain(
+        [(0, head)] if head else [], ((head + start, head + end) for start, end in passage_spans(text[head:]))
+    )
+    return [(start, end, " ".join(analyse(text[start:end]))[:MAX_TERM_CHARS]) for start, end in cooperatively(spans)]
 
 
 def passage_spans(text: str) -> Iterator[tuple[int, int]]:
