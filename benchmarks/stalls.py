@@ -232,7 +232,7 @@ def measure(stack, only):
     node.http.timeout = httpx.Timeout(SECONDS_CAP)
     api = node.api.signed_in("heavy", "admin")
     for name, run in chain(file_cases(api), tool_cases(api, flooding), cases(api, "flood")):
-        if only in name:
+        if any(part in name for part in only.split("|")):
             bystander, began = Bystander(node, trickling), time.perf_counter()
             statuses = " ".join(sorted({str(answer.status_code) for answer in run()}))
             yield name, statuses, time.perf_counter() - began, *bystander.finish()
@@ -245,7 +245,7 @@ def peak_megabytes(pid):
 
 
 def main(only=""):
-    """With an argument, it runs only the cases whose names contain that."""
+    """With an argument, it runs only the cases whose names contain that. `a|b` stands for either."""
     for database in ("SQLite", "PostgreSQL"):
         with rig(postgresql=database == "PostgreSQL") as stack:
             table(
