@@ -54,7 +54,8 @@ def chat(
     """Hold a conversation in the terminal. It needs no running service.
 
     Each line is a message. Ctrl-C stops a reply, and Ctrl-D ends the conversation. Replies go to standard output, and
-    reasoning and tool calls to standard error. These lines are commands:
+    reasoning and tool calls to standard error. If the session is busy elsewhere, the message is queued. These lines
+    are commands:
 
     \b
     /attach FILE   attach a file to the next message
@@ -127,7 +128,9 @@ class _Terminal:
     def _send(self, message: str, attachments: list[str], replaces: int | None = None) -> None:
         self.session_id = self.session_id or self.service.sessions.create(self.caller, self.profile).id
         target = ExistingSession(self.session_id)
-        request = TurnRequest(target, message, replaces=replaces, attachments=attachments, overrides=self.overrides)
+        request = TurnRequest(
+            target, message, replaces=replaces, if_busy="enqueue", attachments=attachments, overrides=self.overrides
+        )
         handle = self.service.pipeline.start(self.caller, request)
         if not replaces:
             self.attachments = []

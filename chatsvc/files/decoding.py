@@ -127,9 +127,8 @@ def _read_text(data: bytes) -> str:
     # One bad byte in UTF-8 makes it look like an older encoding, and all of it would be read as gibberish.
     as_utf8 = data.decode(errors="replace")
     faults = as_utf8.count("\ufffd") - data.count("\ufffd".encode())
-    if 0 < 2 * faults <= len(re.findall("[^\x00-\x7f\ufffd]", as_utf8)) and not found["encoding"].lower().startswith(
-        "utf-16"
-    ):
+    is_mostly_utf8 = 2 * faults <= len(re.findall("[^\x00-\x7f\ufffd]", as_utf8))
+    if faults and is_mostly_utf8 and not found["encoding"].lower().startswith("utf-16"):
         line = as_utf8.count("\n", 0, as_utf8.index("\ufffd")) + 1
         raise Refused(f"is UTF-8 with a damaged character in line {line}; mend that, and save it again")
     try:

@@ -1,4 +1,7 @@
-"""Rate limits and quotas. Their counters are in SQL, so they hold across workers and survive the loss of Redis."""
+"""Rate limits and quotas. Their counters are in SQL, so they hold across workers and survive the loss of Redis.
+
+To avoid deadlocks, a transaction locks a user's rate counter first, then any session, and their token counter last.
+"""
 
 import math
 from dataclasses import dataclass
@@ -79,7 +82,7 @@ class QuotaStore:
     def require_turn_allowed(self, user: str) -> None:
         """Raise QuotaExceeded or RateLimited if the user may not start a turn now. Nothing is charged."""
         with self._database.write() as connection:
-            for quota in filter(None, (self.daily_tokens(user), self.turn_rate(user))):
+            for quota in filter(None, (self.turn_rate(user), self.daily_tokens(user))):
                 quota.enforce(connection)
 
     def lock(self, connection: sa.Connection, name: str) -> None:

@@ -14,6 +14,7 @@ from chatsvc.storage.files import FileStore
 from chatsvc.storage.history import HistoryStore
 from chatsvc.storage.jobs import JobStore
 from chatsvc.storage.leases import LeaseStore
+from chatsvc.storage.new_turns import NewTurnStore
 from chatsvc.storage.pending import PendingTurnStore
 from chatsvc.storage.quotas import QuotaStore
 from chatsvc.storage.readiness import ReadinessCheck
@@ -39,7 +40,8 @@ class Stores:
         self.turns = TurnStore(self.database, clock)
         worker_id, lease_seconds = secrets.token_hex(8), settings.sessions.lease_seconds
         self.jobs = JobStore(self.database, clock, worker_id, lease_seconds)
-        self.leases = LeaseStore(self.database, self.quotas, self.jobs, worker_id, settings, clock)
+        self.leases = LeaseStore(self.database, self.quotas, self.jobs, worker_id, lease_seconds, clock)
+        self.new_turns = NewTurnStore(self.database, self.quotas, self.leases, settings.limits.queued_turns)
         self.pending = PendingTurnStore(self.database, self.sessions, self.leases, self.quotas, clock)
         self.files = FileStore(self.database, self.quotas, settings, clock)
         self.history = HistoryStore(self.database, self.files)

@@ -151,7 +151,10 @@ class _Connection:
     async def _hold(self, settings: McpSettings) -> None:
         try:
             async with AsyncExitStack() as stack, asyncio.timeout(CONNECT_SECONDS) as connecting:
-                client = await stack.enter_async_context(mcp.Client(await _transport(settings, stack)))
+                # To validate a result, the SDK may send another request after the call. An error of that one would
+                # look like the call's own, and a call that has run would be taken for one that was refused.
+                unopened = mcp.Client(await _transport(settings, stack), validate_tool_results=False)
+                client = await stack.enter_async_context(unopened)
                 connecting.reschedule(None)
                 self._client.set_result(client)
                 await self._closing.wait()

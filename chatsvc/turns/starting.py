@@ -22,7 +22,7 @@ from chatsvc.prompts.inputs import HistoryTurn
 from chatsvc.prompts.manifest import PromptManifest
 from chatsvc.sessions.resent_history import align_history
 from chatsvc.sessions.service import SessionService
-from chatsvc.storage.leases import IdempotencyKey
+from chatsvc.storage.new_turns import IdempotencyKey
 from chatsvc.storage.sql.database import Conflict
 from chatsvc.storage.stores import Stores
 from chatsvc.turns.admission import AdmittedTurn
@@ -150,7 +150,7 @@ class TurnStarter:
         for _ in range(MAX_ATTEMPTS):
             draft = self._draft(session, request, admitted, replaces, number, "queued" if queue else "running")
             try:
-                stored = self._stores.leases.begin(session, draft, key, admitted.options)
+                stored = self._stores.new_turns.begin(session, draft, key, admitted.options)
                 return StartedTurn(*stored, None if queue else admitted)
             except (Conflict, QueueFull, RateLimited, QuotaExceeded, InvalidRequest) as refusal:
                 # A request with the same key may have got in since this one looked.

@@ -83,6 +83,10 @@ class StepLoop:
             if is_last or not finish.calls:
                 content = with_model_state(live.content, state) if step > 1 else live.content
                 return self._turn(content, status="completed", reason="length" if finish.calls else finish.reason)
+            if live.turn.replaces and not live.turn.used_tools:
+                # This commit makes the edit take effect, which one that has been cancelled must not.
+                live.cancellation.restart_clock(self.admitted.profile.model.settings.timeout_seconds)
+                live.cancellation.confirm()
             self._commit(with_new_calls(live.content, finish.calls, state, self.admitted.tools))
 
     def _prompt(self, *, must_answer: bool) -> Prompt:

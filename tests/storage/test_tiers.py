@@ -3,7 +3,7 @@
 import pytest
 
 from chatsvc.models.tokenizers import Estimate
-from chatsvc.storage.leases import LeaseStore
+from chatsvc.storage.new_turns import NewTurnStore
 from chatsvc.storage.sql.statements import Statement
 from tests.support.api import ok, refusal
 from tests.support.model import Held, refuses, says
@@ -170,7 +170,8 @@ def cold_turn_work(stack, monkeypatch):
     """The texts that a cold turn counts and the statements that it runs, after 100 earlier turns and after 1,000."""
     counted, count = [], Estimate.count
     monkeypatch.setattr(Estimate, "count", lambda self, text: counted.append(text) or count(self, text))
-    # Summaries, polling for jobs and renewing leases are background work, and would be counted with the turn's own.
+    # Summaries, polls and renewing leases are background work, and would be counted with the turn's own.
+    monkeypatch.setattr("chatsvc.app.POLL_QUEUES_SECONDS", 600)
     api = stack.start(profile={"summary": False}, sessions={"lease_seconds": 600})
     stack.service.jobs.close()
     for length in (100, 1000):
@@ -191,12 +192,12 @@ def test_the_work_of_a_cold_turn_does_not_grow_with_the_session(stack, monkeypat
 
 
 def test_that_measure_notices_a_batch_that_grows_with_the_session(stack, monkeypatch):
-    begin = LeaseStore.begin
+    begin = NewTurnStore.begin
 
     def wasteful_begin(store, session, *arguments):
         stack.service.stores.database.execute_batch([Statement("SELECT 1").bind()] * (session.turn_count // 100))
         return begin(store, session, *arguments)
 
-    monkeypatch.setattr(LeaseStore, "begin", wasteful_begin)
+    monkeypatch.setattr(NewTurnStore, "begin", wasteful_begin)
     (_, short_statements), (_, statements) = cold_turn_work(stack, monkeypatch)
     assert len(statements) == len(short_statements) + 9

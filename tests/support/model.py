@@ -74,7 +74,7 @@ class Wire(BaseHTTPRequestHandler):
         return "Answer with the notes alone." in self.last_message
 
     def handle(self):
-        with suppress(ConnectionError):
+        with suppress(ConnectionError, json.JSONDecodeError):  # its client may be killed in mid-request
             super().handle()
 
     def log_message(self, *_):

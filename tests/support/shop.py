@@ -44,7 +44,7 @@ class _Handler(BaseHTTPRequestHandler):
         self.wfile.write(content)
 
     def handle(self):
-        with suppress(ConnectionError):
+        with suppress(ConnectionError, json.JSONDecodeError):  # its client may be killed in mid-request
             super().handle()
 
     def log_message(self, *_):

@@ -192,3 +192,19 @@ def test_a_regeneration_that_has_called_a_tool_can_be_interrupted_by_another(sta
         held.reached.wait(30)
         chat.say("Go", replaces=1, if_busy="interrupt")
     assert [it["number"] for it in chat.turns()] == [3]
+
+
+def test_a_regeneration_that_is_cancelled_as_it_calls_leaves_the_earlier_answer(stack, shop, model, monkeypatch):
+    monkeypatch.setattr("chatsvc.storage.redis.relay.Relay.request_renewal", lambda *_: None)
+    chat, other = stack.start().session(), stack.start()
+    chat.say("Go")
+    with ThreadPoolExecutor() as pool:
+
+        def cancel_and_call(wire):
+            pool.submit(chat.through(other).cancel, 2)
+            eventually(lambda: stack.sql("SELECT number FROM turns WHERE cancel_requested"))
+            calls(("refund", A))(wire)
+
+        model.script(cancel_and_call)
+        assert chat.say("Go", replaces=1)["status"] == "cancelled"
+    assert (chat.turn(1)["superseded_by"], shop.calls) == (None, [])

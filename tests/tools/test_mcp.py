@@ -115,11 +115,16 @@ class OlderServer(BaseHTTPRequestHandler):
         if (session := self.headers.get("Mcp-Session-Id")) != state.session or "id" not in message:
             return self.answer(202 if session == state.session else 404 if session else 400)
         if message["method"] == "tools/list":
-            tools = [{"name": name, "inputSchema": {"type": "object"}} for name in ("fine", "slow", "gateway", "drop")]
+            tools = [
+                {"name": name, "inputSchema": {"type": "object"}}
+                for name in ("fine", "slow", "gateway", "drop", "restart")
+            ]
             return self.answer(200, message, {"tools": tools})
         state.ran.append(name := message["params"]["name"])
         if name == "slow":
             state.hold.wait()
+        if name == "restart":
+            state.session += " again"
         if name == "drop":
             return None
         return self.answer(504) if name == "gateway" else self.answer(200, message, {"content": []})
@@ -129,7 +134,7 @@ class OlderServer(BaseHTTPRequestHandler):
         self.send_response(status)
         self.send_header("Content-Type", "application/json" if request else "text/html")
         self.send_header("Content-Length", len(body))
-        self.send_header("Mcp-Session-Id", self.server.session)
+        self.send_header("Mcp-Session-Id", self.headers.get("Mcp-Session-Id", self.server.session))
         self.end_headers()
         self.wfile.write(body)
 
@@ -154,7 +159,7 @@ def test_a_gateway_a_dropped_call_and_a_lost_session_harm_no_other_call(lite, mo
             assert call("gateway") + call("drop") == ["unknown"] * 2
             server.hold.release()
             assert slow.result() + call("fine") == ["done"] * 2
-            server.session = "after a restart"
-            assert (call("fine"), server.ran) == (["done"], ["slow", "gateway", "drop", "fine", "fine"])
+            assert call("restart") + call("restart") + call("fine") == ["done"] * 3
+            assert server.ran == ["slow", "gateway", "drop", "fine", "restart", "restart", "fine"]
         finally:
             server.shutdown()

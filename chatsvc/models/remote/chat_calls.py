@@ -1,5 +1,6 @@
 """Puts a step's tool calls together from the deltas of a chat stream, with the fields that must go back with them."""
 
+import json
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -43,12 +44,17 @@ class CallCollector:
 
     @property
     def calls(self) -> tuple[RequestedCall, ...]:
-        """The calls, in the order that they began."""
-        return tuple(
-            RequestedCall(it.name, "".join(it.arguments), it.fields | {"id": it.id})
-            for it in self._calls
-            if it.name or any(it.arguments)
-        )
+        """The calls, in the order that they began. One that the server has sent again must not run twice."""
+        distinct: dict[object, RequestedCall] = {}
+        for position, call in enumerate(self._calls):
+            arguments = "".join(call.arguments)
+            label = call.id or (("position", position) if call.index is None else ("index", call.index))
+            identity = (label, call.name, json.dumps(_parsed(call), sort_keys=True))
+            if call.name or arguments:
+                distinct.setdefault(identity, RequestedCall(call.name, arguments, {"id": call.id})).fields.update(
+                    call.fields
+                )
+        return tuple(distinct.values())
 
     @property
     def fields(self) -> dict[str, Any]:
@@ -63,10 +69,11 @@ class CallCollector:
         arguments = "" if given is None else as_text(given)
         call_id, index = str(piece.get("id") or ""), piece.get("index")
         call = self._find(call_id, index, name)
-        if call and name and call.name and (name != call.name or (arguments.strip() and _is_whole(call))):
-            if call_id and (name, arguments) == (call.name, "".join(call.arguments)):
-                return  # the server has sent the same call again, and it must not run twice
-            call = None  # it is another call under the same ID or index
+        if call and name and (name != call.name or arguments.strip()) and _is_whole(call):
+            if name == call.name and _parsed(call) == {}:
+                call.arguments.clear()  # they only stood in for the real ones
+            else:
+                call_id, call = call_id or call.id, None  # another call, or a repeat, under the same ID or index
         if not call:
             if len(self._calls) == MAX_CALLS:
                 raise ModelError(f"The model called more than {MAX_CALLS} tools at once.")
@@ -103,9 +110,14 @@ class CallCollector:
             raise ModelError("The model server sent tool calls or reasoning details that are too large.")
 
 
+def _parsed(call: _OpenCall) -> Any:
+    """The arguments so far as JSON, or as text if they are not that."""
+    text = "".join(call.arguments)
+    value = parse_json(text.encode(errors="replace")) if text.strip() else {}
+    return text if value is None else value
+
+
 def _is_whole(call: _OpenCall) -> bool:
     """Whether the arguments so far are a complete object, which nothing more can belong to."""
     last = next((piece for piece in reversed(call.arguments) if piece.strip()), "")
-    return last.rstrip().endswith("}") and isinstance(
-        parse_json("".join(call.arguments).encode(errors="replace")), dict
-    )
+    return last.rstrip().endswith("}") and isinstance(_parsed(call), dict)

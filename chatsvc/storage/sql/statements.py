@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
+import orjson
 import sqlalchemy as sa
 
 from chatsvc.storage.sql.schema import CLOCK_SQL
@@ -62,3 +63,8 @@ def execute_all(connection: sa.Connection, statements: Iterable[BoundStatement])
     """Run statements one after another, and return the rows of each."""
     results = (statement.execute(connection) for statement in statements)
     return [list(result) if result.returns_rows else [] for result in results]
+
+
+def given_rows(rows: Iterable[dict[str, object]]) -> str:
+    """The parameter `:rows`, from which a statement reads its table `{given}`."""
+    return orjson.dumps(list(rows)).decode()

@@ -39,6 +39,16 @@ STREAMS = {
     "one ID and one index for both": [call_delta("refund", it, index=0, id="x") for it in (A, B)],
     "one ID and no index": [call_delta("refund", it, id="x") for it in (A, B)],
     "a whole call sent twice": [*[call_delta("refund", A, id="x")] * 2, call_delta("refund", B, id="y")],
+    "repeated whole with no ID, and spaced otherwise": [
+        call_delta("refund", A, index=0, id="x"),
+        call_delta("refund", A.replace(" ", ""), index=0),
+        call_delta("refund", B, index=1, id="y"),
+    ],
+    "both repeated in pieces under one ID": [
+        call_delta("refund", it, id="x") for it in [A[:5], A[5:], B[:5], B[5:]] * 2
+    ],
+    "repeated under a new index": [call_delta("refund", it, index=n, id="x") for n, it in enumerate([A, B, A])],
+    "empty arguments first": [call_delta("refund", it, index=0, id="x") for it in ("{}", A, B)],
     "no ID and no index": [call_delta("refund", A), call_delta("refund", B)],
     "arguments as an object": [WHOLE],
 }
