@@ -29,7 +29,9 @@ def violations(storm):
             recorded |= {call["id"]: (chat.id, call["state"]) for call in of_type(turn, "tool_call")}
     yield from _tool_violations(storm, recorded)
     for request in storm.model.requests:
-        if len({user for user, _ in TAG.findall(str(request["messages"]))}) > 1:
+        # The IDs of calls are left out. They are random, and now and then look like a user's tag.
+        said = [(it["content"], [call["function"] for call in it.get("tool_calls", ())]) for it in request["messages"]]
+        if len({user for user, _ in TAG.findall(str(said))}) > 1:
             yield "crossed users", str(request["messages"])
         asked_for = [call["id"] for message in request["messages"] for call in message.get("tool_calls", ())]
         if asked_for != [message["tool_call_id"] for message in request["messages"] if message["role"] == "tool"]:
