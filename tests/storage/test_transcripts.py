@@ -81,6 +81,7 @@ def test_a_long_session_survives_export_and_import(full):
     assert (api.admin.get("admin/export").content, len(api.all("sessions", q="part7"))) == (exported, 1)
 
 
+@pytest.mark.slow
 def test_one_user_gets_only_a_few_costly_requests_at_once(lite, monkeypatch):
     api, go_on, running = lite.start(), threading.Event(), threading.Semaphore(0)
     chat, bobs = api.session().add(*LONG_TURNS), api.signed_in("bob", "developer").session().add(("q", "a"))

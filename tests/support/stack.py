@@ -1,8 +1,11 @@
 """The service inside the test's process, over whichever stores the test asked for."""
 
+import tempfile
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
+from functools import cache
+from pathlib import Path
 
 import httpx
 from click.testing import CliRunner
@@ -11,10 +14,21 @@ from chatsvc.app import Service
 from chatsvc.cli import cli
 from chatsvc.settings import load_settings
 from chatsvc.settings.sources import merged
+from chatsvc.storage.sql.database import Database
+from chatsvc.storage.sql.migration import migrate
 from chatsvc.web.application import create_app
 from tests.support.api import Api
 from tests.support.node import Node, variables
 from tests.support.servers import PostgreSQL, eventually
+
+
+@cache
+def empty_sqlite_database():
+    """Migrating one for each test would take longer than most tests do."""
+    with tempfile.TemporaryDirectory() as folder:
+        with closing(Database(load_settings(overrides={"data_dir": folder}, environ={}))) as database:
+            migrate(database)
+        return Path(folder, "chatsvc.db").read_bytes()
 
 
 @dataclass
@@ -50,7 +64,10 @@ class Stack:
         )
 
     def start(self, **settings):
-        self.service = Service(load_settings(overrides=self.settings(**settings), environ={}), self.clock)
+        loaded = load_settings(overrides=self.settings(**settings), environ={})
+        if not (loaded.database_url or (file := loaded.private_data_dir() / "chatsvc.db").exists()):
+            file.write_bytes(empty_sqlite_database())
+        self.service = Service(loaded, self.clock)
         self.cleanup.enter_context(closing(self.service))
         self.service.migrate()
         transport = httpx.WSGITransport(create_app(self.service))

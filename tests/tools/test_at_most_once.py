@@ -14,6 +14,7 @@ from tests.support.servers import eventually
 
 A = {"order": "A"}
 BREAKS_OFF = writes(data({"choices": [{"delta": {"content": "I have ref"}}]}))
+pytestmark = pytest.mark.slow  # many of these wait for a lease or a poll
 
 
 def test_a_repeat_carries_on_from_the_stored_steps(stack, shop, model):

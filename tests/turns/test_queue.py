@@ -2,9 +2,13 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from tests.support.api import ok, refusal, states, text_of
 from tests.support.model import Held, calls, refuses
 from tests.support.servers import eventually
+
+pytestmark = pytest.mark.slow  # these wait for polls
 
 
 def enqueue(chat, message, **options):

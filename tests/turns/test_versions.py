@@ -72,6 +72,7 @@ def test_a_response_that_is_no_longer_current_is_continued_in_a_fork(lite, model
     assert (answer["conversation"]["id"] != chat.id, model.said) == (True, ["b", "re: b", "c"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 def test_any_series_of_edits_and_selections_agrees_with_a_plain_tree(lite, model, seed):
     dice, chat = random.Random(seed), lite.start().session()
