@@ -1,14 +1,14 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check -c constraints.txt
-AI_SDK := tests/web/ai_sdk
+NPM := tests/web
 
 .PHONY: run test test-quick lint docs bench bench-all constraints release-fixtures
 
 run: .venv/run.done
 	@$(BIN)/chatsvc serve $(ARGS)
 
-test: .venv/dev.done $(if $(shell command -v npm),$(AI_SDK)/node_modules)
+test: .venv/dev.done $(if $(shell command -v npm),$(NPM)/node_modules)
 	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal $(ARGS)
 
 test-quick: .venv/dev.done
@@ -60,6 +60,6 @@ constraints:
 	$(INSTALL) --group bench
 	@touch $@
 
-$(AI_SDK)/node_modules: $(AI_SDK)/package.json
-	cd $(AI_SDK) && npm install --silent --no-audit --no-fund
+$(NPM)/node_modules: $(NPM)/package.json
+	cd $(NPM) && npm install --silent --no-audit --no-fund
 	@touch $@

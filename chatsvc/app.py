@@ -3,6 +3,7 @@
 from chatsvc.archive.retention import Retention
 from chatsvc.archive.service import ArchiveService
 from chatsvc.auth.guests import Guests
+from chatsvc.auth.keys import ApiKeys
 from chatsvc.auth.tokens import Tokens
 from chatsvc.concurrency import PeriodicTask
 from chatsvc.domain.clock import Clock, utc_now
@@ -16,7 +17,10 @@ from chatsvc.memory.summary_scheduler import SummaryScheduler
 from chatsvc.memory.window import WindowLoader
 from chatsvc.models.catalog import load_models
 from chatsvc.profiles import Profiles
+from chatsvc.sessions.editing import TranscriptEditor
+from chatsvc.sessions.recognition import Recogniser
 from chatsvc.sessions.service import SessionService
+from chatsvc.sessions.supplied_turns import SuppliedTurns
 from chatsvc.settings import Settings
 from chatsvc.storage.sql.migration import migrate
 from chatsvc.storage.stores import Stores
@@ -25,10 +29,12 @@ from chatsvc.tools.catalog import ToolCatalog
 from chatsvc.turns.admission import Admission
 from chatsvc.turns.committing import TurnCommitter
 from chatsvc.turns.pipeline import TurnPipeline
+from chatsvc.turns.placing import TurnPlacer
 from chatsvc.turns.prompting import PromptBuilder
 from chatsvc.turns.resuming import TurnResumer
 from chatsvc.turns.service import TurnService
 from chatsvc.turns.starting import TurnStarter
+from chatsvc.turns.unstored import UnstoredTurns
 from chatsvc.turns.worker import TurnWorker
 
 EXPIRE_KEYS_SECONDS = 5
@@ -48,6 +54,7 @@ class Service:
         self.tools = ToolCatalog(settings)
         self.tokens = Tokens(settings)
         self.stores = stores = Stores(settings, clock)
+        self.api_keys = ApiKeys(stores.api_keys)
         self.guests = Guests(settings.guests, self.tokens, stores)
         self.archive = ArchiveService(stores, settings)
 
@@ -62,13 +69,17 @@ class Service:
         self.worker = worker = TurnWorker(stores, settings.limits.running_turns)
         # Costly requests get only half of the connections, so that turns and their leases always find one.
         self.limiter = CostlyRequestLimiter(settings.limits.costly_requests, max(1, settings.database_pool_size // 2))
-        self.sessions = SessionService(stores, settings, profiles, self.limiter, worker.stop)
+        supplied, recogniser = SuppliedTurns(stores.files, settings.limits, clock), Recogniser(stores)
+        self.sessions = SessionService(stores, settings, profiles, supplied, self.limiter, worker.stop)
+        keep_deleted = settings.sessions.keep_deleted
+        self.editor = TranscriptEditor(stores, profiles, supplied, recogniser, self.limiter, keep_deleted)
         self.files = FileService(stores, settings)
         admission = Admission(stores, settings, profiles, windows, self.tools)
         retriever = KeywordRetriever(stores, settings.timezone)
         prompts = PromptBuilder(windows, retriever, DocumentRetriever(stores), stores.files)
         self.turns = TurnService(stores, worker, admission, prompts, self.limiter)
         self.pipeline = TurnPipeline(
+            placer=TurnPlacer(stores, profiles, recogniser),
             admission=admission,
             starter=TurnStarter(stores, self.sessions, worker),
             resumer=TurnResumer(stores, settings, admission, worker),
@@ -78,6 +89,9 @@ class Service:
             committer=TurnCommitter(stores, windows, self.jobs),
             stores=stores,
             max_result_chars=settings.limits.tool_result_chars,
+        )
+        self.unstored = UnstoredTurns(
+            admission, supplied, recogniser, worker, prompts, schedulers, stores, settings.limits.tool_result_chars
         )
 
         retention = Retention(stores, settings.sessions.delete_after_days)

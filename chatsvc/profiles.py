@@ -22,11 +22,17 @@ from chatsvc.prompts.reply_schema import schema_instruction
 from chatsvc.prompts.system_text import SystemText
 from chatsvc.prompts.window import WindowLimit, WindowPolicy
 from chatsvc.settings import ProfileSettings, Settings
+from chatsvc.settings.schema import Allowed
 
 DEFAULT_REPLY_TOKENS = 1024
 # Raise this when the contents of a hot copy change their meaning, so that older copies are not used.
 HOT_COPY_VERSION = 3
 _ANY_DAY = date(2000, 1, 1)
+_ACTIONS = {
+    "sampling": "Supplying sampling values",
+    "history": "Supplying history that is not on record",
+    "unstored": "A response with store: false",
+}
 
 
 class Profile:
@@ -78,6 +84,7 @@ class Profile:
         day: date,
         overrides: TurnOverrides = TurnOverrides(),
         tools: Sequence[ToolDefinition] = (),
+        sent_turns: int = 0,
     ) -> Assembler:
         """The assembler for one turn, with the system text filled in for the caller's claims and the day."""
         try:
@@ -93,7 +100,20 @@ class Profile:
             prompt_format = replace(
                 prompt_format, note=prompt_format.escape(schema_instruction(overrides.reply_schema))
             )
-        return Assembler(prompt_format, self.model.chat_format.counter, budget, self._policy)
+        policy = replace(self._policy, sent_turns=sent_turns) if sent_turns else self._policy
+        return Assembler(prompt_format, self.model.chat_format.counter, budget, policy)
+
+    def allows(self, caller: Caller, what: Allowed) -> bool:
+        """Whether `caller` may supply this in a request."""
+        return what in self.settings.allow or caller.has_scope(Scope.DEVELOPER)
+
+    def require_allowed(self, caller: Caller, what: Allowed) -> None:
+        """Raise Forbidden, naming the setting that would help, unless `caller` may supply this."""
+        if not self.allows(caller, what):
+            raise Forbidden(
+                f"{_ACTIONS.get(what, f'Supplying {what}')} needs a token with the 'developer' scope, "
+                f"or '{what}' in the setting profiles.{self.name}.allow."
+            )
 
     def count_tokens(self, turn: HistoryTurn) -> int:
         """The tokens that a turn takes in this profile's later prompts."""
@@ -148,5 +168,8 @@ class Profiles:
             known = ", ".join(profile.name for profile in self.offered_to(caller))
             raise InvalidRequest(f"profile: there is none called '{name[:64]}'; there are: {known}.")
         if not (self._all[name].settings.offered or caller.has_scope(Scope.DEVELOPER)):
-            raise Forbidden(f"The profile '{name}' is not on offer; it needs a token with the 'developer' scope.")
+            raise Forbidden(
+                f"The profile '{name}' is not on offer; it needs a token with the 'developer' scope, "
+                f"or the setting profiles.{name}.offered."
+            )
         return self._all[name]

@@ -1,21 +1,27 @@
-"""Imports JSONL: exported sessions, or lists of messages in OpenAI's format."""
+"""Imports a file: exported sessions, lists of messages, or what other products export."""
 
 import json
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from typing import Any, Literal
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from datetime import datetime
+from itertools import groupby
+from typing import IO, Any, Literal
 
 from pydantic import ValidationError
 
-from chatsvc.archive.jsonl import numbered_lines, parse_line
+from chatsvc.archive.documents import Document, Limits, read_documents
+from chatsvc.archive.formats import Conversation, is_message, read_conversation
+from chatsvc.archive.formats.conversation import LeftOut
 from chatsvc.archive.records import FORMAT, READABLE_VERSIONS, VERSION, SessionRecord
 from chatsvc.concurrency import TimeSlice, cooperatively
 from chatsvc.domain.errors import InvalidRequest
-from chatsvc.domain.messages import pair_into_turns, read_messages
 from chatsvc.domain.paging import PageRequest
-from chatsvc.domain.text import digest
-from chatsvc.domain.validation import describe_errors, has_more_values
+from chatsvc.domain.sessions import SessionDraft
+from chatsvc.domain.text import MAX_TITLE_CHARS, digest, repair_text
+from chatsvc.domain.transcripts import group_into_turns
+from chatsvc.domain.turns import PastTurn
+from chatsvc.domain.validation import describe_errors
 from chatsvc.settings import Settings
 from chatsvc.storage.archive.backup import restore_session
 from chatsvc.storage.archive.queries import Filters
@@ -23,40 +29,43 @@ from chatsvc.storage.sql.database import Conflict
 from chatsvc.storage.stores import Stores
 from chatsvc.storage.transcripts import CountedTurn
 
-# The entry of a session's metadata by which a second run recognises a list of messages that it has imported.
+# The entry of a session's metadata by which a second run recognises a conversation that it has imported.
 IMPORT_KEY = "import_digest"
 
 
 @dataclass(frozen=True)
-class LineOutcome:
-    """What became of one line of the file."""
+class Outcome:
+    """What became of one conversation in the file."""
 
-    line: int
     result: Literal["imported", "skipped", "refused"]
     turns: int = 0
-    system_messages: int = 0  # these are left out, since a session's system text comes from its profile
-    problem: str | None = None
+    left_out: Mapping[LeftOut, int] = field(default_factory=dict)
+    problem: str | None = None  # it begins with the conversation's place in the file
 
 
 @dataclass
 class Report:
-    """The totals of an import. The first three count lines."""
+    """The totals of an import. The first three count conversations."""
 
     imported: int = 0
     skipped: int = 0
     refused: int = 0
     turns: int = 0
-    system_messages_left_out: int = 0
+    system_messages_left_out: int = 0  # a session's system text comes from its profile
+    messages_on_other_branches_left_out: int = 0
+    tool_messages_left_out: int = 0
+    attachments_left_out: int = 0
+    other_parts_left_out: int = 0  # such as reasoning, and errors that were shown in place of a reply
 
-    def add(self, outcome: LineOutcome) -> None:
-        """Count one line's outcome."""
-        setattr(self, outcome.result, getattr(self, outcome.result) + 1)
+    def add(self, outcome: Outcome) -> None:
+        """Count one conversation's outcome."""
         self.turns += outcome.turns
-        self.system_messages_left_out += outcome.system_messages
+        for name, count in [(outcome.result, 1), *((f"{kind}_left_out", n) for kind, n in outcome.left_out.items())]:
+            setattr(self, name, getattr(self, name) + count)
 
 
 class Importer:
-    """Imports one file. Each line is one transaction, and a bad line does not stop the others."""
+    """Imports one file. Each conversation is stored whole or not at all, and a bad one does not stop the others."""
 
     def __init__(self, stores: Stores, settings: Settings, user: str | None, profile: str) -> None:
         if profile not in settings.profiles:
@@ -69,42 +78,32 @@ class Importer:
         self._profile = profile
         self._seen = Counter[str]()
 
-    def run(self, lines: Iterable[bytes], max_values: int | None = None) -> Iterator[LineOutcome]:
-        """Import each line, and yield its outcome. A line with more than `max_values` JSON values is refused."""
-        for index, (number, line) in enumerate(numbered_lines(cooperatively(lines))):
-            if not index and line in (b"[", b"{"):
-                yield LineOutcome(
-                    number, "refused", problem="the file is indented JSON; it should have one object a line."
-                )
-                return
+    def run(self, file: IO[bytes], limits: Limits | None = None) -> Iterator[Outcome]:
+        """Import each conversation, and yield its outcome."""
+        for document in _with_messages_joined(read_documents(file, limits)):
             try:
-                if max_values and has_more_values(line, max_values):
-                    raise ValueError(f"it has more than {max_values} JSON values; use `chatsvc archive import` for it")
-                yield self._import_line(number, parse_line(line))
+                if document.problem:
+                    raise ValueError(document.problem)
+                yield self._import(document.value)
             except ValueError as error:
                 problem = describe_errors(error) if isinstance(error, ValidationError) else f"{error}."
-                yield LineOutcome(number, "refused", problem=problem)
+                yield Outcome("refused", problem=repair_text(f"{document.place}: {problem}"))
 
-    def _import_line(self, line: int, document: Any) -> LineOutcome:
-        fields = document if isinstance(document, dict) else {}
-        if fields.get("format") == FORMAT:
-            if fields.get("version") not in READABLE_VERSIONS:
-                raise ValueError(
-                    f"its format version is {fields.get('version')!r}, and this program reads up to {VERSION}"
-                )
-            return self._restore(line, SessionRecord.model_validate(fields, context=TimeSlice()))
-        if isinstance(messages := fields.get("messages", fields.get("conversations")), list):
-            return self._import_messages(line, messages)
-        raise ValueError('it is neither an exported session nor an object with a list of "messages"')
+    def _import(self, document: Any) -> Outcome:
+        if not (isinstance(document, dict) and document.get("format") == FORMAT):
+            return self._import_conversation(read_conversation(document))
+        if (version := document.get("version")) not in READABLE_VERSIONS:
+            raise ValueError(f"its format version is {version!r}, and this program reads up to {VERSION}")
+        return self._restore(SessionRecord.model_validate(document, context=TimeSlice()))
 
-    def _restore(self, line: int, record: SessionRecord) -> LineOutcome:
+    def _restore(self, record: SessionRecord) -> Outcome:
         for file in cooperatively(record.files):
             try:
                 self._stores.files.restore(*file.to_file(record.user))  # it expires if the session is not stored
             except Conflict:
                 raise ValueError(f"another user has the file {file.id} here") from None
         if restore_session(self._stores.transcripts, record.to_rows()):
-            return LineOutcome(line, "imported", len(record.turns))
+            return Outcome("imported", len(record.turns))
         present = self._stores.sessions.get(record.id)
         if present.is_hidden:
             raise ValueError(f"{record.id} is being imported or erased; try again in a minute")
@@ -112,25 +111,51 @@ class Importer:
             raise ValueError(f"a different session has the ID {record.id} here")
         if present.turn_count < len(record.turns):
             raise ValueError(f"{record.id} is here already, with fewer turns; erase it to take the file's instead")
-        return LineOutcome(line, "skipped")
+        return Outcome("skipped")
 
-    def _import_messages(self, line: int, items: list[Any]) -> LineOutcome:
-        if not self._user:
-            raise ValueError("a list of messages needs a user to belong to; name one with the option `user`")
-        messages = read_messages(items)
-        if not (past := pair_into_turns([message for message in messages if message.role != "system"])):
+    def _import_conversation(self, conversation: Conversation) -> Outcome:
+        if not (user := conversation.user or self._user):
+            raise ValueError("a conversation needs a user to belong to; name one with the option `user`")
+        transcript = group_into_turns(cooperatively(conversation.messages), lambda _: None)
+        if not (turns := _with_times(transcript.turns, conversation.created_at)):
+            if conversation.source_id:  # products export their empty chats too
+                return Outcome("skipped", left_out=conversation.left_out)
             raise ValueError("it has no turns")
-        if (size := max(len(message.content) for message in messages)) > self._max_chars:
-            raise ValueError(f"a message has {size} characters; the limit is {self._max_chars}")
+        if (size := max(len(message.text) for message in conversation.messages)) > self._max_chars:
+            raise ValueError(f"a message has {size} characters; the limit, limits.message_chars, is {self._max_chars}")
         # A file may hold the same conversation twice, and both are wanted. So each is marked with its count as well.
-        content = digest(json.dumps([self._user, [(turn.message, turn.reply) for turn in past]]))
-        self._seen[content] += 1
+        identity = [user, [(turn.message, turn.reply) for turn in turns], *filter(None, [conversation.source_id])]
+        self._seen[content := digest(json.dumps(identity))] += 1
         mark = f"{content}-{self._seen[content]}"
-        if self._stores.archive.sessions(
-            Filters(user=self._user, metadata=f"{IMPORT_KEY}={mark}"), PageRequest(1)
-        ).items:
-            return LineOutcome(line, "skipped")
-        self._stores.transcripts.create(
-            self._user, self._profile, None, {IMPORT_KEY: mark}, [CountedTurn(it) for it in past]
+        if self._stores.archive.sessions(Filters(user=user, metadata=f"{IMPORT_KEY}={mark}"), PageRequest(1)).items:
+            return Outcome("skipped")
+        times = [time for time in (conversation.created_at, *(turn.created_at for turn in turns)) if time]
+        draft = SessionDraft(
+            user,
+            self._profile,
+            title=repair_text(conversation.title or "").strip()[:MAX_TITLE_CHARS] or None,
+            metadata={IMPORT_KEY: mark},
+            created_at=conversation.created_at or min(times, default=None),
+            last_active_at=max(times, default=None),
         )
-        return LineOutcome(line, "imported", len(past), len(messages) - 2 * len(past))
+        self._stores.transcripts.create(draft, map(CountedTurn, turns))
+        unused = Counter[LeftOut](
+            {"system_messages": len(transcript.instructions), "tool_messages": len(transcript.results)}
+        )
+        return Outcome("imported", len(turns), conversation.left_out + unused)
+
+
+def _with_messages_joined(documents: Iterable[Document]) -> Iterator[Document]:
+    """Single messages in a row are one conversation, as in a file that LangChain has written."""
+    for are_messages, group in groupby(documents, lambda document: is_message(document.value)):
+        if are_messages:
+            messages = list(group)
+            yield Document(messages[0].place, [document.value for document in messages])
+        else:
+            yield from group
+
+
+def _with_times(turns: Sequence[PastTurn], start: datetime | None) -> list[PastTurn]:
+    """A turn that has no time gets that of the one before."""
+    latest = start or next((turn.created_at for turn in turns if turn.created_at), None)
+    return [replace(turn, created_at=(latest := turn.created_at or latest)) for turn in turns]

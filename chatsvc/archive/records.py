@@ -13,15 +13,23 @@ from chatsvc.concurrency import TimeSlice, cooperatively
 from chatsvc.domain.files import FILE_ID, File, FileContent
 from chatsvc.domain.parts import Content, ToolResult, calls_of, dump_content, files_of, load_content, open_calls
 from chatsvc.domain.requests import TurnOptions
-from chatsvc.domain.sessions import SESSION_ID
+from chatsvc.domain.sessions import SESSION_ID, Origin
 from chatsvc.domain.text import require_storable_json
 from chatsvc.domain.turns import MAX_TURN_NUMBER, FinishReason, Rating, Step, TurnStatus
-from chatsvc.domain.validation import Instant, Metadata, Name, Text
+from chatsvc.domain.validation import Instant, JsonObject, Metadata, Name, Text
 from chatsvc.prompts.format import PromptFormat
 from chatsvc.prompts.manifest import PromptManifest, dump_manifests, load_manifests
 from chatsvc.storage.archive.backup import SessionRows
 from chatsvc.storage.bulk import Row
-from chatsvc.storage.turn_rows import OPTIONS, STEPS, WORKER_LOST, dump_options
+from chatsvc.storage.turn_rows import (
+    ECHOES,
+    OPTIONS,
+    STEPS,
+    WORKER_LOST,
+    dump_echoes,
+    dump_options,
+    recognition_columns,
+)
 
 FORMAT = "chatsvc"
 VERSION = 3
@@ -132,6 +140,8 @@ class TurnRecord(UsageRecord):
     withdrawn: bool = False
     cancel_requested: bool = False
     parent: Count | None = None
+    history_digest: Annotated[int, Field(ge=0, lt=2**53)] | None = None
+    echoes: dict[Number, JsonObject] | None = None
 
     @classmethod
     def from_turn_row(cls, row: Row) -> Self:
@@ -142,6 +152,7 @@ class TurnRecord(UsageRecord):
             parts=row["parts"] and load_content(row["parts"], ""),
             steps=row["steps"] and STEPS.validate_json(row["steps"]),
             options=row["options"] and OPTIONS.validate_json(row["options"]),
+            echoes=row["echoes"] and ECHOES.validate_json(row["echoes"]),
         )
 
     def to_row(self) -> Row:
@@ -151,7 +162,9 @@ class TurnRecord(UsageRecord):
             "parts": dump_content(self.parts or ()),
             "steps": None if self.steps is None else STEPS.dump_json(self.steps).decode(),
             "options": dump_options(self.options),
+            "echoes": dump_echoes(self.echoes),
             "used_tools": bool(calls_of(self.parts or ())),
+            **recognition_columns(self.message, self.reply, self.parts or ()),
         }
         if self.status in ("running", "queued"):  # an import must not set a model or a tool to work
             values |= {"status": "failed", "error_code": WORKER_LOST.code, "error_message": WORKER_LOST.message}
@@ -197,6 +210,9 @@ class SessionRecord(Record):
     summaries: list[SummaryRecord] = Field(fail_fast=True)
     frames: dict[Name, PromptFormat]
     files: list[FileRecord] = Field([], fail_fast=True)
+    origin: Origin | None = None
+    client_id: Name | None = None
+    rewrites: Count = 0
 
     @property
     def used_file_ids(self) -> list[str]:

@@ -1,11 +1,12 @@
 """What admins can do, for the routes and the commands alike."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal
+from typing import IO, Literal
 
+from chatsvc.archive.documents import Limits
 from chatsvc.archive.export import csv_lines, jsonl_lines
-from chatsvc.archive.importing import Importer, LineOutcome
+from chatsvc.archive.importing import Importer, Outcome
 from chatsvc.archive.retention import Retention
 from chatsvc.concurrency import cooperatively
 from chatsvc.domain.callers import Caller, Scope
@@ -74,13 +75,13 @@ class ArchiveService:
         self.stores.turns.fail_abandoned_turns()
         return (jsonl_lines if form == "jsonl" else csv_lines)(self.stores, filters)
 
-    def import_lines(
-        self, caller: Caller, lines: Iterable[bytes], user: str | None, profile: str, max_values: int | None = None
-    ) -> Iterator[LineOutcome]:
-        """Import JSONL, yielding each line's outcome. `user` and `profile` apply to lists of messages."""
+    def import_file(
+        self, caller: Caller, file: IO[bytes], user: str | None, profile: str, limits: Limits | None = None
+    ) -> Iterator[Outcome]:
+        """Import a file, yielding each conversation's outcome. `user` and `profile` are for those that name none."""
         caller.require(Scope.ADMIN, "Importing")
         audit.info("audit", action="import", actor=caller.user, user=user)
-        return Importer(self.stores, self.settings, user, profile).run(lines, max_values)
+        return Importer(self.stores, self.settings, user, profile).run(file, limits)
 
     def erase_session(self, caller: Caller, session_id: str) -> Erased:
         """Erase a session for good."""

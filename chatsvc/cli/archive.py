@@ -5,7 +5,6 @@ import os
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import closing
 from functools import partial, wraps
 from pathlib import Path
 from typing import Any, BinaryIO, get_args
@@ -13,21 +12,20 @@ from typing import Any, BinaryIO, get_args
 import click
 from pydantic import ValidationError
 
-from chatsvc.archive.importing import Report
+from chatsvc.archive.importing import Outcome, Report
 from chatsvc.archive.service import ArchiveService, ExportFormat
 from chatsvc.cli import listing
-from chatsvc.cli.common import load_command_settings, user_name, without_none
+from chatsvc.cli.common import open_stores, user_name, without_none
 from chatsvc.domain.callers import Caller, Scope
-from chatsvc.domain.clock import utc_now
 from chatsvc.domain.errors import InvalidRequest, SetupError
 from chatsvc.domain.paging import PageRequest, iter_pages
 from chatsvc.domain.validation import describe_errors
 from chatsvc.storage.archive.queries import Filters
 from chatsvc.storage.archive.statistics import Grouping
-from chatsvc.storage.sql.migration import migrate, require_migrated
-from chatsvc.storage.stores import Stores
 from chatsvc.web.admin.schemas import ArchivedSessionPage, ArchivedTurn, ArchivedTurnPage, Stats
 from chatsvc.web.native import schemas
+
+PROGRESS_EVERY = 100
 
 Command = Callable[..., None]
 as_json = click.option("--json", "as_json", is_flag=True, help="Print what the admin route would answer.")
@@ -39,12 +37,7 @@ def archive() -> None:
 
 
 def _open_archive(*, create: bool = False) -> ArchiveService:
-    settings = load_command_settings()
-    stores = click.get_current_context().with_resource(closing(Stores(settings, utc_now)))
-    if create:
-        migrate(stores.database)
-    require_migrated(stores.database)
-    return ArchiveService(stores, settings)
+    return ArchiveService(*open_stores(create=create))
 
 
 def _operator() -> Caller:
@@ -157,30 +150,34 @@ def export(form: ExportFormat | None, output: Path | None, filters: Filters) -> 
 
 @archive.command("import")
 @click.argument("file", type=click.File("rb"))
-@click.option("--user", type=user_name, metavar="USER", help='Whom lists of "messages" are to belong to.')
-@click.option("--profile", default="default", show_default=True, help='The profile for lists of "messages".')
+@click.option("--user", type=user_name, metavar="USER", help="The owner of the conversations that name none.")
+@click.option("--profile", default="default", show_default=True, help="The profile for other products' conversations.")
 def import_file(file: BinaryIO, user: str | None, profile: str) -> None:
-    """Restore an export, or import OpenAI-style JSONL. It is safe to run twice.
+    """Restore an export, or import conversations from elsewhere. It is safe to run twice.
 
-    A bad line is reported by number and the rest go on; the exit status is then 1.
+    FILE may be from ChatGPT or Claude (also as their zip), LibreChat, Open WebUI, ShareGPT or LangChain, or hold lists
+    of "messages". A bad conversation is reported by its place and the rest go on; the exit status is then 1.
     """
     report = Report()
-    for outcome in _open_archive(create=True).import_lines(_operator(), _with_progress(file), user, profile):
+    for outcome in _with_progress(_open_archive(create=True).import_file(_operator(), file, user, profile), file):
         report.add(outcome)
         if outcome.problem:
-            click.echo(f"line {outcome.line}: {outcome.problem}", err=True)
-    click.echo(listing.counts(report))
+            click.echo(outcome.problem, err=True)
+    click.echo(listing.import_counts(report))
     sys.exit(bool(report.refused))
 
 
-def _with_progress(file: BinaryIO) -> Iterator[bytes]:
-    size = os.fstat(file.fileno()).st_size if file.seekable() and sys.stderr.isatty() else 0
+def _with_progress(outcomes: Iterator[Outcome], file: BinaryIO) -> Iterator[Outcome]:
+    """A terminal gets a bar, and a log gets a line now and then."""
+    size = os.fstat(file.fileno()).st_size if sys.stderr.isatty() and file.seekable() else 0
     with click.progressbar(length=size, label="Importing", file=sys.stderr, hidden=not size) as bar:
-        for number, line in enumerate(file, 1):
-            yield line
-            bar.update(len(line))
-            if not size and number % 1000 == 0:
-                click.echo(f"{number} lines read", err=True)
+        for count, outcome in enumerate(outcomes, 1):
+            yield outcome
+            if size:
+                bar.update(max(0, file.tell() - bar.pos))
+            elif count % PROGRESS_EVERY == 0:
+                click.echo(f"{count} conversations read", err=True)
+        bar.update(size)
 
 
 @archive.command()

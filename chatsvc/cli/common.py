@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from contextlib import closing
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -9,8 +10,12 @@ import click
 
 from chatsvc import logs
 from chatsvc.auth.tokens import MAX_USER_CHARS, is_valid_user
+from chatsvc.domain.callers import Scope
+from chatsvc.domain.clock import utc_now
 from chatsvc.domain.errors import SetupError
 from chatsvc.settings import Settings, load_settings
+from chatsvc.storage.sql.migration import migrate, require_migrated
+from chatsvc.storage.stores import Stores
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -28,6 +33,21 @@ def load_command_settings(overrides: dict[str, Any] | None = None) -> Settings:
     settings = load_settings(config_file(), overrides)
     logs.configure("warning")
     return settings
+
+
+def open_stores(*, create: bool = False) -> tuple[Stores, Settings]:
+    """The stores, for as long as the command runs. With `create`, the database is made or upgraded first."""
+    settings = load_command_settings()
+    stores = click.get_current_context().with_resource(closing(Stores(settings, utc_now)))
+    if create:
+        migrate(stores.database)
+    require_migrated(stores.database)
+    return stores, settings
+
+
+scope_option = click.option(
+    "--scope", "scopes", multiple=True, type=click.Choice([*map(str, Scope)]), help="May be repeated."
+)
 
 
 def model_options(command: F) -> F:

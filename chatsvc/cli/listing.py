@@ -6,8 +6,9 @@ from textwrap import indent
 
 from chatsvc.archive.importing import Report
 from chatsvc.cli.common import printable
+from chatsvc.domain.callers import ApiKey
 from chatsvc.domain.paging import Page
-from chatsvc.domain.parts import FilePart, Part, TextPart, ToolCall, ToolResult, as_text
+from chatsvc.domain.parts import FilePart, Part, SourcePart, TextPart, ToolCall, ToolResult, as_text
 from chatsvc.domain.sessions import Erased, Session
 from chatsvc.domain.text import title_from
 from chatsvc.domain.turns import Turn
@@ -44,6 +45,21 @@ def turns(page: Page[Turn]) -> str:
     return _table(("session", "turn", "created", "state", "message"), rows) + _more(page.next_cursor)
 
 
+def api_keys(keys: Iterable[ApiKey]) -> str:
+    """A table of API keys."""
+    rows = [
+        (
+            it.name,
+            " ".join(it.scopes) or None,
+            it.user_header,
+            f"{it.created_at:{_TIME}}",
+            it.revoked_at and f"{it.revoked_at:{_TIME}}",
+        )
+        for it in keys
+    ]
+    return _table(("name", "scopes", "user header", "created", "revoked"), rows)
+
+
 def transcript_entry(turn: Turn) -> str:
     """One turn in full."""
     usage = turn.usage
@@ -64,6 +80,8 @@ def part(shown: Part) -> str:
     match shown:
         case FilePart():
             return f"{shown.name} ({shown.media_type}, {shown.file_id})"
+        case SourcePart():
+            return f"{shown.title} ({', '.join(filter(None, [shown.id, shown.url]))})"
         case ToolCall():
             return f"{shown.name} {as_text(shown.arguments)}"
         case TextPart() | ToolResult():
@@ -89,9 +107,19 @@ def stats(found: Statistics) -> str:
     return _table([found.by, *names], [*map(astuple, found.items), ("total", *astuple(found.total)[1:])])
 
 
-def counts(record: Erased | Report) -> str:
-    """The counts of an erasure or an import, on one line."""
-    return ", ".join(f"{name.replace('_', ' ')} {count}" for name, count in asdict(record).items())
+def counts(erased: Erased) -> str:
+    """The counts of an erasure, on one line."""
+    return _counts(asdict(erased))
+
+
+def import_counts(report: Report) -> str:
+    """The counts of an import, on one line. Those that only some formats have are left out if they are 0."""
+    usual = ("imported", "skipped", "refused", "turns", "system_messages_left_out")
+    return _counts({name: count for name, count in asdict(report).items() if count or name in usual})
+
+
+def _counts(by_name: dict[str, int]) -> str:
+    return ", ".join(f"{name.replace('_', ' ')} {count}" for name, count in by_name.items())
 
 
 def _heading(shown: Part) -> str:

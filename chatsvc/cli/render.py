@@ -10,7 +10,8 @@ import click
 from chatsvc.archive.jsonl import numbered_lines, parse_line
 from chatsvc.cli.common import load_command_settings, without_none
 from chatsvc.domain.errors import InvalidRequest
-from chatsvc.domain.messages import Message, read_messages
+from chatsvc.domain.messages import Message
+from chatsvc.domain.sent_messages import SentMessage, read_messages
 from chatsvc.models.catalog import load_chat_format
 from chatsvc.models.chat_format import ChatFormat, find_template
 from chatsvc.prompts.extraction import ReplyRules, extract_from_transcript
@@ -45,7 +46,7 @@ def render(file: BinaryIO, template: str | None, tokenizer: str | None, extract:
         click.echo(extract_from_transcript(text.replace("\r\n", "\n"), rules))
         return
     try:
-        messages = read_messages(_items(text.encode()))
+        messages = list(map(_text_message, read_messages(_items(text.encode()))))
     except ValueError as error:
         raise InvalidRequest(f"Cannot read the input: {error}.") from None
     chat_format = load_chat_format("default", settings)
@@ -86,6 +87,12 @@ def _items(content: bytes) -> list[Any]:
     if not isinstance(document, list):
         raise ValueError("it should hold a list of messages")
     return document
+
+
+def _text_message(sent: SentMessage) -> Message:
+    if sent.files or sent.calls or sent.role == "tool":
+        raise ValueError("only text is supported, not files or tool calls")
+    return Message(sent.role, sent.text or sent.refusal)
 
 
 def _as_sent(messages: Sequence[Message], chat_format: ChatFormat) -> list[Message]:

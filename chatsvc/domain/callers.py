@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from datetime import datetime
 from enum import StrEnum
 from typing import Any
 
@@ -17,8 +18,19 @@ class Scope(StrEnum):
 
 
 @dataclass(frozen=True)
+class ApiKey:
+    """An API key, without its secret."""
+
+    name: str
+    scopes: tuple[str, ...]
+    user_header: str | None
+    created_at: datetime
+    revoked_at: datetime | None
+
+
+@dataclass(frozen=True)
 class Caller:
-    """The user behind a verified token, with the token's scopes and its JWT claims."""
+    """The user behind a verified token or API key, with its scopes and any JWT claims."""
 
     user: str
     scopes: frozenset[str] = frozenset()

@@ -1,5 +1,6 @@
 """Files that users upload."""
 
+import hashlib
 from dataclasses import dataclass
 from datetime import datetime
 
@@ -27,3 +28,8 @@ class FileContent:
 
     original: bytes
     for_model: str  # a `data:` URL for an image, and the text of a document
+
+
+def file_digest(name: str, data: bytes) -> str:
+    """Identifies a file that a client sends again with every request."""
+    return hashlib.sha256(name.encode() + b"\0" + hashlib.sha256(data).digest()).hexdigest()[:32]

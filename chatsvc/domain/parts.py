@@ -45,6 +45,19 @@ class FilePart:
 
 
 @dataclass(frozen=True)
+class SourcePart:
+    """A document that the turn's own prompts were given. Later prompts do not hold it."""
+
+    id: str
+    title: str
+    url: str | None
+    text: str
+    type: Literal["source"] = "source"
+    step: int = 0
+    role: Literal["user"] = "user"
+
+
+@dataclass(frozen=True)
 class ToolCall:
     """A model's request to run a tool. `id` is chatsvc's own, since those of servers can be empty or repeated."""
 
@@ -53,6 +66,7 @@ class ToolCall:
     arguments: dict[str, Any]
     state: CallState
     step: int
+    by_caller: bool = False  # the client is asked to run it
     answer_key: str | None = None  # the `Answers.fingerprint` of the request that answered or approved it
     type: Literal["tool_call"] = "tool_call"
     role: Literal["assistant"] = "assistant"
@@ -92,7 +106,7 @@ class ModelState:
     type: Literal["model_state"] = "model_state"
 
 
-Part = Annotated[TextPart | FilePart | ToolCall | ToolResult | ModelState, Field(discriminator="type")]
+Part = Annotated[TextPart | FilePart | SourcePart | ToolCall | ToolResult | ModelState, Field(discriminator="type")]
 Content = tuple[Part, ...]
 _CONTENT = TypeAdapter[Content](Content)
 
@@ -123,6 +137,16 @@ def reply_of(content: Sequence[Part]) -> str:
 def files_of(content: Sequence[Part]) -> list[FilePart]:
     """The attachments."""
     return [part for part in content if isinstance(part, FilePart)]
+
+
+def sources_of(content: Sequence[Part]) -> list[SourcePart]:
+    """The documents that came as context."""
+    return [part for part in content if isinstance(part, SourcePart)]
+
+
+def before_step(content: Content, step: int) -> Content:
+    """The parts that were there when this step began. Before step 1, those are the files and the sources."""
+    return tuple(part for part in content if part.step < step)
 
 
 def calls_of(content: Sequence[Part]) -> list[ToolCall]:
@@ -166,11 +190,26 @@ def with_calls_closed(content: Content, calls: Sequence[ToolCall] | None = None)
     return content
 
 
+def with_calls_reopened(content: Content) -> Content:
+    """`content` in which the client's calls that were closed as unanswered await their results again."""
+    closed = {it.id for it in content if isinstance(it, ToolResult) and it.output == _ENDINGS["awaiting_result"][1]}
+    return tuple(
+        replace(part, state="awaiting_result") if isinstance(part, ToolCall) and part.id in closed else part
+        for part in content
+        if not (isinstance(part, ToolResult) and part.id in closed)
+    )
+
+
+def outputs_of(content: Content) -> dict[str, str]:
+    """What each call gave, as text and by its ID. One that went unanswered is left out."""
+    return {part.id: part.text for part in with_calls_reopened(content) if isinstance(part, ToolResult)}
+
+
 def for_prompts(content: Content) -> Content:
-    """What later prompts need besides the turn's message and reply. Reasoning is never among it."""
+    """What later prompts need besides the turn's message and reply. Reasoning and sources are never among it."""
     if not calls_of(content):
         return tuple(files_of(content))
-    return tuple(part for part in with_calls_closed(content) if part.type != "reasoning")
+    return tuple(part for part in with_calls_closed(content) if part.type not in ("reasoning", "source"))
 
 
 def tool_transcript(content: Sequence[Part]) -> str:
@@ -183,7 +222,7 @@ def tool_transcript(content: Sequence[Part]) -> str:
 
 def text_size(content: Sequence[Part]) -> int:
     """The characters of text and of tool results, by which work is split into batches."""
-    return sum(len(part.text) for part in content if isinstance(part, TextPart | ToolResult))
+    return sum(len(part.text) for part in content if isinstance(part, TextPart | SourcePart | ToolResult))
 
 
 def dump_content(content: Content) -> str | None:

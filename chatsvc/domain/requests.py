@@ -5,9 +5,11 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
+from chatsvc.domain.parts import Content, SourcePart, calls_of, dump_content
+from chatsvc.domain.sessions import Origin
 from chatsvc.domain.text import digest
-from chatsvc.domain.tools import ToolDefinition
-from chatsvc.domain.turns import PastTurn
+from chatsvc.domain.tools import CallerResult, ToolDefinition
+from chatsvc.domain.turns import PastTurn, Turn
 
 
 @dataclass(frozen=True)
@@ -19,9 +21,10 @@ class ExistingSession:
 
 @dataclass(frozen=True)
 class NewSession:
-    """The turn starts a session."""
+    """The request names no session. The turn starts one, unless its history is recognised as that of another."""
 
     profile: str
+    origin: Origin | None = None
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,12 @@ class TurnOverrides:
     reply_tokens: int | None = None
     tools: tuple[ToolDefinition, ...] | None = None  # the caller runs these itself
     reply_schema: dict[str, Any] | None = None
+    stop: tuple[str, ...] | None = None
+    # Further parameters for the model's server, such as `seed`, under their names in chat completions.
+    parameters: dict[str, Any] | None = None
+    tool_choice: Literal["none", "required"] | None = None
+    required_tool: str | None = None  # with "required", the one that must be called
+    parallel_tool_calls: bool | None = None
 
 
 @dataclass(frozen=True)
@@ -54,6 +63,8 @@ class TurnOptions:
 
     overrides: TurnOverrides
     claims: dict[str, Any]  # those of the caller's token that the profile's system text uses
+    first_step: int = 1  # the overrides came with this step. `tool_choice` applies to it, and `max_steps` from it on.
+    sent_turns: int = 0  # the client sent this many earlier turns, which the window keeps if they fit
 
 
 @dataclass(frozen=True)
@@ -70,6 +81,30 @@ class TurnRequest:
     overrides: TurnOverrides = field(default_factory=TurnOverrides)
     message_id: str | None = None
     profile: str | None = None  # an existing session changes to this profile if the turn is accepted
+    sources: Sequence[SourcePart] = ()
+    goes_on: bool = False  # it does not end with a new message, so the model goes on from what is there
+    steps: Content = ()  # what followed the message, if the client sent that too. It ends with tool results.
+    results: Sequence[CallerResult] = ()  # for calls that the client did not send again
+    echo: dict[str, Any] | None = None  # see `Turn.echoes`
+    original: "TurnRequest | None" = None  # the request as it was sent, if this one has been derived from it
+
+    @property
+    def has_message(self) -> bool:
+        """Whether the user says anything, in text or by a file."""
+        return bool(self.message.strip() or self.attachments)
+
+    @property
+    def sent_history(self) -> Sequence[PastTurn]:
+        """All the earlier turns that the client sent, whether or not they are stored already."""
+        return (self.original or self).history
+
+    def first_step(self, turn: Turn) -> int:
+        """The step of its turn that this request began, which is the one after the calls that it answers."""
+        if not self.goes_on:
+            return 1
+        answered = {it.id for it in calls_of(self.steps)} or {it.id for it in self.results}
+        steps = [call.step + 1 for call in calls_of(turn.content) if call.id in answered]
+        return max(steps) if steps else min(turn.echoes, default=1)
 
     @property
     def fingerprint(self) -> str:
@@ -77,6 +112,8 @@ class TurnRequest:
 
         It is stored with the turn, so the same request must give the same digest in every version.
         """
+        if self.original:
+            return self.original.fingerprint
         match self.target:
             case ExistingSession(session_id):
                 target = session_id
@@ -85,4 +122,6 @@ class TurnRequest:
             case AfterTurn(session_id, number):
                 target = f"after {session_id} {number}"
         overrides = {name: value for name, value in asdict(self.overrides).items() if value is not None}
-        return digest(json.dumps([target, self.message, self.replaces, overrides, *self.attachments], sort_keys=True))
+        fields: list[object] = [target, self.message, self.replaces, overrides, *self.attachments]
+        fields += filter(None, [dump_content((*self.sources, *self.steps)), list(map(asdict, self.results))])
+        return digest(json.dumps(fields, sort_keys=True))

@@ -2,13 +2,16 @@
 
 import operator
 import re
-from dataclasses import astuple, dataclass
+from collections.abc import Mapping
+from dataclasses import astuple, dataclass, field
 from datetime import date, datetime
 from typing import Any, Literal
 
 from chatsvc.domain.text import digest
 
 SessionStatus = Literal["active", "archived"]
+# How OpenAI's protocols made a session: for a request that named none, or as a conversation.
+Origin = Literal["messages", "conversation"]
 
 _LABEL = "[A-Za-z0-9_-]{1,40}"
 SESSION_ID = re.compile(_LABEL + "_[0-9]{8}_[0-9]{3,9}")
@@ -36,6 +39,22 @@ class Session:
     window_start: int  # the number of the first turn in the next prompt's window
     format_digest: str | None  # identifies the PromptFormat of the latest prompt
     is_hidden: bool  # it is being erased, or is not written in full yet
+    origin: Origin | None = None
+    rewrites: int = 0  # how often one of its ended turns has been changed
+
+
+@dataclass(frozen=True)
+class SessionDraft:
+    """A session that is yet to be stored."""
+
+    user: str
+    profile: str
+    title: str | None = None
+    metadata: Mapping[str, Any] = field(default_factory=dict)
+    origin: Origin | None = None
+    client_id: str | None = None  # the client's own name for it
+    created_at: datetime | None = None  # these two are for a conversation that took place elsewhere
+    last_active_at: datetime | None = None
 
 
 @dataclass(frozen=True)

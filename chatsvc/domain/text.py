@@ -9,7 +9,8 @@ from typing import Any, TypeVar
 from chatsvc.domain.errors import MessageTooLong
 
 _UNSTORABLE = re.compile("[\x00\ud800-\udfff]")
-TITLE_CHARS = 60
+TITLE_CHARS = 60  # of one that is made from a message
+MAX_TITLE_CHARS = 200
 METADATA_BYTES = 16 * 1024
 METADATA_DEPTH = 16
 JSON_DEPTH = 32

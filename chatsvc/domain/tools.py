@@ -10,6 +10,7 @@ from chatsvc.domain.text import digest
 
 # The strictest rule among the model servers, which is OpenAI's.
 TOOL_NAME = "[A-Za-z0-9_-]{1,64}"
+MAX_TOOLS = 128
 NO_PARAMETERS = {"type": "object", "properties": {}}
 
 

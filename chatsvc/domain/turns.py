@@ -2,10 +2,12 @@
 
 from dataclasses import dataclass, field, replace
 from datetime import datetime
-from typing import Literal
+from typing import Any, Literal
+
+from pydantic import ConfigDict
 
 from chatsvc.domain.errors import ChatError, error_class
-from chatsvc.domain.parts import Content, ModelState, Part, TextPart, ToolCall, files_of, reply_of
+from chatsvc.domain.parts import Content, ModelState, Part, TextPart, ToolCall, ToolResult, files_of, reply_of
 
 FinishReason = Literal["stop", "length", "content_filter"]
 StepReason = Literal["stop", "length", "content_filter", "tool_calls"]
@@ -29,6 +31,8 @@ class Usage:
     `cached_tokens` is the part of the prompt that its server had cached, and `reasoning_tokens` is the part of
     `reply_tokens` that went on reasoning.
     """
+
+    __pydantic_config__ = ConfigDict(json_schema_serialization_defaults_required=True)
 
     prompt_tokens: int = 0
     reply_tokens: int = 0
@@ -105,6 +109,8 @@ class Turn:
     revision: int = 0  # counts the writes that change its state, so that a stale write can be refused
     attempt: int = 0  # how often it has been carried on after a failure
     cancel_requested: bool = False
+    # What the protocol must repeat about each request for this turn, by the number of the step that it began.
+    echoes: dict[int, dict[str, Any]] = field(default_factory=dict)
 
     @property
     def parts(self) -> list[Part]:
@@ -183,4 +189,15 @@ class PastTurn:
     reply: str
     created_at: datetime | None = None
     opening: bool = False
-    content: Content = ()  # set only if it has more than the two texts
+    content: Content = ()  # it may be left empty if there is no more than the two texts
+
+    @property
+    def is_answered(self) -> bool:
+        """Whether the assistant has said or called anything in it."""
+        return bool(self.reply) or any(isinstance(part, ToolCall) for part in self.content)
+
+    @property
+    def awaits_model(self) -> bool:
+        """Whether the model would speak next: it ends with the user's message, or with the results of calls."""
+        said = [part for part in self.content if part.step and part.type not in ("reasoning", "model_state")]
+        return isinstance(said[-1], ToolResult) if said else not self.reply

@@ -5,7 +5,13 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, Field, ValidationError
 
-from chatsvc.domain.text import repair_text, require_storable, require_storable_json, require_storable_metadata
+from chatsvc.domain.text import (
+    MAX_TITLE_CHARS,
+    repair_text,
+    require_storable,
+    require_storable_json,
+    require_storable_metadata,
+)
 
 SHOWN_PROBLEMS = 5
 # Merely listing more errors than this would take a noticeable time.
@@ -25,7 +31,7 @@ def _in_utc(moment: datetime) -> datetime:
 
 Text = Annotated[str, AfterValidator(require_storable)]
 Name = Annotated[str, Field(min_length=1, max_length=255), AfterValidator(require_storable)]
-Title = Annotated[str, Field(max_length=200), AfterValidator(require_storable)]
+Title = Annotated[str, Field(max_length=MAX_TITLE_CHARS), AfterValidator(require_storable)]
 Comment = Annotated[str, Field(max_length=4000), AfterValidator(require_storable)]
 Query = Annotated[str, Field(max_length=200), AfterValidator(require_storable), AfterValidator(str.strip)]
 Metadata = Annotated[dict[str, Any], AfterValidator(require_storable_metadata)]

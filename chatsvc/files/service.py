@@ -35,26 +35,25 @@ class FileService:
 
     def upload(self, caller: Caller, name: str, data: bytes, claimed_type: str | None = None) -> File:
         """Store an image or a document. Raises InvalidFile, RequestTooLarge or QuotaExceeded."""
-        if len(data) > self._limits.file_bytes:
-            raise self.too_large()
-        if not data:
-            raise InvalidFile("file: it is empty.")
-        name = _clean_name(name)
+        self._require_size(data)
         self._stores.files.require_room(caller.user, len(data))
         with self._decoders.slot(caller.user):
-            found = self._decode(data, mimetypes.guess_type(f"/{name}")[0] or claimed_type or "")
-            file = File(
-                id=f"file_{secrets.token_hex(16)}",
-                user=caller.user,
-                name=name,
-                media_type=found["media_type"],
-                size=len(data),
-                created_at=self._stores.clock(),
-                width=found.get("width"),
-                height=found.get("height"),
-            )
-            self._stores.files.add(file, FileContent(data, repair_text(found["for_model"])))
+            file, content = self._read(caller, name, data, claimed_type)
+            self._stores.files.add(file, content)
         return file
+
+    def upload_once(self, caller: Caller, name: str, data: bytes, claimed_type: str) -> File:
+        """Like `upload`, for a file that a client sends again with every request. It is stored the first time."""
+        same = self._stores.files.find_same(caller.user, _clean_name(name), data)
+        return same or self.upload(caller, name, data, claimed_type)
+
+    def read_unstored(self, caller: Caller, name: str, data: bytes, claimed_type: str) -> tuple[File, FileContent]:
+        """Like `upload`, but the file is only returned."""
+        self._require_size(data)
+        if not self._limits.user_file_bytes:
+            self._stores.files.require_room(caller.user, len(data))
+        with self._decoders.slot(caller.user):
+            return self._read(caller, name, data, claimed_type)
 
     def too_large(self) -> RequestTooLarge:
         """The error for an upload that passes the limit."""
@@ -72,6 +71,27 @@ class FileService:
     def delete(self, caller: Caller, file_id: str) -> None:
         """Delete a file that no session uses. Raises FileInUse otherwise."""
         self._stores.files.delete(self.get(caller, file_id))
+
+    def _require_size(self, data: bytes) -> None:
+        if len(data) > self._limits.file_bytes:
+            raise self.too_large()
+        if not data:
+            raise InvalidFile("file: it is empty.")
+
+    def _read(self, caller: Caller, name: str, data: bytes, claimed_type: str | None) -> tuple[File, FileContent]:
+        name = _clean_name(name)
+        found = self._decode(data, mimetypes.guess_type(f"/{name}")[0] or claimed_type or "")
+        file = File(
+            id=f"file_{secrets.token_hex(16)}",
+            user=caller.user,
+            name=name,
+            media_type=found["media_type"],
+            size=len(data),
+            created_at=self._stores.clock(),
+            width=found.get("width"),
+            height=found.get("height"),
+        )
+        return file, FileContent(data, repair_text(found["for_model"]))
 
     def _decode(self, data: bytes, claimed_type: str) -> dict[str, Any]:
         limits = {"max_pixels": self._limits.image_pixels, "max_chars": self._limits.document_chars}

@@ -28,6 +28,13 @@ class WindowLoader:
         metrics.hot_reads.labels("hit" if history else "miss").inc()
         return history or self._load_from_sql(session, profile, session.window_start, last + 1)
 
+    def load_last(self, session: Session, profile: Profile, count: int, end: int) -> History:
+        """The history whose window is the last `count` turns below number `end`, wherever the window now begins."""
+        history = self._load_from_sql(session, profile, 1, end, count + 1)
+        if len(history.turns) <= count:
+            return replace(history, summary=None)
+        return replace(history, start=history.turns[1].number, turns=history.turns[1:])
+
     def read_hot_copy(self, session: Session, profile: Profile, version: str) -> History | None:
         """The hot copy, if it was written for this version of the session."""
         return self._stores.hot_copies.get(session.id, f"{version}/{profile.history_digest}")
@@ -51,12 +58,14 @@ class WindowLoader:
         last = min(replaces - 1, session.turn_count) if replaces else session.turn_count
         return bool(profile.settings.task) and not any(self.iter_turns(session, profile, 1, last))
 
-    def _load_from_sql(self, session: Session, profile: Profile, start: int, end: int) -> History:
+    def _load_from_sql(
+        self, session: Session, profile: Profile, start: int, end: int, limit: int | None = None
+    ) -> History:
         # Read backwards, and only until the model's window is full. Older turns would be trimmed anyway.
         turns, tokens = [], 0
         for turn in self.iter_turns(session, profile, start, end - 1, backwards=True):
             turns.append(turn)
-            if (tokens := tokens + turn.tokens) > profile.model.context_tokens:
+            if (tokens := tokens + turn.tokens) > profile.model.context_tokens or len(turns) == limit:
                 break
         summary = self._stores.history.latest_summary(session, end) if profile.summary_model and end > 1 else None
         return History(start, turns[::-1], summary)

@@ -23,6 +23,10 @@ class Sampling:
     temperature: float
     top_p: float | None = None
     schema: Mapping[str, Any] | None = None
+    stop: Sequence[str] = ()  # the caller's, beside the model's own
+    parameters: Mapping[str, Any] = field(default_factory=dict)  # see `TurnOverrides`
+    must_call: bool | str = False  # the model must call a tool, or the tool with this name
+    parallel_tool_calls: bool | None = None
 
 
 @dataclass(frozen=True)

@@ -37,7 +37,7 @@ class ModelCall:
         self._request = CompletionRequest(
             prompt.messages,
             prompt.text,
-            stop,
+            (*sampling.stop, *stop),
             sampling,
             prompt.format.tools,
             prompt.inputs.must_answer,

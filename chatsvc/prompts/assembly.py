@@ -13,7 +13,7 @@ from chatsvc.domain.messages import Message
 from chatsvc.domain.parts import ToolResult, calls_of
 from chatsvc.prompts.counting import TokenCounter
 from chatsvc.prompts.format import PromptFormat
-from chatsvc.prompts.inputs import Excerpt, History, Passage, PromptInputs
+from chatsvc.prompts.inputs import Excerpt, History, HistoryTurn, Passage, PromptInputs
 from chatsvc.prompts.steps import MIN_RESULT_BYTES, reasoning_tokens
 from chatsvc.prompts.window import WindowPolicy, choose_window
 
@@ -103,8 +103,7 @@ class Assembler:
         """Add as many of `passages` as fit, in the order given, and render the prompt."""
         inputs = plan.inputs
         if passages and self.policy.recall_tokens:
-            window_tokens = sum(turn.tokens + self.counter.turn_overhead for turn in inputs.window)
-            spare = self.budget - plan.required_tokens - plan.summary_tokens - window_tokens
+            spare = self.budget - plan.required_tokens - plan.summary_tokens - self._window_tokens(inputs.window)
             inputs = replace(inputs, passages=self._choose_passages(passages, min(spare, self.policy.recall_tokens)))
         # Count the rendered prompt again, because token counts do not add up exactly.
         while True:
@@ -134,13 +133,16 @@ class Assembler:
         sizes = f"{tokens} tokens; the budget is {self.budget}."
         if not question.content:
             return f"With {included}, the message takes {sizes}"
-        parts = "this turn's tool calls" if calls_of(question.content) else "its images and documents"
+        parts = "this turn's tool calls" if calls_of(question.content) else "its images, documents and context"
         return f"With {included}, the message and {parts} take {sizes} A larger context_tokens gives more room."
 
     def _count(self, inputs: PromptInputs) -> int:
         return self._tool_tokens + self.counter.count_prompt(
             *self.format.render(inputs), inputs.window, self.format.day
         )
+
+    def _window_tokens(self, turns: Sequence[HistoryTurn]) -> int:
+        return sum(turn.tokens + self.counter.turn_overhead for turn in turns)
 
     @cached_property
     def _tool_tokens(self) -> int:
@@ -171,6 +173,9 @@ class Assembler:
                 inputs, used = with_summary, tokens
         limits = self.policy.limits(self.budget - used, has_older_turns=history.start > 1)
         window = choose_window(history.turns, limits, self.counter.turn_overhead)
+        if len(window) < self.policy.sent_turns:
+            sent = history.turns[-self.policy.sent_turns :]
+            window = sent if self._window_tokens(sent) <= self.budget - used else window
         return PromptPlan(replace(inputs, window=window), required, used - required)
 
     def _choose_passages(self, candidates: Iterable[Passage], room: int) -> list[Passage]:

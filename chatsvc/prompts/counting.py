@@ -55,7 +55,7 @@ class TokenCounter:
     def _count_contents(self, messages: Sequence[Message], window: Sequence[HistoryTurn]) -> int:
         """Use the window's stored counts, if each of its turns is just two messages of text."""
         is_unjoined = len(messages) == 2 * len(window) + 2 and messages[0].role == "system"
-        if not (window and is_unjoined) or any(turn.content for turn in window):
+        if not (window and is_unjoined) or any(turn.content or not turn.message for turn in window):
             return sum(self.count(message.content) for message in messages)
         around = [messages[0], messages[-1]]
         return sum(turn.tokens for turn in window) + sum(self.count(message.content) for message in around)

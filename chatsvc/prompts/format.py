@@ -15,7 +15,7 @@ from typing import Annotated
 from pydantic import Field, TypeAdapter
 
 from chatsvc.domain.messages import Message
-from chatsvc.domain.parts import FilePart, calls_of, files_of
+from chatsvc.domain.parts import FilePart, SourcePart, calls_of, files_of, sources_of
 from chatsvc.domain.sessions import Summary
 from chatsvc.domain.text import digest
 from chatsvc.domain.tools import ToolDefinition
@@ -24,6 +24,9 @@ from chatsvc.prompts.markers import escape_markers
 from chatsvc.prompts.refusals import without_refusals
 from chatsvc.prompts.steps import NO_REPLY, StepWriter, without_tool_roles
 from chatsvc.prompts.templates import SLOT, Template, fold_system
+
+# Stands for the user where the assistant speaks first, because many templates insist that the user does.
+NO_MESSAGE = "(The conversation begins.)"
 
 
 @dataclass(frozen=True)
@@ -68,8 +71,11 @@ class PromptFormat:
         new = HistoryTurn(0, inputs.message, "", inputs.opening, content=inputs.content)
         asked = self._question([*unanswered, new], inputs.files)
         quoted = self.recall_text(inputs.passages) + self.excerpt_text(inputs.excerpts)
+        quoted += "".join(map(self._source_text, sources_of(inputs.content)))
         messages.append(asked._replace(content=quoted + asked.content + (self.note and f"\n\n{self.note}")))
         messages += steps.messages(inputs.content, inputs.max_result_bytes, inputs.reasoning_from)
+        if inputs.content or any(turn.content or not turn.message for turn in inputs.window):
+            messages = _alternating(messages)
         if not self.takes_tools and any(message.calls for message in messages):
             messages = without_tool_roles(messages)
         reply_start = ""
@@ -169,6 +175,10 @@ class PromptFormat:
             return f'[The file "{name}" is attached. It is too long to show whole, so passages are quoted as needed.]'
         return f'The attached file "{name}". {self._fenced(self.input_fence, files[file.file_id])}'
 
+    def _source_text(self, source: SourcePart) -> str:
+        name = self.escape(f'[{source.id}] "{source.title}"')
+        return f"The source {name}. {self._fenced(self.input_fence, source.text)}\n\n"
+
     def _answer(self, turn: HistoryTurn, steps: StepWriter) -> list[Message]:
         """The messages that followed an earlier turn's own. There are none if it went unanswered."""
         if not (turn.content and calls_of(turn.content)):
@@ -181,6 +191,21 @@ class PromptFormat:
 
     def _fenced(self, fence: str, text: str) -> str:
         return fence.replace(SLOT, self.escape(text))
+
+
+def _alternating(messages: Sequence[Message]) -> list[Message]:
+    """Drop the empty user messages of turns that have none, and join the assistant's messages that then meet."""
+    joined: list[Message] = []
+    for message, following in zip(messages, [*messages[1:], None], strict=True):
+        follows_reply = bool(joined) and joined[-1].role == "assistant"
+        if message.role == "user" and not (message.content or message.images):
+            if not (follows_reply and following):
+                joined.append(Message("user", NO_MESSAGE))
+        elif message.role == "assistant" and follows_reply:
+            joined[-1] = message._replace(content="\n\n".join(filter(None, [joined[-1].content, message.content])))
+        else:
+            joined.append(message)
+    return joined
 
 
 _FORMAT = TypeAdapter(PromptFormat)

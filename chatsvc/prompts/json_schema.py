@@ -4,7 +4,7 @@ import json
 import re
 import time
 from collections.abc import Callable, Iterator, Mapping
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import jsonschema
@@ -12,16 +12,19 @@ import pydantic_core
 import referencing
 import referencing.exceptions
 import referencing.jsonschema
+import regex
 
 MAX_SCHEMA_CHARS = 20_000
 # Checking a schema blocks the worker for about a third of a millisecond for each schema within it.
 MAX_SUBSCHEMAS = 300
 # A few nested references can make validation take exponential time, during which the worker serves nobody else.
-MAX_SECONDS = 0.25
+MAX_SECONDS = 0.125
 # Given an empty registry, jsonschema fetches no `$ref` from the network.
 _NO_DOCUMENTS = referencing.Registry[Any]()
 # In JSON Schema these match only ASCII. Matching all of Unicode would also make a counted repeat of one too large.
 _ASCII_CLASSES = {r"\w": "[[:word:]]", r"\W": "[[:^word:]]", r"\d": "[[:digit:]]", r"\D": "[[:^digit:]]"}
+_LOOK_AROUND = re.compile(r"(?<!\\)\(\?<?[=!]")
+MAX_LOOK_AROUND_CHARS = 500
 
 
 class Mismatch(NamedTuple):
@@ -38,7 +41,7 @@ class _TooSlow(Exception):
 class JsonSchema:
     """A checked schema. Raises ValueError, with words that follow the schema's name, if it cannot be used.
 
-    One that comes `from_request` has its patterns matched in linear time, and its validation is cut off if it is slow.
+    One that comes `from_request` has its validation cut off if it is slow.
     """
 
     def __init__(self, schema: Mapping[str, Any], *, from_request: bool = False) -> None:
@@ -65,9 +68,11 @@ class JsonSchema:
 
     def check(self, value: Any) -> Mismatch | None:
         """The main way in which `value` misses the schema, or None if it meets it."""
-        kind = _guarded(self._kind, time.monotonic() + MAX_SECONDS) if self._from_request else self._kind
         try:
-            error = jsonschema.exceptions.best_match(kind(self._schema, registry=_NO_DOCUMENTS).iter_errors(value))
+            try:
+                error = self._main_error(value)
+            except _TooSlow:  # the time may have gone on something else, such as collecting garbage
+                error = self._main_error(value)
         except Exception:  # it was too slow, or it is faulty in a way that its meta-schema does not catch
             return Mismatch(
                 "the schema is too complex or faulty to check it", "it could not be checked against the schema"
@@ -76,6 +81,10 @@ class JsonSchema:
             return None
         rule = f"it breaks the rule at {'.'.join(map(str, error.absolute_schema_path))}"
         return Mismatch(rule, f"at {error.json_path}, {error.message[:200]}")
+
+    def _main_error(self, value: Any) -> Any:
+        kind = _guarded(self._kind, time.monotonic() + MAX_SECONDS) if self._from_request else self._kind
+        return jsonschema.exceptions.best_match(kind(self._schema, registry=_NO_DOCUMENTS).iter_errors(value))
 
 
 def count_subschemas(schema: object) -> int:
@@ -130,16 +139,25 @@ def _guarded(kind: Any, deadline: float) -> Any:
 
 
 def _check_pattern(_validator: Any, pattern: str, value: object, _schema: Any) -> Iterator[jsonschema.ValidationError]:
-    if isinstance(value, str) and not _matcher(pattern).isinstance_python(value):
+    if isinstance(value, str) and not _matcher(pattern)(value):
         yield jsonschema.ValidationError(f"{value[:80]!r} does not match {pattern!r}")
 
 
 @lru_cache(maxsize=256)
-def _matcher(pattern: str) -> pydantic_core.SchemaValidator:
-    """Pydantic's regular expressions never backtrack, as Python's can for hours."""
-    in_ascii = re.sub(r"\\.", lambda escape: _ASCII_CLASSES.get(escape[0], escape[0]), pattern)
+def _matcher(pattern: str) -> Callable[[str], object]:
+    """Pydantic's regular expressions never backtrack, as Python's can for hours.
+
+    They have no look-around, which Zod's pattern for an e-mail address needs. Such a pattern runs under a time limit.
+    """
+    without_look_around = _LOOK_AROUND.sub("(?:", pattern)
+    in_ascii = re.sub(r"\\.", lambda escape: _ASCII_CLASSES.get(escape[0], escape[0]), without_look_around)
     try:
-        return pydantic_core.SchemaValidator(pydantic_core.core_schema.str_schema(pattern=in_ascii))
-    except pydantic_core.SchemaError as error:
+        linear = pydantic_core.SchemaValidator(pydantic_core.core_schema.str_schema(pattern=in_ascii))
+        if without_look_around == pattern:
+            return linear.isinstance_python
+        if len(pattern) > MAX_LOOK_AROUND_CHARS:
+            raise regex.error(f"with look-around, it may have {MAX_LOOK_AROUND_CHARS} characters")
+        return partial(regex.compile(pattern, regex.ASCII).search, timeout=MAX_SECONDS / 2)
+    except (pydantic_core.SchemaError, regex.error, RecursionError) as error:
         cause = str(error).rpartition("error: ")[2].strip().splitlines()[-1][-120:].rstrip(".")
         raise ValueError(f"has the pattern {pattern[:80]!r}, which cannot be used: {cause}") from None

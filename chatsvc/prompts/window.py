@@ -6,7 +6,7 @@ window keeps its first turn until it exceeds a limit, and is then trimmed to abo
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from chatsvc.prompts.inputs import HistoryTurn
 
@@ -39,14 +39,14 @@ class WindowPolicy:
     max_turns: int = 0
     summarise_after: WindowLimit | None = None
     recall_tokens: int = 0
+    sent_turns: int = 0  # the client has sent this many of the newest turns itself, and expects the model to see them
 
     def limits(self, room: int, *, has_older_turns: bool) -> list[WindowLimit]:
         """All the limits on a window for which the budget leaves `room` tokens."""
-        limits = [WindowLimit(tokens=room)]
-        if self.max_turns:
-            limits.append(WindowLimit(self.max_turns, -math.inf))
-        if self.summarise_after:
-            limits.append(self.summarise_after)
+        own = [WindowLimit(self.max_turns, -math.inf) if self.max_turns else None, self.summarise_after]
+        # A window is trimmed to half of a limit, and that half must still hold the turns that were sent.
+        limits = [replace(limit, turns=max(limit.turns, 2 * self.sent_turns)) for limit in own if limit]
+        limits.append(WindowLimit(tokens=room))
         if self.recall_tokens and has_older_turns:
             limits.append(WindowLimit(RESERVE_AFTER_TURNS, room - min(self.recall_tokens, room * RECALL_RESERVE)))
         return limits

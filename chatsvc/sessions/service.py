@@ -1,24 +1,20 @@
 """Operations on a user's own sessions. `chatsvc.turns` has those that involve a model."""
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from typing import Any
 
-from chatsvc.concurrency import cooperatively
-from chatsvc.domain.callers import Caller, Scope
+from chatsvc.domain.callers import Caller
 from chatsvc.domain.errors import InvalidRequest
 from chatsvc.domain.paging import Page, PageRequest
-from chatsvc.domain.sessions import Session
-from chatsvc.domain.text import require_length
-from chatsvc.domain.turns import PastTurn, Turn
+from chatsvc.domain.sessions import Origin, Session, SessionDraft
+from chatsvc.domain.turns import MAX_TURN_NUMBER, PastTurn, Turn
 from chatsvc.limiter import CostlyRequestLimiter
-from chatsvc.profiles import Profile, Profiles
-from chatsvc.prompts.inputs import HistoryTurn
+from chatsvc.profiles import Profiles
+from chatsvc.sessions.supplied_turns import SuppliedTurns, require_may_supply
 from chatsvc.settings import Settings
+from chatsvc.storage.sql.database import Conflict
 from chatsvc.storage.stores import Stores
-from chatsvc.storage.transcripts import CountedTurn
-
-MAX_IMPORTED_TURNS = 1000
 
 
 class SessionService:
@@ -29,12 +25,14 @@ class SessionService:
         stores: Stores,
         settings: Settings,
         profiles: Profiles,
+        supplied: SuppliedTurns,
         limiter: CostlyRequestLimiter,
         stop_turn: Callable[[Turn], None],
     ) -> None:
         self._stores = stores
         self._settings = settings
         self._profiles = profiles
+        self._supplied = supplied
         self._limiter = limiter
         self._stop_turn = stop_turn
 
@@ -45,12 +43,28 @@ class SessionService:
         title: str | None = None,
         metadata: Mapping[str, Any] | None = None,
         history: Sequence[PastTurn] = (),
+        origin: Origin | None = None,
+        recorded: Sequence[PastTurn] = (),
     ) -> Session:
-        """Create a session. Starting it with `history` needs the `developer` scope."""
-        chosen = self._profiles.choose(caller, profile)
-        with self._limiter.slot(caller.user) if history else nullcontext():
-            past = self._check_and_count(caller, chosen, history) if history else []
-            return self._stores.transcripts.create(caller.user, chosen.name, title or None, metadata or {}, past)
+        """Create a session. It begins with copies of `recorded` turns of the caller's, and then with `history`."""
+        chosen, turns = self._profiles.choose(caller, profile), [*recorded, *history]
+        require_may_supply(caller, chosen, history)
+        draft = SessionDraft(caller.user, chosen.name, title or None, metadata or {}, origin)
+        with self._limiter.slot(caller.user) if turns else nullcontext():
+            return self._stores.transcripts.create(draft, self._supplied.count(caller.user, chosen, turns))
+
+    def find_by_client_id(self, caller: Caller, client_id: str) -> Session | None:
+        """The caller's session that has this ID of the client's own, if there is one."""
+        return self._stores.sessions.find_by_client_id(caller.user, client_id)
+
+    def create_with_client_id(self, caller: Caller, profile: str, client_id: str) -> Session:
+        """Create a session under an ID of the client's own. Requests that race for one ID get the same session."""
+        draft = SessionDraft(caller.user, self._profiles.choose(caller, profile).name, client_id=client_id)
+        while True:
+            with suppress(Conflict):
+                return self._stores.transcripts.create(draft)
+            if found := self.find_by_client_id(caller, client_id):
+                return found
 
     def get(self, caller: Caller, session_id: str) -> Session:
         """Read a session."""
@@ -86,7 +100,7 @@ class SessionService:
         if running := self._stores.turns.running(session):
             self._stop_turn(running)
 
-    def fork(self, caller: Caller, session_id: str, through: int | None) -> Session:
+    def fork(self, caller: Caller, session_id: str, through: int | None, origin: Origin | None = None) -> Session:
         """Copy the conversation into a new session, as it stands or as it stood after turn number `through`."""
         source = self.get(caller, session_id)
         if through is not None and through > source.turn_count:
@@ -95,34 +109,24 @@ class SessionService:
         with self._limiter.slot(caller.user):
             tree = self._stores.branches.tree(source)
             branch = tree.current if through is None else tree.path_to(through)
-            fork = self._stores.transcripts.fork(source, [number for number in branch if number <= ended])
+            fork = self._stores.transcripts.fork(source, [number for number in branch if number <= ended], origin)
         return self.get(caller, fork.id)
 
     def import_turns(self, caller: Caller, session_id: str, history: Sequence[PastTurn]) -> Session:
-        """Add turns that took place elsewhere to the session with this ID. It needs the `developer` scope."""
-        caller.require(Scope.DEVELOPER, "Supplying history")
-        return self.append(caller, self.get(caller, session_id), history)
+        """Add turns that took place elsewhere to the session with this ID. The caller must be allowed `history`."""
+        session = self.get(caller, session_id)
+        self._profiles.choose(caller, session.profile).require_allowed(caller, "history")
+        if empty := [index for index, turn in enumerate(history) if not turn.message.strip()]:
+            raise InvalidRequest(f"turns.{empty[0]}.message: it is empty.")
+        return self.append(caller, session, history)
 
     def append(
         self, caller: Caller, session: Session, history: Sequence[PastTurn], *, if_unchanged: bool = False
     ) -> Session:
-        """Like `import_turns`. With `if_unchanged`, it raises Conflict if the session has grown since it was read."""
+        """Add turns to a session. With `if_unchanged`, it raises Conflict if that has grown since it was read."""
+        require_may_supply(caller, profile := self._profiles.choose(caller, session.profile), history)
         with self._limiter.slot(caller.user):
-            if past := self._check_and_count(caller, self._profiles.choose(caller, session.profile), history):
-                self._stores.end_waiting_turn(session)
+            if past := self._supplied.count(caller.user, profile, history):
+                self._stores.end_waiting_turn(session, session.turn_count + 1 if if_unchanged else MAX_TURN_NUMBER)
                 return self._stores.transcripts.append(session, past, if_unchanged=if_unchanged)
         return session
-
-    def _check_and_count(self, caller: Caller, profile: Profile, history: Sequence[PastTurn]) -> list[CountedTurn]:
-        caller.require(Scope.DEVELOPER, "Supplying history")
-        if len(history) > MAX_IMPORTED_TURNS:
-            raise InvalidRequest(f"turns: there are {len(history)}; the limit is {MAX_IMPORTED_TURNS} at a time.")
-        for index, turn in enumerate(history):
-            require_length(f"turns.{index}.message", turn.message, self._settings.limits.message_chars)
-            require_length(f"turns.{index}.reply", turn.reply, self._settings.limits.message_chars)
-            if not turn.message.strip():
-                raise InvalidRequest(f"turns.{index}.message: it is empty.")
-        return [
-            CountedTurn(turn, profile.count_tokens(HistoryTurn(0, turn.message, turn.reply)), profile.counter_name)
-            for turn in cooperatively(history)
-        ]

@@ -38,6 +38,7 @@ def _slot(text: str) -> str:
 
 Slot = Annotated[str, AfterValidator(_slot)]
 Name = Annotated[str, Field(pattern=r"^[\w.-]{1,64}$")]
+Allowed = Literal["sampling", "instructions", "history", "tools", "context", "unstored"]
 
 
 class SessionSettings(Section):
@@ -207,8 +208,9 @@ class ProfileSettings(Section):
     """Keys of `[tools]` and `[mcp]`: the tools that the model may call."""
     max_steps: int = Field(8, ge=2, le=100)
     """The most times that the model is asked in one turn. The last time, it may call no tool."""
-    allow: Annotated[list[Literal["instructions", "sampling", "tools"]], BeforeValidator(parse_json_text)] = []
-    """What a request may supply without the `developer` scope: `instructions`, `sampling` or `tools`."""
+    allow: Annotated[list[Allowed], BeforeValidator(parse_json_text)] = []
+    """What a request may supply without the `developer` scope: `sampling`, `instructions`, `history`, `tools`,
+    `context`, or `unstored` for a response that is not stored."""
     show_reasoning: bool = False
     """Show the model's reasoning to plain users. Developers and the archive always see it."""
     temperature: float = Field(0.3, ge=0, le=2)

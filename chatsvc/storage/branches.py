@@ -7,14 +7,14 @@ import sqlalchemy as sa
 from chatsvc.concurrency import cooperatively
 from chatsvc.domain.branches import TurnLinks, TurnTree
 from chatsvc.domain.clock import Clock
-from chatsvc.domain.errors import SessionBusy
 from chatsvc.domain.sessions import Session
 from chatsvc.domain.turns import MAX_TURN_NUMBER
 from chatsvc.prompts.manifest import load_manifests, window_start_of
 from chatsvc.storage.history import read_latest_summary
+from chatsvc.storage.rewriting import require_idle
 from chatsvc.storage.sessions import lock_session, new_version, no_such_session, update_default_title
 from chatsvc.storage.sql.database import Database
-from chatsvc.storage.sql.schema import is_open, is_usable, sessions, turns
+from chatsvc.storage.sql.schema import is_usable, sessions, turns
 
 NUMBERS_PER_STATEMENT = 500
 
@@ -36,9 +36,7 @@ class BranchStore:
         with self._database.write() as connection:
             if not (locked := lock_session(connection, session)):
                 raise no_such_session()
-            busy = connection.scalar(sa.select(turns.c.number).where(turns.c.session_key == session.key, is_open))
-            if busy or locked.queued_turns:
-                raise SessionBusy.with_turn(session.id, busy)
+            require_idle(connection, session, locked.queued_turns)
             tree = _read_tree(connection, session)
             current, branch = set(tree.current), tree.branch_of(number)
             if number in current:

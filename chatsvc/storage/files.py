@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from datetime import datetime, timedelta
+from typing import Any
 
 import orjson
 import sqlalchemy as sa
@@ -11,7 +12,7 @@ import sqlalchemy as sa
 from chatsvc.concurrency import cooperatively
 from chatsvc.domain.clock import Clock
 from chatsvc.domain.errors import FileInUse, NotFound, QuotaExceeded
-from chatsvc.domain.files import FILE_ID, File, FileContent
+from chatsvc.domain.files import FILE_ID, File, FileContent, file_digest
 from chatsvc.domain.parts import files_of, load_content
 from chatsvc.domain.sessions import Erased, Session
 from chatsvc.settings import Settings
@@ -65,6 +66,7 @@ def insert_file(connection: sa.Connection, file: File, content: Row, expires_at:
             height=file.height,
             created_at=file.created_at,
             expires_at=expires_at,
+            digest=file_digest(file.name, content["original"]),
         )
     )
     connection.execute(sa.insert(file_contents), content)
@@ -88,9 +90,15 @@ def detach_one_file(connection: sa.Connection, session_key: int) -> Erased | Non
     """Take one file from a session that is being erased, and delete it unless another uses it. None if none is left."""
     if not (file_id := connection.scalar(sa.select(attachments.c.file_id).filter_by(session_key=session_key).limit(1))):
         return None
+    return detach_file(connection, session_key, file_id)
+
+
+def detach_file(connection: sa.Connection, session_key: int, file_id: str, number: int | None = None) -> Erased:
+    """Take a file from one turn or from all of a session's, and delete it unless another turn uses it."""
     # Without this lock, two sessions that are erased together could each leave the file to the other.
     connection.execute(sa.select(files.c.id).filter_by(id=file_id).with_for_update())
-    connection.execute(sa.delete(attachments).filter_by(session_key=session_key, file_id=file_id))
+    uses = sa.delete(attachments).filter_by(session_key=session_key, file_id=file_id)
+    connection.execute(uses.filter_by(number=number) if number else uses)
     return Erased(files=connection.execute(sa.delete(files).filter_by(id=file_id).where(~_is_attached)).rowcount)
 
 
@@ -130,6 +138,13 @@ class FileStore:
     def get_owned(self, user: str, file_id: str) -> File:
         """One of the user's own files. Another user's raises the same NotFound as one that does not exist."""
         return self._one(file_id, self._is_held_by(user))
+
+    def find_same(self, user: str, name: str, data: bytes) -> File | None:
+        """One of the user's files that has this name and these bytes, if there is one."""
+        query = sa.select(files).where(files.c.digest == file_digest(name, data), self._is_held_by(user))
+        with self._database.read() as connection:
+            row = connection.execute(query.order_by(files.c.created_at).limit(1)).first()
+        return _file(row) if row else None
 
     def get_attached(self, session: Session, file_id: str) -> File:
         """A file that one of the session's turns uses. Raises NotFound."""
@@ -215,7 +230,9 @@ class FileStore:
         if re.fullmatch(FILE_ID, file_id):
             with self._database.read() as connection:
                 if row := connection.execute(sa.select(files).where(files.c.id == file_id, condition)).first():
-                    return File(
-                        row.id, row.user_id, row.name, row.media_type, row.size, row.created_at, row.width, row.height
-                    )
+                    return _file(row)
         raise no_such_file()
+
+
+def _file(row: Any) -> File:
+    return File(row.id, row.user_id, row.name, row.media_type, row.size, row.created_at, row.width, row.height)

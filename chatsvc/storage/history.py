@@ -20,7 +20,7 @@ from chatsvc.storage.files import FileStore
 from chatsvc.storage.search import index as search_index
 from chatsvc.storage.sessions import new_version, no_such_session
 from chatsvc.storage.sql.database import Database
-from chatsvc.storage.sql.schema import DISCARDED, is_usable, prompt_formats, sessions, summaries, turns
+from chatsvc.storage.sql.schema import DISCARDED, is_usable, prompt_formats, sessions, summaries, took_effect, turns
 
 BATCH = 32
 _COLUMNS = turns.c["number", "message", "reply", "opening", "tokens", "counted_by", "created_at", "parts", "status"]
@@ -107,6 +107,14 @@ class HistoryStore:
             rows = connection.execute(_USABLE_BY_NUMBERS, {"key": session.key, "numbers": list(numbers)})
             return [_stored_turn(row) for row in rows]
 
+    def iter_branch(self, session: Session, numbers: Sequence[int]) -> Iterator[StoredTurn]:
+        """Yield the turns among these that took effect, newest first, whether or not they have been superseded."""
+        for end in range(len(numbers), 0, -BATCH):
+            with self._database.read() as connection:
+                values = {"key": session.key, "numbers": list(numbers[max(0, end - BATCH) : end])}
+                rows = connection.execute(_BY_NUMBERS.where(took_effect).order_by(turns.c.number.desc()), values).all()
+            yield from map(_stored_turn, rows)
+
     def postings(self, session: Session, terms: list[str], end: int, limit: int) -> Postings:
         """Look terms up in the session's turns below number `end`, leaving out those that failed or are superseded."""
         with self._database.read() as connection:
@@ -128,7 +136,7 @@ class HistoryStore:
 
         Returns None, having stored nothing, if `base` is no longer the latest summary or the turns have been edited.
         """
-        this_session = sessions.c.key == session.key
+        this_session = (sessions.c.key == session.key) & (sessions.c.rewrites == session.rewrites)
         with self._database.write() as connection:
             old = connection.scalar(sa.select(sessions.c.version).where(this_session).with_for_update(key_share=True))
             last_turn = connection.execute(_USABLE_BY_NUMBERS, {"key": session.key, "numbers": [new.summary.through]})
@@ -160,6 +168,8 @@ class HistoryStore:
         if manifests := self.manifests(session, turn.number):
             return self.rebuild(session, turn, manifests)
         why = "it was imported" if turn.imported else "none has been recorded"
+        if session.rewrites and turn.steps:
+            why = "it was erased together with an item of this turn or an earlier one"
         raise NotFound(f"Turn {turn.number} has no prompt: {why}.")
 
     def rebuild(self, session: Session, turn: Turn, manifests: Sequence[PromptManifest]) -> list[Prompt]:

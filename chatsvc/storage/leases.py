@@ -27,7 +27,7 @@ from chatsvc.storage.sessions import new_version, update_default_title
 from chatsvc.storage.sql.database import Database
 from chatsvc.storage.sql.schema import UtcDateTime, sessions, turns
 from chatsvc.storage.sql.statements import BoundStatement, Statement, execute_all, given_rows
-from chatsvc.storage.turn_rows import dump_options, progress_columns
+from chatsvc.storage.turn_rows import dump_options, progress_columns, recognition_columns
 
 # The revision may be one ahead of ours, if a write was committed without our hearing of it. A turn that was taken from
 # us and then given to this worker again is at least two ahead.
@@ -79,7 +79,8 @@ _CHECKPOINT = Statement(f"UPDATE turns SET {_PROGRESS} WHERE {_OUR_TURN} RETURNI
 _CLOSE_TURN = Statement(
     f"""UPDATE turns SET {_PROGRESS}, status = :status, finish_reason = :finish_reason, error_code = :error_code,
         error_message = :error_message, withdrawn = :withdrawn, finished_at = :finished_at, tokens = :tokens,
-        counted_by = :counted_by, worker = NULL, lease_until = NULL
+        counted_by = :counted_by, text_digest = :text_digest, first_call_id = :first_call_id, worker = NULL,
+        lease_until = NULL
     WHERE {_OUR_TURN} RETURNING cancel_requested""",
     finished_at=UtcDateTime,
 )
@@ -191,6 +192,7 @@ class LeaseStore:
             statements.append(_UNINDEX_TURN.bind(**entry))
         close = _CLOSE_TURN.bind(
             **self._progress(session, state),
+            **recognition_columns(turn.message, turn.reply, turn.content),
             status=turn.status,
             finish_reason=turn.finish_reason,
             error_code=turn.error and turn.error.code,

@@ -4,7 +4,7 @@ The preconditions are WHERE clauses, so the statements can be sent as one batch.
 """
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple, NoReturn
 
@@ -15,7 +15,7 @@ from chatsvc.domain.parts import dump_content, files_of
 from chatsvc.domain.requests import TurnOptions
 from chatsvc.domain.sessions import Session
 from chatsvc.domain.text import title_from
-from chatsvc.domain.turns import Turn
+from chatsvc.domain.turns import PastTurn, Turn
 from chatsvc.storage.leases import LeaseStore
 from chatsvc.storage.quotas import Quota, QuotaStore
 from chatsvc.storage.search import index as search_index
@@ -23,13 +23,15 @@ from chatsvc.storage.sessions import no_such_session
 from chatsvc.storage.sql.database import Conflict, Database
 from chatsvc.storage.sql.schema import UtcDateTime, sessions, turns
 from chatsvc.storage.sql.statements import BoundStatement, Statement, given_rows
-from chatsvc.storage.turn_rows import dump_options
+from chatsvc.storage.turn_rows import dump_echoes, dump_options, history_digest
 
 _INSERT_TURN = Statement(
     """INSERT INTO turns (session_key, number, user_id, profile, status, message, model, opening, replaces, message_id,
-        idempotency_key, request_digest, created_at, worker, lease_until, parts, options)
+        idempotency_key, request_digest, created_at, worker, lease_until, parts, options, echoes,
+        history_digest)
     SELECT key, turn_count + 1, user_id, :profile, :status, :message, :model, :opening, NULLIF(:replaces, 0),
-        :message_id, :idempotency_key, :request_digest, :now, :worker, {clock} + :lease_seconds, :parts, :options
+        :message_id, :idempotency_key, :request_digest, :now, :worker, {clock} + :lease_seconds, :parts, :options,
+        :echoes, :history_digest
     FROM sessions
     WHERE key = :session AND user_id = :user AND deleted_at IS NULL AND :number IN (0, turn_count + 1)
         AND queued_turns <= :max_ahead
@@ -88,13 +90,18 @@ class NewTurnStore:
         self._max_queued = max_queued
 
     def begin(
-        self, session: Session, draft: Turn, idempotency: IdempotencyKey | None, options: TurnOptions
+        self,
+        session: Session,
+        draft: Turn,
+        idempotency: IdempotencyKey | None,
+        options: TurnOptions,
+        history: Sequence[PastTurn],
     ) -> tuple[Session, Turn]:
         """Store `draft`, which is running or queued, and return the updated session and the numbered turn.
 
         A draft numbered 0 takes the next number; any other must get exactly its own. Raises Conflict if it cannot, if
         another turn is in its way, or if the idempotency key is taken. Also raises RateLimited, QuotaExceeded and
-        QueueFull.
+        QueueFull. `history` is the earlier turns that the client sent, by which it will be recognised.
         """
         is_queued, attached = draft.status == "queued", files_of(draft.content)
         worker_id = None if is_queued else self._leases.worker_id
@@ -116,6 +123,8 @@ class NewTurnStore:
             status=draft.status,
             parts=dump_content(draft.content),
             options=dump_options(options if is_queued else None),
+            echoes=dump_echoes(draft.echoes),
+            history_digest=history_digest(history) if history or not session.turn_count else None,
             max_ahead=self._max_queued - 1 if is_queued else 0,
             worker=worker_id,
             lease_seconds=None if is_queued else self._leases.lease_seconds,
@@ -137,7 +146,7 @@ class NewTurnStore:
         if attached:
             ids = given_rows({"file": file.file_id} for file in attached)
             statements += [_ATTACH_FILES.bind(rows=ids, session=session.key), _KEEP_FILES.bind(rows=ids)]
-        if session.title is None:
+        if session.title is None and draft.subject:
             statements += _set_title(session, title_from(draft.subject))
         if not (rows := self._database.execute_batch([*statements, count_turn])[-1]):
             self._raise_why_not_begun(session, draft, filter(None, (rate, quota)))

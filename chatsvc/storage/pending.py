@@ -19,7 +19,7 @@ from chatsvc.storage.search import index as search_index
 from chatsvc.storage.sessions import SessionStore, lock_session, new_version, no_such_session
 from chatsvc.storage.sql.database import Conflict, Database
 from chatsvc.storage.sql.schema import DatabaseClock, is_queued, is_running, lease_has_expired, sessions, turns
-from chatsvc.storage.turn_rows import OPTIONS, progress_columns
+from chatsvc.storage.turn_rows import OPTIONS, dump_echoes, progress_columns
 
 _later = turns.alias("later")
 _has_been_overtaken = sa.exists().where(
@@ -68,6 +68,7 @@ class PendingTurnStore:
             revision=read.revision + 1,
             opening=changed.opening,
             model=changed.model,
+            echoes=dump_echoes(changed.echoes),
             worker=self._leases.worker_id,
             lease_until=DatabaseClock() + self._leases.lease_seconds,
             attempt=changed.attempt,

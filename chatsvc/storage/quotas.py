@@ -85,6 +85,13 @@ class QuotaStore:
             for quota in filter(None, (self.turn_rate(user), self.daily_tokens(user))):
                 quota.enforce(connection)
 
+    def count_turn(self, user: str) -> None:
+        """Count a turn that is not stored. Raises RateLimited or QuotaExceeded."""
+        with self._database.write() as connection:
+            for quota, amount in ((self.turn_rate(user), 1), (self.daily_tokens(user), 0)):
+                if quota:
+                    quota.enforce(connection, amount)
+
     def lock(self, connection: sa.Connection, name: str) -> None:
         """Make other transactions that lock the same name wait for the caller's."""
         now = self._clock().timestamp()

@@ -1,7 +1,7 @@
 """The store for sessions."""
 
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -10,11 +10,11 @@ import sqlalchemy as sa
 from chatsvc.domain.clock import Clock
 from chatsvc.domain.errors import NotFound
 from chatsvc.domain.paging import Page, PageRequest
-from chatsvc.domain.sessions import SESSION_ID, Session, session_id_prefix
+from chatsvc.domain.sessions import SESSION_ID, Session, SessionDraft, session_id_prefix
 from chatsvc.domain.text import digest, title_from
 from chatsvc.settings import Settings
 from chatsvc.storage.search import index as search_index
-from chatsvc.storage.sql.database import Database
+from chatsvc.storage.sql.database import Conflict, Database
 from chatsvc.storage.sql.paging import fetch_page
 from chatsvc.storage.sql.schema import files, is_queued, is_running, is_usable, lease_has_expired, sessions, turns
 
@@ -52,7 +52,9 @@ def reserve_id(connection: sa.Connection, taken_id: str) -> None:
 
 
 def set_default_title(connection: sa.Connection, session_key: int, message: str) -> None:
-    """Make a title from `message`, unless the session has one already."""
+    """Make a title from `message`, unless that is empty or the session has one already."""
+    if not message.strip():
+        return
     update = sa.update(sessions).filter_by(key=session_key, title=None).values(title=title_from(message))
     if row := connection.execute(update.returning(sessions.c.title, sessions.c.metadata)).first():
         search_index.index_session(connection, session_key, row.title, row.metadata)
@@ -84,25 +86,31 @@ class SessionStore:
         self._archive_after = timedelta(days=settings.sessions.archive_after_days)
         self._clock = clock
 
-    def create(
-        self, connection: sa.Connection, user: str, profile: str, title: str | None, metadata: Mapping[str, Any]
-    ) -> Session:
-        """Insert a session under its user's next ID for today, within the caller's transaction."""
+    def create(self, connection: sa.Connection, draft: SessionDraft) -> Session:
+        """Insert a session under its user's next ID for today, within the caller's transaction.
+
+        Raises Conflict if another of the user's sessions has its `client_id`.
+        """
         now = self._clock()
-        prefix = session_id_prefix(user, now.astimezone(self._timezone).date())
+        prefix = session_id_prefix(draft.user, now.astimezone(self._timezone).date())
         count = connection.execute(_RAISE_COUNTER, {"prefix": digest(prefix), "minimum": 1, "step": 1}).scalar_one()
         values = {
             "id": f"{prefix}_{count:03}",
-            "user_id": user,
-            "profile": profile,
-            "title": title,
-            "metadata": metadata,
-            "created_at": now,
-            "last_active_at": now,
+            "user_id": draft.user,
+            "profile": draft.profile,
+            "title": draft.title,
+            "metadata": draft.metadata,
+            "origin": draft.origin,
+            "client_id": draft.client_id,
+            "created_at": draft.created_at or now,
+            "last_active_at": draft.last_active_at or now,
             "version": new_version(),
         }
-        row = connection.execute(sa.insert(sessions).returning(sessions), values).one()
-        search_index.index_session(connection, row.key, title, metadata)
+        try:
+            row = connection.execute(sa.insert(sessions).returning(sessions), values).one()
+        except sa.exc.IntegrityError:
+            raise Conflict from None
+        search_index.index_session(connection, row.key, draft.title, draft.metadata)
         return self.from_row(row)
 
     def get(self, session_id: str) -> Session:
@@ -119,6 +127,13 @@ class SessionStore:
         if session.user != user or session.deleted_at:
             raise no_such_session()
         return session
+
+    def find_by_client_id(self, user: str, client_id: str) -> Session | None:
+        """The user's session that a client has given this name, if there is one."""
+        query = SELECT_SESSIONS.where(sessions.c.user_id == user, sessions.c.client_id == client_id)
+        with self._database.read() as connection:
+            row = connection.execute(query.where(sessions.c.deleted_at.is_(None))).first()
+        return self.from_row(row) if row else None
 
     def list_for_user(self, user: str, text: str | None, profile: str | None, request: PageRequest) -> Page[Session]:
         """A page of the user's sessions by last activity; with `text` or `profile`, only those that match."""
@@ -150,7 +165,8 @@ class SessionStore:
         """Hide a session from its user and cancel its running and queued turns. Admins can still read it."""
         with self._database.write() as connection:
             now = self._clock()
-            connection.execute(sa.update(sessions).filter_by(key=session.key).values(deleted_at=now, queued_turns=0))
+            hide = sa.update(sessions).filter_by(key=session.key)
+            connection.execute(hide.values(deleted_at=now, queued_turns=0, client_id=None))
             its_turns = sa.update(turns).filter_by(session_key=session.key)
             connection.execute(its_turns.where(is_running).values(cancel_requested=True))
             withdrawal = its_turns.where(is_queued).values(status="cancelled", withdrawn=True, finished_at=now)
@@ -160,9 +176,10 @@ class SessionStore:
     def transfer(self, from_user: str, to_user: str) -> int:
         """Give all of one user's sessions and files to another, under the same IDs, and count the sessions."""
         with self._database.write() as connection:
-            moved = connection.execute(
-                sa.update(sessions).where(sessions.c.user_id == from_user).values(user_id=to_user)
-            ).rowcount
+            theirs, own = sa.update(sessions).filter_by(user_id=from_user), sessions.alias("own")
+            is_taken = sa.exists().where(own.c.user_id == to_user, own.c.client_id == sessions.c.client_id)
+            connection.execute(theirs.where(is_taken).values(client_id=None))
+            moved = connection.execute(theirs.values(user_id=to_user)).rowcount
             # Idempotency keys are dropped, since the new owner may have used the same ones.
             connection.execute(
                 sa.update(turns).where(turns.c.user_id == from_user).values(user_id=to_user, idempotency_key=None)
@@ -197,4 +214,6 @@ class SessionStore:
             window_start=row.window_start,
             format_digest=row.frame_digest,
             is_hidden=row.erasing,
+            origin=row.origin,
+            rewrites=row.rewrites,
         )

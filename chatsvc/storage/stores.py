@@ -8,12 +8,14 @@ from chatsvc.domain.clock import Clock
 from chatsvc.domain.sessions import Erased, Session
 from chatsvc.domain.turns import MAX_TURN_NUMBER
 from chatsvc.settings import Settings
+from chatsvc.storage.api_keys import ApiKeyStore
 from chatsvc.storage.archive.queries import ArchiveQueries
 from chatsvc.storage.branches import BranchStore
 from chatsvc.storage.files import FileStore
 from chatsvc.storage.history import HistoryStore
 from chatsvc.storage.jobs import JobStore
 from chatsvc.storage.leases import LeaseStore
+from chatsvc.storage.lookalikes import LookalikeStore
 from chatsvc.storage.new_turns import NewTurnStore
 from chatsvc.storage.pending import PendingTurnStore
 from chatsvc.storage.quotas import QuotaStore
@@ -21,6 +23,7 @@ from chatsvc.storage.readiness import ReadinessCheck
 from chatsvc.storage.redis.client import RedisClient
 from chatsvc.storage.redis.hot_copies import HotCopyStore
 from chatsvc.storage.redis.relay import Relay
+from chatsvc.storage.rewriting import ErasureStore
 from chatsvc.storage.sessions import SessionStore
 from chatsvc.storage.sql.database import Database
 from chatsvc.storage.transcripts import TranscriptStore
@@ -47,6 +50,9 @@ class Stores:
         self.history = HistoryStore(self.database, self.files)
         self.branches = BranchStore(self.database, clock)
         self.transcripts = TranscriptStore(self.database, self.sessions, self.jobs, clock)
+        self.erasure = ErasureStore(self.database)
+        self.lookalikes = LookalikeStore(self.database, self.sessions)
+        self.api_keys = ApiKeyStore(self.database, clock)
         self.archive = ArchiveQueries(self.database, self.sessions, self.turns, settings.timezone)
         self.hot_copies = HotCopyStore(self.redis, settings.sessions.hot_ttl_seconds)
         self.relay = Relay(self.redis)

@@ -13,19 +13,21 @@ import sqlalchemy as sa
 
 from chatsvc.concurrency import Cancellation, cooperatively, pause
 from chatsvc.domain.clock import Clock
-from chatsvc.domain.errors import SessionBusy, StorageUnavailable
+from chatsvc.domain.errors import StorageUnavailable
 from chatsvc.domain.jobs import Job
 from chatsvc.domain.parts import calls_of, dump_content, load_content, with_calls_closed
-from chatsvc.domain.sessions import Erased, Session
+from chatsvc.domain.sessions import Erased, Origin, Session, SessionDraft
 from chatsvc.domain.turns import PastTurn
 from chatsvc.storage.bulk import Row, Write, analyse_turns, batches_of, insert_rows, turn_batches
 from chatsvc.storage.files import attach_files, detach_one_file
 from chatsvc.storage.jobs import JobStore
+from chatsvc.storage.rewriting import Rewrite, require_idle
 from chatsvc.storage.search import index as search_index
 from chatsvc.storage.search.scrubbing import mark_scrub_due
 from chatsvc.storage.sessions import SessionStore, new_version, no_such_session, set_default_title
 from chatsvc.storage.sql.database import Conflict, Database
-from chatsvc.storage.sql.schema import DatabaseClock, is_open, sessions, summaries, took_effect, turns
+from chatsvc.storage.sql.schema import DatabaseClock, sessions, summaries, took_effect, turns
+from chatsvc.storage.turn_rows import history_digest, recognition_columns
 
 INDEX_JOB = "index"
 # A session that is being written counts as abandoned if nothing is added to it for this long.
@@ -52,13 +54,11 @@ class TranscriptStore:
         self._jobs = jobs
         self._clock = clock
 
-    def create(
-        self, user: str, profile: str, title: str | None, metadata: Mapping[str, Any], past: Iterable[CountedTurn] = ()
-    ) -> Session:
+    def create(self, draft: SessionDraft, past: Iterable[CountedTurn] = ()) -> Session:
         """Create a session with these turns, whole or not at all."""
-        return self._create(user, profile, title, metadata, past, ())
+        return self._create(draft, past, ())
 
-    def fork(self, source: Session, branch: Sequence[int]) -> Session:
+    def fork(self, source: Session, branch: Sequence[int], origin: Origin | None = None) -> Session:
         """Copy the turns of one branch that took effect, with their summaries.
 
         Copies are numbered from 1. In that of a waiting turn, the open calls are closed as unanswered.
@@ -95,9 +95,8 @@ class TranscriptStore:
             )
             yield set_window
 
-        return self._create(
-            source.user, source.profile, source.title, source.metadata, copies(), summaries_and_window()
-        )
+        draft = SessionDraft(source.user, source.profile, source.title, source.metadata, origin)
+        return self._create(draft, copies(), summaries_and_window())
 
     def write_session(
         self, insert: Callable[[sa.Connection], int], parts: Iterable[Write], deleted_at: datetime | None = None
@@ -127,14 +126,23 @@ class TranscriptStore:
             raise
         return session
 
-    def append(self, session: Session, past: Sequence[CountedTurn], *, if_unchanged: bool = False) -> Session:
+    def append(
+        self,
+        session: Session,
+        past: Sequence[CountedTurn],
+        *,
+        if_unchanged: bool = False,
+        last_turn: Rewrite | None = None,
+    ) -> Session:
         """Add turns at the end of a session, in one transaction. Raises SessionBusy if one of its turns has not ended.
 
-        With `if_unchanged`, it raises Conflict if the session has grown since it was read.
+        With `if_unchanged`, it raises Conflict if the session has grown since it was read. `last_turn` extends the turn
+        before the new ones.
         """
         # A small import is indexed in its own transaction. A large one is indexed afterwards.
-        is_small = len(list(turn_batches(self._turn_rows(session.user, session.profile, past, 1)))) == 1
-        terms = [search_index.turn_terms(it.turn.message, it.turn.reply) for it in past] if is_small else []
+        batches = list(turn_batches(self._turn_rows(session.user, session.profile, past)))
+        is_small = len(batches) <= 1
+        terms = list(analyse_turns(chain(*batches)).values()) if is_small else []
         grow = sa.update(sessions).filter_by(key=session.key, user_id=session.user, deleted_at=None)
         grow = grow.values(
             turn_count=sessions.c.turn_count + len(past),
@@ -148,17 +156,20 @@ class TranscriptStore:
             first = row.turn_count - len(past) + 1
             if if_unchanged and first != session.turn_count + 1:
                 raise Conflict
-            busy = connection.scalar(sa.select(turns.c.number).filter_by(session_key=session.key).where(is_open))
-            if busy or row.queued_turns:
-                raise SessionBusy.with_turn(session.id, busy)
-            for batch in turn_batches(self._turn_rows(session.user, session.profile, past, first)):
-                insert_rows(turns, batch, connection, session.key)
+            require_idle(connection, session, row.queued_turns)
+            if last_turn:
+                last_turn.write(connection, session)
+            for batch in cooperatively(batches):
+                unknown = {"history_digest": None} if first > 1 else {}
+                numbered = [{**it, "number": it["number"] + first - 1, **unknown} for it in batch]
+                insert_rows(turns, numbered, connection, session.key)
+                attach_files(connection, session.key, numbered)
             search_index.add_entries(connection, session.key, dict(enumerate(terms, first)))
             if not is_small:
                 # The job only matters if this process dies before it has indexed the turns itself.
                 self._jobs.enqueue(session, INDEX_JOB, STAGING_SECONDS).execute(connection)
             if row.title is None:
-                set_default_title(connection, session.key, past[0].turn.message)
+                set_default_title(connection, session.key, _first_message(chain(*batches)))
         if not is_small:
             with suppress(StorageUnavailable):  # the turns are stored, so nothing may fail the import now
                 self._index_missing(session.key, first)
@@ -190,31 +201,23 @@ class TranscriptStore:
             )
         return self._sessions.from_row(connection.execute(update).one())
 
-    def _create(
-        self,
-        user: str,
-        profile: str,
-        title: str | None,
-        metadata: Mapping[str, Any],
-        past: Iterable[CountedTurn],
-        later_parts: Iterable[Write],
-    ) -> Session:
+    def _create(self, draft: SessionDraft, past: Iterable[CountedTurn], later_parts: Iterable[Write]) -> Session:
         def add_turns(batch: Sequence[Row], terms: Mapping[int, str], connection: sa.Connection, key: int) -> None:
             connection.execute(sa.update(sessions).filter_by(key=key).values(turn_count=batch[-1]["number"]))
             insert_rows(turns, batch, connection, key)
             attach_files(connection, key, batch)
             search_index.add_entries(connection, key, terms)
-            set_default_title(connection, key, batch[0]["message"])
+            set_default_title(connection, key, _first_message(batch))
 
-        batches = turn_batches(self._turn_rows(user, profile, past, 1))
+        batches = turn_batches(self._turn_rows(draft.user, draft.profile, past))
         return self.write_session(
-            lambda connection: self._sessions.create(connection, user, profile, title, metadata).key,
+            lambda connection: self._sessions.create(connection, draft).key,
             chain((partial(add_turns, batch, analyse_turns(batch)) for batch in batches), later_parts),
         )
 
-    def _turn_rows(self, user: str, profile: str, past: Iterable[CountedTurn], first: int) -> Iterator[Row]:
-        now = self._clock()
-        for number, it in enumerate(past, first):
+    def _turn_rows(self, user: str, profile: str, past: Iterable[CountedTurn]) -> Iterator[Row]:
+        now, before = self._clock(), 0
+        for number, it in enumerate(past, 1):
             yield {
                 "number": number,
                 "user_id": user,
@@ -225,12 +228,15 @@ class TranscriptStore:
                 "reply": it.turn.reply,
                 "parts": dump_content(it.turn.content),
                 "used_tools": bool(calls_of(it.turn.content)),
+                **recognition_columns(it.turn.message, it.turn.reply, it.turn.content),
                 "opening": it.turn.opening,
                 "tokens": it.tokens,
                 "counted_by": it.counted_by,
                 "created_at": it.turn.created_at or now,
                 "finished_at": it.turn.created_at or now,
+                "history_digest": before,
             }
+            before = history_digest([it.turn], before)
 
     def _branch(self, session: Session, numbers: Sequence[int]) -> Iterator[Any]:
         wanted = set(numbers)
@@ -263,7 +269,7 @@ class TranscriptStore:
 
     def _erase(self, key: int, condition: sa.ColumnElement[bool]) -> Erased:
         hide = sa.update(sessions).filter_by(key=key).where(condition)
-        hide = hide.values(deleted_at=self._clock(), erasing=True, staged_until=None)
+        hide = hide.values(deleted_at=self._clock(), erasing=True, staged_until=None, client_id=None)
         erased = Erased()
         while True:
             with self._database.write() as connection:
@@ -277,6 +283,10 @@ class TranscriptStore:
             if erased.sessions:
                 return erased
             time.sleep(0.005)  # long enough for another process to get SQLite's lock
+
+
+def _first_message(rows: Iterable[Row]) -> str:
+    return next((row["message"] for row in rows if row["message"].strip()), "")
 
 
 def _erase_newest(connection: sa.Connection, key: int) -> Erased:

@@ -1,19 +1,22 @@
 """Converts between a Turn and the columns of its row."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from pydantic import TypeAdapter
 
+from chatsvc.concurrency import cooperatively
 from chatsvc.domain.errors import Interrupted
-from chatsvc.domain.parts import dump_content, load_content, with_outcomes_unknown
+from chatsvc.domain.parts import Content, calls_of, dump_content, files_of, load_content, with_outcomes_unknown
 from chatsvc.domain.requests import TurnOptions
-from chatsvc.domain.turns import Failure, Feedback, Step, Turn, Usage
+from chatsvc.domain.text import digest
+from chatsvc.domain.turns import Failure, Feedback, PastTurn, Step, Turn, Usage
 from chatsvc.storage.search import index as search_index
 
 WORKER_LOST = Interrupted("The worker that ran this turn stopped before the reply was finished.")
 STEPS = TypeAdapter(tuple[Step, ...])
 OPTIONS = TypeAdapter(TurnOptions)
+ECHOES = TypeAdapter(dict[int, dict[str, Any]])
 
 
 def progress_columns(turn: Turn) -> dict[str, Any]:
@@ -34,6 +37,35 @@ def progress_columns(turn: Turn) -> dict[str, Any]:
 def dump_options(options: TurnOptions | None) -> str | None:
     """The value of the column `options`."""
     return OPTIONS.dump_json(options).decode() if options else None
+
+
+def dump_echoes(echoes: dict[int, dict[str, Any]] | None) -> str | None:
+    """The value of the column `echoes`."""
+    return ECHOES.dump_json(echoes).decode() if echoes else None
+
+
+def recognition_columns(message: str, reply: str, content: Content) -> dict[str, Any]:
+    """The columns by which a turn is found when a client sends it again."""
+    return {
+        "text_digest": _text_digest(message, reply, content),
+        "first_call_id": next((call.id for call in calls_of(content) if call.by_caller), None),
+    }
+
+
+def history_digest(turns: Iterable[PastTurn], before: int = 0) -> int:
+    """The column `history_digest` of the turn that follows these. `before` is that of the first of them."""
+    for turn in cooperatively(turns):
+        before = _as_number(f"{before} {_text_digest(turn.message, turn.reply, turn.content)}")
+    return before
+
+
+def _text_digest(message: str, reply: str, content: Content) -> int:
+    """Clients often change a reply's white space."""
+    return _as_number("\0".join([message.strip(), " ".join(reply.split()), *(it.file_id for it in files_of(content))]))
+
+
+def _as_number(text: str) -> int:
+    return int(digest(text)[:13], 16)  # few enough digits for every reader of JSON
 
 
 def row_terms(row: Mapping[str, Any]) -> str:
@@ -76,5 +108,6 @@ def turn_from_row(row: Any) -> Turn:
         revision=row.revision,
         attempt=row.attempt,
         cancel_requested=row.cancel_requested,
+        echoes=ECHOES.validate_json(row.echoes) if row.echoes else {},
     )
     return turn.failed(WORKER_LOST) if row.expired else turn

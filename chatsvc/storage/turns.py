@@ -20,13 +20,15 @@ from chatsvc.storage.sql.schema import (
     is_open,
     is_queued,
     is_running,
+    is_usable,
     lease_has_expired,
     sessions,
     turns,
 )
 from chatsvc.storage.turn_rows import WORKER_LOST, row_terms, turn_from_row
 
-_COLUMNS = [column for column in turns.c if column.name not in ("recipes", "options")]
+_NOT_IN_A_TURN = ("recipes", "options", "text_digest", "history_digest", "first_call_id")
+_COLUMNS = [column for column in turns.c if column.name not in _NOT_IN_A_TURN]
 SELECT_TURNS = sa.select(*_COLUMNS, sessions.c.id.label("session_id"), lease_has_expired.label("expired")).join_from(
     turns, sessions
 )
@@ -65,6 +67,15 @@ class TurnStore:
         """The session's running or waiting turn, if it has one."""
         row = self._one(SELECT_TURNS.where(turns.c.session_key == session.key, is_open))
         return turn_from_row(row) if row and not row.expired else None
+
+    def latest(self, session: Session, limit: int, after: int = 0, through: int = MAX_TURN_NUMBER) -> list[Turn]:
+        """The last turns in a range that are in the conversation or are about to be, newest first."""
+        counts = is_usable | turns.c.status.in_(["queued", "running", "waiting"])
+        query = SELECT_TURNS.where(
+            turns.c.session_key == session.key, turns.c.number.between(after + 1, through), counts
+        )
+        with self._database.read() as connection:
+            return list(map(turn_from_row, connection.execute(query.order_by(turns.c.number.desc()).limit(limit))))
 
     def queued(self, session: Session) -> list[Turn]:
         """The session's queued turns, in order."""

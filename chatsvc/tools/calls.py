@@ -17,6 +17,7 @@ from chatsvc.domain.parts import (
     Content,
     ModelState,
     ToolCall,
+    before_step,
     calls_of,
     next_step,
     open_calls,
@@ -96,8 +97,7 @@ def after_failure(content: Content, tools: Toolset) -> Content:
 
     A call whose outcome is not known is run again only if its tool is idempotent. Otherwise the model is told.
     """
-    step = next_step(content)
-    content = tuple(part for part in content if part.step < step)
+    content = before_step(content, next_step(content))
     for call in open_calls(content):
         if call.state == "unknown" and (tool := tools.get(call.name)) and tool.idempotent:
             content = with_call(content, replace(call, state="running"))
@@ -119,7 +119,7 @@ def _check(requested: RequestedCall, tools: Toolset, step: int) -> tuple[ToolCal
     if mismatch := tool.schema.check(call.arguments):
         return call, f"The call was not run, because its arguments do not meet the schema: {mismatch.detail}."
     if not tool.run:
-        return replace(call, state="awaiting_result"), None
+        return replace(call, state="awaiting_result", by_caller=True), None
     return replace(call, state="awaiting_approval") if tool.needs_approval else call, None
 
 

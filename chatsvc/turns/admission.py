@@ -1,14 +1,12 @@
 """The first step of a turn: every check that can be made before anything is stored."""
 
 import json
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from chatsvc.domain.callers import Caller, Scope
-from chatsvc.domain.errors import Forbidden, InvalidRequest, NotFound, SessionBusy
-from chatsvc.domain.files import File
-from chatsvc.domain.parts import files_of
-from chatsvc.domain.requests import AfterTurn, NewSession, TurnOptions, TurnOverrides, TurnRequest, TurnTarget
+from chatsvc.domain.callers import Caller
+from chatsvc.domain.errors import InvalidRequest
+from chatsvc.domain.parts import as_text, before_step, next_step
+from chatsvc.domain.requests import NewSession, TurnOptions, TurnOverrides, TurnRequest, TurnTarget
 from chatsvc.domain.sessions import Session
 from chatsvc.domain.text import repair_text, require_length
 from chatsvc.domain.turns import Turn
@@ -17,10 +15,12 @@ from chatsvc.profiles import Profile, Profiles
 from chatsvc.prompts.assembly import Assembler
 from chatsvc.prompts.inputs import PromptInputs
 from chatsvc.prompts.json_schema import JsonSchema
+from chatsvc.sessions.attachments import FileSource, attach
+from chatsvc.sessions.supplied_turns import require_within_limits
 from chatsvc.settings import Settings
+from chatsvc.settings.schema import Allowed
 from chatsvc.storage.stores import Stores
 from chatsvc.tools.catalog import ToolCatalog, Toolset
-from chatsvc.turns.attachments import attach
 
 
 @dataclass(frozen=True)
@@ -48,43 +48,61 @@ class Admission:
         self._tools = tools
 
     def find_session(self, caller: Caller, target: TurnTarget) -> Session | None:
-        """The caller's session that a request is for, or None if it asks for a new one. Raises NotFound."""
-        if isinstance(target, NewSession):
-            return None
-        session = self._stores.sessions.get_owned(caller.user, target.session_id)
-        if isinstance(target, AfterTurn) and self._stores.turns.get(session, target.number).is_under_way:
-            raise SessionBusy.with_turn(session.id, target.number)
-        return session
+        """The caller's session that a request names, if it names one. Raises NotFound."""
+        return (
+            None if isinstance(target, NewSession) else self._stores.sessions.get_owned(caller.user, target.session_id)
+        )
 
-    def admit(self, caller: Caller, session: Session | None, request: TurnRequest) -> AdmittedTurn:
-        """Check a request for the session that `find_session` gave. Raises the error that refuses it, if any."""
+    def admit(
+        self, caller: Caller, session: Session | None, request: TurnRequest, files: FileSource | None = None
+    ) -> AdmittedTurn:
+        """Check a request for a turn in this session, or in a new one. Raises the error that refuses it, if any."""
         profile = self._choose_profile(caller, session, request)
-        _require_allowed(caller, profile, request.overrides)
-        limit = self._settings.limits.message_chars
-        require_length("instructions", request.overrides.instructions or "", limit)
-        require_length("message", request.message, limit)
-        if not (request.message.strip() or request.attachments):
+        options = self.options_for(caller, profile, request, next_step(request.steps))
+        require_length("message", request.message, self._settings.limits.message_chars)
+        if not (request.has_message or request.steps):
             raise InvalidRequest("message: it is empty.")
-        claims = {name: caller.claims[name] for name in profile.settings.claims if name in caller.claims}
-        claims = json.loads(repair_text(json.dumps(claims, ensure_ascii=False))) if claims else {}  # they may be stored
-        is_opening = not request.history and self._is_opening(session, profile, request.replaces)
+        has_earlier = any(turn.message for turn in request.sent_history)
+        is_opening = not has_earlier and self._is_opening(session, profile, request.replaces)
         admitted = self._prepare(
-            profile, TurnOptions(request.overrides, claims), PromptInputs(request.message, is_opening)
+            profile, options, PromptInputs(request.message, is_opening, content=(*request.sources,))
         )
         if request.attachments:
-            files = self._find_files(caller, request.attachments)
-            question = attach(admitted.question, files, self._stores.files, profile, admitted.assembler)
+            source = files or self._stores.files
+            question = attach(admitted.question, caller.user, request.attachments, source, profile, admitted.assembler)
             admitted = replace(admitted, question=question)
         admitted.assembler.require_fit(admitted.question)
         return admitted
 
-    def readmit(self, session: Session, turn: Turn) -> AdmittedTurn:
-        """Prepare to take a stored turn further, under today's settings. Its caller was checked when it was stored."""
+    def options_for(self, caller: Caller, profile: Profile, request: TurnRequest, first_step: int) -> TurnOptions:
+        """Check what a request supplies besides its message, for a turn that is at this step."""
+        overrides, limits = request.overrides, self._settings.limits
+        _require_allowed(caller, profile, request)
+        _require_supported(profile, overrides)
+        require_length("instructions", overrides.instructions or "", limits.message_chars)
+        require_length("context", "".join(source.text for source in request.sources), limits.message_chars)
+        require_within_limits("messages", (request.original or request).steps, limits)
+        for result in request.results:
+            require_length("A tool's output", as_text(result.output), limits.tool_result_chars)
+        claims = {name: caller.claims[name] for name in profile.settings.claims if name in caller.claims}
+        claims = json.loads(repair_text(json.dumps(claims, ensure_ascii=False))) if claims else {}  # they may be stored
+        return TurnOptions(overrides, claims, first_step, len(request.sent_history))
+
+    def profile_of(self, turn: Turn) -> Profile:
+        """The profile of a stored turn. Raises InvalidRequest if the settings no longer have it."""
         if not (profile := self._profiles.get(turn.profile)):
             raise InvalidRequest(f"The turn's profile, '{turn.profile}', does not exist any more.")
+        return profile
+
+    def readmit(self, session: Session, turn: Turn, options: TurnOptions | None = None) -> AdmittedTurn:
+        """Prepare to take a stored turn further, under today's settings. Its caller was checked when it was stored.
+
+        It keeps the options that it had, unless it is given others.
+        """
+        profile = self.profile_of(turn)
         is_opening = self._is_opening(session, profile, None) if turn.status == "queued" else turn.opening
-        question = PromptInputs(turn.message, is_opening, content=tuple(files_of(turn.content)))
-        return self._prepare(profile, self._stores.pending.options(session, turn.number), question)
+        question = PromptInputs(turn.message, is_opening, content=before_step(turn.content, 1))
+        return self._prepare(profile, options or self._stores.pending.options(session, turn.number), question)
 
     def _prepare(self, profile: Profile, options: TurnOptions, question: PromptInputs) -> AdmittedTurn:
         overrides, schema = options.overrides, profile.schema
@@ -102,7 +120,8 @@ class Admission:
                 raise InvalidRequest(f"reply_schema: it {error}.") from None
         tools = self._tools.toolset(profile.settings.tools, overrides.tools or ())
         today = self._stores.clock().astimezone(self._settings.timezone).date()
-        assembler = profile.assembler(options.claims, today, overrides, [tool.definition for tool in tools.values()])
+        definitions = [tool.definition for tool in tools.values()]
+        assembler = profile.assembler(options.claims, today, overrides, definitions, options.sent_turns)
         return AdmittedTurn(profile, options, tools, schema, assembler, question)
 
     def _choose_profile(self, caller: Caller, session: Session | None, request: TurnRequest) -> Profile:
@@ -111,29 +130,34 @@ class Admission:
         assert session
         profile = self._profiles.choose(caller, request.profile or session.profile)
         # After the first turn, a change would let a user carry one profile's replies into another.
-        if profile.name != session.profile and session.turn_count and not caller.has_scope(Scope.DEVELOPER):
-            raise InvalidRequest(f"model: this session's profile is '{session.profile}', and it cannot be changed.")
+        if profile.name != session.profile and session.turn_count and not profile.allows(caller, "history"):
+            raise InvalidRequest(
+                f"model: this session's profile is '{session.profile}'. Changing it needs a token with the "
+                f"'developer' scope, or 'history' in the setting profiles.{profile.name}.allow."
+            )
         return profile
 
     def _is_opening(self, session: Session | None, profile: Profile, replaces: int | None) -> bool:
         return bool(profile.settings.task) and (not session or self._windows.is_opening(session, profile, replaces))
 
-    def _find_files(self, caller: Caller, file_ids: Sequence[str]) -> list[File]:
-        try:
-            return [self._stores.files.get_owned(caller.user, file_id) for file_id in dict.fromkeys(file_ids)]
-        except NotFound:
-            raise NotFound("attachments: there is no such file. An upload that is not used expires.") from None
 
-
-def _require_allowed(caller: Caller, profile: Profile, overrides: TurnOverrides) -> None:
-    supplied = {
+def _require_allowed(caller: Caller, profile: Profile, request: TurnRequest) -> None:
+    overrides = request.overrides
+    sampling = (overrides.temperature, overrides.top_p, overrides.reply_tokens, overrides.stop, overrides.parameters)
+    supplied: dict[Allowed, bool] = {
         "instructions": overrides.instructions is not None,
-        "sampling": (overrides.temperature, overrides.top_p, overrides.reply_tokens) != (None, None, None),
+        "sampling": any(value is not None for value in sampling),
         "tools": bool(overrides.tools),
+        "context": bool((request.original or request).sources),
     }
     for name, is_supplied in supplied.items():
-        if is_supplied and name not in profile.settings.allow and not caller.has_scope(Scope.DEVELOPER):
-            raise Forbidden(
-                f"Supplying {'sampling values' if name == 'sampling' else name} needs a token with the 'developer' "
-                f"scope, or '{name}' in the setting profiles.{profile.name}.allow."
-            )
+        if is_supplied:
+            profile.require_allowed(caller, name)
+
+
+def _require_supported(profile: Profile, overrides: TurnOverrides) -> None:
+    """The embedded model takes no further parameters, and the Responses API has no seed."""
+    model = profile.model.settings
+    for name in overrides.parameters or ():
+        if not model.base_url or (name == "seed" and model.api == "responses"):
+            raise InvalidRequest(f"{name}: the model of the profile '{profile.name}' does not take it.")

@@ -70,7 +70,7 @@ class TurnCommitter:
             return self._read_stored(session, turn), True
         except StorageUnavailable as error:
             return turn.failed(error), False
-        _report(turn, window_trimmed=bool(after and after.was_trimmed))
+        report_turn(turn, window_trimmed=bool(after and after.was_trimmed))
         if after and version:
             self._windows.write_hot_copy(session, profile, version, after.history)
         if state.jobs:
@@ -99,7 +99,8 @@ class TurnCommitter:
         return turn.failed(WORKER_LOST) if stored.status == "running" else stored  # another run has taken it up
 
 
-def _report(turn: Turn, *, window_trimmed: bool) -> None:
+def report_turn(turn: Turn, *, window_trimmed: bool) -> None:
+    """Write the metrics and the log line for a turn that has stopped running."""
     outcome = turn.error.code if turn.error else turn.status
     metrics.turns.labels(turn.profile, outcome).inc()
     if turn.first_token_ms is not None and turn.status != "waiting":

@@ -47,7 +47,13 @@ class ReplyGenerator:
             profile.settings.temperature if overrides.temperature is None else overrides.temperature,
             overrides.top_p,
             schema.source if schema else None,
+            overrides.stop or (),
+            overrides.parameters or {},
+            overrides.tool_choice == "required" and (overrides.required_tool or True),
+            overrides.parallel_tool_calls,
         )
+        rules = profile.model.chat_format.reply_rules
+        self._reply_rules = replace(rules, stop=(*rules.stop, *overrides.stop)) if overrides.stop else rules
         self._cap_includes_reasoning = overrides.reply_tokens is not None
         self._cancellation = cancellation
         self.prompts: tuple[Prompt, ...] = ()
@@ -88,7 +94,7 @@ class ReplyGenerator:
 
     def _generate_text(self, prompt: Prompt, emit: Emit, room: int) -> tuple[str, Finish]:
         """Get a reply, and ask for up to `continuations` more pieces of it while it is cut off."""
-        extractor, pieces = ReplyExtractor(self._profile.model.chat_format.reply_rules), list[str]()
+        extractor, pieces = ReplyExtractor(self._reply_rules), list[str]()
 
         def collect(kind: TextKind, text: str) -> None:
             nonlocal room

@@ -13,6 +13,7 @@ from chatsvc.domain.turns import Turn
 from chatsvc.storage.redis.relay import RelayedTurn
 from chatsvc.storage.stores import Stores
 from chatsvc.storage.turn_rows import WORKER_LOST
+from chatsvc.turns.live import LiveTurn
 from chatsvc.turns.streaming import PartEvents, ReplyEvents, end_of
 from chatsvc.turns.worker import RELAY_SECONDS, TurnWorker
 
@@ -25,11 +26,18 @@ class TurnHandle:
     """A reference to one turn. Dropping it, or leaving its events unread, has no effect on the turn."""
 
     def __init__(
-        self, stores: Stores, worker: TurnWorker, session: Session, turn: Turn, *, is_repeat: bool = False
+        self,
+        stores: Stores,
+        worker: TurnWorker,
+        session: Session,
+        turn: Turn,
+        *,
+        is_repeat: bool = False,
+        live: LiveTurn | None = None,
     ) -> None:
         self._stores = stores
         self._worker = worker
-        self._live = worker.find(turn)
+        self._live = live or worker.find(turn)
         self.session = session
         self.turn = turn  # as it was when the handle was made
         self.is_repeat = is_repeat  # an earlier request with the same idempotency key started the turn

@@ -1,4 +1,4 @@
-"""The path that every turn takes, whatever protocol it came by: admit, begin, build the prompt, take steps, finish."""
+"""The path that every turn takes, whatever its protocol: place, admit, begin, build the prompt, take steps, finish."""
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -18,8 +18,9 @@ from chatsvc.turns.admission import Admission, AdmittedTurn
 from chatsvc.turns.committing import TurnCommitter
 from chatsvc.turns.handle import TurnHandle
 from chatsvc.turns.live import LiveTurn
+from chatsvc.turns.placing import Resumption, TurnPlacer
 from chatsvc.turns.prompting import PromptBuilder, history_after
-from chatsvc.turns.resuming import TurnResumer
+from chatsvc.turns.resuming import Renewal, TurnResumer
 from chatsvc.turns.starting import StartedTurn, TurnStarter
 from chatsvc.turns.steps import StepLoop
 from chatsvc.turns.worker import TurnWorker
@@ -31,6 +32,7 @@ STALLED_QUEUES_PER_POLL = 50
 class TurnPipeline:
     """Takes turns. Its fields are the parts that do each step, in the order that they are used."""
 
+    placer: TurnPlacer
     admission: Admission
     starter: TurnStarter
     resumer: TurnResumer
@@ -48,11 +50,18 @@ class TurnPipeline:
             if repeat.turn.status == "failed" and repeat.turn.used_tools:
                 return self._launch(lambda: self.resumer.carry_on(repeat.session, repeat.turn))
             return self._handle(repeat)
-        admitted = self.admission.admit(caller, session, request)
-        handle = self._launch(lambda: self.starter.begin(caller, session, request, admitted))
+        if isinstance(placed := self.placer.place(caller, session, request), Resumption):
+            return self._take_further(caller, placed, request)
+        admitted = self.admission.admit(caller, placed.session, placed.request)
+        handle = self._launch(lambda: self.starter.begin(caller, placed, admitted))
         if handle.turn.status == "queued":
             self.advance_queue(handle.session)  # the turn ahead of it may have ended just now
         return handle
+
+    def check(self, caller: Caller, request: TurnRequest) -> None:
+        """Raise the error that would refuse a new session's first turn, if any. Nothing is stored."""
+        self.admission.admit(caller, None, request)
+        self.stores.quotas.require_turn_allowed(caller.user)
 
     def run(self, caller: Caller, request: TurnRequest) -> Turn:
         """Take a turn and wait until it ends or waits. Raises the turn's error if it fails."""
@@ -79,6 +88,14 @@ class TurnPipeline:
         for session in self.stores.pending.stalled_queues(STALLED_QUEUES_PER_POLL):
             self.advance_queue(session)
 
+    def _take_further(self, caller: Caller, resumption: Resumption, request: TurnRequest) -> TurnHandle:
+        """The request that brings a turn's results also brings the tools and instructions for its next steps."""
+        session, turn, answers = resumption.session, resumption.turn, resumption.answers
+        if answers is None:
+            return self._handle(StartedTurn(session, turn))
+        options = self.admission.options_for(caller, self.admission.profile_of(turn), request, request.first_step(turn))
+        return self._launch(lambda: self.resumer.resume(session, turn.number, answers, Renewal(options, request.echo)))
+
     def _launch(self, store_turn: Callable[[], StartedTurn]) -> TurnHandle:
         with self.worker.reserve_slot():
             started = store_turn()
@@ -95,8 +112,14 @@ class TurnPipeline:
     def _answer(self, live: LiveTurn, admitted: AdmittedTurn) -> None:
         final = live.turn.failed(WORKER_LOST)  # if the steps below crash, the lease expires with this error too
         try:
-            scheduler = self.schedulers[admitted.profile.model.key]
-            steps = StepLoop(live, admitted, self.prompts, scheduler, self.committer, self.max_result_chars)
+            steps = StepLoop(
+                live,
+                admitted,
+                lambda asked, replaces: self.prompts.build(live.session, admitted, asked, live.turn.number, replaces),
+                self.schedulers[admitted.profile.model.key],
+                lambda state: self.committer.checkpoint(live.session, state),
+                self.max_result_chars,
+            )
             turn = steps.run()
             after = history_after(turn, steps.history, live.prompts.new, admitted)
             final, has_queue = self.committer.finish(live.session, admitted, turn, live.prompts, after, steps.usage)

@@ -12,7 +12,7 @@ from chatsvc.memory.window import WindowLoader
 from chatsvc.profiles import Profile
 from chatsvc.prompts.assembly import Assembler, Prompt, PromptPlan
 from chatsvc.prompts.inputs import History, HistoryTurn, Passage, PromptInputs
-from chatsvc.storage.files import FileStore
+from chatsvc.sessions.attachments import FileSource
 from chatsvc.turns.admission import AdmittedTurn
 
 # The share of the free budget, and the most tokens, that passages of documents may take.
@@ -27,14 +27,35 @@ class PromptBuilder:
     windows: WindowLoader
     retriever: KeywordRetriever
     documents: DocumentRetriever
-    files: FileStore
+    files: FileSource
 
     def build(
         self, session: Session, admitted: AdmittedTurn, question: PromptInputs, last: int, replaces: int | None = None
     ) -> tuple[History, Prompt]:
         """Return the session's history up to turn number `last`, and the prompt that was built from it."""
         history = self.windows.load(session, admitted.profile, last, replaces)
-        return history, self._assemble(session, admitted, question, history, replaces or last + 1)
+        end, sent = replaces or last + 1, admitted.options.sent_turns
+        if history.start > 1 and len(history.turns) < sent:
+            # The window was trimmed under another budget or policy, and what the client sent may fit nonetheless.
+            longer = self.windows.load_last(session, admitted.profile, sent, end)
+            if len(admitted.assembler.plan(self._with_files(question), longer).inputs.window) >= sent:
+                history = longer
+        return history, self._assemble(session, admitted, question, history, end)
+
+    def build_unstored(
+        self,
+        session: Session | None,
+        admitted: AdmittedTurn,
+        question: PromptInputs,
+        last: int,
+        sent: Sequence[HistoryTurn],
+    ) -> Prompt:
+        """The prompt from the turns that were `sent`, after those of any session up to turn number `last`."""
+        if not session:
+            plan = admitted.assembler.plan(self._with_files(question), History(1, sent))
+            return admitted.assembler.assemble(replace(plan, inputs=self._with_files(plan.inputs)))
+        history = self.windows.load(session, admitted.profile, last, last + 1 if last < session.turn_count else None)
+        return self._assemble(session, admitted, question, replace(history, turns=[*history.turns, *sent]), last + 1)
 
     def preview(self, session: Session, admitted: AdmittedTurn, waiting: Turn | None) -> Prompt:
         """The prompt that a new message would get. That would end a `waiting` turn, which is therefore in it."""

@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any, NamedTuple
 
 from chatsvc.domain.errors import InvalidRequest, NotFound, NotWaiting, QuotaExceeded, SessionBusy
 from chatsvc.domain.parts import as_text, next_step
+from chatsvc.domain.requests import TurnOptions
 from chatsvc.domain.sessions import Session
 from chatsvc.domain.text import require_length
 from chatsvc.domain.tools import Answers, Approval
@@ -24,6 +26,13 @@ from chatsvc.turns.worker import TurnWorker
 MAX_WAITS = MAX_CALLS + 1
 
 
+class Renewal(NamedTuple):
+    """What a request that resumes a turn has brought for its next steps."""
+
+    options: TurnOptions
+    echo: dict[str, Any] | None
+
+
 class TurnResumer:
     """Each method that returns a running turn has leased it, so call it within one of the worker's slots."""
 
@@ -33,7 +42,7 @@ class TurnResumer:
         self._admission = admission
         self._worker = worker
 
-    def resume(self, session: Session, number: int, answers: Answers) -> StartedTurn:
+    def resume(self, session: Session, number: int, answers: Answers, renewal: Renewal | None = None) -> StartedTurn:
         """Apply a client's answers to a waiting turn, or carry on with one that failed after calling a tool.
 
         Raises NotWaiting if another request has got there first, unless that had the same idempotency key.
@@ -50,7 +59,7 @@ class TurnResumer:
                 TurnHandle(self._stores, self._worker, session, turn).wait()  # it is busy with its other calls
                 continue
             with suppress(Conflict):
-                return self._take(session, turn, answers)
+                return self._take(session, turn, answers, renewal)
         raise SessionBusy.with_turn(session.id, None)
 
     def carry_on(self, session: Session, failed: Turn) -> StartedTurn:
@@ -71,12 +80,12 @@ class TurnResumer:
                 self._stores.pending.end(session, [queued[0].failed(error)])
         return None
 
-    def _take(self, session: Session, turn: Turn, answers: Answers) -> StartedTurn:
+    def _take(self, session: Session, turn: Turn, answers: Answers, renewal: Renewal | None = None) -> StartedTurn:
         if turn.used_tools and (turn.superseded_by or self._stores.pending.is_overtaken(session, turn)):
             raise _not_waiting(turn, f"Turn {turn.number} called a tool, and the session has moved on since.")
         if turn.cancel_requested:
             raise _not_waiting(turn, f"Turn {turn.number} was cancelled.")
-        admitted = self._admission.readmit(session, turn)
+        admitted = self._admission.readmit(session, turn, renewal.options if renewal else None)
         content = after_failure(turn.content, admitted.tools) if turn.status == "failed" else turn.content
         changed = replace(
             turn.with_content(with_answers(content, answers)),
@@ -84,6 +93,7 @@ class TurnResumer:
             attempt=turn.attempt + (turn.status == "failed"),
             opening=admitted.question.opening,
             model=admitted.profile.model.name,
+            echoes=turn.echoes | ({renewal.options.first_step: renewal.echo} if renewal and renewal.echo else {}),
         )
         # These are read first, since nothing may fail between taking the lease and running the turn.
         manifests = tuple(self._stores.history.manifests(session, turn.number)) if turn.used_tools else ()

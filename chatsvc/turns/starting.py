@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from datetime import datetime
 
 from chatsvc.domain.callers import Caller
 from chatsvc.domain.errors import (
@@ -14,19 +15,23 @@ from chatsvc.domain.errors import (
     SessionBusy,
     StorageUnavailable,
 )
-from chatsvc.domain.parts import calls_of, files_of
-from chatsvc.domain.requests import AfterTurn, TurnRequest
+from chatsvc.domain.parts import calls_of, files_of, next_step, reply_of
+from chatsvc.domain.requests import NewSession, TurnRequest
 from chatsvc.domain.sessions import Session
-from chatsvc.domain.turns import PastTurn, Turn, TurnStatus
+from chatsvc.domain.tools import Answers
+from chatsvc.domain.turns import MAX_TURN_NUMBER, PastTurn, Step, Turn, Usage
 from chatsvc.prompts.inputs import HistoryTurn
 from chatsvc.prompts.manifest import PromptManifest
 from chatsvc.sessions.resent_history import align_history
 from chatsvc.sessions.service import SessionService
+from chatsvc.sessions.supplied_turns import require_may_supply
 from chatsvc.storage.new_turns import IdempotencyKey
 from chatsvc.storage.sql.database import Conflict
 from chatsvc.storage.stores import Stores
+from chatsvc.tools.calls import with_answers
 from chatsvc.turns.admission import AdmittedTurn
 from chatsvc.turns.handle import TurnHandle
+from chatsvc.turns.placing import Placement
 from chatsvc.turns.worker import TurnWorker
 
 MAX_ATTEMPTS = 4
@@ -61,23 +66,48 @@ class TurnStarter:
             raise InvalidRequest("Idempotency-Key: this key was used for a different request.")
         return StartedTurn(self._stores.sessions.get_owned(caller.user, turn.session_id), turn, is_repeat=True)
 
-    def begin(
-        self, caller: Caller, session: Session | None, request: TurnRequest, admitted: AdmittedTurn
-    ) -> StartedTurn:
+    def begin(self, caller: Caller, placement: Placement, admitted: AdmittedTurn) -> StartedTurn:
         """Store the message. Raises SessionBusy, QueueFull, RateLimited or QuotaExceeded, and then stores nothing."""
+        session, request, profile = placement.session, placement.request, admitted.profile
+        origin = request.target.origin if isinstance(request.target, NewSession) else None
         if not session:
-            new = self._sessions.create(caller, admitted.profile.name, history=request.history)
+            new = self._sessions.create(caller, profile.name, None, None, request.history, origin, placement.recorded)
             return self._begin_in_new_session(caller, new, request, admitted)
-        if isinstance(target := request.target, AfterTurn):
-            if target.number == session.turn_count and not self._stores.turns.get(session, target.number).superseded_by:
-                with suppress(SessionBusy):
-                    return self._begin(caller, session, request, admitted, number=target.number + 1)
-            return self._begin_in_new_session(
-                caller, self._sessions.fork(caller, session.id, target.number), request, admitted
-            )
-        if request.history:
-            return self._begin_after_history(caller, session, request, admitted)
-        return self._begin(caller, session, request, admitted, replaces=request.replaces)
+        if placement.after is None:
+            self._close_with_results(session, request)
+            if request.history:
+                return self._begin_after_history(caller, session, request, admitted)
+            return self._begin(caller, session, request, admitted, replaces=request.replaces)
+        require_may_supply(caller, profile, request.history)
+        self._close_with_results(session, request)
+        if not placement.must_fork:
+            with suppress(SessionBusy, Conflict):
+                return self._begin_if_unchanged(caller, session, request, admitted)
+            if repeat := self.find_repeat(caller, request):
+                return repeat
+        fork = self._sessions.fork(caller, session.id, placement.after, origin)
+        return self._begin_in_new_session(caller, fork, request, admitted, request.history)
+
+    def _close_with_results(self, session: Session, request: TurnRequest) -> None:
+        """A client may send its calls' results together with the next message. The turn that waited keeps them."""
+        if request.results and (turn := self._stores.turns.open(session)) and turn.status == "waiting":
+            awaited = {call.id for call in calls_of(turn.content) if call.state == "awaiting_result"}
+            if results := {it.id: it for it in request.results if it.id in awaited}:
+                answered = with_answers(turn.content, Answers(list(results.values())))
+                self._stores.pending.cancel(session, turn.with_content(answered))
+
+    def _begin_if_unchanged(
+        self, caller: Caller, session: Session, request: TurnRequest, admitted: AdmittedTurn
+    ) -> StartedTurn:
+        """Raises SessionBusy or Conflict if another request has added a turn since the session was read."""
+        session = self._append(caller, session, request.history, admitted)
+        return self._begin(caller, session, request, admitted, replaces=request.replaces, number=session.turn_count + 1)
+
+    def _append(self, caller: Caller, session: Session, turns: Sequence[PastTurn], admitted: AdmittedTurn) -> Session:
+        if not turns:
+            return session
+        self._stores.quotas.require_turn_allowed(caller.user)  # first, since a refusal must store nothing
+        return self._sessions.append(caller, replace(session, profile=admitted.profile.name), turns, if_unchanged=True)
 
     def _begin_after_history(
         self, caller: Caller, session: Session, request: TurnRequest, admitted: AdmittedTurn
@@ -86,10 +116,7 @@ class TurnStarter:
         for _ in range(MAX_ATTEMPTS):
             alignment = align_history(request.history, self._turns_to_compare(session, request.history))
             try:
-                if alignment.new_turns:
-                    self._stores.quotas.require_turn_allowed(caller.user)  # first, since a refusal must store nothing
-                    as_chosen = replace(session, profile=admitted.profile.name)
-                    self._sessions.append(caller, as_chosen, alignment.new_turns, if_unchanged=True)
+                self._append(caller, session, alignment.new_turns, admitted)
             except (Conflict, RateLimited, QuotaExceeded) as refusal:
                 # Another request has added turns since we compared. It may be a repeat of this one.
                 if repeat := self.find_repeat(caller, request):
@@ -119,11 +146,11 @@ class TurnStarter:
                 yield stored.turn
 
     def _begin_in_new_session(
-        self, caller: Caller, new: Session, request: TurnRequest, admitted: AdmittedTurn
+        self, caller: Caller, new: Session, request: TurnRequest, admitted: AdmittedTurn, first: Sequence[PastTurn] = ()
     ) -> StartedTurn:
-        """Begin the turn, and erase the session again if the turn is refused or is a repeat."""
+        """Add the turns that come `first`, and begin this one. If it is refused or a repeat, erase the session."""
         try:
-            started = self._begin(caller, new, request, admitted)
+            started = self._begin(caller, self._append(caller, new, first, admitted), request, admitted)
         except StorageUnavailable:
             raise  # the turn may have been stored
         except ChatError:
@@ -148,9 +175,10 @@ class TurnStarter:
         may_queue = request.if_busy == "enqueue" and not replaces
         queue, blocking = may_queue and bool(session.running_turn or session.queued_turns), None
         for _ in range(MAX_ATTEMPTS):
-            draft = self._draft(session, request, admitted, replaces, number, "queued" if queue else "running")
+            draft = draft_turn(session.id, session.user, request, admitted, self._stores.clock())
+            draft = replace(draft, number=number, replaces=replaces, status="queued" if queue else "running")
             try:
-                stored = self._stores.new_turns.begin(session, draft, key, admitted.options)
+                stored = self._stores.new_turns.begin(session, draft, key, admitted.options, request.sent_history)
                 return StartedTurn(*stored, None if queue else admitted)
             except (Conflict, QueueFull, RateLimited, QuotaExceeded, InvalidRequest) as refusal:
                 # A request with the same key may have got in since this one looked.
@@ -160,7 +188,7 @@ class TurnStarter:
                     raise
             for file in files_of(draft.content):
                 self._stores.files.get_owned(caller.user, file.file_id)  # one may have been deleted just now
-            self._stores.end_waiting_turn(session)
+            self._stores.end_waiting_turn(session, number or MAX_TURN_NUMBER)
             running, queued = self._stores.turns.running(session), self._stores.turns.queued(session)
             if not (blocking := running or next(iter(queued), None)):
                 continue
@@ -186,26 +214,22 @@ class TurnStarter:
             return stopped.number  # it has taken the place of the turn that we meant to replace
         return replaces
 
-    def _draft(
-        self,
-        session: Session,
-        request: TurnRequest,
-        admitted: AdmittedTurn,
-        replaces: int | None,
-        number: int,
-        status: TurnStatus,
-    ) -> Turn:
-        return Turn(
-            session_id=session.id,
-            number=number,
-            user=session.user,
-            profile=admitted.profile.name,
-            message=request.message,
-            created_at=self._stores.clock(),
-            status=status,
-            model=admitted.profile.model.name,
-            opening=admitted.question.opening,
-            replaces=replaces,
-            message_id=request.message_id,
-            content=admitted.question.content,
-        )
+
+def draft_turn(session_id: str, user: str, request: TurnRequest, admitted: AdmittedTurn, now: datetime) -> Turn:
+    """The running turn for a request, with no number yet. It has any steps that the client sent."""
+    first_step = next_step(request.steps)
+    return Turn(
+        session_id=session_id,
+        number=0,
+        user=user,
+        profile=admitted.profile.name,
+        message=request.message,
+        created_at=now,
+        reply=reply_of(request.steps),
+        model=admitted.profile.model.name,
+        opening=admitted.question.opening,
+        message_id=request.message_id,
+        content=admitted.question.content + request.steps,
+        steps=(Step("tool_calls", Usage()),) * (first_step - 1),
+        echoes={first_step: request.echo or {}} if request.echo or first_step > 1 else {},
+    )

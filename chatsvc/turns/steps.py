@@ -1,5 +1,6 @@
 """The fourth step of a turn: asking the model and running its tool calls by turns, until it answers or must wait."""
 
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 
@@ -20,16 +21,17 @@ from chatsvc.logs import log
 from chatsvc.memory.summary_scheduler import SummaryScheduler
 from chatsvc.models.backend import Finish
 from chatsvc.prompts.assembly import Prompt
-from chatsvc.prompts.inputs import History
-from chatsvc.storage.leases import LeaseLost, TurnState
+from chatsvc.prompts.inputs import History, PromptInputs
+from chatsvc.storage.leases import Committed, LeaseLost, TurnState
 from chatsvc.tools.calls import with_model_state, with_new_calls
 from chatsvc.tools.running import run_calls
 from chatsvc.tools.tool import Invocation
 from chatsvc.turns.admission import AdmittedTurn
-from chatsvc.turns.committing import TurnCommitter
 from chatsvc.turns.generation import ReplyGenerator
 from chatsvc.turns.live import LiveTurn
-from chatsvc.turns.prompting import PromptBuilder
+
+# `max_steps` counts anew from each request that brings tool results. This bounds the turn as a whole.
+MAX_STEPS = 200
 
 
 @dataclass
@@ -42,9 +44,10 @@ class StepLoop:
 
     live: LiveTurn
     admitted: AdmittedTurn
-    builder: PromptBuilder
+    # Takes the question, and the number of the turn that it replaces. It also gives the history that it used.
+    first_prompt: Callable[[PromptInputs, int | None], tuple[History, Prompt]]
     scheduler: SummaryScheduler
-    committer: TurnCommitter
+    checkpoint: Callable[[TurnState], Committed]
     max_result_chars: int
     history: History = field(default_factory=History, init=False)  # what the first prompt was built from
     usage: Usage = field(default_factory=Usage, init=False)  # of this run alone
@@ -69,7 +72,10 @@ class StepLoop:
         return self._turn(with_outcomes_unknown(self.live.content)).failed(error)
 
     def _take_steps(self) -> Turn:
-        live = self.live
+        live, options = self.live, self.admitted.options
+        if live.turn.used_tools and not live.turn.revision:
+            self._commit(live.content)  # the client sent the first steps, and they count as any others do
+        last_step = min(options.first_step - 1 + self.admitted.profile.settings.max_steps, MAX_STEPS)
         while True:
             self._run_calls()
             if open_calls(live.content):
@@ -77,7 +83,7 @@ class StepLoop:
                     raise Cancelled
                 return self._turn(live.content, status="waiting")
             step = next_step(live.content)
-            is_last = step >= self.admitted.profile.settings.max_steps
+            is_last = step >= last_step or options.overrides.tool_choice == "none"
             finish = self._ask_model(step, self._prompt(must_answer=is_last))
             state = self._model_state(step, finish)
             if is_last or not finish.calls:
@@ -96,17 +102,18 @@ class StepLoop:
             inputs = replace(sent[0].inputs, content=live.content, must_answer=must_answer)
             return self.admitted.assembler.reassemble(inputs)
         question = self.admitted.question
-        if turn.used_tools:
+        if turn.used_tools or must_answer:
             question = replace(question, content=live.content, must_answer=must_answer)
         replaces = None if turn.used_tools else turn.replaces  # an edit takes effect with its first call
-        self.history, prompt = self.builder.build(live.session, self.admitted, question, turn.number, replaces)
+        self.history, prompt = self.first_prompt(question, replaces)
         return prompt
 
     def _ask_model(self, step: int, prompt: Prompt) -> Finish:
         live, admitted, model = self.live, self.admitted, self.admitted.profile.model
-        generator = ReplyGenerator(
-            admitted.profile, admitted.assembler, admitted.options.overrides, admitted.schema, live.cancellation
-        )
+        overrides = admitted.options.overrides
+        if step > admitted.options.first_step:  # a model that had to call a tool in every step could never answer
+            overrides = replace(overrides, tool_choice=None)
+        generator = ReplyGenerator(admitted.profile, admitted.assembler, overrides, admitted.schema, live.cancellation)
         live.begin_step(step, generator)
         live.cancellation.restart_clock(model.settings.timeout_seconds)
         reason: StepReason | None = None
@@ -146,7 +153,7 @@ class StepLoop:
         is_new_edit = live.turn.replaces and not live.turn.used_tools
         turn = self._turn(content)
         state = TurnState(turn, live.prompts, self.admitted.options, self.history.start if is_new_edit else None)
-        committed = self.committer.checkpoint(live.session, state)
+        committed = self.checkpoint(state)
         live.advance(replace(turn, revision=turn.revision + 1), committed.version)
         if not committed.is_wanted:
             live.stop()

@@ -15,13 +15,14 @@ from werkzeug.routing import BaseConverter
 
 from chatsvc.app import Service
 from chatsvc.logs import log
-from chatsvc.web import errors, health
+from chatsvc.web import errors, health, openapi
 from chatsvc.web.admin import routes as admin
 from chatsvc.web.ai_sdk import routes as ai_sdk
 from chatsvc.web.inputs import JsonRequest
 from chatsvc.web.native import files, guests, me, profiles, sessions, turns
 from chatsvc.web.native.schemas import Error
 from chatsvc.web.openai import chat, conversations, responses
+from chatsvc.web.openai import files as openai_files
 from chatsvc.web.pages import rendering
 from chatsvc.web.pages import routes as pages
 
@@ -37,6 +38,7 @@ _API_MODULES = (
     chat,
     conversations,
     responses,
+    openai_files,
     rendering,
     health,
 )
@@ -57,7 +59,7 @@ def create_app(service: Service) -> OpenAPI:
     app = OpenAPI(
         __name__,
         info={"title": "chatsvc", "version": version("chatsvc")},
-        security_schemes={"token": {"type": "http", "scheme": "bearer", "bearerFormat": "JWT"}},
+        security_schemes={"token": {"type": "http", "scheme": "bearer", "bearerFormat": "JWT or API key"}},
         validation_error_model=Error,
         validation_error_callback=errors.handle_validation_error,
         doc_ui=False,
@@ -75,6 +77,7 @@ def create_app(service: Service) -> OpenAPI:
         app.register_api(module.routes)
     app.register_api(guests.open_routes)
     app.register_api(health.open_routes)
+    openapi.add_models(app)
     app.register_blueprint(pages.routes)
     if settings.cors_origins:
         _allow_origins(app, settings.cors_origins)

@@ -11,6 +11,7 @@ from pydantic import BaseModel
 from pydantic_core import to_json
 
 from chatsvc.app import Service
+from chatsvc.auth.keys import KEY_PREFIX
 from chatsvc.concurrency import cooperatively
 from chatsvc.domain.callers import Caller
 from chatsvc.domain.errors import Unauthorized
@@ -89,4 +90,11 @@ def _authenticate() -> None:
         return
     if not (token := bearer_token()):
         raise Unauthorized("Send a token in the header `Authorization: Bearer TOKEN`.")
-    g.caller = service().tokens.verify(token)
+    is_api_key = token.startswith(KEY_PREFIX)
+    g.caller = service().api_keys.verify(token, _header_text) if is_api_key else service().tokens.verify(token)
+
+
+def _header_text(name: str) -> str | None:
+    """WSGI reads a header's bytes as Latin-1. Those that are not UTF-8 become text that names no valid user."""
+    value = request.headers.get(name)
+    return value and value.encode("latin-1").decode(errors="surrogateescape")

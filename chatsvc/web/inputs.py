@@ -62,10 +62,23 @@ def _parse(data: bytes) -> Any:
         return document
 
 
+def _describe_defaults(schema: dict[str, Any]) -> None:
+    """Put each default into words. Generated clients take a field that has a `default` for one that must be sent."""
+    for field in schema.get("properties", {}).values():
+        if default := field.pop("default", None):
+            field["description"] = f"{field.get('description', '')} Default: `{json.dumps(default)}`.".lstrip()
+
+
 class Body(BaseModel):
     """A JSON body. Unknown fields are refused, because ignoring a misspelt one would quietly do something else."""
 
-    model_config = ConfigDict(extra="forbid", strict=True, use_attribute_docstrings=True, allow_inf_nan=False)
+    model_config = ConfigDict(
+        extra="forbid",
+        strict=True,
+        use_attribute_docstrings=True,
+        allow_inf_nan=False,
+        json_schema_extra=_describe_defaults,
+    )
 
 
 class Parameters(BaseModel):

@@ -8,8 +8,6 @@ from flask import Response
 
 HEARTBEAT = ": keep-alive\n\n"
 END = "data: [DONE]\n\n"
-_EVENT = {"type": "object", "properties": {name: {"type": "string"} for name in ("id", "event", "data")}}
-STREAM_CONTENT = {"text/event-stream": {"schema": _EVENT}}
 # JSON allows these characters unescaped, but some clients take them for the end of a line.
 _LINE_BREAKS = {0x85: r"\u0085", 0x2028: r"\u2028", 0x2029: r"\u2029"}
 _encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
@@ -27,8 +25,3 @@ def stream(events: Iterable[str], headers: Mapping[str, str] | None = None) -> R
     # nginx holds a response back, and other proxies compress it in blocks, unless they are told not to.
     unbuffered = {"X-Accel-Buffering": "no", "Cache-Control": "no-store, no-transform"}
     return Response(events, mimetype="text/event-stream", headers=unbuffered | dict(headers or {}))
-
-
-def json_or_stream(schema: Mapping[str, Any]) -> dict[str, Any]:
-    """For OpenAPI, a response that is JSON or a stream, as the request's `stream` field says."""
-    return {"content": {"application/json": {"schema": schema}, **STREAM_CONTENT}}

@@ -135,11 +135,3 @@ def test_an_export_spans_many_batches_in_order(lite):
     ]
     assert [json.loads(line)["id"] for line in export(api).splitlines()] == [chat.id for chat in chats]
     assert export(api, format="csv").count(b"\r\n") == 1302
-
-
-def test_indented_json_is_refused_once_and_not_line_by_line(lite, tmp_path):
-    (file := tmp_path / "all.json").write_text(json.dumps([{"messages": []}] * 3, indent=2))
-    lite.run("migrate")
-    result = lite.run("archive", "import", file, "--user", "bob")
-    assert (result.exit_code, result.output.count("line 1: the file is indented JSON")) == (1, 1)
-    assert "refused 1," in result.output

@@ -51,7 +51,7 @@ def test_the_frontend_guides_examples_run(lite, model, tmp_path, language):
     runner = {"sh": ["bash", "-e"], "js": [program("node")], "python": COMMAND[:1]}[language]
     (tmp_path / "package.json").write_text('{"type": "module"}')
     (tmp_path / "client.js").write_bytes(node.http.get("/static/client.js").content)
-    (tmp_path / "node_modules").symlink_to(ROOT / "tests/web/ai_sdk/node_modules")
+    (tmp_path / "node_modules").symlink_to(ROOT / "tests/web/node_modules")
     examples = blocks(language, *(ROOT / f"docs/guides/{name}.md" for name in ("frontend", "protocols", "files")))
     assert examples
     for example in examples:

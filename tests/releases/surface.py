@@ -60,7 +60,7 @@ def _schema_facts(schema, place, schemas, required):
         yield f"{place}: {schema['type']}"
     yield from (f"{place} = {value}" for value in schema.get("enum", ()))
     yield from (f"{place}.{name} {required}" for name in schema.get("required", ()))
-    for option in schema.get("anyOf", ()):
+    for option in (*schema.get("anyOf", ()), *schema.get("oneOf", ())):
         yield from _schema_facts(option, place, schemas, required)
     for name, field in schema.get("properties", {}).items():
         yield from _schema_facts(field, f"{place}.{name}", schemas, required)

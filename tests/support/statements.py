@@ -22,7 +22,7 @@ def recorded_statements(stack):
             # Lines that start with `--` are FTS5's own work, which varies as it merges its segments.
             connection.set_trace_callback(lambda sql: sql.startswith("--") or statements.append(sql))
 
-    engine.dispose()
+    _renew_pool(stack, engine)
     sa.event.listen(engine, "connect", start_recording)
     engine.connect().close()
     statements.clear()
@@ -31,4 +31,10 @@ def recorded_statements(stack):
     if on_postgresql:
         statements += _LOGGED.findall(stack.postgresql.log[log_start:])
     sa.event.remove(engine, "connect", start_recording)
+    _renew_pool(stack, engine)
+
+
+def _renew_pool(stack, engine):
+    """A background task may be using a connection, which it then gives back to the old pool."""
+    stack.cleanup.callback(engine.pool.dispose)
     engine.dispose()

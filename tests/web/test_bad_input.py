@@ -140,6 +140,7 @@ def test_zero_is_a_value_like_any_other(lite, model):
         return api.post("/v1/chat/completions", model="default", messages=[{"role": "user", "content": "a"}], **fields)
 
     api = lite.start()
-    assert refusal(complete(seed=0)) == refusal(complete(seed=1))
+    assert refusal(complete(top_k=0)) == refusal(complete(top_k=1))
+    assert (complete(seed=0).status_code, model.last["seed"]) == (200, 0)
     assert complete(top_p=0, temperature=0, frequency_penalty=0, presence_penalty=0.0, logprobs=False).is_success
     assert (model.last["top_p"], model.last["temperature"]) == (0, 0)

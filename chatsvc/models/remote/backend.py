@@ -84,6 +84,8 @@ class RemoteBackend:
                 refusal = ErrorResponse.parse(response.status, "")
                 with suppress(NetworkError):  # if the body breaks off, the status still says what is wrong
                     refusal = ErrorResponse.parse(response.status, response.text(MAX_DOCUMENT_BYTES))
+            if error := refusal.unsupported_parameter(self._known, request):
+                raise error
             candidates = refusal.adaptations(self._known, [name for name in _OPTIONAL_PARAMETERS if name in body])
             useful = (
                 it for it in candidates if it not in adaptations and self._body(request, [*adaptations, it]) != body
@@ -104,7 +106,8 @@ class RemoteBackend:
             "stream": True,
             "temperature": sampling.temperature,
             "top_p": sampling.top_p,
-            "tool_choice": "none" if request.tools and request.must_answer else None,
+            "tool_choice": self._tool_choice(request) if request.tools else None,
+            "parallel_tool_calls": sampling.parallel_tool_calls if request.tools else None,
             **(responses_api.request_body(request) if self._is_responses else chat_api.request_body(request)),
         }
         applying = [it for it in adaptations if not it.when_sent or body.get(it.when_sent) is not None]
@@ -118,6 +121,13 @@ class RemoteBackend:
         for values in (it.set_on_calls for it in applying if it.set_on_calls and "messages" in body):
             body["messages"] = [values | it if "tool_calls" in it else it for it in body["messages"]]
         return body | self._settings.extra_body
+
+    def _tool_choice(self, request: CompletionRequest) -> object:
+        if request.must_answer:
+            return "none"
+        if not isinstance(name := request.sampling.must_call, str):
+            return "required" if name else None
+        return {"type": "function", **({"name": name} if self._is_responses else {"function": {"name": name}})}
 
     def _hide_key_and_log(self, error: ModelError, request: CompletionRequest) -> None:
         secrets = [self._settings.api_key, *self._settings.headers.values()]

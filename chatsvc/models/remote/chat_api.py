@@ -23,6 +23,7 @@ _TEXT_FIELDS = {"content", "role"}
 def request_body(request: CompletionRequest) -> dict[str, Any]:
     """The parameters that are particular to this API."""
     body = {"stream_options": {"include_usage": True}, "stop": list(request.stop[:MAX_STOP_STRINGS]) or None}
+    body |= request.sampling.parameters
     if request.text is not None:
         return body | {"prompt": request.text}
     schema = {"type": "json_schema", "json_schema": {"name": "reply", "schema": request.sampling.schema}}

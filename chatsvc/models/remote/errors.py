@@ -67,6 +67,19 @@ class ErrorResponse:
             named = [(found.start(), name) for name in parameters if (found := re.search(rf"\b{name}\b", text))]
             yield from (Adaptation(pattern=re.compile(""), omit=name) for _, name in sorted(named)[:1])
 
+    def unsupported_parameter(self, known: ServerSettings, request: CompletionRequest) -> ModelError | None:
+        """The exception to raise if the server refuses a parameter that the caller gave, which may not be left out."""
+        sampling = request.sampling
+        given = [*sampling.parameters, *["tool_choice"] * bool(sampling.must_call)]
+        given += ["parallel_tool_calls"] * (sampling.parallel_tool_calls is not None)
+        text = f"{self.param} {self.message}".replace(".", "_")
+        named = next((name for name in given if name in text), None)
+        if not named or self.status not in (400, 422) or self._matches(known.overflow):
+            return None
+        error = ModelError(f"{named}: the model's server refuses this parameter, or its value.")
+        error.detail = self.message
+        return error
+
     def unsupported_input(self, known: ServerSettings, request: CompletionRequest) -> ModelError | None:
         """The exception to raise if the server says that its model cannot take the request's tools or images."""
         if request.tools and self.param == "reasoning_effort":

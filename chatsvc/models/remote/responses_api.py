@@ -49,6 +49,11 @@ def request_body(request: CompletionRequest) -> dict[str, Any]:
         ]
     if (schema := request.sampling.schema) is not None:
         body["text"] = {"format": {"type": "json_schema", "name": "reply", "schema": schema, "strict": False}}
+    body |= request.sampling.parameters
+    if effort := body.pop("reasoning_effort", None):
+        body["reasoning"] = {"effort": effort}
+    if verbosity := body.pop("verbosity", None):
+        body["text"] = body.get("text", {}) | {"verbosity": verbosity}
     return body
 
 

@@ -50,7 +50,11 @@ def restore_session(transcripts: TranscriptStore, rows: SessionRows) -> bool:
         if connection.scalar(sa.select(sa.exists().where(sessions.c.id == head["id"]))):
             raise Conflict
         insert = sa.insert(sessions).returning(sessions.c.key)
-        key: int = connection.execute(insert, {**head, "version": new_version()}).scalar_one()
+        values = {**head, "version": new_version()}
+        namesake = sa.select(sessions.c.key).filter_by(user_id=head["user_id"], client_id=head["client_id"])
+        if head["client_id"] and connection.scalar(namesake):
+            values["client_id"] = None
+        key: int = connection.execute(insert, values).scalar_one()
         search_index.index_session(connection, key, head["title"], head["metadata"])
         return key
 

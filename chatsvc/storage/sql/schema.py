@@ -88,6 +88,10 @@ sessions = sa.Table(
     sa.Column("staged_until", sa.Double),
     _count("queued_turns"),
     _flag("has_documents"),
+    sa.Column("origin", sa.Text),
+    sa.Column("client_id", sa.Text),
+    _count("rewrites"),
+    _partial_index("one_session_per_client_id", "user_id", "client_id", where="client_id IS NOT NULL", unique=True),
     sa.Index("sessions_of_user", "user_id", "last_active_at", "key"),
     sa.Index("sessions_by_activity", "last_active_at", "key"),
     sa.Index("sessions_by_creation", "created_at", "key"),
@@ -145,6 +149,10 @@ turns = sa.Table(
     sa.Column("recipes", sa.Text),  # a JSON list of PromptManifest
     sa.Column("message", sa.Text, nullable=False),
     sa.Column("reply", sa.Text, nullable=False, server_default=""),
+    sa.Column("text_digest", sa.BigInteger),  # these three find the turn when a client sends it again
+    sa.Column("history_digest", sa.BigInteger),  # of the turns before it, if they came with it
+    sa.Column("first_call_id", sa.Text),
+    sa.Column("echoes", sa.Text),  # `Turn.echoes` as JSON
     sa.CheckConstraint(
         "status IN ('queued', 'running', 'waiting', 'completed', 'cancelled', 'failed')", name="turns_status_check"
     ),
@@ -155,6 +163,10 @@ turns = sa.Table(
     sa.Index("turns_by_creation", "created_at", "session_key", "number"),
     sa.Index("turns_of_user", "user_id", "created_at", "session_key", "number"),
     _partial_index("turns_by_message_id", "session_key", "message_id", where="message_id IS NOT NULL"),
+    _partial_index(
+        "turns_by_text", "user_id", "text_digest", "history_digest", "created_at", where="text_digest IS NOT NULL"
+    ),
+    _partial_index("turns_by_first_call", "user_id", "first_call_id", "created_at", where="first_call_id IS NOT NULL"),
     _partial_index("rated_turns", "rating", "created_at", where="rating IS NOT NULL"),
     _partial_index("unhappy_turns", "status", "created_at", where="status IN ('cancelled', 'failed')"),
     _partial_index("discarded_turns", "session_key", "number", where=DISCARDED),
@@ -196,7 +208,9 @@ files = sa.Table(
     sa.Column("height", sa.Integer),
     sa.Column("created_at", UtcDateTime, nullable=False),
     sa.Column("expires_at", UtcDateTime),  # set only while no turn has attached the file
+    sa.Column("digest", sa.Text),  # see `file_digest`
     sa.Index("files_of_user", "user_id"),
+    _partial_index("files_by_digest", "user_id", "digest", where="digest IS NOT NULL"),
     _partial_index("unused_files", "expires_at", where="expires_at IS NOT NULL"),
 )
 
@@ -233,6 +247,17 @@ jobs = sa.Table(
     _partial_index("waiting_jobs", "run_at", where="worker IS NULL"),
     sa.Index("jobs_of_owner", "owner", "kind"),
     _partial_index("one_running_job_per_owner", "owner", "kind", where="worker IS NOT NULL", unique=True),
+)
+
+api_keys = sa.Table(
+    "api_keys",
+    metadata,
+    sa.Column("name", sa.Text, primary_key=True),
+    sa.Column("digest", sa.Text, nullable=False, unique=True),
+    sa.Column("scopes", sa.Text, nullable=False),  # with spaces between
+    sa.Column("user_header", sa.Text),
+    sa.Column("created_at", UtcDateTime, nullable=False),
+    sa.Column("revoked_at", UtcDateTime),
 )
 
 session_counters = sa.Table(

@@ -6,6 +6,7 @@ from typing import Literal
 from flask import Response, request
 from werkzeug.exceptions import RequestEntityTooLarge
 
+from chatsvc.archive.documents import Limits
 from chatsvc.archive.importing import Report
 from chatsvc.archive.service import ExportFormat
 from chatsvc.domain.callers import Scope
@@ -30,7 +31,7 @@ from chatsvc.web.native.files import BYTES, DOWNLOAD, download
 routes = blueprint("admin", "/api/v1/admin")
 routes.before_request(lambda: None if request.method == "OPTIONS" else _require_reviewer())
 
-MAX_LINE_VALUES = 300_000
+MAX_CONVERSATION_VALUES = 300_000
 _MEDIA_TYPES = {"jsonl": "application/x-ndjson", "csv": "text/csv"}
 _BYTES = {"schema": BYTES}
 
@@ -58,7 +59,7 @@ class ImportQuery(Parameters):
     """The options of an import."""
 
     user: Name | None = None
-    """The owner of the sessions that are made from lists of `messages`."""
+    """The owner of the conversations that name none."""
     profile: Name = "default"
 
 
@@ -134,18 +135,19 @@ def export_archive(query: ExportQuery) -> Response:
 @routes.post("/import", responses={200: Imported}, request_body={"content": {"application/octet-stream": _BYTES}})
 @costly
 def import_archive(query: ImportQuery) -> Response:
-    """Import JSONL of up to `request_bytes`; `chatsvc archive import` takes any size. Needs `admin`."""
+    """Import a file of up to `request_bytes`; `chatsvc archive import` takes any size. Needs `admin`."""
     try:
-        report, problems, lines = Report(), [], io.BytesIO(request.get_data())
+        report, problems, file = Report(), [], io.BytesIO(request.get_data())
     except RequestEntityTooLarge:
         limit = request.max_content_length
         raise RequestTooLarge(
             f"The body is larger than {limit} bytes. `chatsvc archive import` takes any size."
         ) from None
-    for outcome in service().archive.import_lines(caller(), lines, query.user, query.profile, MAX_LINE_VALUES):
+    limits = Limits(service().settings.limits.request_bytes, MAX_CONVERSATION_VALUES)
+    for outcome in service().archive.import_file(caller(), file, query.user, query.profile, limits):
         report.add(outcome)
         if outcome.problem and report.refused <= SHOWN_PROBLEMS:
-            problems.append(f"line {outcome.line}: {outcome.problem}")
+            problems.append(outcome.problem)
     return json_response(Imported(counts=report, problems=problems))
 
 

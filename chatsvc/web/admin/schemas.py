@@ -59,7 +59,7 @@ class Erased(Schema):
 
 
 class Imported(Schema):
-    """The totals of an import, and what was wrong with the first lines that it refused."""
+    """The totals of an import, and what was wrong with the first conversations that it refused."""
 
     counts: Report
     problems: list[str] = Field(max_length=SHOWN_PROBLEMS)

@@ -1,28 +1,32 @@
-"""The AI SDK's UI message stream. A chat's ID is a session's ID, and only the new message is read from the body."""
+"""The routes for the AI SDK's `useChat`. The record is the history, so only the last message of a body is read."""
 
-import re
-from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import Any, Literal
 
 from flask import Response
-from pydantic import ConfigDict, Field
+from pydantic import ConfigDict, Field, field_validator
 
 from chatsvc.domain.errors import InvalidRequest
-from chatsvc.domain.events import Delta, Done, Event, Heartbeat, Start
-from chatsvc.domain.messages import read_message
 from chatsvc.domain.paging import PageRequest
-from chatsvc.domain.requests import ExistingSession, TurnRequest
-from chatsvc.domain.turns import Turn
+from chatsvc.domain.parts import calls_of, next_step
+from chatsvc.domain.requests import ExistingSession, NewSession
+from chatsvc.domain.sessions import SESSION_ID, Session
 from chatsvc.domain.validation import Name
 from chatsvc.turns.handle import TurnHandle
-from chatsvc.web import sse
+from chatsvc.web import openapi
+from chatsvc.web.adapter.answers import Answer
+from chatsvc.web.adapter.files import RequestFiles
+from chatsvc.web.adapter.requests import parse_messages, turn_request
+from chatsvc.web.ai_sdk.messages import StoredUIMessage, answers_in, turn_number, ui_messages, with_own_files_by_id
+from chatsvc.web.ai_sdk.stream import UIChunk, UIStream
 from chatsvc.web.context import blueprint, caller, json_response, service
-from chatsvc.web.inputs import Body, Idempotent, Paged, SessionPath
+from chatsvc.web.inputs import Body, Idempotent, Paged, Parameters
 from chatsvc.web.native.schema import Schema
+from chatsvc.web.native.turn_inputs import Extras
 
 PROTOCOL_HEADER = "X-Vercel-AI-UI-Message-Stream"
 routes = blueprint("AI SDK", "/api/v1/ai-sdk/chat")
-_EVENTS = {"content": sse.STREAM_CONTENT}
+_EVENTS = openapi.stream_of(UIChunk)
 
 
 class UIMessage(Body):
@@ -33,117 +37,127 @@ class UIMessage(Body):
     id: Name | None = None
 
 
-class UIChat(Body):
-    """What the SDK's default transport posts."""
+class UIChat(Extras):
+    """What the SDK's default transport posts. The fields besides its own come from the transport's `body`."""
 
     model_config = ConfigDict(extra="ignore")
 
-    id: str
+    id: Name
+    """A session's ID, or any other that the client has made up. That gets a session with its first message."""
     messages: list[UIMessage] = Field(fail_fast=True, min_length=1)
     trigger: Literal["submit-message", "regenerate-message"] = "submit-message"
     message_id: str | None = Field(None, alias="messageId")
+    profile: Name = "default"
+    """The profile of a new session."""
     if_busy: Literal["reject", "interrupt"] = "interrupt"
     """The SDK's `stop()` only disconnects, so by default the next message stops the reply."""
+
+    @field_validator("tools", mode="before")
+    @classmethod
+    def _list_tools(cls, tools: Any) -> Any:
+        """The SDK keeps tools in an object, by their names."""
+        if isinstance(tools, dict):
+            return [{"name": name, **tool} if isinstance(tool, dict) else tool for name, tool in tools.items()]
+        return tools
+
+
+class ChatPath(Parameters):
+    """A path that names a chat."""
+
+    session_id: Name
+    """A session's ID, or the client's own for the chat."""
 
 
 class UIMessagePage(Schema):
     """A page of turns, as the SDK's messages."""
 
-    items: list[dict[str, Any]]
+    items: list[StoredUIMessage]
     next_cursor: str | None
 
 
 @routes.post("", responses={200: _EVENTS})
 def send_ui_message(header: Idempotent, body: UIChat) -> Response:
-    """Send, edit or regenerate."""
-    last = body.messages[-1]
-    try:
-        message = read_message(last.model_extra)
-    except ValueError as error:
-        raise InvalidRequest(f"messages: {error}.") from None
-    if message.role != "user":
+    """Send, edit or regenerate; or answer the calls that the last reply is waiting on."""
+    last, session = body.messages[-1], _find_session(body.id)
+    fields = last.model_extra or {}
+    if session and fields.get("role") == "assistant" and (number := turn_number(last.id)):
+        return _resume(session, number, fields.get("parts"), header.idempotency_key)
+    sent = fields | {"parts": with_own_files_by_id(fields["parts"])} if "parts" in fields else fields
+    if fields.get("role") == "assistant" or (messages := parse_messages("messages", [sent]))[0].role != "user":
         raise InvalidRequest("messages: the last one should be the user's.")
-    is_edit = body.trigger == "regenerate-message" or body.message_id
-    replaces = _replaced_turn(body, last.id, message.content) if is_edit else None
-    request = TurnRequest(
-        ExistingSession(body.id),
-        message.content,
-        replaces=replaces,
+    request = turn_request("messages", messages, RequestFiles(), ExistingSession(body.id), body.to_overrides())
+    request = replace(
+        request,
+        sources=body.to_sources(),
         if_busy=body.if_busy,
         idempotency_key=header.idempotency_key,
         message_id=last.id,
     )
-    return _stream(service().pipeline.start(caller(), request))
+    if not session:
+        service().pipeline.check(
+            caller(), replace(request, target=NewSession(body.profile))
+        )  # a refusal stores nothing
+        session = service().sessions.create_with_client_id(caller(), body.profile, body.id)
+    is_edit = body.trigger == "regenerate-message" or body.message_id
+    replaces = _replaced_turn(session.id, [last.id, body.message_id], request.message) if is_edit else None
+    return _stream(
+        service().pipeline.start(caller(), replace(request, target=ExistingSession(session.id), replaces=replaces))
+    )
 
 
 @routes.get("/<session_id>/stream", responses={200: _EVENTS, 204: None})
-def resume_ui_stream(path: SessionPath) -> Response:
+def resume_ui_stream(path: ChatPath) -> Response:
     """Replay the running reply from its start, or answer 204 if there is none."""
-    number = service().sessions.get(caller(), path.session_id).running_turn
-    return _stream(service().turns.follow(caller(), path.session_id, number)) if number else Response(status=204)
+    if not ((session := _find_session(path.session_id)) and session.running_turn):
+        return Response(status=204)
+    return _stream(service().turns.follow(caller(), session.id, session.running_turn))
 
 
 @routes.get("/<session_id>/messages", responses={200: UIMessagePage})
-def list_ui_messages(path: SessionPath, query: Paged) -> Response:
+def list_ui_messages(path: ChatPath, query: Paged) -> Response:
     """The latest turns as the SDK's messages, oldest first. `next_cursor` leads to earlier ones."""
-    page = service().turns.page(caller(), path.session_id, PageRequest(query.limit, query.cursor, descending=True))
-    running = service().sessions.get(caller(), path.session_id).running_turn
-    replaces = running and service().turns.get(caller(), path.session_id, running).replaces
+    if not (session := _find_session(path.session_id)):
+        return json_response(UIMessagePage(items=[], next_cursor=None))
+    page = service().turns.page(caller(), session.id, PageRequest(query.limit, query.cursor, descending=True))
+    running = service().sessions.get(caller(), session.id).running_turn
+    replaces = running and service().turns.get(caller(), session.id, running).replaces
     being_replaced = range(replaces, running) if running and replaces else ()
-    items = []
-    for turn in reversed(page.items):
-        is_failed_edit = turn.replaces and not turn.usable and turn.finished_at
-        if is_failed_edit or turn.number in being_replaced:
-            continue
-        if turn.usable or not turn.finished_at:
-            items.append(_ui_message(turn.message_id or f"turn-{turn.number}-user", "user", turn.message, turn))
-        if turn.usable and turn.reply:
-            items.append(_ui_message(f"turn-{turn.number}", "assistant", turn.reply, turn))
+    shown = (it for it in page.items[::-1] if (it.usable or not it.finished_at) and it.number not in being_replaced)
+    items = [message for turn in shown for message in ui_messages(Answer.for_caller(turn).turn)]
     return json_response(UIMessagePage(items=items, next_cursor=page.next_cursor))
 
 
-def _ui_message(message_id: str, role: str, text: str, turn: Turn) -> dict[str, Any]:
-    return {
-        "id": message_id,
-        "role": role,
-        "parts": [{"type": "text", "text": text}],
-        "metadata": {"turn": turn.number},
-    }
+def _find_session(chat_id: str) -> Session | None:
+    """An ID that looks like a session's must be one. Any other may have no session yet."""
+    sessions = service().sessions
+    return (
+        sessions.get(caller(), chat_id)
+        if SESSION_ID.fullmatch(chat_id)
+        else sessions.find_by_client_id(caller(), chat_id)
+    )
 
 
-def _replaced_turn(chat: UIChat, message_id: str | None, text: str) -> int | None:
+def _resume(session: Session, number: int, parts: object, idempotency_key: str | None) -> Response:
+    """The SDK sends the whole message back, so only the answers to its last step's calls are new."""
+    turn = service().turns.get(caller(), session.id, number)
+    if not (isinstance(parts, list) and all(isinstance(part, dict) for part in parts)):
+        raise InvalidRequest("messages: the parts of the last one should be a list of objects.")
+    awaited = [call for call in calls_of(turn.content) if call.is_awaiting]
+    handle = service().pipeline.resume(caller(), session.id, number, answers_in(parts, awaited, idempotency_key))
+    return _stream(handle, next_step(turn.content))
+
+
+def _replaced_turn(session_id: str, message_ids: list[str | None], text: str) -> int | None:
     """The turn that an edit or a regeneration replaces. It is None for a message that was never stored."""
     turns = service().turns
-    for name in (message_id, chat.message_id):
-        if ours := re.fullmatch(r"turn-([0-9]{1,9})(-user)?", name or ""):
-            turn = turns.get(caller(), chat.id, int(ours[1]))
-            if not turn.superseded_by:
-                return turn.number
-    if message_id and (named := turns.find_by_message_id(caller(), chat.id, message_id)):
+    for number in filter(None, map(turn_number, message_ids)):
+        if not turns.get(caller(), session_id, number).superseded_by:
+            return number
+    if message_ids[0] and (named := turns.find_by_message_id(caller(), session_id, message_ids[0])):
         return named.number
-    latest = turns.page(caller(), chat.id, PageRequest(1, descending=True)).items
+    latest = turns.page(caller(), session_id, PageRequest(1, descending=True)).items
     return latest[0].number if latest and latest[0].message == text else None
 
 
-def _stream(handle: TurnHandle) -> Response:
-    return sse.stream(_encode_events(handle.events()), {PROTOCOL_HEADER: "v1"})
-
-
-def _encode_events(events: Iterable[Event]) -> Iterator[str]:
-    for event in events:
-        match event:
-            case Delta(text):
-                yield sse.event({"type": "text-delta", "id": "reply", "delta": text})
-            case Start(turn):
-                metadata = {"turn": turn.number}
-                yield sse.event({"type": "start", "messageId": f"turn-{turn.number}", "messageMetadata": metadata})
-                yield sse.event({"type": "text-start", "id": "reply"})
-            case Done(turn):
-                yield sse.event({"type": "text-end", "id": "reply"})
-                reason = (turn.finish_reason or "other").replace("_", "-")
-                problem = turn.error.message if turn.error else turn.notice
-                failure = {"type": "error", "errorText": problem} if problem else None
-                yield sse.event(failure or {"type": "finish", "finishReason": reason})
-                yield sse.END
-            case Heartbeat():
-                yield sse.HEARTBEAT
+def _stream(handle: TurnHandle, first_step: int = 1) -> Response:
+    return UIStream(handle, first_step).response({PROTOCOL_HEADER: "v1", "X-Session-Id": handle.session.id})

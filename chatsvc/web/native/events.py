@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import Literal
 
 from flask import Response
+from pydantic import RootModel
 
 from chatsvc.domain import turns
 from chatsvc.domain.errors import InvalidRequest
@@ -19,9 +20,60 @@ from chatsvc.web.native.schemas import Turn
 EventKind = Literal["text", "parts"]
 
 
-class _PartEvent(Schema):
+class ReplyDelta(Schema):
+    """More text of the reply."""
+
+    text: str
+
+
+class PartChange(Schema):
+    """A new part, or a tool call whose state has changed."""
+
     index: int
     part: Part
+
+
+class PartGrowth(ReplyDelta):
+    """More text of the last part."""
+
+    index: int
+
+
+class _Event(Schema):
+    id: str
+    """Send it as `Last-Event-ID` to resume the stream after this event."""
+
+
+class TurnStateEvent(_Event):
+    """The first event of a stream, or its last."""
+
+    event: Literal["start", "done"]
+    data: Turn
+
+
+class DeltaEvent(_Event):
+    """An event of a stream of text."""
+
+    event: Literal["delta"]
+    data: ReplyDelta
+
+
+class PartEvent(_Event):
+    """An event of a stream of parts."""
+
+    event: Literal["part"]
+    data: PartChange
+
+
+class PartDeltaEvent(_Event):
+    """An event of a stream of parts."""
+
+    event: Literal["part_delta"]
+    data: PartGrowth
+
+
+class TurnEvent(RootModel[TurnStateEvent | DeltaEvent | PartEvent | PartDeltaEvent]):
+    """An event of a turn, with its `data` parsed."""
 
 
 def shown(turn: turns.Turn) -> Turn:
@@ -53,7 +105,7 @@ def _encode(events: Iterable[Event], *, with_reasoning: bool, as_parts: bool) ->
             case PartDelta(index, text, position):
                 yield sse.event({"index": index, "text": text}, "part_delta", _id(position))
             case PartSet(position=position):
-                yield sse.event(_PartEvent.model_validate(event).model_dump(mode="json"), "part", _id(position))
+                yield sse.event(PartChange.model_validate(event).model_dump(mode="json"), "part", _id(position))
             case Start(turn) | Done(turn):
                 turn = turn if with_reasoning else turn.without_reasoning()
                 name, event_id = "start" if isinstance(event, Start) else "done", len(turn.reply)

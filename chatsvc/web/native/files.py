@@ -15,7 +15,7 @@ from chatsvc.web.native.schema import Schema
 routes = blueprint("files", "/api/v1/files")
 BYTES = {"type": "string", "format": "binary"}
 DOWNLOAD = {"content": {"*/*": {"schema": BYTES}}}
-_FORM = {"content": {"multipart/form-data": {"schema": {"type": "object", "properties": {"file": BYTES}}}}}
+FORM = {"content": {"multipart/form-data": {"schema": {"type": "object", "properties": {"file": BYTES}}}}}
 # Room for what a form has besides the file's bytes.
 FORM_BYTES, FORM_FIELDS = 2**14, 16
 
@@ -37,18 +37,10 @@ class FilePath(Parameters):
     file_id: str
 
 
-@routes.post("", responses={201: File}, request_body=_FORM)
+@routes.post("", responses={201: File}, request_body=FORM)
 def upload_file() -> Response:
     """Upload an image, a PDF or a text file, to attach to a message."""
-    request.max_content_length = service().settings.limits.file_bytes + FORM_BYTES
-    request.max_form_parts = FORM_FIELDS
-    try:
-        uploads = request.files.getlist("file")
-    except RequestEntityTooLarge:
-        raise service().files.too_large() from None
-    if len(uploads) != 1:
-        raise InvalidRequest("file: send exactly one, as the field `file` of a multipart form.")
-    file = service().files.upload(caller(), uploads[0].filename or "", uploads[0].read(), uploads[0].mimetype)
+    file = store_upload()
     response = json_response(File.model_validate(file), 201)
     response.location = url_for(".get_file", file_id=file.id)
     return response
@@ -71,6 +63,19 @@ def delete_file(path: FilePath) -> Response:
     """Delete a file that no session uses."""
     service().files.delete(caller(), path.file_id)
     return Response(status=204)
+
+
+def store_upload() -> files.File:
+    """Store the file in the current request's form."""
+    request.max_content_length = service().settings.limits.file_bytes + FORM_BYTES
+    request.max_form_parts = FORM_FIELDS
+    try:
+        uploads = request.files.getlist("file")
+    except RequestEntityTooLarge:
+        raise service().files.too_large() from None
+    if len(uploads) != 1:
+        raise InvalidRequest("file: send exactly one, as the field `file` of a multipart form.")
+    return service().files.upload(caller(), uploads[0].filename or "", uploads[0].read(), uploads[0].mimetype)
 
 
 def download(file: files.File, data: bytes) -> Response:

@@ -28,6 +28,17 @@ class FilePart(Schema):
     media_type: str
 
 
+class SourcePart(Schema):
+    """A document that the turn's prompts were given, for a frontend to cite."""
+
+    type: Literal["source"]
+    role: Literal["user"]
+    step: int
+    id: str
+    title: str
+    url: str | None
+
+
 class ToolCallPart(Schema):
     """The model's request to run a tool."""
 
@@ -51,4 +62,4 @@ class ToolResultPart(Schema):
     is_error: bool
 
 
-Part = Annotated[TextPart | FilePart | ToolCallPart | ToolResultPart, Field(discriminator="type")]
+Part = Annotated[TextPart | FilePart | SourcePart | ToolCallPart | ToolResultPart, Field(discriminator="type")]

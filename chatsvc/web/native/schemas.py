@@ -1,10 +1,11 @@
 """The responses of the native API. A field that is not listed here never leaves the service."""
 
+import operator
 from collections.abc import Sequence
 from datetime import datetime
 from typing import Any, Self
 
-from pydantic import ConfigDict
+from pydantic import ConfigDict, Field
 
 from chatsvc.domain.messages import Role
 from chatsvc.domain.parts import next_step
@@ -148,8 +149,8 @@ class ErrorDetail(Schema):
     code: str
     message: str
     request_id: str
-    session_id: str | None = None
-    turn: int | None = None
+    session_id: str | None = Field(None, exclude_if=operator.not_)
+    turn: int | None = Field(None, exclude_if=operator.not_)
 
 
 class Error(Schema):

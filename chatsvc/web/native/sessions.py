@@ -8,7 +8,7 @@ from pydantic import Field
 from chatsvc.domain.paging import PageRequest
 from chatsvc.domain.turns import MAX_TURN_NUMBER, PastTurn
 from chatsvc.domain.validation import Instant, Metadata, Name, Query, Text, Title
-from chatsvc.sessions.service import MAX_IMPORTED_TURNS
+from chatsvc.sessions.supplied_turns import MAX_IMPORTED_TURNS
 from chatsvc.web.context import blueprint, caller, json_response, service
 from chatsvc.web.inputs import Body, Paged, SessionPath
 from chatsvc.web.native.schemas import Session, SessionPage
@@ -111,6 +111,6 @@ def fork_session(path: SessionPath, body: Fork) -> Response:
 
 @routes.post("/<session_id>/import", responses={200: Session})
 def import_turns(path: SessionPath, body: Import) -> Response:
-    """Append turns that took place elsewhere, with no model call. Needs `developer`."""
+    """Append turns that took place elsewhere, with no model call. The caller must be allowed `history`."""
     history = [PastTurn(turn.message, turn.reply, turn.created_at) for turn in body.turns]
     return json_response(Session.model_validate(service().sessions.import_turns(caller(), path.session_id, history)))

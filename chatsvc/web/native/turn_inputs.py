@@ -6,14 +6,15 @@ from pydantic import Field, model_validator
 
 from chatsvc.domain import tools
 from chatsvc.domain.files import MAX_ATTACHMENTS
+from chatsvc.domain.parts import SourcePart
 from chatsvc.domain.requests import IfBusy, TurnOverrides, TurnRequest, TurnTarget
-from chatsvc.domain.tools import NO_PARAMETERS, TOOL_NAME, Answers, ToolDefinition
+from chatsvc.domain.tools import MAX_TOOLS, NO_PARAMETERS, TOOL_NAME, Answers, ToolDefinition
 from chatsvc.domain.turns import Rating
-from chatsvc.domain.validation import Comment, JsonObject, JsonValue, Name, Text
+from chatsvc.domain.validation import Comment, JsonObject, JsonValue, Name, Text, Title
 from chatsvc.web.inputs import Body, Parameters, TurnNumber
 from chatsvc.web.native.events import EventKind
 
-MAX_TOOLS = 128
+MAX_SOURCES = 50
 _PositionId = Annotated[str, Field(pattern=r"^[0-9]{1,9}\.[0-9]{1,9}$")]
 
 
@@ -31,23 +32,50 @@ class CallerTool(Body):
         return value["function"] if isinstance(value, dict) and value.keys() == {"type", "function"} else value
 
 
-class Preview(Body):
+class Source(Body):
+    """A document for this turn's prompts alone."""
+
+    id: Name
+    title: Title = ""
+    url: Annotated[Text, Field(max_length=2000, pattern="^https?://")] | None = None
+    """It is only shown, and never fetched."""
+    text: Text
+
+
+class Extras(Body):
+    """What goes into a prompt besides the message. For `tools` and `context`, see the profile's `allow`."""
+
+    tools: list[CallerTool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
+    """Tools that the caller runs, beside the profile's."""
+    reply_schema: JsonObject | None = None
+    """A JSON Schema that this reply must meet."""
+    context: list[Source] = Field([], max_length=MAX_SOURCES, fail_fast=True)
+    """Documents to answer from. Each becomes a `source` part."""
+
+    def to_overrides(self) -> TurnOverrides:
+        """The tools and the schema."""
+        defined = tuple(ToolDefinition(it.name, it.description, it.parameters) for it in self.tools)
+        return TurnOverrides(tools=defined or None, reply_schema=self.reply_schema)
+
+    def to_sources(self) -> list[SourcePart]:
+        """The context, as parts."""
+        return [SourcePart(it.id, it.title, it.url, it.text) for it in self.context]
+
+
+class Preview(Extras):
     """A message, with what goes into its prompt."""
 
     message: Text = ""
     """It may be empty if there are attachments."""
     attachments: list[Name] = Field([], max_length=MAX_ATTACHMENTS)
     """The IDs of uploaded files."""
-    tools: list[CallerTool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
-    """Tools that the caller runs, beside the profile's. Needs `developer`, unless the profile allows `tools`."""
-    reply_schema: JsonObject | None = None
-    """A JSON Schema that this reply must meet."""
 
     def to_request(self, target: TurnTarget, **others: Any) -> TurnRequest:
         """The request for a turn with this message."""
-        defined = tuple(ToolDefinition(it.name, it.description, it.parameters) for it in self.tools)
-        overrides = TurnOverrides(tools=defined or None, reply_schema=self.reply_schema)
-        return TurnRequest(target, self.message, attachments=self.attachments, overrides=overrides, **others)
+        overrides, sources = self.to_overrides(), self.to_sources()
+        return TurnRequest(
+            target, self.message, attachments=self.attachments, overrides=overrides, sources=sources, **others
+        )
 
 
 class Delivery(Body):

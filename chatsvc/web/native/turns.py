@@ -7,10 +7,10 @@ from chatsvc.domain import turns
 from chatsvc.domain.paging import Page
 from chatsvc.domain.requests import ExistingSession, NewSession, TurnRequest
 from chatsvc.domain.turns import Feedback
-from chatsvc.web import sse
+from chatsvc.web import openapi
 from chatsvc.web.context import blueprint, caller, json_response, service
 from chatsvc.web.inputs import Idempotent, Ordered, SessionPath, TurnPath
-from chatsvc.web.native.events import shown, stream
+from chatsvc.web.native.events import TurnEvent, shown, stream
 from chatsvc.web.native.schemas import Prompt, Turn, TurnPage
 from chatsvc.web.native.turn_inputs import (
     Delivery,
@@ -25,7 +25,7 @@ from chatsvc.web.native.turn_inputs import (
 
 routes = blueprint("turns", "/api/v1")
 _TURN = "/sessions/<session_id>/turns/<int:number>"
-_TURN_OR_EVENTS = sse.json_or_stream({"$ref": "#/components/schemas/Turn"})
+_TURN_OR_EVENTS = openapi.json_or_stream(Turn, TurnEvent)
 
 
 @routes.post("/sessions/<session_id>/turns", responses={200: _TURN_OR_EVENTS})
@@ -70,7 +70,7 @@ def get_turn(path: TurnPath) -> Response:
     return json_response(shown(service().turns.get(caller(), path.session_id, path.number)))
 
 
-@routes.get(f"{_TURN}/events", responses={200: {"content": sse.STREAM_CONTENT}})
+@routes.get(f"{_TURN}/events", responses={200: openapi.stream_of(TurnEvent)})
 def follow_turn(path: TurnPath, header: Resumption, query: EventQuery) -> Response:
     """Resume or replay a turn's events, from any worker."""
     return stream(service().turns.follow(caller(), path.session_id, path.number), query.events, header.last_event_id)

@@ -1,32 +1,43 @@
 """`/v1/models` and `/v1/chat/completions`."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from flask import Response
 from pydantic import Field
 
 from chatsvc.domain.errors import NotFound
-from chatsvc.domain.events import Delta, Done, Event, Heartbeat, Start
+from chatsvc.domain.parts import TextKind, TextPart, ToolCall, as_text, reply_of
 from chatsvc.domain.requests import ExistingSession, NewSession
 from chatsvc.domain.turns import Turn
 from chatsvc.domain.validation import Name
-from chatsvc.web import sse
+from chatsvc.turns.handle import TurnHandle
+from chatsvc.web import openapi, sse
+from chatsvc.web.adapter.answers import Answer
+from chatsvc.web.adapter.files import RequestFiles
+from chatsvc.web.adapter.requests import parse_messages, turn_request
+from chatsvc.web.adapter.streams import StreamAdapter
 from chatsvc.web.context import blueprint, caller, json_response, service
 from chatsvc.web.inputs import Idempotent, Parameters
-from chatsvc.web.openai.items import notice_field
-from chatsvc.web.openai.requests import OBJECT, GenerationRequest, ParsedMessages
+from chatsvc.web.openai import schemas
+from chatsvc.web.openai.ids import answer_name
+from chatsvc.web.openai.requests import Effort, GenerationRequest, Items, ReplyFormat, Verbosity
 
 routes = blueprint("OpenAI chat", "/v1")
+_DELTA_FIELDS: dict[TextKind, str] = {"text": "content", "refusal": "refusal", "reasoning": "reasoning_content"}
 
 
 class ChatCompletionRequest(GenerationRequest):
     """OpenAI's request for a chat completion."""
 
     model: Name
-    messages: list[dict[str, Any]] = Field(fail_fast=True, min_length=1)
+    messages: Items = Field(min_length=1)
     max_tokens: int | None = Field(None, ge=1)
     max_completion_tokens: int | None = Field(None, ge=1)
+    response_format: ReplyFormat | None = None
+    reasoning_effort: Effort | None = None
+    verbosity: Verbosity | None = None
     stream_options: dict[str, Any] | None = None
 
 
@@ -34,7 +45,8 @@ class InSession(Idempotent):
     """The headers of a chat completion."""
 
     session_id: str | None = Field(None, alias="X-Session-Id")
-    """The session to continue. Unset: a new one, whose ID comes back in this header."""
+    """The session to continue. Unset: the one that the history is recognised as, or a new one. Its ID comes back in
+    this header."""
 
 
 class ModelPath(Parameters):
@@ -43,90 +55,122 @@ class ModelPath(Parameters):
     model: str
 
 
-@routes.get("/models", responses={200: OBJECT})
+@routes.get("/models", responses={200: schemas.ModelList})
 def list_models() -> Response:
     """List the profiles on offer, as models."""
-    return json_response({"object": "list", "data": list(_models().values())})
+    return json_response(schemas.ModelList(data=_models()))
 
 
-@routes.get("/models/<model>", responses={200: OBJECT})
+@routes.get("/models/<model>", responses={200: schemas.Model})
 def get_model(path: ModelPath) -> Response:
     """Read one profile, as a model."""
-    if not (found := _models().get(path.model)):
+    if not (found := next((model for model in _models() if model.id == path.model), None)):
         raise NotFound("There is no such model; /v1/models lists the profiles on offer.")
     return json_response(found)
 
 
-@routes.post("/chat/completions", responses={200: sse.json_or_stream({"type": "object"})})
+@routes.post(
+    "/chat/completions", responses={200: openapi.json_or_stream(schemas.ChatCompletion, schemas.ChatCompletionChunk)}
+)
 def create_chat_completion(header: InSession, body: ChatCompletionRequest) -> Response:
-    """Take a turn. History, system messages and sampling values need `developer`."""
-    target = ExistingSession(header.session_id) if header.session_id else NewSession(body.model)
-    request = ParsedMessages.parse("messages", body.messages).to_request(
-        target, body, body.max_completion_tokens or body.max_tokens, header.idempotency_key
-    )
+    """Take a turn, or go on with one that is waiting for tool results. See the profile's `allow`."""
+    target = ExistingSession(header.session_id) if header.session_id else NewSession(body.model, "messages")
+    reply_tokens = body.max_completion_tokens or body.max_tokens
+    overrides = body.to_overrides(reply_tokens, body.response_format, body.reasoning_effort, body.verbosity)
+    messages = parse_messages("messages", body.messages)
+    request = turn_request("messages", messages, RequestFiles(), target, overrides, body.model)
+    request = replace(request, idempotency_key=header.idempotency_key)
     if body.stream:
-        handle, with_usage = (
-            service().pipeline.start(caller(), request),
-            bool((body.stream_options or {}).get("include_usage")),
-        )
-        return sse.stream(_chunks(handle.turn, handle.events(), with_usage), {"X-Session-Id": handle.session.id})
+        handle = service().pipeline.start(caller(), request)
+        with_usage = bool((body.stream_options or {}).get("include_usage"))
+        chunks = _Chunks(handle, request.first_step(handle.turn), with_usage=with_usage)
+        return chunks.response({"X-Session-Id": handle.session.id})
     turn = service().pipeline.run(caller(), request)
-    choice = _choice(
-        turn.finish_reason or "stop", message={"role": "assistant", "content": turn.reply, "refusal": None}
-    )
-    response = json_response(_head(turn, "chat.completion") | {"choices": [choice], "usage": _usage(turn)})
+    response = json_response(_completion(Answer.for_caller(turn, request.first_step(turn)), body.metadata))
     response.headers["X-Session-Id"] = turn.session_id
     return response
 
 
-def _models() -> dict[str, dict[str, Any]]:
-    names = [profile.name for profile in service().profiles.offered_to(caller())]
-    return {name: {"id": name, "object": "model", "created": 0, "owned_by": "chatsvc"} for name in names}
+class _Chunks(StreamAdapter):
+    """Writes `ChatCompletionChunk`s. There is one for each piece of text, so they are plain dictionaries."""
+
+    def __init__(self, handle: TurnHandle, first_step: int, *, with_usage: bool) -> None:
+        super().__init__(handle, first_step)
+        self._head = {**_head(Answer(handle.turn, first_step)), "object": "chat.completion.chunk"}
+        self._with_usage = with_usage
+        self._call_count = 0
+        self._step_of_text = 0
+
+    def start(self, turn: Turn) -> Iterator[str]:
+        yield self._chunk({"role": "assistant", "content": ""})
+
+    def text_delta(self, part: TextPart, text: str) -> Iterator[str]:
+        if part.type == "text":
+            text = f"\n\n{text}" if 0 < self._step_of_text < part.step else text
+            self._step_of_text = part.step
+        yield self._chunk({_DELTA_FIELDS[part.type]: text})
+
+    def call(self, call: ToolCall) -> Iterator[str]:
+        if call.by_caller:
+            yield self._chunk({"tool_calls": [{"index": self._call_count, **_tool_call(call).model_dump()}]})
+            self._call_count += 1
+
+    def finish(self, turn: Turn) -> Iterator[str]:
+        answer = Answer(turn, self.first_step)
+        if error := answer.error:
+            fields = {"code": error.code, "message": error.message, "type": "server_error", "param": None}
+            yield sse.event({"error": fields})
+        else:
+            self._head |= {"notice": answer.notice} if answer.notice else {}
+            yield self._chunk({}, _finish_reason(answer))
+            if self._with_usage:
+                yield sse.event(self._head | {"choices": [], "usage": _usage(answer).model_dump()})
+        yield sse.END
+
+    def _chunk(self, delta: dict[str, Any], finish_reason: str | None = None) -> str:
+        choice = {"index": 0, "delta": delta, "logprobs": None, "finish_reason": finish_reason}
+        return sse.event(self._head | {"choices": [choice]})
 
 
-def _chunks(turn: Turn, events: Iterable[Event], with_usage: bool) -> Iterator[str]:
-    head = _head(turn, "chat.completion.chunk")
-    for event in events:
-        match event:
-            case Delta(text):
-                yield sse.event(head | {"choices": [_choice(None, delta={"content": text})]})
-            case Start():
-                yield sse.event(head | {"choices": [_choice(None, delta={"role": "assistant", "content": ""})]})
-            case Done(Turn(error=error)) if error:
-                yield sse.event(
-                    {"error": {"code": error.code, "message": error.message, "type": "server_error", "param": None}}
-                )
-            case Done(final):
-                yield sse.event(
-                    head | notice_field(final) | {"choices": [_choice(final.finish_reason or "stop", delta={})]}
-                )
-                if with_usage:
-                    yield sse.event(head | {"choices": [], "usage": _usage(final)})
-            case Heartbeat():
-                yield sse.HEARTBEAT
-    yield sse.END
+def _models() -> list[schemas.Model]:
+    return [schemas.Model(id=profile.name) for profile in service().profiles.offered_to(caller())]
 
 
-def _head(turn: Turn, kind: str) -> dict[str, Any]:
-    completion_id = f"chatcmpl-{turn.session_id}_{turn.number}"
-    return {
-        "id": completion_id,
-        "object": kind,
-        "created": int(turn.created_at.timestamp()),
-        "model": turn.profile,
-        **notice_field(turn),
-    }
+def _completion(answer: Answer, metadata: dict[str, Any] | None) -> schemas.ChatCompletion:
+    texts = [part for part in answer.content if isinstance(part, TextPart)]
+    text, refusal = (reply_of([part for part in texts if part.type == kind]) for kind in ("text", "refusal"))
+    message = schemas.ChatMessage(
+        content=text or (None if refusal or answer.calls else ""),
+        refusal=refusal or None,
+        reasoning_content="".join(part.text for part in texts if part.type == "reasoning"),
+        tool_calls=list(map(_tool_call, answer.calls)),
+    )
+    choice = schemas.ChatChoice(message=message, finish_reason=_finish_reason(answer))
+    return schemas.ChatCompletion(
+        **_head(answer), choices=[choice], usage=_usage(answer), metadata=metadata, notice=answer.notice
+    )
 
 
-def _choice(finish_reason: str | None, **content: object) -> dict[str, object]:
-    return {"index": 0, **content, "logprobs": None, "finish_reason": finish_reason}
+def _head(answer: Answer) -> dict[str, Any]:
+    created = int(answer.turn.created_at.timestamp())
+    return {"id": f"chatcmpl-{answer_name(answer)}", "created": created, "model": answer.turn.profile}
 
 
-def _usage(turn: Turn) -> dict[str, Any]:
-    return {
-        "prompt_tokens": turn.usage.prompt_tokens,
-        "completion_tokens": turn.usage.reply_tokens,
-        "total_tokens": turn.usage.total,
-        "prompt_tokens_details": {"cached_tokens": turn.usage.cached_tokens},
-        "completion_tokens_details": {"reasoning_tokens": turn.usage.reasoning_tokens},
-    }
+def _tool_call(call: ToolCall) -> schemas.ChatToolCall:
+    function = schemas.CalledFunction(name=call.name, arguments=as_text(call.arguments))
+    return schemas.ChatToolCall(id=call.id, function=function)
+
+
+def _finish_reason(answer: Answer) -> schemas.ChatFinishReason:
+    return "tool_calls" if answer.calls else answer.finish_reason or "stop"
+
+
+def _usage(answer: Answer) -> schemas.ChatUsage:
+    usage = answer.usage
+    return schemas.ChatUsage(
+        prompt_tokens=usage.prompt_tokens,
+        completion_tokens=usage.reply_tokens,
+        total_tokens=usage.total,
+        prompt_tokens_details={"cached_tokens": usage.cached_tokens},
+        completion_tokens_details={"reasoning_tokens": usage.reasoning_tokens},
+    )

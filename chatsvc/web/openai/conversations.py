@@ -2,23 +2,27 @@
 
 from collections.abc import Iterator
 from itertools import islice
-from typing import Annotated, Any, Literal
+from typing import Literal
 
 from flask import Response
 from pydantic import Field
 
-from chatsvc.domain.callers import Scope
-from chatsvc.domain.errors import InvalidRequest, NotFound
-from chatsvc.domain.messages import pair_into_turns, read_messages
+from chatsvc.domain.errors import InvalidRequest
 from chatsvc.domain.paging import PageRequest
+from chatsvc.domain.sent_messages import SentMessage
 from chatsvc.domain.sessions import Session
-from chatsvc.domain.turns import PastTurn
+from chatsvc.domain.turns import Turn
 from chatsvc.domain.validation import Metadata, Name
 from chatsvc.storage.sql.paging import cursor_after
+from chatsvc.web.adapter.files import RequestFiles
+from chatsvc.web.adapter.requests import parse_messages, parse_transcript
 from chatsvc.web.context import blueprint, caller, json_response, service
 from chatsvc.web.inputs import Body, Parameters, SessionPath
-from chatsvc.web.openai.items import Item, item_list, items_of, turn_number
-from chatsvc.web.openai.requests import OBJECT
+from chatsvc.web.openai import ids
+from chatsvc.web.openai.item_schemas import ConversationItem, Item, ItemList
+from chatsvc.web.openai.items import item_list, items_of, with_references_resolved, without_item
+from chatsvc.web.openai.requests import Items
+from chatsvc.web.openai.schemas import Conversation, Deletion
 
 routes = blueprint("OpenAI conversations", "/v1/conversations")
 
@@ -32,7 +36,7 @@ class ConversationChange(Body):
 class NewConversation(ConversationChange):
     """A conversation to create."""
 
-    items: Annotated[list[dict[str, Any]], Field(fail_fast=True)] | None = None
+    items: Items | None = None
     model: Name = "default"
     """The profile. The first response may name another."""
 
@@ -40,7 +44,7 @@ class NewConversation(ConversationChange):
 class NewItems(Body):
     """Items to add to a conversation."""
 
-    items: list[dict[str, Any]] = Field(fail_fast=True, min_length=1)
+    items: Items = Field(min_length=1)
 
 
 class ItemQuery(Parameters):
@@ -57,90 +61,101 @@ class ItemPath(SessionPath):
     item_id: str
 
 
-@routes.post("", responses={200: OBJECT})
+@routes.post("", responses={200: Conversation})
 def create_conversation(body: NewConversation) -> Response:
-    """Create a conversation. Items need `developer`."""
-    history = _history(body.items) if body.items else []
-    return _conversation(service().sessions.create(caller(), body.model, None, body.metadata, history))
+    """Create a conversation. For the assistant's items, the caller must be allowed `history`."""
+    transcript = parse_transcript("items", _messages(body.items or []), RequestFiles())
+    if transcript.results:
+        raise InvalidRequest("items: a function_call_output should follow its function_call.")
+    session = service().sessions.create(caller(), body.model, None, body.metadata, transcript.turns, "conversation")
+    return _conversation(session)
 
 
-@routes.get("/<session_id>", responses={200: OBJECT})
+@routes.get("/<session_id>", responses={200: Conversation})
 def get_conversation(path: SessionPath) -> Response:
     """Read a conversation."""
     return _conversation(service().sessions.get(caller(), path.session_id))
 
 
-@routes.post("/<session_id>", responses={200: OBJECT})
+@routes.post("/<session_id>", responses={200: Conversation})
 def update_conversation(path: SessionPath, body: ConversationChange) -> Response:
     """Replace a conversation's metadata."""
     return _conversation(service().sessions.update(caller(), path.session_id, None, body.metadata))
 
 
-@routes.delete("/<session_id>", responses={200: OBJECT})
+@routes.delete("/<session_id>", responses={200: Deletion})
 def delete_conversation(path: SessionPath) -> Response:
     """Delete a conversation with its items."""
     service().sessions.delete(caller(), path.session_id)
-    return json_response({"id": path.session_id, "object": "conversation.deleted", "deleted": True})
+    return json_response(Deletion(id=path.session_id, object="conversation.deleted"))
 
 
-@routes.post("/<session_id>/items", responses={200: OBJECT})
+@routes.post("/<session_id>/items", responses={200: ItemList})
 def create_items(path: SessionPath, body: NewItems) -> Response:
-    """Append whole turns. Needs `developer`."""
-    history = _history(body.items)
-    session = service().sessions.import_turns(caller(), path.session_id, history)
-    added = PageRequest(len(history), cursor_after(session.turn_count - len(history)))
-    turns = service().turns.page(caller(), session.id, added).items
-    return json_response(item_list([item for turn in turns for item in items_of(turn)]))
+    """Append items. For the assistant's, the caller must be allowed `history`, unless they are on record."""
+    added = service().editor.add(caller(), path.session_id, _messages(body.items), RequestFiles().attach)
+    old = {item.id for item in items_of(added.before)} if added.before else set()
+    return json_response(item_list([item for turn in added.turns for item in items_of(turn) if item.id not in old]))
 
 
-@routes.get("/<session_id>/items", responses={200: OBJECT})
+@routes.get("/<session_id>/items", responses={200: ItemList})
 def list_items(path: SessionPath, query: ItemQuery) -> Response:
     """List a conversation's items, newest first by default."""
     items = list(islice(_items(path.session_id, query), query.limit + 1))
     return json_response(item_list(items[: query.limit], has_more=len(items) > query.limit))
 
 
-@routes.get("/<session_id>/items/<item_id>", responses={200: OBJECT})
+@routes.get("/<session_id>/items/<item_id>", responses={200: ConversationItem})
 def get_item(path: ItemPath) -> Response:
     """Read one item."""
-    turn = service().turns.get(caller(), path.session_id, turn_number(path.session_id, path.item_id))
-    if not (item := next((item for item in items_of(turn) if item["id"] == path.item_id), None)):
-        raise NotFound("There is no such item.")
+    turn = service().turns.get(caller(), path.session_id, _turn_number(path.session_id, path.item_id))
+    if not (item := next((item for item in _listed_items(turn) if item.id == path.item_id), None)):
+        raise ids.no_such_item()
     return json_response(item)
 
 
-@routes.delete("/<session_id>/items/<item_id>")
+@routes.delete("/<session_id>/items/<item_id>", responses={200: Conversation})
 def delete_item(path: ItemPath) -> Response:
-    """Always refused: a transcript is never rewritten."""
-    service().sessions.get(caller(), path.session_id)
-    raise InvalidRequest(
-        "Single items cannot be deleted. Branch with previous_response_id, or delete the conversation."
-    )
+    """Erase one item, with the summaries and stored prompts that may quote it."""
+    number = _turn_number(path.session_id, path.item_id)
+    session = service().editor.erase(caller(), path.session_id, number, lambda turn: without_item(turn, path.item_id))
+    return _conversation(session)
 
 
-def _history(items: list[dict[str, Any]]) -> list[PastTurn]:
-    caller().require(Scope.DEVELOPER, "Supplying history")
-    try:
-        return pair_into_turns(read_messages(items))
-    except ValueError as error:
-        raise InvalidRequest(f"items: {error}.") from None
+def _messages(items: Items) -> list[SentMessage]:
+    messages = parse_messages("items", with_references_resolved(items))
+    if any(message.role == "system" for message in messages):
+        raise InvalidRequest("items: a conversation keeps no system or developer message; send it as instructions.")
+    return messages
+
+
+def _turn_number(session_id: str, item_id: str) -> int:
+    its_session, number = ids.parse_item_id(item_id)
+    if its_session != session_id:
+        raise ids.no_such_item()
+    return number
+
+
+def _listed_items(turn: Turn) -> list[Item]:
+    """A turn that later prompts leave out, such as a failed one, has none."""
+    return items_of(turn) if turn.usable or turn.status == "waiting" else []
 
 
 def _items(session_id: str, query: ItemQuery) -> Iterator[Item]:
     step, cursor = -1 if query.order == "desc" else 1, None
     if query.after:
-        turn = service().turns.get(caller(), session_id, turn_number(session_id, query.after))
-        yield from (item for item in items_of(turn)[::step][1:] if item["id"] != query.after)
+        turn = service().turns.get(caller(), session_id, _turn_number(session_id, query.after))
+        items = _listed_items(turn)[::step]
+        # If that item has been deleted, as by a loop that deletes what it lists, the rest of its turn follows.
+        yield from items[next((index + 1 for index, item in enumerate(items) if item.id == query.after), 0) :]
         cursor = cursor_after(turn.number)
     while True:
         page = service().turns.page(caller(), session_id, PageRequest(query.limit, cursor, step < 0))
-        yield from (item for turn in page.items for item in items_of(turn)[::step])
+        yield from (item for turn in page.items for item in _listed_items(turn)[::step])
         if not (cursor := page.next_cursor):
             return
 
 
 def _conversation(session: Session) -> Response:
     created = int(session.created_at.timestamp())
-    return json_response(
-        {"id": session.id, "object": "conversation", "created_at": created, "metadata": session.metadata}
-    )
+    return json_response(Conversation(id=session.id, created_at=created, metadata=session.metadata))

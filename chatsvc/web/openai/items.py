@@ -1,54 +1,144 @@
-"""Converts a turn into OpenAI's items: one for the user's message and one for the reply."""
+"""Converts a turn into OpenAI's items, and finds the parts that an item stands for.
 
-import re
+The calls that the service runs itself have no items, because a client would try to run them too.
+"""
+
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
-from chatsvc.domain.errors import NotFound
+from pydantic_core import from_json
+
+from chatsvc.domain.errors import NotFound, RequestTooLarge
+from chatsvc.domain.parts import Part, TextKind, TextPart, ToolCall, ToolResult, as_text, calls_of, files_of, outputs_of
 from chatsvc.domain.turns import Turn
-
-Item = dict[str, Any]
-
-
-def user_item(turn: Turn) -> Item:
-    """The item for a turn's message."""
-    return _item(turn, "user", "completed", [{"type": "input_text", "text": turn.message}])
-
-
-def reply_item(turn: Turn) -> Item:
-    """The item for a turn's reply."""
-    whole = turn.status == "completed" and turn.finish_reason in ("stop", None)
-    status = "in_progress" if turn.is_under_way else "completed" if whole else "incomplete"
-    return _item(turn, "assistant", status, [output_text(turn.reply)])
-
-
-def output_text(text: str) -> Item:
-    """The content part that holds the text of a reply."""
-    return {"type": "output_text", "text": text, "annotations": [], "logprobs": []}
+from chatsvc.web.adapter.answers import Answer
+from chatsvc.web.context import caller, service
+from chatsvc.web.openai import ids
+from chatsvc.web.openai.item_schemas import (
+    FunctionCallItem,
+    FunctionOutputItem,
+    InputFile,
+    InputImage,
+    InputText,
+    Item,
+    ItemList,
+    ItemStatus,
+    MessageContent,
+    MessageItem,
+    OutputRefusal,
+    OutputText,
+    ReasoningItem,
+    SummaryText,
+)
 
 
 def items_of(turn: Turn) -> list[Item]:
-    """A turn's items in its conversation. A turn that later prompts leave out, such as a failed one, has none."""
-    return [user_item(turn), *([reply_item(turn)] if turn.reply else [])] if turn.usable else []
+    """All of a turn's items that the current request's caller may see."""
+    return [*message_items(turn), *(item for item, _ in part_items(Answer.for_caller(turn).turn))]
 
 
-def notice_field(turn: Turn) -> dict[str, str]:
-    """The extra field that says why a turn has no reply, if it has such a notice."""
-    return {"notice": turn.notice} if turn.notice else {}
+def message_items(turn: Turn) -> list[Item]:
+    """The item for the user's message, if the turn has one."""
+    content: list[MessageContent] = [InputText(text=turn.message)] if turn.message else []
+    for file in files_of(turn.content):
+        image = InputImage(file_id=file.file_id)
+        content.append(image if file.is_image else InputFile(file_id=file.file_id, filename=file.name))
+    return [MessageItem(id=ids.message_item_id(turn), role="user", content=content)] if content else []
 
 
-def item_list(items: list[Item], *, has_more: bool = False) -> dict[str, Any]:
-    """A page of items, in OpenAI's list format."""
-    first, last = (items[0]["id"], items[-1]["id"]) if items else ("", "")
-    return {"object": "list", "data": items, "first_id": first, "last_id": last, "has_more": has_more}
+def part_items(turn: Turn) -> Iterator[tuple[Item, Part]]:
+    """The items that follow the user's message, each with its part."""
+    earlier = Counter[tuple[TextKind, int]]()
+    answered = {call.id for call in calls_of(turn.content) if call.by_caller} & outputs_of(turn.content).keys()
+    for part in turn.content:
+        if isinstance(part, TextPart):
+            item_id = ids.text_item_id(turn, part.type, part.step, earlier[part.type, part.step])
+            earlier[part.type, part.step] += 1
+            yield text_item(turn, item_id, part, _text_status(turn, part)), part
+        elif isinstance(part, ToolCall) and part.by_caller:
+            yield call_item(turn, part), part
+        elif isinstance(part, ToolResult) and part.id in answered:
+            item_id = ids.call_item_id(turn, part.id, is_output=True)
+            yield FunctionOutputItem(id=item_id, call_id=part.id, output=part.text), part
 
 
-def turn_number(session_id: str, item_id: str) -> int:
-    """The number of the turn that an item's ID refers to. Raises NotFound."""
-    if found := re.fullmatch(rf"msg_{re.escape(session_id)}_([0-9]{{1,9}})_(user|assistant)", item_id):
-        return int(found[1])
-    raise NotFound("There is no such item.")
+def text_item(turn: Turn, item_id: str, part: TextPart, status: ItemStatus) -> MessageItem | ReasoningItem:
+    """The item for a text, a refusal or reasoning."""
+    if part.type == "reasoning":
+        return ReasoningItem(id=item_id, summary=[SummaryText(text=part.text)])
+    text = OutputText(text=part.text, parsed=_parsed(turn, part))
+    content = text if part.type == "text" else OutputRefusal(refusal=part.text)
+    return MessageItem(id=item_id, role="assistant", status=status, content=[content])
 
 
-def _item(turn: Turn, role: str, status: str, content: list[Item]) -> Item:
-    item_id = f"msg_{turn.session_id}_{turn.number}_{role}"
-    return {"id": item_id, "type": "message", "role": role, "status": status, "content": content}
+def _parsed(turn: Turn, part: TextPart) -> object:
+    echo = turn.echoes.get(max((step for step in turn.echoes if step <= part.step), default=0), {})
+    with suppress(ValueError):
+        match echo:
+            case {"text": {"format": {"type": "json_object"}}}:
+                return from_json(part.text, allow_inf_nan=False)
+    return None
+
+
+def _text_status(turn: Turn, part: TextPart) -> ItemStatus:
+    """Only a turn's last text can be unfinished."""
+    if part is not turn.content[-1] or (turn.status == "completed" and turn.finish_reason in ("stop", None)):
+        return "completed"
+    return "in_progress" if turn.is_under_way else "incomplete"
+
+
+def call_item(turn: Turn, call: ToolCall) -> FunctionCallItem:
+    """The item for a call that the client runs."""
+    item_id = ids.call_item_id(turn, call.id)
+    return FunctionCallItem(id=item_id, call_id=call.id, name=call.name, arguments=as_text(call.arguments))
+
+
+def item_list(items: list[Item], *, has_more: bool = False) -> ItemList:
+    """A page of items."""
+    first, last = (items[0].id, items[-1].id) if items else ("", "")
+    return ItemList(data=items, first_id=first, last_id=last, has_more=has_more)
+
+
+def without_item(turn: Turn, item_id: str) -> Turn:
+    """What is left of a turn once this item is deleted. A call takes its output with it. Raises NotFound."""
+    if any(item.id == item_id for item in message_items(turn)):
+        return without_steps(turn, [0])
+    if not (part := next((part for item, part in part_items(turn) if item.id == item_id), None)):
+        raise ids.no_such_item()
+    content: list[Part] = []
+    for other in turn.content:
+        is_its_pair = isinstance(part, ToolCall | ToolResult) and getattr(other, "id", None) == part.id
+        if isinstance(other, ToolCall) and is_its_pair and other is not part:
+            content.append(replace(other, state="awaiting_result"))
+        # What the model's server wants back for this step may repeat the item.
+        elif not (other is part or is_its_pair or (other.type == "model_state" and other.step == part.step)):
+            content.append(other)
+    return turn.with_content(tuple(content))
+
+
+def without_steps(turn: Turn, steps: Collection[int]) -> Turn:
+    """What is left of a turn without the parts of these steps. Step 0 is the user's message."""
+    rest = turn.with_content(tuple(part for part in turn.content if part.step not in steps))
+    return replace(rest, message="") if 0 in steps else rest
+
+
+def with_references_resolved(items: Iterable[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+    """Put the caller's stored item in place of each `item_reference`. Raises NotFound."""
+    known: dict[str, Item] = {}
+    room = service().settings.limits.request_bytes
+    for item in items:
+        if item.get("type") != "item_reference" and (item.get("type") or item.keys() - {"id", "type"}):
+            yield item
+            continue
+        try:
+            if (item_id := str(item.get("id"))) not in known:
+                known |= {it.id: it for it in items_of(service().turns.get(caller(), *ids.parse_item_id(item_id)))}
+            found = known[item_id]
+        except (NotFound, KeyError):
+            raise NotFound(f"item_reference: there is no item with the ID {item_id[:100]!r}.") from None
+        if (room := room - len(found.model_dump_json())) < 0:
+            raise RequestTooLarge("item_reference: together, the items are larger than a request's body may be.")
+        yield found.model_dump()

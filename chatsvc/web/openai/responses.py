@@ -1,29 +1,38 @@
-"""`/v1/responses`. A response is a turn."""
+"""`/v1/responses`. A response is a turn, or its steps between two requests that bring tool results."""
 
-import re
-from collections.abc import Iterable, Iterator
-from itertools import count
-from typing import Annotated, Any, Self
+from dataclasses import replace
+from typing import Any, Self
 
 from flask import Response
 from pydantic import Field, model_validator
 
-from chatsvc.domain.errors import InvalidRequest, NotFound
-from chatsvc.domain.events import Delta, Done, Event, Heartbeat, Start
-from chatsvc.domain.requests import AfterTurn, ExistingSession, NewSession, TurnTarget
+from chatsvc.domain.errors import InvalidRequest, error_class
+from chatsvc.domain.parts import calls_of
+from chatsvc.domain.requests import AfterTurn, ExistingSession, NewSession, TurnRequest, TurnTarget
 from chatsvc.domain.turns import Turn
 from chatsvc.domain.validation import Name, Text
-from chatsvc.web import sse
+from chatsvc.turns.handle import TurnHandle
+from chatsvc.web import openapi
+from chatsvc.web.adapter.answers import Answer
+from chatsvc.web.adapter.files import RequestFiles
+from chatsvc.web.adapter.requests import parse_messages, turn_request
 from chatsvc.web.context import blueprint, caller, json_response, service
 from chatsvc.web.inputs import Body, Idempotent, Parameters
-from chatsvc.web.openai.items import item_list, notice_field, output_text, reply_item, user_item
-from chatsvc.web.openai.requests import OBJECT, GenerationRequest, ParsedMessages
+from chatsvc.web.openai import ids
+from chatsvc.web.openai.item_schemas import ItemList, ResponseEvent, ResponseObject
+from chatsvc.web.openai.items import item_list, message_items, part_items, with_references_resolved, without_steps
+from chatsvc.web.openai.requests import Effort, GenerationRequest, Items, Option, ReplyFormat, ToolChoice, Verbosity
+from chatsvc.web.openai.response_output import ResponseEvents, default_temperature, response_object
+from chatsvc.web.openai.schemas import Deletion
 
 routes = blueprint("OpenAI responses", "/v1/responses")
-_OBJECT_OR_EVENTS = sse.json_or_stream({"type": "object"})
-_INCOMPLETE = {"length": "max_output_tokens", "content_filter": "content_filter"}
-_STATUSES = {"running": "in_progress", "waiting": "incomplete"}
-_FIXED = {"object": "response", "tools": [], "tool_choice": "none", "parallel_tool_calls": False, "store": True}
+_OBJECT_OR_EVENTS = openapi.json_or_stream(ResponseObject, ResponseEvent)
+_ECHOED_AS_SENT = {
+    *("previous_response_id", "instructions", "max_output_tokens", "parallel_tool_calls", "background", "store"),
+    *("temperature", "top_p", "presence_penalty", "frequency_penalty", "metadata"),
+    *("safety_identifier", "prompt_cache_key"),
+}
+_DELETED = {"deleted": True}
 
 
 class ConversationReference(Body):
@@ -32,33 +41,80 @@ class ConversationReference(Body):
     id: str
 
 
+class TextOptions(Option):
+    """The form of the reply."""
+
+    format: ReplyFormat | None = None
+    verbosity: Verbosity | None = None
+
+
+class ReasoningOptions(Option):
+    """How much the model is to reason. Its reasoning comes back whole, whatever `summary` asks for."""
+
+    effort: Effort | None = None
+
+
 class ResponseRequest(GenerationRequest):
     """OpenAI's request for a response."""
 
-    input: str | Annotated[list[dict[str, Any]], Field(fail_fast=True)]
+    input: str | Items | None = None
+    """It may be left out to answer the last items of a conversation."""
     instructions: Text | None = None
     conversation: str | ConversationReference | None = None
     previous_response_id: Name | None = None
     """If its conversation has moved on since, the new response starts a branch."""
     max_output_tokens: int | None = Field(None, ge=1)
+    text: TextOptions | None = None
+    reasoning: ReasoningOptions | None = None
     background: bool | None = False
     store: bool | None = True
+    """False stores no text. The caller must be allowed `unstored`."""
+    safety_identifier: Text | None = None
+    prompt_cache_key: Text | None = None
 
     @model_validator(mode="after")
     def _check_supported(self) -> Self:
         if self.conversation and self.previous_response_id:
             raise ValueError("previous_response_id: it cannot be used together with conversation")
-        if self.store is False:
-            raise ValueError("store: false is not supported, as every turn is stored")
+        if self.background and self.store is False:
+            raise ValueError("background: a response that is not stored could never be fetched")
         return self
 
-    @property
-    def target(self) -> TurnTarget:
-        """Where the turn goes."""
+    def to_request(self, files: RequestFiles, idempotency_key: str | None) -> TurnRequest:
+        """The request for the turn."""
+        text, effort = self.text or TextOptions(), self.reasoning.effort if self.reasoning else None
+        overrides = self.to_overrides(self.max_output_tokens, text.format, effort, text.verbosity, self.instructions)
+        items = [{"role": "user", "content": self.input}] if isinstance(self.input, str) else self.input or []
+        messages = parse_messages("input", with_references_resolved(items))
+        request = turn_request("input", messages, files, self._target(), overrides, self.model)
+        return replace(request, idempotency_key=idempotency_key, echo=self._echo(text, effort))
+
+    def _target(self) -> TurnTarget:
         if self.previous_response_id:
-            return AfterTurn(*_parse_response_id(self.previous_response_id))
+            handle, _ = _find(self.previous_response_id)
+            return AfterTurn(handle.session.id, handle.turn.number)
         session_id = self.conversation.id if isinstance(self.conversation, ConversationReference) else self.conversation
-        return ExistingSession(session_id) if session_id else NewSession(self.model or "default")
+        return ExistingSession(session_id) if session_id else NewSession(self.model or "default", "messages")
+
+    def _echo(self, text: TextOptions, effort: Effort | None) -> dict[str, Any]:
+        """The fields of `ResponseObject` that differ from their defaults."""
+        echo = self.model_dump(include=_ECHOED_AS_SENT, exclude_defaults=True, exclude_none=True)
+        if self.tools:
+            echo["tools"] = [tool.model_dump() for tool in self.tools]
+        if isinstance(choice := self.tool_choice, ToolChoice):
+            allowed = {"mode": choice.mode, "tools": [{"type": "function", "name": it.name} for it in choice.tools]}
+            echo["tool_choice"] = {"type": choice.type} | (
+                {"name": choice.name} if choice.type == "function" else allowed
+            )
+        elif choice:
+            echo["tool_choice"] = choice
+        if self.text:
+            # Open Responses allows only null as an echoed schema, and OpenAI's types only an object.
+            kind = "json_object" if text.format and text.format.type != "text" else "text"
+            echo["text"] = {"format": {"type": kind}} | text.model_dump(include={"verbosity"}, exclude_none=True)
+        if effort:  # Open Responses knows fewer efforts than OpenAI does
+            echo["reasoning"] = {"effort": None if effort in ("minimal", "max") else effort, "summary": None}
+        return echo
 
 
 class ResponsePath(Parameters):
@@ -78,18 +134,23 @@ class Retrieval(Parameters):
 
 @routes.post("", responses={200: _OBJECT_OR_EVENTS})
 def create_response(header: Idempotent, body: ResponseRequest) -> Response:
-    """Take a turn. History, instructions and sampling values need `developer`."""
-    items = [{"role": "user", "content": body.input}] if isinstance(body.input, str) else body.input
-    messages = ParsedMessages.parse("input", items, body.instructions)
-    if body.previous_response_id and messages.history:
-        raise InvalidRequest("input: after previous_response_id, it should be one user message.")
-    request = messages.to_request(body.target, body, body.max_output_tokens, header.idempotency_key)
-    echoed = body.model_dump(include={"previous_response_id", "instructions", "max_output_tokens", "temperature"})
-    pipeline = service().pipeline
+    """Take a turn, or go on with one that is waiting for tool results. See the profile's `allow`."""
+    is_stored = body.store is not False
+    request = body.to_request(files := RequestFiles(stored=is_stored), header.idempotency_key)
+    if is_stored and not (body.stream or body.background):
+        turn = service().pipeline.run(caller(), request)
+        return _whole(turn, request.first_step(turn))
+    handle = (
+        service().pipeline.start(caller(), request) if is_stored else service().unstored.start(caller(), request, files)
+    )
+    first_step = request.first_step(handle.turn)
     if body.stream:
-        return sse.stream(_encode_events(pipeline.start(caller(), request).events(), echoed))
-    turn = pipeline.start(caller(), request).turn if body.background else pipeline.run(caller(), request)
-    return json_response(_response(turn) | echoed)
+        return ResponseEvents(handle, first_step).response()
+    if body.background:
+        return _whole(handle.turn, first_step)
+    if error := (turn := handle.wait()).error:
+        raise error_class(error.code)(error.message)
+    return _whole(turn, first_step)
 
 
 @routes.get("/<response_id>", responses={200: _OBJECT_OR_EVENTS})
@@ -97,77 +158,56 @@ def get_response(path: ResponsePath, query: Retrieval) -> Response:
     """Read a response, or replay it as events."""
     if query.starting_after is not None:
         raise InvalidRequest("starting_after: not supported; a stream is replayed from its first event.")
-    handle = service().turns.follow(caller(), *_parse_response_id(path.response_id))
-    return sse.stream(_encode_events(handle.events(), {})) if query.stream else json_response(_response(handle.turn))
+    handle, first_step = _find(path.response_id)
+    return ResponseEvents(handle, first_step).response() if query.stream else _whole(handle.turn, first_step)
 
 
-@routes.post("/<response_id>/cancel", responses={200: OBJECT})
+@routes.post("/<response_id>/cancel", responses={200: ResponseObject})
 def cancel_response(path: ResponsePath) -> Response:
     """Stop a response and keep what there is of it."""
-    return json_response(_response(service().turns.cancel(caller(), *_parse_response_id(path.response_id))))
+    handle, first_step = _find(path.response_id)
+    return _whole(handle.turn if Answer(handle.turn, first_step).calls else handle.cancel(), first_step)
 
 
-@routes.get("/<response_id>/input_items", responses={200: OBJECT})
+@routes.delete("/<response_id>", responses={200: Deletion})
+def delete_response(path: ResponsePath) -> Response:
+    """Erase a response with its message. If that is all that its session has, the session goes too."""
+    handle, first_step = _find(path.response_id)
+    session, answer = handle.session, Answer(handle.turn, first_step)
+    if session.origin == "messages" and session.turn_count == 1 and not _without_answer(answer).parts:
+        service().sessions.delete(caller(), session.id)
+    else:
+        if handle.turn.is_under_way and not answer.calls:
+            handle.cancel()
+        number = handle.turn.number
+        service().editor.erase(caller(), session.id, number, lambda turn: _without_answer(Answer(turn, first_step)))
+    return json_response(Deletion(id=path.response_id, object="response.deleted"))
+
+
+@routes.get("/<response_id>/input_items", responses={200: ItemList})
 def list_input_items(path: ResponsePath) -> Response:
-    """The message that a response answers."""
-    return json_response(item_list([user_item(service().turns.get(caller(), *_parse_response_id(path.response_id)))]))
+    """The message or the tool outputs that a response answers."""
+    handle, first_step = _find(path.response_id)
+    outputs = [it for it, part in part_items(handle.turn) if (part.type, part.step) == ("tool_result", first_step - 1)]
+    return json_response(item_list(outputs or message_items(handle.turn)))
 
 
-def _parse_response_id(response_id: str) -> tuple[str, int]:
-    if found := re.fullmatch(r"resp_(.+)_([0-9]{1,9})", response_id):
-        return found[1], int(found[2])
-    raise NotFound("There is no such response.")
+def _find(response_id: str) -> tuple[TurnHandle, int]:
+    """The turn of one of the caller's responses, and the response's first step. Raises NotFound."""
+    session_id, number, first_step = ids.parse_response_id(response_id)
+    handle = service().turns.follow(caller(), session_id, number)
+    turn = handle.turn
+    follows_calls = any(call.by_caller and call.step == first_step - 1 for call in calls_of(turn.content))
+    has_begun = first_step == 1 or first_step in turn.echoes or follows_calls or Answer(turn, first_step).content
+    if not has_begun or turn.echoes.get(first_step) == _DELETED:
+        raise ids.no_such_response()
+    return handle, first_step
 
 
-def _response(turn: Turn) -> dict[str, Any]:
-    cut_by = _INCOMPLETE.get(turn.finish_reason or "")
-    usage = {
-        "input_tokens": turn.usage.prompt_tokens,
-        "input_tokens_details": {"cached_tokens": turn.usage.cached_tokens, "cache_write_tokens": 0},
-        "output_tokens": turn.usage.reply_tokens,
-        "output_tokens_details": {"reasoning_tokens": turn.usage.reasoning_tokens},
-        "total_tokens": turn.usage.total,
-    }
-    return (
-        _FIXED
-        | notice_field(turn)
-        | {
-            "id": f"resp_{turn.session_id}_{turn.number}",
-            "conversation": {"id": turn.session_id},
-            "created_at": int(turn.created_at.timestamp()),
-            "model": turn.profile,
-            "status": "incomplete" if cut_by else _STATUSES.get(turn.status, turn.status),
-            "incomplete_details": cut_by and {"reason": cut_by},
-            "error": turn.error and {"code": "server_error", "message": turn.error.message},
-            "output": [reply_item(turn)] if turn.reply or turn.status == "completed" else [],
-            "usage": None if turn.is_under_way else usage,
-        }
-    )
+def _without_answer(answer: Answer) -> Turn:
+    steps = {part.step for part in answer.content} | ({0} if answer.first_step == 1 else set())
+    return replace(without_steps(answer.turn, steps), echoes=answer.turn.echoes | {answer.first_step: _DELETED})
 
 
-def _encode_events(events: Iterable[Event], echoed: dict[str, Any]) -> Iterator[str]:
-    sequence, place = count(), dict[str, Any]()
-
-    def send(name: str, **fields: Any) -> str:
-        return sse.event({"type": f"response.{name}", "sequence_number": next(sequence), **fields}, f"response.{name}")
-
-    for event in events:
-        match event:
-            case Delta(text):
-                yield send("output_text.delta", **place, delta=text, logprobs=[])
-            case Start(turn):
-                item = {**reply_item(turn), "content": []}
-                place = {"item_id": item["id"], "output_index": 0, "content_index": 0}
-                yield send("created", response=_response(turn) | echoed)
-                yield send("in_progress", response=_response(turn) | echoed)
-                yield send("output_item.added", output_index=0, item=item)
-                yield send("content_part.added", **place, part=output_text(""))
-            case Done(turn):
-                yield send("output_text.done", **place, text=turn.reply, logprobs=[])
-                yield send("content_part.done", **place, part=output_text(turn.reply))
-                yield send("output_item.done", output_index=0, item=reply_item(turn))
-                final = _response(turn) | echoed
-                # The protocol has no event for a cancelled response.
-                yield send("incomplete" if turn.status == "cancelled" else final["status"], response=final)
-            case Heartbeat():
-                yield sse.HEARTBEAT
+def _whole(turn: Turn, first_step: int) -> Response:
+    return json_response(response_object(Answer.for_caller(turn, first_step), default_temperature(turn)))

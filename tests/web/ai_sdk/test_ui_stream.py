@@ -1,33 +1,41 @@
 """The real `ai` package from npm."""
 
 import json
-import subprocess
 from pathlib import Path
 
 import pytest
 
-from tests.support.model import Held, refuses, says
-from tests.support.servers import Missing, program
+from tests.support import uploads
+from tests.support.api import Api, Chat, ok, refusal
+from tests.support.model import Held, calls, refuses, says, thinks
+from tests.support.npm import run_script
+from tests.support.openai_api import CITY, data_url
 
-HERE = Path(__file__).parent
+ROUTE = "ai-sdk/chat"
+ORDER = {"order": "1"}
 
 
 @pytest.fixture
 def drive(lite):
-    runtime = program("node")
-    if not (HERE / "node_modules" / "ai").exists():
-        raise Missing("the AI SDK is not installed; `make test` installs it where there is npm")
-    node = lite.node(limits={"message_chars": 20})
-    chat = node.api.session()
-
-    def drive(*steps):
-        command = [runtime, HERE / "drive.js", node.url, node.api.token, chat.id, json.dumps(steps)]
-        run = subprocess.run(command, capture_output=True, text=True, timeout=60)
-        assert run.returncode == 0, run.stderr
-        states = [json.loads(line) for line in run.stdout.splitlines()]
-        return states, [text for turn in chat.turns() for text in (turn["message"], turn["reply"])]
+    def drive(*steps, chat_id="", **body):
+        """The client's state after each step, and the texts that are stored."""
+        node = lite.node(limits={"message_chars": 20})
+        chat_id = node.api.session().id if chat_id == "of a session" else chat_id
+        arguments = [node.url, node.api.token, chat_id, json.dumps(body), json.dumps(steps)]
+        printed = run_script(Path(__file__).with_name("drive.js"), *arguments)
+        [session] = node.api.all("sessions")
+        stored = [text for turn in Chat(node.api, session["id"]).turns() for text in (turn["message"], turn["reply"])]
+        return list(map(json.loads, printed.splitlines())), stored
 
     return drive
+
+
+def outline(state):
+    return [(part["type"], part.get("state")) if "toolCallId" in part else part["type"] for part in state["parts"][-1]]
+
+
+def message(text):
+    return {"id": text, "role": "user", "parts": [{"type": "text", "text": text}]}
 
 
 @pytest.mark.parametrize("between", [[], [["reload"]]])
@@ -53,10 +61,64 @@ def test_a_reload_resumes_a_running_reply_and_finds_none_when_idle(drive, model)
         ["sendAndStop", "one", "Once upon"], ["reload"], ["resumeAndCancel", "Once upon"], ["resume"]
     )
     assert states[1]["texts"] == ["one"]
-    assert states[2] == states[3] == {"texts": stored, "error": None}
+    assert [(state["texts"], state["error"]) for state in states[2:]] == [(stored, None)] * 2
 
 
 def test_a_message_after_stop_interrupts_the_reply(drive, model):
     model.script(Held())
-    states, stored = drive(["sendAndStop", "one", "Once upon"], ["send", "two"])
+    states, stored = drive(["sendAndStop", "one", "Once upon"], ["send", "two"], chat_id="of a session")
     assert states[-1]["texts"] == stored == ["one", "Once upon", "two", "re: two"]
+
+
+@pytest.mark.parametrize(("approved", "between"), [(True, []), (False, [["reload"]])])
+def test_the_services_calls_are_shown_and_one_waits_for_approval(shop, drive, model, approved, between):
+    model.script(calls(("look_up", ORDER), text="Looking."), calls(("pay", ORDER)), thinks("Fine.", "Done."))
+    states, stored = drive(["send", "Pay"], *between, ["approve", approved], ["reload"])
+    assert outline(states[0]) == ["text", ("tool-look_up", "output-available"), ("tool-pay", "approval-requested")]
+    ending = [("tool-pay", "output-available" if approved else "output-denied"), "reasoning", "text"]
+    assert outline(states[-2]) == outline(states[-1]) == [*outline(states[0])[:2], *ending]
+    assert (stored, shop.names) == (["Pay", "Looking.\n\nDone."], ["look_up", "pay"][: 1 + approved])
+    assert [state["error"] for state in states if state["error"]] == []
+
+
+@pytest.mark.parametrize("reply", ["Sunny.", ""])
+def test_the_clients_own_tool_answers_and_the_reply_goes_on(drive, model, reply):
+    model.script(calls(("weather", {"city": "Oslo"})), says(reply))
+    steps = [["send", "Weather?"], ["output", {"sky": "clear"}], ["send", "Thanks"]]
+    states, stored = drive(*steps, tools={"weather": {"parameters": CITY}})
+    assert states[0]["parts"][-1][0]["input"] == {"city": "Oslo"}
+    assert states[-1]["texts"] == stored == ["Weather?", reply, "Thanks", "re: Thanks"]
+    assert (model.said[2], len(model.requests), states[1]["error"]) == ('{"sky": "clear"}', 3, None)
+
+
+def test_files_and_sources_are_parts_before_and_after_a_reload(drive, model):
+    files = [{"type": "file", "mediaType": "image/png", "filename": "a.png", "url": data_url(uploads.image())}]
+    context = [{"id": "a", "url": "https://shop.example/a", "text": "Alpha"}, {"id": "b", "title": "B", "text": "Beta"}]
+    states, _ = drive(["send", "Look", files], ["reload"], ["regenerate"], context=context, profile="creative")
+    assert [outline(state) for state in states] == [["source-url", "source-document", "text"]] * 3
+    assert states[1]["parts"][0][0]["filename"] == "a.png"
+    assert (len(model.requests), len(uploads.images_in(model.last)), model.last["temperature"]) == (2, 1, 0.6)
+
+
+def test_a_chats_id_is_its_users_own_and_a_refusal_makes_no_session(stack):
+    alice = stack.start(guests={"enabled": True}, sessions={"keep_deleted": True})
+    bob = alice.signed_in("bob")
+    assert (ok(alice.get(f"{ROUTE}/abc/messages"))["items"], alice.get(f"{ROUTE}/abc/stream").status_code) == ([], 204)
+    assert refusal(bob.post(ROUTE, id="abc", messages=[message("x")], tools=[{"name": "t"}]))[0] == 403
+    assert bob.all("sessions") == []
+    sent = [
+        api.post(ROUTE, id="abc", messages=[message(text)]) for api, text in ((alice, "a"), (bob, "b"), (alice, "c"))
+    ]
+    ids = [response.headers["X-Session-Id"] for response in sent]
+    assert ids[0] == ids[2] != ids[1]
+    assert bob.post(ROUTE, id=ids[0], messages=[message("x")]).status_code == 404
+    exported = alice.admin.get("admin/export", user="bob").content
+    ok(alice.admin.delete(f"admin/sessions/{ids[1]}"))
+    ok(alice.admin.request("POST", "admin/import", exported))
+    assert len(ok(bob.get(f"{ROUTE}/abc/messages"))["items"]) == 2
+    alice.delete(f"sessions/{ids[0]}")
+    assert alice.post(ROUTE, id="abc", messages=[message("d")]).headers["X-Session-Id"] not in ids
+    guest = Api(alice.http, ok(alice.http.post("/api/v1/guests"))["token"])
+    guest.post(ROUTE, id="abc", messages=[message("as a guest")])
+    ok(bob.post("guests/claim", guest_token=guest.token))
+    assert (len(bob.all("sessions")), ok(bob.get(f"{ROUTE}/abc/messages"))["items"][0]["id"]) == (2, "b")

@@ -3,31 +3,12 @@
 import openai
 import pytest
 
-from tests.support.api import Chat, token
+from tests.support.api import Chat
 from tests.support.model import Held, refuses, says
+from tests.support.openai_api import said
 from tests.support.servers import eventually
 
 HISTORY = [{"role": "Human", "content": "q"}, {"role": "ai", "content": [{"type": "text", "text": "a"}]}]
-
-
-def said(text):
-    return [{"role": "user", "content": text}]
-
-
-@pytest.fixture
-def node(lite):
-    return lite.node()
-
-
-@pytest.fixture
-def user(node):
-    with openai.OpenAI(base_url=f"{node.url}/v1", api_key=token(scope=""), _strict_response_validation=True) as client:
-        yield client
-
-
-@pytest.fixture
-def developer(user):
-    return user.with_options(api_key=token())
 
 
 def test_chat_completions_start_a_session_and_carry_it_on(node, user, model):
@@ -97,23 +78,31 @@ def test_resent_history_is_lined_up_with_the_session(lite, model, stored, resent
         assert "departs from others" in response.json()["error"]["message"]
 
 
-def test_what_is_not_text_or_whole_turns_is_refused_by_name(developer):
-    image = [{"role": "user", "content": [{"type": "input_image", "image_url": "data:,"}]}]
+def test_what_cannot_be_honoured_is_refused_by_name(developer, model):
+    def with_part(**part):
+        return {"input": [{"role": "user", "content": [part]}]}
+
     for named, options in {
-        "tools": {"input": "x", "tools": [{"type": "web_search"}]},
-        "input_image": {"input": image},
-        "function_call_output": {"input": [{"type": "function_call_output", "call_id": "1", "output": ""}]},
-        "unknown role 'tool'": {"input": [{"role": "tool", "content": "x"}]},
-        "not whole turns": {"input": said("x") * 2},
-        "store": {"input": "x", "store": False},
+        "'web_search' are not supported": {"input": "x", "tools": [{"type": "web_search"}]},
+        "no other URL is fetched": with_part(type="input_image", image_url="https://example.com/a.png"),
+        "not base64": with_part(type="input_file", file_data="abcde"),
+        "input_audio": with_part(type="input_audio"),
+        "'1' awaits an output": {"input": [{"type": "function_call_output", "call_id": "1", "output": ""}]},
+        "web_search_call": {"input": [{"type": "web_search_call"}]},
+        "last message should be the user's": {"input": HISTORY},
+        "max_tool_calls": {"input": "x", "max_tool_calls": 1},
+        "tool_choice": {"input": "x", "tool_choice": {"type": "function", "name": "missing"}},
+        "background": {"input": "x", "store": False, "background": True},
         "there is none called 'gpt-4'": {"input": "x", "model": "gpt-4"},
     }.items():
         with pytest.raises(openai.BadRequestError, match=named):
             developer.responses.create(**options)
-    with pytest.raises(openai.BadRequestError, match="not whole turns"):
-        developer.conversations.create(items=said("x"))
-    with pytest.raises(openai.BadRequestError, match="n: not supported"):
-        developer.chat.completions.create(model="default", messages=said("x"), n=2)
+    with pytest.raises(openai.BadRequestError, match="send it as instructions"):
+        developer.conversations.create(items=[{"role": "system", "content": "x"}])
+    for name, value in {"n": 2, "logprobs": True, "logit_bias": {"1": 1}, "functions": [{"name": "f"}]}.items():
+        with pytest.raises(openai.BadRequestError, match=f"{name}: not supported"):
+            developer.chat.completions.create(model="default", messages=said("x"), **{name: value})
+    assert model.requests == []
 
 
 def test_a_failed_turn_is_not_sent_again_by_the_client(user, model):

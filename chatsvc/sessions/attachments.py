@@ -1,15 +1,15 @@
 """Turns the file IDs of a request into parts of its message."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
+from typing import Protocol
 
-from chatsvc.domain.errors import InvalidRequest
-from chatsvc.domain.files import File
+from chatsvc.domain.errors import InvalidRequest, NotFound
+from chatsvc.domain.files import MAX_ATTACHMENTS, File
 from chatsvc.domain.parts import FilePart
 from chatsvc.profiles import Profile
 from chatsvc.prompts.assembly import Assembler
 from chatsvc.prompts.inputs import PromptInputs
-from chatsvc.storage.files import FileStore
 
 # A message's documents are sent whole if together they take at most this share of the room that the message leaves.
 WHOLE_DOCUMENTS_SHARE = 0.5
@@ -17,10 +17,31 @@ WHOLE_DOCUMENTS_SHARE = 0.5
 MAX_CHARS_PER_TOKEN = 8
 
 
+class FileSource(Protocol):
+    """Where files are read from: the store, or the memory of a request that stores nothing."""
+
+    def get_owned(self, user: str, file_id: str) -> File:
+        """One of the user's own files. Raises NotFound."""
+
+    def for_model(self, file_ids: Collection[str]) -> dict[str, str]:
+        """The form for models of each of these files."""
+
+
 def attach(
-    question: PromptInputs, files: Sequence[File], file_store: FileStore, profile: Profile, assembler: Assembler
+    question: PromptInputs,
+    user: str,
+    file_ids: Sequence[str],
+    source: FileSource,
+    profile: Profile,
+    assembler: Assembler,
 ) -> PromptInputs:
     """`question` with a part for each file. Raises InvalidRequest if the profile's model cannot take one of them."""
+    if len(file_ids) > MAX_ATTACHMENTS:
+        raise InvalidRequest(f"attachments: a message has {len(file_ids)}; the limit is {MAX_ATTACHMENTS}.")
+    try:
+        files = [source.get_owned(user, file_id) for file_id in dict.fromkeys(file_ids)]
+    except NotFound:
+        raise NotFound("attachments: there is no such file. An upload that is not used expires.") from None
     images = [file for file in files if file.width]
     if images and not profile.model.settings.takes_images:
         raise InvalidRequest(
@@ -28,18 +49,22 @@ def attach(
             f"images. See models.{profile.model.key}.images in the settings."
         )
     parts = [_part(file, profile) for file in files]
-    room = WHOLE_DOCUMENTS_SHARE * (assembler.budget - assembler.require_fit(replace(question, content=tuple(parts))))
+    room = WHOLE_DOCUMENTS_SHARE * (assembler.budget - assembler.require_fit(_with_parts(question, parts)))
     texts = {}
     for index, part in enumerate(parts):
         if part.is_image:
             continue
-        [text] = file_store.for_model([part.file_id]).values()
+        [text] = source.for_model([part.file_id]).values()
         if len(text) > room * MAX_CHARS_PER_TOKEN:
             continue
         if (tokens := assembler.counter.count(assembler.format.escape(text))) <= room:
             parts[index], texts[part.file_id] = replace(part, tokens=tokens, in_excerpts=False), text
             room -= tokens
-    return replace(question, content=tuple(parts), files=texts)
+    return replace(_with_parts(question, parts), files=texts)
+
+
+def _with_parts(question: PromptInputs, parts: Sequence[FilePart]) -> PromptInputs:
+    return replace(question, content=(*parts, *question.content))
 
 
 def _part(file: File, profile: Profile) -> FilePart:

@@ -1,0 +1,35 @@
+"""Reads the conversations that other products export. `read_conversation` tells the formats apart by their fields."""
+
+from typing import Any
+
+from chatsvc.archive.formats.chatgpt import ChatGptConversation
+from chatsvc.archive.formats.claude import ClaudeConversation
+from chatsvc.archive.formats.conversation import Conversation
+from chatsvc.archive.formats.librechat import LibreChatConversation
+from chatsvc.archive.formats.message_lists import MessageList, is_message
+from chatsvc.archive.formats.open_webui import OpenWebUiChat, OpenWebUiRecord
+
+__all__ = ["Conversation", "is_message", "read_conversation"]
+
+
+def read_conversation(document: Any) -> Conversation:
+    """Raises ValueError if the document is in no known format, or is faulty."""
+    match document:
+        case {"mapping": dict()}:
+            return ChatGptConversation.model_validate(document).read()
+        case {"chat_messages": list()}:
+            return ClaudeConversation.model_validate(document).read()
+        case {"chat": dict()}:
+            return OpenWebUiRecord.model_validate(document).read()
+        case {"history": {"messages": dict()}}:
+            return OpenWebUiChat.model_validate(document).read()
+        case {"messagesTree": list()} | {"messages": [{"isCreatedByUser": _}, *_]}:
+            return LibreChatConversation.model_validate(document).read()
+        case {"messages": list()} | {"conversations": list()}:
+            return MessageList.model_validate(document).read()
+        case [first, *_] if is_message(first):
+            return MessageList(messages=document).read()
+    raise ValueError(
+        'it is neither an exported session, nor an object with a list of "messages", nor a conversation of ChatGPT, '
+        "Claude, LibreChat or Open WebUI"
+    )

@@ -1,0 +1,54 @@
+"""Finds a user's turns that look like one that a client has sent again. Its time does not grow with the archive."""
+
+from collections.abc import Iterator, Sequence
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import sqlalchemy as sa
+
+from chatsvc.domain.sessions import Session
+from chatsvc.domain.turns import PastTurn, Turn
+from chatsvc.storage.sessions import SessionStore
+from chatsvc.storage.sql.database import Database
+from chatsvc.storage.sql.schema import sessions, turns
+from chatsvc.storage.turn_rows import history_digest, recognition_columns, turn_from_row
+from chatsvc.storage.turns import SELECT_TURNS
+
+MAX_LOOKALIKES = 16
+
+_OF_USER = SELECT_TURNS.where(turns.c.user_id == sa.bindparam("user"), sessions.c.deleted_at.is_(None))
+_OF_USER = _OF_USER.add_columns(*(column.label(f"its_{column.name}") for column in sessions.c)).limit(MAX_LOOKALIKES)
+_NEWEST = turns.c.created_at.desc()
+_BY_CALL = _OF_USER.where(turns.c.first_call_id == sa.bindparam("first_call_id")).order_by(_NEWEST)
+_BY_TEXT = _OF_USER.where(turns.c.text_digest == sa.bindparam("text_digest"))
+_BY_HISTORY = _BY_TEXT.where(turns.c.history_digest == sa.bindparam("history_digest")).order_by(_NEWEST)
+
+
+class Lookalike(NamedTuple):
+    """A stored turn, with its session."""
+
+    session: Session
+    turn: Turn
+
+
+class LookalikeStore:
+    """Looks turns up by their `recognition_columns`."""
+
+    def __init__(self, database: Database, session_store: SessionStore) -> None:
+        self._database = database
+        self._sessions = session_store
+
+    def find(self, user: str, earlier: Sequence[PastTurn], sent: PastTurn) -> Iterator[list[Lookalike]]:
+        """Yield the lookalikes of a turn by ever weaker signs: its first call, its text after the same `earlier`
+        turns, and its text alone.
+        """
+        values = recognition_columns(sent.message, sent.reply, sent.content)
+        values |= {"user": user, "history_digest": history_digest(earlier)}
+        for query in (*[_BY_CALL] * bool(values["first_call_id"]), _BY_HISTORY, _BY_TEXT):
+            with self._database.read() as connection:
+                rows = connection.execute(query, values).all()
+            yield [Lookalike(self._sessions.from_row(_session_row(row)), turn_from_row(row)) for row in rows]
+
+
+def _session_row(row: sa.Row[*tuple[Any, ...]]) -> SimpleNamespace:
+    return SimpleNamespace(**{column.name: getattr(row, f"its_{column.name}") for column in sessions.c})

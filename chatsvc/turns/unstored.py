@@ -1,0 +1,153 @@
+"""Takes a turn that leaves no text behind. Only the user's rate limit and quota record that it took place."""
+
+import secrets
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, replace
+
+from chatsvc.concurrency import Cancellation, spawn
+from chatsvc.domain.callers import Caller
+from chatsvc.domain.errors import InvalidRequest, MessageTooLong, StorageUnavailable
+from chatsvc.domain.events import Event, Position
+from chatsvc.domain.parts import files_of, for_prompts, reply_of
+from chatsvc.domain.requests import AfterTurn, TurnRequest
+from chatsvc.domain.sessions import Session
+from chatsvc.domain.turns import PastTurn, Turn
+from chatsvc.memory.summary_scheduler import SummaryScheduler
+from chatsvc.profiles import Profile
+from chatsvc.prompts.assembly import Prompt
+from chatsvc.prompts.inputs import History, HistoryTurn, PromptInputs
+from chatsvc.sessions.attachments import FileSource
+from chatsvc.sessions.recognition import Recogniser
+from chatsvc.sessions.supplied_turns import SuppliedTurns, require_may_supply
+from chatsvc.storage.leases import Committed
+from chatsvc.storage.stores import Stores
+from chatsvc.storage.turn_rows import WORKER_LOST
+from chatsvc.turns.admission import Admission
+from chatsvc.turns.committing import report_turn
+from chatsvc.turns.handle import TurnHandle
+from chatsvc.turns.live import LiveTurn
+from chatsvc.turns.prompting import PromptBuilder
+from chatsvc.turns.starting import draft_turn
+from chatsvc.turns.steps import StepLoop
+from chatsvc.turns.worker import TurnWorker
+
+
+@dataclass(frozen=True)
+class UnstoredTurns:
+    """The pipeline without its writes. It reads a session that the request names, and leaves that as it is."""
+
+    admission: Admission
+    supplied: SuppliedTurns
+    recogniser: Recogniser
+    worker: TurnWorker
+    prompts: PromptBuilder
+    schedulers: Mapping[str, SummaryScheduler]
+    stores: Stores
+    max_result_chars: int
+
+    def start(self, caller: Caller, request: TurnRequest, files: FileSource) -> TurnHandle:
+        """Start on the reply. `files` also has those of the request's files that are only in memory."""
+        session = self.admission.find_session(caller, request.target)
+        admitted = self.admission.admit(caller, session, request, files)
+        self._require_possible(caller, admitted.profile, request)
+        last = self._last_turn(session, request) if session else 0
+        sent = self._sent_turns(caller, admitted.profile, request, files, last)
+        contents = [admitted.question.content, *(turn.content for turn in sent)]
+        if any(file.in_excerpts for content in contents for file in files_of(content)):
+            raise MessageTooLong("input: with store: false, a document must fit into the prompt whole.")
+        turn = draft_turn(f"unstored-{secrets.token_hex(8)}", caller.user, request, admitted, self.stores.clock())
+        turn = replace(turn, number=1)
+        live = LiveTurn(_no_session(turn), turn, (), Cancellation(admitted.profile.model.settings.timeout_seconds))
+
+        def first_prompt(question: PromptInputs, _replaces: int | None) -> tuple[History, Prompt]:
+            return History(), replace(self.prompts, files=files).build_unstored(session, admitted, question, last, sent)
+
+        scheduler = self.schedulers[admitted.profile.model.key]
+        steps = StepLoop(
+            live, admitted, first_prompt, scheduler, lambda _: Committed(None, False, True), self.max_result_chars
+        )
+        with ExitStack() as slot:
+            slot.enter_context(self.worker.reserve_slot())
+            self.stores.quotas.count_turn(caller.user)
+            held = slot.pop_all()
+        spawn(lambda: self._answer(live, steps, held))
+        return _UnstoredHandle(self.stores, self.worker, live.session, turn, live=live)
+
+    def _require_possible(self, caller: Caller, profile: Profile, request: TurnRequest) -> None:
+        profile.require_allowed(caller, "unstored")
+        if profile.settings.tools:
+            raise InvalidRequest(
+                f"store: false cannot be used with the profile '{profile.name}', whose own tool calls are always "
+                "recorded so that none runs twice."
+            )
+        if request.results:
+            raise InvalidRequest("input: with store: false, send each function_call again before its output.")
+        history = list(request.history)
+        if request.steps:
+            history.append(PastTurn(request.message, reply_of(request.steps), content=request.steps))
+        if history and not profile.allows(caller, "history"):
+            matches = self.recogniser.find(caller.user, history, lambda it: it.profile == profile.name)
+            recorded = max((len(match.turns) for match in matches if match.is_exact), default=0)
+            require_may_supply(caller, profile, history[recorded:])
+
+    def _last_turn(self, session: Session, request: TurnRequest) -> int:
+        if not isinstance(request.target, AfterTurn):
+            return session.turn_count
+        if self.stores.turns.get(session, request.target.number).superseded_by:
+            raise InvalidRequest("previous_response_id: with store: false, it cannot be one that was replaced.")
+        return request.target.number
+
+    def _sent_turns(
+        self, caller: Caller, profile: Profile, request: TurnRequest, files: FileSource, last: int
+    ) -> list[HistoryTurn]:
+        counted = replace(self.supplied, files=files).count(caller.user, profile, request.history)
+        return [
+            HistoryTurn(number, it.turn.message, it.turn.reply, False, it.tokens or 0, for_prompts(it.turn.content))
+            for number, it in enumerate(counted, last + 1)
+        ]
+
+    def _answer(self, live: LiveTurn, steps: StepLoop, slot: ExitStack) -> None:
+        final = live.turn.failed(WORKER_LOST)
+        try:
+            final = replace(steps.run(), finished_at=self.stores.clock())
+            report_turn(final, window_trimmed=False)
+            with suppress(StorageUnavailable):
+                self.stores.quotas.charge_tokens(final.user, steps.usage.total)
+        finally:
+            slot.close()
+            live.end(final)
+
+
+class _UnstoredHandle(TurnHandle):
+    def part_events(self, after: Position | None = None, *, with_reasoning: bool) -> Iterator[Event]:
+        """Nobody can fetch the reply later, so it stops when its stream does."""
+        try:
+            yield from super().part_events(after, with_reasoning=with_reasoning)
+        finally:
+            assert self._live
+            self._live.stop()
+
+
+def _no_session(turn: Turn) -> Session:
+    """Stands where a running turn has its session. No store is ever given it."""
+    return Session(
+        key=0,
+        id=turn.session_id,
+        user=turn.user,
+        profile=turn.profile,
+        title=None,
+        metadata={},
+        status="active",
+        turn_count=1,
+        running_turn=1,
+        queued_turns=0,
+        has_documents=False,
+        created_at=turn.created_at,
+        last_active_at=turn.created_at,
+        deleted_at=None,
+        version="",
+        window_start=1,
+        format_digest=None,
+        is_hidden=True,
+    )

@@ -1,0 +1,140 @@
+"""Writes stored turns as the AI SDK's messages, and reads the tool outputs and approvals in those that it sends."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import groupby
+from typing import Any, Literal
+
+from flask import url_for
+from pydantic import ConfigDict
+
+from chatsvc.domain.errors import InvalidRequest
+from chatsvc.domain.parts import FilePart, Part, SourcePart, TextPart, ToolCall, ToolResult, files_of, sources_of
+from chatsvc.domain.text import repair_text, require_storable_json
+from chatsvc.domain.tools import Answers, Approval, CallerResult
+from chatsvc.domain.turns import Turn
+from chatsvc.web.native.schema import Schema
+
+_OUR_FILE = re.compile(r".*/api/v1/files/(file_[0-9a-f]{32})/content")
+
+
+class UIPart(Schema):
+    """A part of one of the SDK's messages. The SDK's own `UIMessagePart` has its other fields."""
+
+    model_config = ConfigDict(extra="allow")
+
+    type: str
+
+
+class StoredUIMessage(Schema):
+    """One side of a turn, as the SDK's `UIMessage`."""
+
+    id: str
+    role: Literal["user", "assistant"]
+    parts: list[UIPart]
+    metadata: dict[Literal["turn"], int]
+
+
+def reply_id(turn: Turn) -> str:
+    """The ID of the assistant's message."""
+    return f"turn-{turn.number}"
+
+
+def turn_number(message_id: str | None) -> int | None:
+    """The number of the turn, if this is an ID that the service gave to one of its messages."""
+    found = re.fullmatch(r"turn-([0-9]{1,9})(-user)?", message_id or "")
+    return int(found[1]) if found else None
+
+
+def ui_messages(turn: Turn) -> Iterator[StoredUIMessage]:
+    """The user's message and the assistant's, as far as the turn has them. A reply under way comes by its stream."""
+    sides: list[tuple[str, Literal["user", "assistant"], list[dict[str, Any]]]] = [
+        (turn.message_id or f"{reply_id(turn)}-user", "user", list(_user_parts(turn))),
+        (reply_id(turn), "assistant", [] if turn.is_under_way else list(_assistant_parts(turn))),
+    ]
+    for message_id, role, parts in sides:
+        if parts:
+            shown = list(map(UIPart.model_validate, parts))
+            yield StoredUIMessage(id=message_id, role=role, parts=shown, metadata={"turn": turn.number})
+
+
+def source_part(source: SourcePart) -> dict[str, Any]:
+    """A source, which is the same as a part and as a chunk."""
+    kind = (
+        {"type": "source-url", "url": source.url}
+        if source.url
+        else {"type": "source-document", "mediaType": "text/plain"}
+    )
+    return kind | {"sourceId": source.id, "title": source.title}
+
+
+def call_fields(call: ToolCall) -> dict[str, Any]:
+    """What the parts and chunks of a call have in common. The SDK leaves one that is `providerExecuted` alone."""
+    return {"toolCallId": call.id, "providerExecuted": not call.by_caller}
+
+
+def with_own_files_by_id(parts: object) -> object:
+    """A reloaded message names its files by their addresses here. Those become IDs again, when it is sent back."""
+    if not isinstance(parts, list):
+        return parts
+    found = (isinstance(part, dict) and _OUR_FILE.fullmatch(str(part.get("url"))[:1000]) for part in parts)
+    return [{"type": "file", "file_id": ours[1]} if ours else part for part, ours in zip(parts, found, strict=True)]
+
+
+def answers_in(parts: Sequence[Mapping[str, Any]], calls: Sequence[ToolCall], idempotency_key: str | None) -> Answers:
+    """The outputs and approvals that a message's parts have for these calls."""
+    by_id = {str(part.get("toolCallId")): part for part in parts}
+    results, approvals = [], []
+    for call, part in ((call, by_id[call.id]) for call in calls if call.id in by_id):
+        state, approval = part.get("state"), part.get("approval")
+        if call.by_caller and state in ("output-available", "output-error"):
+            is_error = state == "output-error"
+            results.append(CallerResult(call.id, _storable(part.get("errorText" if is_error else "output")), is_error))
+        elif not call.by_caller and state == "approval-responded" and isinstance(approval, dict):
+            reason = repair_text(str(approval.get("reason") or ""))[:4000]
+            approvals.append(Approval(call.id, approval.get("approved") is True, reason or None))
+    return Answers(results, approvals, idempotency_key)
+
+
+def _storable(output: object) -> object:
+    try:
+        return require_storable_json(output)
+    except ValueError as error:
+        raise InvalidRequest(f"messages: a tool's output {error}.") from None
+
+
+def _user_parts(turn: Turn) -> Iterator[dict[str, Any]]:
+    yield from map(_file_part, files_of(turn.content))
+    if turn.message:
+        yield {"type": "text", "text": turn.message}
+
+
+def _file_part(file: FilePart) -> dict[str, Any]:
+    url = url_for("files.download_file", file_id=file.file_id)
+    return {"type": "file", "mediaType": file.media_type, "filename": file.name, "url": url}
+
+
+def _assistant_parts(turn: Turn) -> Iterator[dict[str, Any]]:
+    yield from map(source_part, sources_of(turn.content))
+    results = {part.id: part for part in turn.content if isinstance(part, ToolResult)}
+    for _, step in groupby((part for part in turn.parts if part.step), lambda part: part.step):
+        if turn.used_tools:
+            yield {"type": "step-start"}
+        yield from filter(None, (_step_part(part, results) for part in step))
+
+
+def _step_part(part: Part, results: Mapping[str, ToolResult]) -> dict[str, Any] | None:
+    if isinstance(part, TextPart):
+        return {"type": "reasoning" if part.type == "reasoning" else "text", "text": part.text}
+    if not isinstance(part, ToolCall):
+        return None
+    call = {"type": f"tool-{part.name}", "input": part.arguments, **call_fields(part)}
+    if part.state == "awaiting_approval":
+        return call | {"state": "approval-requested", "approval": {"id": part.id}}
+    if part.state == "denied":
+        return call | {"state": "output-denied", "approval": {"id": part.id, "approved": False}}
+    if not (result := results.get(part.id)):
+        return call | {"state": "input-available"}
+    if result.is_error:
+        return call | {"state": "output-error", "errorText": result.text}
+    return call | {"state": "output-available", "output": result.output}

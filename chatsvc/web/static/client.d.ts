@@ -1,0 +1,219 @@
+// The types of client.js. Copy this file beside it.
+
+export interface Page<Item> {
+  items: Item[];
+  next_cursor: string | null;
+}
+
+export interface PageQuery {
+  limit?: number;
+  cursor?: string | null;
+}
+
+export interface OrderedQuery extends PageQuery {
+  order?: "asc" | "desc";
+}
+
+export interface Profile {
+  name: string;
+  description: string;
+  greeting: string | null;
+}
+
+export interface Session {
+  id: string;
+  user: string;
+  profile: string;
+  title: string | null;
+  metadata: Record<string, unknown>;
+  status: "active" | "archived";
+  turn_count: number;
+  running_turn: number | null;
+  queued_turns: number;
+  created_at: string;
+  last_active_at: string;
+}
+
+export interface TextPart {
+  type: "text" | "reasoning" | "refusal";
+  role: "user" | "assistant";
+  step: number;
+  text: string;
+}
+
+export interface FilePart {
+  type: "file";
+  role: "user";
+  step: number;
+  file_id: string;
+  name: string;
+  media_type: string;
+}
+
+export interface SourcePart {
+  type: "source";
+  role: "user";
+  step: number;
+  id: string;
+  title: string;
+  url: string | null;
+}
+
+export interface ToolCallPart {
+  type: "tool_call";
+  role: "assistant";
+  step: number;
+  id: string;
+  name: string;
+  arguments: Record<string, unknown>;
+  state: "awaiting_result" | "awaiting_approval" | "running" | "done" | "failed" | "denied" | "unknown";
+}
+
+export interface ToolResultPart {
+  type: "tool_result";
+  role: "tool";
+  step: number;
+  id: string;
+  output: unknown;
+  is_error: boolean;
+}
+
+export type Part = TextPart | FilePart | SourcePart | ToolCallPart | ToolResultPart;
+export type FinishReason = "stop" | "length" | "content_filter";
+export type Rating = "up" | "down";
+
+export interface Usage {
+  prompt_tokens: number;
+  reply_tokens: number;
+  cached_tokens: number;
+  reasoning_tokens: number;
+}
+
+export interface Turn {
+  session_id: string;
+  number: number;
+  profile: string;
+  message: string;
+  reply: string;
+  parts: Part[];
+  steps: { finish_reason: FinishReason | "tool_calls" | null; usage: Usage }[];
+  status: "queued" | "running" | "waiting" | "completed" | "cancelled" | "failed";
+  finish_reason: FinishReason | null;
+  error: { code: string; message: string } | null;
+  notice: string | null;
+  model: string | null;
+  feedback: { rating: Rating | null; comment: string | null } | null;
+  imported: boolean;
+  replaces: number | null;
+  superseded_by: number | null;
+  usage: Usage;
+  first_token_ms: number | null;
+  created_at: string;
+  finished_at: string | null;
+}
+
+export interface Tool {
+  name: string;
+  description?: string;
+  /** The JSON Schema of its arguments. */
+  parameters?: Record<string, unknown>;
+}
+
+export interface ModelRequest {
+  step: number;
+  messages: { role: "system" | "user" | "assistant" | "tool"; content: string | null; [field: string]: unknown }[];
+  text: string | null;
+  tools: Required<Tool>[];
+  must_answer: boolean;
+  tokens: number;
+  budget: number;
+  breakdown: { system: number; summary: number; window: number; recall: number; message: number };
+  window: number[];
+  recalled: number[];
+  excerpted: string[];
+  summary: string | null;
+  summary_through: number | null;
+}
+
+export interface Prompt extends ModelRequest {
+  follow_ups: ModelRequest[];
+}
+
+export interface UploadedFile {
+  id: string;
+  name: string;
+  media_type: string;
+  size: number;
+  created_at: string;
+}
+
+export interface Listening {
+  /** With "parts", the turn's `parts` grow as they are written. Otherwise only its `reply` does. */
+  events?: "text" | "parts";
+  /** Aborting stops the listening, and not the reply. */
+  signal?: AbortSignal;
+}
+
+export interface SendOptions extends Listening {
+  attachments?: string[];
+  tools?: Tool[];
+  reply_schema?: Record<string, unknown> | null;
+  context?: { id: string; title?: string; url?: string | null; text: string }[];
+  replaces?: number | null;
+  if_busy?: "reject" | "interrupt" | "enqueue";
+}
+
+export interface ResumeOptions extends Listening {
+  results?: { id: string; output: unknown; is_error?: boolean }[];
+  approvals?: { id: string; approved: boolean; reason?: string | null }[];
+}
+
+export interface RequestOptions {
+  query?: Record<string, string | number | boolean | null | undefined>;
+  body?: object;
+  headers?: Record<string, string>;
+  signal?: AbortSignal;
+}
+
+export class ChatError extends Error {
+  constructor(status: number, details: { message: string; [field: string]: unknown });
+  /** 0 when the service could not be reached. */
+  status: number;
+  /** Missing if something in front of the service answered. */
+  code?: string;
+  request_id?: string;
+  session_id?: string;
+  turn?: number;
+}
+
+export class Client {
+  constructor(options: { url?: string; token?: string });
+  url: string;
+  token: string | undefined;
+
+  profiles(): Promise<{ items: Profile[] }>;
+  sessions(query?: PageQuery & { q?: string; profile?: string }): Promise<Page<Session>>;
+  createSession(body?: { profile?: string; title?: string; metadata?: Record<string, unknown> }): Promise<Session>;
+  session(id: string): Promise<Session>;
+  rename(id: string, title: string): Promise<Session>;
+  remove(id: string): Promise<null>;
+  turns(id: string, query?: OrderedQuery): Promise<Page<Turn>>;
+  cancel(id: string, number: number): Promise<Turn>;
+  rate(id: string, number: number, rating: Rating | null, comment?: string): Promise<Turn>;
+  prompt(id: string, number: number): Promise<Prompt>;
+  versions(id: string, number: number, query?: OrderedQuery): Promise<Page<Turn>>;
+  select(id: string, number: number): Promise<Turn>;
+  file(id: string): Promise<UploadedFile>;
+  download(id: string): Promise<Blob>;
+  removeFile(id: string): Promise<null>;
+  upload(file: Blob, options?: { name?: string; signal?: AbortSignal }): Promise<UploadedFile>;
+  /** Sends a message and yields the turn each time it changes. */
+  send(id: string, message: string, options?: SendOptions): AsyncGenerator<Turn, void>;
+  /** Gives a waiting turn its `results` or `approvals`, and yields it as `send` does. A failed one needs neither. */
+  resume(id: string, number: number, options?: ResumeOptions): AsyncGenerator<Turn, void>;
+  /** Yields a turn from the start of its reply to its end, as after a reload. */
+  follow(id: string, number: number, options?: Listening): AsyncGenerator<Turn, void>;
+  /** Calls any route. `path` is what follows `/api/v1/`. */
+  json<Answer = unknown>(method: string, path: string, options?: RequestOptions): Promise<Answer>;
+  request(method: string, path: string, options?: RequestOptions): Promise<Response>;
+}
