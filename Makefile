@@ -27,7 +27,7 @@ bench: .venv/bench.done
 	$(BIN)/python -m benchmarks.speed
 
 bench-all: bench
-	for name in streams stalls footprint archive faults; do $(BIN)/python -m benchmarks.$$name || exit; done
+	for name in streams stalls footprint archive clients faults; do $(BIN)/python -m benchmarks.$$name || exit; done
 	$(BIN)/python -m benchmarks.cache $(if $(LOCOMO),--locomo $(LOCOMO))
 	$(if $(LOCOMO),$(BIN)/python -m benchmarks.recall $(LOCOMO) docs/images/recall.png)
 

@@ -94,6 +94,23 @@ def tool_cases(api, model):
     yield "parts: select 20,000 turns", lambda: [long.select(1)]
 
 
+def client_cases(api):
+    def complete(turns):
+        roles = ("user", "assistant")
+        said = [{"role": role, "content": text} for turn in turns for role, text in zip(roles, turn, strict=True)]
+        messages = [*said, {"role": "user", "content": "Go on"}]
+        return lambda: [api.post("/v1/chat/completions", model="default", messages=messages)]
+
+    for name, turns in [("1,000 short", [(f"q{n}", "a") for n in range(1000)]), ("200 long", long_turns(200))]:
+        yield f"clients: a new history of {name} turns", complete(turns)
+        yield f"clients: the same {name} turns again", complete(turns)
+    conversation = f"/v1/conversations/{api.session().add(*long_turns(300)).id}/items"
+    first = api.get(conversation, order="asc", limit=1).json()["data"][0]["id"]
+    yield "clients: delete the first of 600 items", lambda: [api.delete(f"{conversation}/{first}")]
+    chats = [{"uuid": str(n), "chat_messages": [{"sender": "human", "text": words(4000, n)}]} for n in range(500)]
+    yield "clients: import an array", lambda: [api.request("POST", "admin/import?user=a", json.dumps(chats).encode())]
+
+
 def cases(api, flooding):
     """Yields each case's name and a function that returns its answers. What is done between the yields is set-up."""
     chat = api.session()
@@ -231,7 +248,7 @@ def measure(stack, only):
     resource.prlimit(worker, resource.RLIMIT_AS, (MEMORY_CAP, MEMORY_CAP))
     node.http.timeout = httpx.Timeout(SECONDS_CAP)
     api = node.api.signed_in("heavy", "admin")
-    for name, run in chain(file_cases(api), tool_cases(api, flooding), cases(api, "flood")):
+    for name, run in chain(file_cases(api), tool_cases(api, flooding), client_cases(api), cases(api, "flood")):
         if any(part in name for part in only.split("|")):
             bystander, began = Bystander(node, trickling), time.perf_counter()
             statuses = " ".join(sorted({str(answer.status_code) for answer in run()}))

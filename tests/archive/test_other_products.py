@@ -155,7 +155,8 @@ def test_langchains_messages_keep_their_tool_calls(lite, model, layout):
         {"type": "tool", "data": {"content": "sunny", "tool_call_id": "1"}},
         {"type": "ai", "data": {"content": "Sunny."}},
     ]
-    assert upload(api := lite.start(), layout(messages))["counts"]["system_messages_left_out"] == 1
+    api = lite.start()
+    assert upload(api, layout(messages))["counts"]["system_messages_left_out"] == 1
     Chat(api, api.all("sessions")[0]["id"]).say("next")
     assert model.said == ["Weather?", None, "sunny", "Sunny.", "next"]
 

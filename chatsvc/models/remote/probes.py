@@ -21,12 +21,7 @@ def context_tokens(model: ModelSettings) -> int | None:
             None,
             lambda ollama: min(m["context_length"] for m in ollama["models"] if m["name"] in names),
         )
-        or _ask(
-            model,
-            "/api/v1/token_check",
-            {"prompts": [sample | {"max_tokens": 1}]},
-            lambda fastchat: fastchat["prompts"][0]["contextLength"],
-        )
+        or _fastchat_window(model)
     )
 
 
@@ -37,8 +32,9 @@ def token_count(model: ModelSettings, text: str) -> int | None:
 
 
 def calls_tools(model: ModelSettings) -> bool | None:
-    """Whether the model's template has a place for tool calls, if the server tells."""
-    return _capability(model, lambda llama_cpp: llama_cpp["chat_template_caps"]["supports_tool_calls"], "tools")
+    """Whether the model's template has a place for tool calls, if the server tells. FastChat silently drops tools."""
+    found = _capability(model, lambda llama_cpp: llama_cpp["chat_template_caps"]["supports_tool_calls"], "tools")
+    return False if found is None and _fastchat_window(model) else found
 
 
 def reads_images(model: ModelSettings) -> bool | None:
@@ -57,6 +53,11 @@ def only_model_name(settings: ModelSettings) -> str:
     if len(names) != 1:
         raise ModelError(f"The model server offers {len(names)} models: {', '.join(names[:10]) or 'none'}.")
     return names[0]
+
+
+def _fastchat_window(model: ModelSettings) -> int | None:
+    body = {"prompts": [{"model": model.name, "prompt": "a", "max_tokens": 1}]}
+    return _ask(model, "/api/v1/token_check", body, lambda fastchat: fastchat["prompts"][0]["contextLength"])
 
 
 def _capability(model: ModelSettings, from_llama_cpp: Callable[[Any], Any], in_ollama: str) -> bool | None:
