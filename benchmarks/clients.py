@@ -12,7 +12,7 @@ from benchmarks.rig import Line, milliseconds, rig, table
 from benchmarks.text import message, words
 from tests.support.node import COMMAND, environment
 
-SIZES, CHATS, TURNS = (1000, 20_000), 20, 10
+SIZES, CHATS, TURNS = (1000, 10_000), 20, 10
 
 
 def write_export(path, size):
