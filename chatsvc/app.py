@@ -28,6 +28,7 @@ from chatsvc.storage.transcripts import INDEX_JOB
 from chatsvc.tools.catalog import ToolCatalog
 from chatsvc.turns.admission import Admission
 from chatsvc.turns.committing import TurnCommitter
+from chatsvc.turns.cut_replies import CutReplies
 from chatsvc.turns.pipeline import TurnPipeline
 from chatsvc.turns.placing import TurnPlacer
 from chatsvc.turns.prompting import PromptBuilder
@@ -80,6 +81,7 @@ class Service:
         self.turns = TurnService(stores, worker, admission, prompts, self.limiter)
         self.pipeline = TurnPipeline(
             placer=TurnPlacer(stores, profiles, recogniser),
+            cut_replies=CutReplies(stores, worker),
             admission=admission,
             starter=TurnStarter(stores, self.sessions, worker),
             resumer=TurnResumer(stores, settings, admission, worker),

@@ -4,25 +4,26 @@ The file may be JSON Lines, an array, or indented objects; in UTF-8 or UTF-16; o
 """
 
 import codecs
-import io
 import json
 import re
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from functools import partial
-from itertools import chain
+from itertools import chain, count
 from typing import IO, Any
 
-import ijson
-
-from chatsvc.archive.jsonl import numbered_lines, parse_line
 from chatsvc.concurrency import cooperatively
 from chatsvc.domain.validation import has_more_values
 
 CHUNK_BYTES = 2**16
 _CONVERSATIONS_IN_ZIP = re.compile(r"(.*/)?conversations(-[0-9]+)?\.json")
+_NOT_SPACE = re.compile(r"[^\s\ufeff]")
+_UNINDENTED_LINE = re.compile(r"\n(?=[^\s}\]])")
+_UNDECODED_BYTE = re.compile("[\udc80-\udcff]")
+_NOT_UTF8 = "it is not UTF-8; save the file as UTF-8"
+_DECODER = json.JSONDecoder()
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class Document:
     place: str  # such as "line 3"
     value: Any = None
     problem: str | None = None
+    array: int = 0  # the line on which its array begins, if it is an item of one
 
 
 @dataclass(frozen=True)
@@ -41,14 +43,9 @@ class Limits:
     unpacked_bytes: int
     values: int  # in one document
 
-    @property
-    def too_many_values(self) -> str:
-        """The problem of a document that passes the limit."""
-        return f"it has more than {self.values} JSON values; use `chatsvc archive import` for it"
-
 
 def read_documents(file: IO[bytes], limits: Limits | None = None) -> Iterator[Document]:
-    """Yield each line, item or object. A bad line is one problem; in any other layout, a fault ends the file."""
+    """Yield each line, item or object. After a syntax error, reading goes on at the next line that is not indented."""
     head = file.read(CHUNK_BYTES)
     if head.startswith(b"PK\x03\x04"):
         return _from_zip(file, limits)
@@ -68,7 +65,7 @@ def _from_zip(file: IO[bytes], limits: Limits | None) -> Iterator[Document]:
             for member in members:
                 with archive.open(member) as content:
                     for found in _from_chunks(iter(partial(content.read, CHUNK_BYTES), b""), limits):
-                        yield Document(f"{member.filename[-80:]}, {found.place}", found.value, found.problem)
+                        yield replace(found, place=f"{member.filename[-80:]}, {found.place}")
     except ValueError as error:
         yield Document("the file", problem=str(error))
     except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, OSError):
@@ -76,74 +73,123 @@ def _from_zip(file: IO[bytes], limits: Limits | None) -> Iterator[Document]:
 
 
 def _from_chunks(chunks: Iterator[bytes], limits: Limits | None) -> Iterator[Document]:
-    head = next(chunks, b"")
-    if (encoding := json.detect_encoding(head)) != "utf-8":
-        if encoding == "utf-8-sig":
-            head = head.removeprefix(codecs.BOM_UTF8)
-        else:
-            chunks = codecs.iterencode(codecs.iterdecode(chain([head], chunks), encoding), "utf-8")
-            head = b""
+    encoding = json.detect_encoding(head := next(chunks, b""))
+    reader = _Reader(codecs.iterdecode(chain([head], chunks), encoding, "surrogateescape"), limits)
     try:
-        head = head or next(chunks, b"")
-        stream = _Stream(chain([head], chunks))
-        first, second, *_ = [line for _, line in numbered_lines(head.splitlines())] + [b"", b""]
-        if first.startswith(b"[") and not (first.endswith(b"]") and second.startswith((b"[", b"{"))):
-            yield from _parsed_as_a_stream(stream, "item", limits)
-        elif first.startswith(b"{") and not first.endswith(b"}") and second.startswith(b'"'):
-            yield from _parsed_as_a_stream(stream, "", limits)
-        else:
-            yield from _lines(io.BufferedReader(stream), limits)
+        while first := reader.peek():
+            place = f"line {reader.line}"
+            try:
+                yield from _items(reader) if first == "[" else [reader.read(place)]
+            except _Unreadable as error:
+                yield Document(place, problem=str(error))
     except UnicodeDecodeError:
         yield Document("the file", problem=f"it begins as {encoding.upper()} does, but is not; save it as UTF-8")
 
 
-def _lines(lines: Iterable[bytes], limits: Limits | None) -> Iterator[Document]:
-    for number, line in numbered_lines(cooperatively(lines)):
+def _items(reader: "_Reader") -> Iterator[Document]:
+    line = reader.line
+    reader.take("[")
+    for number in count(1):
+        place = f"item {number}" if line == 1 else f"line {line}, item {number}"
+        if reader.take("]"):
+            return
         try:
-            if limits and has_more_values(line, limits.values):
-                raise ValueError(limits.too_many_values)
-            yield Document(f"line {number}", parse_line(line))
-        except ValueError as error:
-            yield Document(f"line {number}", problem=str(error))
+            yield replace(reader.read(place), array=line)
+        except _Unreadable as error:
+            yield Document(place, problem=f"{error}. The rest of its array cannot be read", array=line)
+            return
+        if not reader.take(",") and reader.peek() != "]":
+            yield Document(f"after {place}", problem="it is not valid JSON: a comma or a ] is missing", array=line)
+            reader.skip()
+            return
 
 
-def _parsed_as_a_stream(stream: "_Stream", prefix: str, limits: Limits | None) -> Iterator[Document]:
-    stream.limits, number = limits, 1
-    try:
-        for value in ijson.items(stream, prefix, multiple_values=not prefix, use_float=True):
-            yield Document(f"item {number}", value)
-            stream.separators, number = 0, number + 1
-    except (ijson.JSONError, _TooManyValues) as error:
-        # The parser's message goes on to quote the file.
-        cause = str(error).removeprefix("b'").partition("\n")[0].partition("\\n")[0].rstrip(".")
-        cause = "it is not UTF-8; save the file as UTF-8" if "UTF8" in cause else cause
-        is_syntax = isinstance(error, ijson.JSONError) and "UTF-8" not in cause
-        problem = f"it is not valid JSON: {cause}" if is_syntax else cause
-        yield Document(f"item {number}", problem=f"{problem}. Nothing after it can be read")
-
-
-class _TooManyValues(Exception):
+class _Unreadable(Exception):
     pass
 
 
-class _Stream(io.RawIOBase):
-    """A file over chunks of bytes. It lets other requests run between them, and counts what a parser would build."""
+class _Reader:
+    """Parses one value at a time from text that comes in pieces, and lets other requests run between them."""
 
-    def __init__(self, chunks: Iterable[bytes]) -> None:
-        self._chunks = cooperatively(filter(None, chunks))
-        self._rest = b""
-        self.limits: Limits | None = None
-        self.separators = 0
+    def __init__(self, pieces: Iterator[str], limits: Limits | None) -> None:
+        self._pieces = cooperatively(pieces)
+        self._limits = limits
+        self._text, self._at = "", 0
+        self.line = 1
 
-    def readable(self) -> bool:
-        return True
+    def peek(self) -> str:
+        """The next character that is not white space, or nothing at the end of the file."""
+        while True:
+            found = _NOT_SPACE.search(self._text, self._at)
+            self._advance(found.start() if found else len(self._text))
+            if self._at < len(self._text) or not self._grow():
+                return self._text[self._at : self._at + 1]
 
-    def readinto(self, buffer: Any) -> int:
-        chunk = self._rest or next(self._chunks, b"")
-        chunk, self._rest = chunk[: len(buffer)], chunk[len(buffer) :]
-        if self.limits:
-            self.separators += sum(map(chunk.count, (b",", b"[", b"{")))
-            if self.separators > self.limits.values:
-                raise _TooManyValues(self.limits.too_many_values)
-        buffer[: len(chunk)] = chunk
-        return len(chunk)
+    def take(self, character: str) -> bool:
+        """Step over this character, if it comes next."""
+        if is_next := self.peek() == character:
+            self._at += 1
+        return is_next
+
+    def read(self, place: str) -> Document:
+        """The next value. If it cannot be parsed, this skips it and raises _Unreadable."""
+        self.peek()
+        try:
+            value, end = self._parse()
+        except UnicodeDecodeError:
+            raise
+        except ValueError as error:
+            self.skip()
+            raise _Unreadable(error) from None
+        is_undecoded = _UNDECODED_BYTE.search(self._text, self._at, end)
+        self._advance(end)
+        return Document(place, problem=_NOT_UTF8) if is_undecoded else Document(place, value)
+
+    def skip(self) -> None:
+        """Go to the next line that is not indented."""
+        while not (found := _UNINDENTED_LINE.search(self._text, self._at)):
+            self._advance(max(self._at, len(self._text) - 1))
+            if not self._grow():
+                self._advance(len(self._text))
+                return
+        self._advance(found.end())
+
+    def _parse(self) -> tuple[Any, int]:
+        while True:
+            try:
+                value, end = _DECODER.raw_decode(self._text, self._at)
+            except RecursionError:
+                raise ValueError("it is not valid JSON, or is nested too deeply") from None
+            except json.JSONDecodeError as error:
+                may_go_on = error.msg.startswith("Unterminated") or len(self._text) - error.pos < len("\\ud83d\\ude00")
+                if may_go_on:
+                    self._require_few_values(len(self._text))
+                if not (may_go_on and self._grow()):
+                    if _UNDECODED_BYTE.match(self._text, error.pos):
+                        raise ValueError(_NOT_UTF8) from None
+                    line = self.line + self._text.count("\n", self._at, error.pos)
+                    where = f"its character {error.pos - self._at + 1}" if line == self.line else f"line {line}"
+                    raise ValueError(f"it is not valid JSON: {error.msg.removesuffix(' at')} at {where}") from None
+            else:
+                self._require_few_values(end)
+                return value, end
+
+    def _require_few_values(self, end: int) -> None:
+        if (limits := self._limits) and has_more_values(
+            self._text[self._at : end].encode(errors="replace"), limits.values
+        ):
+            raise ValueError(f"it has more than {limits.values} JSON values; use `chatsvc archive import` for it")
+
+    def _advance(self, to: int) -> None:
+        self.line += self._text.count("\n", self._at, to)
+        self._at = to
+
+    def _grow(self) -> bool:
+        """Double the unread text, so that a long value is parsed only a few times. Returns False at the file's end."""
+        pieces, added = [self._text[self._at :]], 0
+        while added <= len(pieces[0]) and (piece := next(self._pieces, "")):
+            pieces.append(piece)
+            added += len(piece)
+        if added:
+            self._text, self._at = "".join(pieces), 0
+        return bool(added)

@@ -1,7 +1,7 @@
 """Imports a file: exported sessions, lists of messages, or what other products export."""
 
 import json
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
@@ -31,6 +31,8 @@ from chatsvc.storage.transcripts import CountedTurn
 
 # The entry of a session's metadata by which a second run recognises a conversation that it has imported.
 IMPORT_KEY = "import_digest"
+# Single messages that differ in one of these belong to different conversations.
+_CONVERSATION_FIELDS = ("user", "user_id", "session_id", "conversation_id", "chat_id", "thread_id")
 
 
 @dataclass(frozen=True)
@@ -123,11 +125,9 @@ class Importer:
             raise ValueError("it has no turns")
         if (size := max(len(message.text) for message in conversation.messages)) > self._max_chars:
             raise ValueError(f"a message has {size} characters; the limit, limits.message_chars, is {self._max_chars}")
-        # A file may hold the same conversation twice, and both are wanted. So each is marked with its count as well.
-        identity = [user, [(turn.message, turn.reply) for turn in turns], *filter(None, [conversation.source_id])]
-        self._seen[content := digest(json.dumps(identity))] += 1
-        mark = f"{content}-{self._seen[content]}"
-        if self._stores.archive.sessions(Filters(user=user, metadata=f"{IMPORT_KEY}={mark}"), PageRequest(1)).items:
+        *_, mark = marks = self._marks(user, conversation, turns)
+        filters = (Filters(user=user, metadata=f"{IMPORT_KEY}={it}") for it in marks)
+        if any(self._stores.archive.sessions(it, PageRequest(1)).items for it in filters):
             return Outcome("skipped")
         times = [time for time in (conversation.created_at, *(turn.created_at for turn in turns)) if time]
         draft = SessionDraft(
@@ -144,15 +144,36 @@ class Importer:
         )
         return Outcome("imported", len(turns), conversation.left_out + unused)
 
+    def _marks(self, user: str, conversation: Conversation, turns: Sequence[PastTurn]) -> list[str]:
+        """The values of IMPORT_KEY that an earlier import may have given this conversation. The last is today's."""
+        texts: list[object] = [user, [(turn.message, turn.reply) for turn in turns]]
+        identities = [texts]
+        if conversation.source_id:
+            identities = [[*texts, conversation.source_id]]
+        elif conversation.title or turns[0].created_at:  # version 0.1.0 ignored these
+            identities.append([*texts, conversation.title, str(turns[0].created_at)])
+        # A file may hold the same conversation twice, and both are wanted. So each is marked with its count as well.
+        self._seen.update(digests := [digest(json.dumps(identity)) for identity in identities])
+        return [f"{it}-{self._seen[it]}" for it in digests]
+
 
 def _with_messages_joined(documents: Iterable[Document]) -> Iterator[Document]:
-    """Single messages in a row are one conversation, as in a file that LangChain has written."""
-    for are_messages, group in groupby(documents, lambda document: is_message(document.value)):
-        if are_messages:
-            messages = list(group)
-            yield Document(messages[0].place, [document.value for document in messages])
-        else:
-            yield from group
+    """Join single messages into conversations, as a file from LangChain or a dump of a table needs."""
+    for _, group in groupby(documents, lambda document: document.array):
+        loose, fault = defaultdict[str, list[Document]](list), False
+        for document in group:
+            if is_message(document.value):
+                loose[json.dumps([document.value.get(name) for name in _CONVERSATION_FIELDS])].append(document)
+            else:
+                fault = fault or bool(document.problem)
+                yield document
+        for messages in loose.values():
+            values = [message.value for message in messages]
+            problem = (
+                "its conversation is left out, since what could not be read may be a part of it" if fault else None
+            )
+            user = values[0].get("user") or values[0].get("user_id")
+            yield Document(messages[0].place, {"messages": values, "user": user}, problem)
 
 
 def _with_times(turns: Sequence[PastTurn], start: datetime | None) -> list[PastTurn]:

@@ -72,3 +72,8 @@ def title_from(message: str) -> str:
     """A session's default title: the start of `message`, on one line."""
     line = " ".join(message.split(maxsplit=TITLE_CHARS)[:TITLE_CHARS])
     return line if len(line) <= TITLE_CHARS else line[: TITLE_CHARS - 1].rstrip() + "…"
+
+
+def without_spaces(text: str) -> str:
+    """A reply in the form that is compared when a client sends it again, since clients change its white space."""
+    return "".join(text.split())

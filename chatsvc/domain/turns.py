@@ -190,6 +190,7 @@ class PastTurn:
     created_at: datetime | None = None
     opening: bool = False
     content: Content = ()  # it may be left empty if there is no more than the two texts
+    on_record: bool = False  # a model wrote its reply here, for the same user and message
 
     @property
     def is_answered(self) -> bool:

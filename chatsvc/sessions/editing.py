@@ -69,6 +69,11 @@ class TranscriptEditor:
                     return session
         raise SessionBusy.with_turn(session_id, None)
 
+    def has_only(self, session: Session, number: int) -> bool:
+        """Whether a session was made for the request of this turn, and has nothing but that request's input besides."""
+        is_last = session.origin == "messages" and number == session.turn_count
+        return is_last and not self.stores.turns.has_own_before(session, number)
+
     def _add(
         self, caller: Caller, session: Session, messages: Sequence[SentMessage], attach: Callable[[SentFile], FilePart]
     ) -> Addition:

@@ -11,6 +11,7 @@ from itertools import chain, islice
 from chatsvc.concurrency import cooperatively
 from chatsvc.domain.parts import calls_of, files_of, outputs_of
 from chatsvc.domain.sessions import Session
+from chatsvc.domain.text import without_spaces
 from chatsvc.domain.turns import PastTurn, Turn
 from chatsvc.prompts.inputs import HistoryTurn
 from chatsvc.storage.history import StoredTurn
@@ -102,7 +103,7 @@ def is_same_turn(sent: PastTurn, stored: HistoryTurn) -> bool:
     is_reply_alone = not (sent.message or files_of(sent.content))  # the client has dropped the message before it
     if not (is_reply_alone or is_same_message(sent, stored)):
         return False
-    if not _words(stored.reply).startswith(_words(sent.reply)) or (
+    if not without_spaces(stored.reply).startswith(without_spaces(sent.reply)) or (
         is_reply_alone and not _has_whole_steps(sent, stored)
     ):
         return False
@@ -155,8 +156,4 @@ def _has_counted(turn: Turn) -> bool:
 def _has_whole_steps(sent: PastTurn, stored: HistoryTurn) -> bool:
     """Whether the reply that was sent is the stored one, or that of its first steps."""
     is_unfinished = sent.awaits_model and f"{stored.reply}\n\n".startswith(sent.reply and f"{sent.reply}\n\n")
-    return is_unfinished or _words(sent.reply) == _words(stored.reply)
-
-
-def _words(text: str) -> str:
-    return " ".join(text.split())
+    return is_unfinished or without_spaces(sent.reply) == without_spaces(stored.reply)

@@ -35,6 +35,8 @@ def align_history(history: Sequence[PastTurn], newest_first: Iterator[HistoryTur
     for ahead in range(len(sent)):
         if _match(sent[ahead : ahead + COMPARED_TURNS], known):
             return Alignment(history[len(history) - ahead :])
+    if not any(turn.is_answered for turn in history):
+        return Alignment(history)  # several new messages, which may well repeat earlier ones
     known = _texts(stored := [*stored, *islice(newest_first, MAX_TURNS_BACK)])
     for behind in range(1, len(known)):
         if _match(sent, known[behind : behind + COMPARED_TURNS]):

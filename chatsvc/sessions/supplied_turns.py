@@ -23,7 +23,8 @@ MAX_UNANSWERED_TURNS = 10
 
 def require_may_supply(caller: Caller, profile: Profile, turns: Sequence[PastTurn]) -> None:
     """Raise Forbidden if these turns put words into the assistant's mouth, and the caller may not do that."""
-    if len(turns) > MAX_UNANSWERED_TURNS or any(turn.is_answered for turn in turns):
+    supplied = (turn for turn in turns if not turn.on_record)
+    if len(turns) > MAX_UNANSWERED_TURNS or any(it.reply or any(part.step for part in it.content) for it in supplied):
         profile.require_allowed(caller, "history")
 
 

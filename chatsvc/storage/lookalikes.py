@@ -1,6 +1,6 @@
 """Finds a user's turns that look like one that a client has sent again. Its time does not grow with the archive."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -19,6 +19,7 @@ MAX_LOOKALIKES = 16
 _OF_USER = SELECT_TURNS.where(turns.c.user_id == sa.bindparam("user"), sessions.c.deleted_at.is_(None))
 _OF_USER = _OF_USER.add_columns(*(column.label(f"its_{column.name}") for column in sessions.c)).limit(MAX_LOOKALIKES)
 _NEWEST = turns.c.created_at.desc()
+_LATEST = _OF_USER.order_by(_NEWEST)
 _BY_CALL = _OF_USER.where(turns.c.first_call_id == sa.bindparam("first_call_id")).order_by(_NEWEST)
 _BY_TEXT = _OF_USER.where(turns.c.text_digest == sa.bindparam("text_digest"))
 _BY_HISTORY = _BY_TEXT.where(turns.c.history_digest == sa.bindparam("history_digest")).order_by(_NEWEST)
@@ -40,14 +41,21 @@ class LookalikeStore:
 
     def find(self, user: str, earlier: Sequence[PastTurn], sent: PastTurn) -> Iterator[list[Lookalike]]:
         """Yield the lookalikes of a turn by ever weaker signs: its first call, its text after the same `earlier`
-        turns, and its text alone.
+        turns, and its text alone. A first turn's reply may have been cut short, so the user's latest turns come last.
         """
         values = recognition_columns(sent.message, sent.reply, sent.content)
         values |= {"user": user, "history_digest": history_digest(earlier)}
-        for query in (*[_BY_CALL] * bool(values["first_call_id"]), _BY_HISTORY, _BY_TEXT):
-            with self._database.read() as connection:
-                rows = connection.execute(query, values).all()
-            yield [Lookalike(self._sessions.from_row(_session_row(row)), turn_from_row(row)) for row in rows]
+        for query in (*[_BY_CALL] * bool(values["first_call_id"]), _BY_HISTORY, _BY_TEXT, *[_LATEST] * (not earlier)):
+            yield self._read(query, values)
+
+    def latest(self, user: str) -> list[Lookalike]:
+        """The user's newest turns, in whichever session."""
+        return self._read(_LATEST, {"user": user})
+
+    def _read(self, query: sa.Select[*tuple[Any, ...]], values: Mapping[str, object]) -> list[Lookalike]:
+        with self._database.read() as connection:
+            rows = connection.execute(query, values).all()
+        return [Lookalike(self._sessions.from_row(_session_row(row)), turn_from_row(row)) for row in rows]
 
 
 def _session_row(row: sa.Row[*tuple[Any, ...]]) -> SimpleNamespace:

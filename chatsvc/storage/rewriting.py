@@ -9,12 +9,13 @@ from chatsvc.domain.parts import files_of
 from chatsvc.domain.sessions import Session
 from chatsvc.domain.text import title_from
 from chatsvc.domain.turns import Turn
+from chatsvc.prompts.manifest import load_manifests
 from chatsvc.storage.files import detach_file
 from chatsvc.storage.search import index as search_index
 from chatsvc.storage.search.scrubbing import mark_scrub_due
 from chatsvc.storage.sessions import lock_session, new_version, no_such_session
 from chatsvc.storage.sql.database import Conflict, Database
-from chatsvc.storage.sql.schema import is_open, sessions, summaries, turns
+from chatsvc.storage.sql.schema import is_open, prompt_formats, sessions, summaries, turns
 from chatsvc.storage.turn_rows import dump_echoes, progress_columns, recognition_columns
 
 
@@ -81,10 +82,24 @@ class ErasureStore:
             require_idle(connection, session, locked.queued_turns)
             rewrite.write(connection, session)
             from_here = sa.update(turns).filter_by(session_key=session.key).where(turns.c.number >= old.number)
+            manifests = connection.scalar(
+                sa.select(turns.c.recipes).filter_by(session_key=session.key, number=old.number)
+            )
             connection.execute(from_here.where(turns.c.recipes.is_not(None)).values(recipes=None))
+            for digest in {manifest.format_digest for manifest in load_manifests(manifests or "[]")}:
+                _erase_format_if_unused(connection, session, digest)
             for file in set(files_of(old.content)) - set(files_of(rest.content)):
                 detach_file(connection, session.key, file.file_id, old.number)
             if old.subject != rest.subject and locked.title == title_from(old.subject):
                 connection.execute(sa.update(sessions).filter_by(key=session.key).values(title=None))
                 search_index.index_session(connection, session.key, None, locked.metadata)
             mark_scrub_due(connection)
+
+
+def _erase_format_if_unused(connection: sa.Connection, session: Session, digest: str) -> None:
+    """A prompt format holds the instructions and the tools that came with a request."""
+    is_used = sa.exists().where(turns.c.session_key == session.key, turns.c.recipes.contains(digest))
+    if connection.execute(
+        sa.delete(prompt_formats).filter_by(session_key=session.key, digest=digest).where(~is_used)
+    ).rowcount:
+        connection.execute(sa.update(sessions).filter_by(key=session.key).values(frame_digest=None))

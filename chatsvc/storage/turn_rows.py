@@ -9,7 +9,7 @@ from chatsvc.concurrency import cooperatively
 from chatsvc.domain.errors import Interrupted
 from chatsvc.domain.parts import Content, calls_of, dump_content, files_of, load_content, with_outcomes_unknown
 from chatsvc.domain.requests import TurnOptions
-from chatsvc.domain.text import digest
+from chatsvc.domain.text import digest, without_spaces
 from chatsvc.domain.turns import Failure, Feedback, PastTurn, Step, Turn, Usage
 from chatsvc.storage.search import index as search_index
 
@@ -60,8 +60,7 @@ def history_digest(turns: Iterable[PastTurn], before: int = 0) -> int:
 
 
 def _text_digest(message: str, reply: str, content: Content) -> int:
-    """Clients often change a reply's white space."""
-    return _as_number("\0".join([message.strip(), " ".join(reply.split()), *(it.file_id for it in files_of(content))]))
+    return _as_number("\0".join([message.strip(), without_spaces(reply), *(it.file_id for it in files_of(content))]))
 
 
 def _as_number(text: str) -> int:

@@ -77,6 +77,12 @@ class TurnStore:
         with self._database.read() as connection:
             return list(map(turn_from_row, connection.execute(query.order_by(turns.c.number.desc()).limit(limit))))
 
+    def has_own_before(self, session: Session, number: int) -> bool:
+        """Whether any turn below this number was taken in this session, and not supplied or copied."""
+        own = sa.select(turns.c.number).filter_by(session_key=session.key, imported=False)
+        with self._database.read() as connection:
+            return connection.scalar(own.where(turns.c.number < number).limit(1)) is not None
+
     def queued(self, session: Session) -> list[Turn]:
         """The session's queued turns, in order."""
         query = SELECT_TURNS.where(turns.c.session_key == session.key, is_queued).order_by(turns.c.number)

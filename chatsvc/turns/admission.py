@@ -1,11 +1,12 @@
 """The first step of a turn: every check that can be made before anything is stored."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from chatsvc.domain.callers import Caller
 from chatsvc.domain.errors import InvalidRequest
-from chatsvc.domain.parts import as_text, before_step, next_step
+from chatsvc.domain.parts import SourcePart, as_text, before_step, next_step, sources_of
 from chatsvc.domain.requests import NewSession, TurnOptions, TurnOverrides, TurnRequest, TurnTarget
 from chatsvc.domain.sessions import Session
 from chatsvc.domain.text import repair_text, require_length
@@ -64,9 +65,8 @@ class Admission:
             raise InvalidRequest("message: it is empty.")
         has_earlier = any(turn.message for turn in request.sent_history)
         is_opening = not has_earlier and self._is_opening(session, profile, request.replaces)
-        admitted = self._prepare(
-            profile, options, PromptInputs(request.message, is_opening, content=(*request.sources,))
-        )
+        sources = request.sources or self._sources_to_keep(session, request)
+        admitted = self._prepare(profile, options, PromptInputs(request.message, is_opening, content=(*sources,)))
         if request.attachments:
             source = files or self._stores.files
             question = attach(admitted.question, caller.user, request.attachments, source, profile, admitted.assembler)
@@ -136,6 +136,13 @@ class Admission:
                 f"'developer' scope, or 'history' in the setting profiles.{profile.name}.allow."
             )
         return profile
+
+    def _sources_to_keep(self, session: Session | None, request: TurnRequest) -> Sequence[SourcePart]:
+        """A regeneration answers from the same documents. The client cannot send them, as it has only their titles."""
+        if not (session and request.replaces and request.replaces <= session.turn_count):
+            return ()
+        replaced = self._stores.turns.get(session, request.replaces)
+        return sources_of(replaced.content) if replaced.message == request.message else ()
 
     def _is_opening(self, session: Session | None, profile: Profile, replaces: int | None) -> bool:
         return bool(profile.settings.task) and (not session or self._windows.is_opening(session, profile, replaces))

@@ -16,9 +16,10 @@ from chatsvc.storage.stores import Stores
 from chatsvc.storage.turn_rows import WORKER_LOST
 from chatsvc.turns.admission import Admission, AdmittedTurn
 from chatsvc.turns.committing import TurnCommitter
+from chatsvc.turns.cut_replies import CutReplies
 from chatsvc.turns.handle import TurnHandle
 from chatsvc.turns.live import LiveTurn
-from chatsvc.turns.placing import Resumption, TurnPlacer
+from chatsvc.turns.placing import Placement, Resumption, TurnPlacer
 from chatsvc.turns.prompting import PromptBuilder, history_after
 from chatsvc.turns.resuming import Renewal, TurnResumer
 from chatsvc.turns.starting import StartedTurn, TurnStarter
@@ -33,6 +34,7 @@ class TurnPipeline:
     """Takes turns. Its fields are the parts that do each step, in the order that they are used."""
 
     placer: TurnPlacer
+    cut_replies: CutReplies
     admission: Admission
     starter: TurnStarter
     resumer: TurnResumer
@@ -50,7 +52,7 @@ class TurnPipeline:
             if repeat.turn.status == "failed" and repeat.turn.used_tools:
                 return self._launch(lambda: self.resumer.carry_on(repeat.session, repeat.turn))
             return self._handle(repeat)
-        if isinstance(placed := self.placer.place(caller, session, request), Resumption):
+        if isinstance(placed := self._place(caller, session, request), Resumption):
             return self._take_further(caller, placed, request)
         admitted = self.admission.admit(caller, placed.session, placed.request)
         handle = self._launch(lambda: self.starter.begin(caller, placed, admitted))
@@ -87,6 +89,12 @@ class TurnPipeline:
         """Take up the queues that a worker has left, as when it died or was shutting down."""
         for session in self.stores.pending.stalled_queues(STALLED_QUEUES_PER_POLL):
             self.advance_queue(session)
+
+    def _place(self, caller: Caller, session: Session | None, request: TurnRequest) -> Placement | Resumption:
+        placed = self.placer.place(caller, session, request)
+        if isinstance(placed, Placement) and self.cut_replies.stop_running(caller.user, placed):
+            placed = self.placer.place(caller, session, request)
+        return self.cut_replies.with_failed_on_record(caller.user, placed) if isinstance(placed, Placement) else placed
 
     def _take_further(self, caller: Caller, resumption: Resumption, request: TurnRequest) -> TurnHandle:
         """The request that brings a turn's results also brings the tools and instructions for its next steps."""

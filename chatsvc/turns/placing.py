@@ -61,11 +61,12 @@ class _Candidate:
     match: Match
     later: Sequence[Turn]  # the newest of the turns that follow the match
     repeats_message: bool  # all of them have the request's own message
+    was_supplied: bool  # the match's last reply was not written in this session, so many chats may begin with it
 
     @property
     def can_go_on(self) -> bool:
         """Whether the turn can go into this session with no other chat's turn before it, and none lost."""
-        is_free = not self.later or (self.repeats_message and not self.later[0].is_under_way)
+        is_free = not self.later or (self.repeats_message and not (self.was_supplied or self.later[0].is_under_way))
         return is_free and self.match.is_current and self.match.session.origin != "conversation"
 
     @property
@@ -136,14 +137,22 @@ class TurnPlacer:
                     return self._take_further(match.session, turn, request, _results(history[-1]))
             profile.require_allowed(caller, "history")
             matches = [match for match in matches if len(match.turns) < len(history)]
-        if not matches:
-            return Placement(None, request)
+        return self._after_best(matches, profile, request, history) if matches else Placement(None, request)
+
+    def _after_best(
+        self, matches: Sequence[Match], profile: Profile, request: TurnRequest, history: Sequence[PastTurn]
+    ) -> Placement | Resumption:
+        """Place the turn after the best match: in its session if that is safe, or else in a fork or a new one."""
         candidates = sorted((self._candidate(it, request) for it in matches), key=lambda it: it.rank, reverse=True)
         best, match = candidates[0], candidates[0].match
         rest = _derived(request, history=request.history[len(match.turns) :])
         if not (match.is_whole or _is_certain(candidates)):
             copies = [PastTurn(it.message, it.reply, None, it.opening, it.content) for it in match.turns]
             return Placement(None, rest, recorded=copies)
+        # An SDK that has timed out sends its request again. Answering it anew could run a tool twice.
+        is_retry = best.repeats_message and not rest.history and best.later and best.later[0].is_under_way
+        if is_retry and profile.settings.tools:
+            return Resumption(match.session, best.later[0], None)
         if not best.can_go_on or (best.later and rest.history):
             return Placement(match.session, rest, match.number, must_fork=True)
         # A turn that was cut short after the service ran a tool stays, so that the model does not run that again.
@@ -155,9 +164,10 @@ class TurnPlacer:
         session = match.session
         later = self._stores.turns.latest(session, 3, after=match.number) if match.number < session.turn_count else []
         is_one_attempt = len(later) < 3 and all(map(_was_cut_short, later[1:]))
-        return _Candidate(
-            match, later, is_one_attempt and all(is_same_message(_last_turn(request), it) for it in later)
-        )
+        repeats_message = is_one_attempt and all(is_same_message(_last_turn(request), it) for it in later)
+        is_answered = bool(later) and not _was_cut_short(later[0])
+        was_supplied = is_answered and self._stores.turns.get(session, match.number).imported
+        return _Candidate(match, later, repeats_message, was_supplied)
 
     def _take_further(
         self, session: Session, turn: Turn, request: TurnRequest, results: Sequence[CallerResult]
@@ -212,10 +222,10 @@ class TurnPlacer:
 
 def _is_certain(candidates: Sequence[_Candidate]) -> bool:
     """Whether a history that lacks its first turns can be of only one chat."""
-    open_ended = [it for it in candidates if it.can_go_on]
     match = candidates[0].match
-    is_long_enough = len(match.turns) >= MIN_TURNS_OF_TRIMMED_HISTORY and not match.has_unseen_rivals
-    return is_long_enough and match.session.origin == "messages" and open_ended == [candidates[0]]
+    is_alone = all(it.match.session.key == match.session.key for it in candidates) and not match.has_unseen_rivals
+    is_long_enough = len(match.turns) >= MIN_TURNS_OF_TRIMMED_HISTORY
+    return is_alone and is_long_enough and match.session.origin == "messages" and candidates[0].can_go_on
 
 
 def _was_cut_short(turn: Turn) -> bool:

@@ -69,7 +69,7 @@ class TurnStarter:
     def begin(self, caller: Caller, placement: Placement, admitted: AdmittedTurn) -> StartedTurn:
         """Store the message. Raises SessionBusy, QueueFull, RateLimited or QuotaExceeded, and then stores nothing."""
         session, request, profile = placement.session, placement.request, admitted.profile
-        origin = request.target.origin if isinstance(request.target, NewSession) else None
+        origin = request.target.origin if isinstance(request.target, NewSession) else "messages"
         if not session:
             new = self._sessions.create(caller, profile.name, None, None, request.history, origin, placement.recorded)
             return self._begin_in_new_session(caller, new, request, admitted)

@@ -121,6 +121,8 @@ SAVED = {
     "on one line": lambda text: json.dumps(json.loads(text)).encode(),
     "with a byte order mark and CRLF": lambda text: ("\r\n" + text.replace("\n", "\r\n")).encode("utf-8-sig"),
     "as UTF-16": lambda text: text.encode("utf-16"),
+    "with its first line run on": lambda text: text.replace("[\n  {\n", "[{", 1).encode(),
+    "as lines with CR": lambda text: "\r".join(map(json.dumps, json.loads(text))).encode(),
     "as lines": lambda text: "\n".join(map(json.dumps, json.loads(text))).encode(),
     "as indented objects": lambda text: "\n".join(json.dumps(it, indent=1) for it in json.loads(text)).encode(),
     "in a zip": lambda text: zipped(user="{}", conversations=text),
@@ -175,10 +177,11 @@ def test_a_list_of_messages_keeps_its_own_user_title_and_times(lite):
 
 def test_an_exports_odd_characters_and_empty_chats_stop_nothing(lite):
     [export] = claude()
-    export["chat_messages"][0]["text"] = "half \ud83d a pair\x00"
+    export["chat_messages"][0]["text"] = "half \ud83d中\ude00 a pair\x00"
+    export["unused"] = [float("nan"), 2**64]
     answer = upload(api := lite.start(), [export, export | {"uuid": "empty", "chat_messages": []}])
     assert (answer["problems"], answer["counts"]["skipped"]) == ([], 1)
-    assert conversations(api)[0][0][0].replace("?", "\ufffd") == "half \ufffd a pair\ufffd"
+    assert conversations(api)[0][0][0] == "half \ufffd中\ufffd a pair\ufffd"
 
 
 @pytest.mark.parametrize(
@@ -193,7 +196,7 @@ def test_an_exports_odd_characters_and_empty_chats_stop_nothing(lite):
         (zipped(conversations=json.dumps(claude()))[:-30], 0, "damaged"),
         (zipped(conversations=" " * 2**25), 0, "unpacks to more"),
         (b"[[" + b"[]," * 400_000 + b"[]]]", 0, "more than 300000 JSON values"),
-        (b"[" * 5000 + b"]" * 5000, 0, "neither"),
+        (b"[" * 5000 + b"]" * 5000, 0, "nested too deeply"),
     ],
     ids=range(10),
 )
@@ -213,3 +216,31 @@ def test_a_large_array_is_imported_as_it_is_read_and_shows_progress(lite):
     stored_at_half, _ = [], lite.start()
     result = lite.run("archive", "import", "-", "--user", "alice", input=Watched(content))
     assert (30 < stored_at_half[0] < 70, "100 conversations read" in result.stderr) == (True, True)
+
+
+def test_loose_messages_are_joined_by_their_user_and_session_and_only_if_all_can_be_read(lite):
+    said = [
+        ("alice", 1, "user", "a"),
+        ("bob", 1, "user", "b"),
+        ("alice", 1, "assistant", "c"),
+        ("alice", 2, "user", "d"),
+    ]
+    lines = [json.dumps(dict(zip(("user", "session_id", "role", "content"), it, strict=True))) for it in said]
+    api = lite.start()
+    assert upload(api, "\n".join([*lines[:2], '{"role": ', *lines[2:]]).encode())["counts"]["imported"] == 0
+    assert upload(api, f"[{','.join(lines)}".encode()[:-9])["counts"]["imported"] == 0
+    assert upload(api, "\n".join(lines).encode())["counts"]["imported"] == 3
+    assert conversations(api) == [[("a", "c")], [("d", "")]]
+
+
+def test_long_lines_of_arrays_and_a_handwritten_object_are_each_a_conversation(lite):
+    line = json.dumps([{"role": "user", "content": "x" * 90_000}, {"role": "assistant", "content": "y"}])
+    by_hand = '{"messages": [\n  {"role": "user", "content": "a"},\n  {"role": "assistant", "content": "b"}\n]}'
+    upload(api := lite.start(), f"{line}\n{line}\n{by_hand}".encode())
+    assert conversations(api) == [[("x" * 90_000, "y")]] * 2 + [[("a", "b")]]
+
+
+def test_the_same_words_on_another_day_are_another_conversation(lite):
+    api, messages = lite.start(), [{"role": "user", "content": "hi"}]
+    months = [{"created_at": f"2024-0{month}-01T00:00:00Z", "messages": messages} for month in (1, 2, 2)]
+    assert [upload(api, month)["counts"]["imported"] for month in months] == [1, 1, 0]

@@ -78,6 +78,9 @@ def _add(conversation: Conversation, item: Any) -> None:
         case {"from": role} if role in _SHAREGPT_TOOL_ROLES:
             conversation.left_out["tool_messages"] += 1
             return
+        case {"role": "function"} | {"type": "function", "data": _} | {"function_call": dict()}:
+            conversation.left_out["tool_messages"] += 1
+            return
         case {"type": str(kind), "data": dict(data)}:
             fields = _LangChainData.model_validate(data).as_openai(kind)
     match fields:

@@ -74,9 +74,13 @@ def call_fields(call: ToolCall) -> dict[str, Any]:
 
 
 def with_own_files_by_id(parts: object) -> object:
-    """A reloaded message names its files by their addresses here. Those become IDs again, when it is sent back."""
+    """A reloaded message names its files by their addresses here. Those become IDs again, when it is sent back.
+
+    Parts of a `data-` type are for the frontend alone, and are left out.
+    """
     if not isinstance(parts, list):
         return parts
+    parts = [it for it in parts if not (isinstance(it, dict) and str(it.get("type")).startswith("data-"))]
     found = (isinstance(part, dict) and _OUR_FILE.fullmatch(str(part.get("url"))[:1000]) for part in parts)
     return [{"type": "file", "file_id": ours[1]} if ours else part for part, ours in zip(parts, found, strict=True)]
 

@@ -57,7 +57,7 @@ class UIChat(Extras):
     def _list_tools(cls, tools: Any) -> Any:
         """The SDK keeps tools in an object, by their names."""
         if isinstance(tools, dict):
-            return [{"name": name, **tool} if isinstance(tool, dict) else tool for name, tool in tools.items()]
+            return [_named_tool(name, tool) if isinstance(tool, dict) else tool for name, tool in tools.items()]
         return tools
 
 
@@ -81,7 +81,12 @@ def send_ui_message(header: Idempotent, body: UIChat) -> Response:
     last, session = body.messages[-1], _find_session(body.id)
     fields = last.model_extra or {}
     if session and fields.get("role") == "assistant" and (number := turn_number(last.id)):
-        return _resume(session, number, fields.get("parts"), header.idempotency_key)
+        turn = service().turns.get(caller(), session.id, number)
+        if turn.status != "failed" or turn.used_tools or len(body.messages) < 2:
+            return _resume(session, number, fields.get("parts"), header.idempotency_key)
+        # The reply failed, and there is nothing to carry on from. So its message is sent again.
+        body = body.model_copy(update={"messages": body.messages[:-1], "trigger": "regenerate-message"})
+        fields = (last := body.messages[-1]).model_extra or {}
     sent = fields | {"parts": with_own_files_by_id(fields["parts"])} if "parts" in fields else fields
     if fields.get("role") == "assistant" or (messages := parse_messages("messages", [sent]))[0].role != "user":
         raise InvalidRequest("messages: the last one should be the user's.")
@@ -99,7 +104,7 @@ def send_ui_message(header: Idempotent, body: UIChat) -> Response:
         )  # a refusal stores nothing
         session = service().sessions.create_with_client_id(caller(), body.profile, body.id)
     is_edit = body.trigger == "regenerate-message" or body.message_id
-    replaces = _replaced_turn(session.id, [last.id, body.message_id], request.message) if is_edit else None
+    replaces = _replaced_turn(session.id, body, request.message) if is_edit else None
     return _stream(
         service().pipeline.start(caller(), replace(request, target=ExistingSession(session.id), replaces=replaces))
     )
@@ -147,17 +152,25 @@ def _resume(session: Session, number: int, parts: object, idempotency_key: str |
     return _stream(handle, next_step(turn.content))
 
 
-def _replaced_turn(session_id: str, message_ids: list[str | None], text: str) -> int | None:
+def _replaced_turn(session_id: str, body: UIChat, text: str) -> int | None:
     """The turn that an edit or a regeneration replaces. It is None for a message that was never stored."""
-    turns = service().turns
+    turns, message_ids = service().turns, [body.messages[-1].id, body.message_id]
     for number in filter(None, map(turn_number, message_ids)):
         if not turns.get(caller(), session_id, number).superseded_by:
             return number
     if message_ids[0] and (named := turns.find_by_message_id(caller(), session_id, message_ids[0])):
         return named.number
-    latest = turns.page(caller(), session_id, PageRequest(1, descending=True)).items
-    return latest[0].number if latest and latest[0].message == text else None
+    earlier = {message.id for message in body.messages[:-1] if message.id}
+    for latest in turns.page(caller(), session_id, PageRequest(1, descending=True)).items:
+        is_earlier = latest.message_id in earlier or latest.number in map(turn_number, earlier)
+        if latest.message == text and not is_earlier:
+            return latest.number
+    return None
 
 
 def _stream(handle: TurnHandle, first_step: int = 1) -> Response:
     return UIStream(handle, first_step).response({PROTOCOL_HEADER: "v1", "X-Session-Id": handle.session.id})
+
+
+def _named_tool(name: str, tool: dict[str, Any]) -> dict[str, Any]:
+    return {"name": name} | {"parameters" if field == "inputSchema" else field: value for field, value in tool.items()}

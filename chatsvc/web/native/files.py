@@ -14,8 +14,9 @@ from chatsvc.web.native.schema import Schema
 
 routes = blueprint("files", "/api/v1/files")
 BYTES = {"type": "string", "format": "binary"}
+UPLOAD = {"format": "binary"}  # with the type `string`, a generated TypeScript client would refuse a File
 DOWNLOAD = {"content": {"*/*": {"schema": BYTES}}}
-FORM = {"content": {"multipart/form-data": {"schema": {"type": "object", "properties": {"file": BYTES}}}}}
+FORM = {"content": {"multipart/form-data": {"schema": {"type": "object", "properties": {"file": UPLOAD}}}}}
 # Room for what a form has besides the file's bytes.
 FORM_BYTES, FORM_FIELDS = 2**14, 16
 

@@ -1,6 +1,7 @@
 """`/v1/conversations`. A conversation is a session, under the same ID."""
 
 from collections.abc import Iterator
+from functools import partial
 from itertools import islice
 from typing import Literal
 
@@ -108,8 +109,9 @@ def list_items(path: SessionPath, query: ItemQuery) -> Response:
 @routes.get("/<session_id>/items/<item_id>", responses={200: ConversationItem})
 def get_item(path: ItemPath) -> Response:
     """Read one item."""
-    turn = service().turns.get(caller(), path.session_id, _turn_number(path.session_id, path.item_id))
-    if not (item := next((item for item in _listed_items(turn) if item.id == path.item_id), None)):
+    *_, (number, item_id) = _places(path)
+    turn = service().turns.get(caller(), path.session_id, number)
+    if not (item := next((item for item in _listed_items(turn) if item.id == item_id), None)):
         raise ids.no_such_item()
     return json_response(item)
 
@@ -117,9 +119,20 @@ def get_item(path: ItemPath) -> Response:
 @routes.delete("/<session_id>/items/<item_id>", responses={200: Conversation})
 def delete_item(path: ItemPath) -> Response:
     """Erase one item, with the summaries and stored prompts that may quote it."""
-    number = _turn_number(path.session_id, path.item_id)
-    session = service().editor.erase(caller(), path.session_id, number, lambda turn: without_item(turn, path.item_id))
+    for number, item_id in _places(path):
+        session = service().editor.erase(caller(), path.session_id, number, partial(without_item, item_id=item_id))
     return _conversation(session)
+
+
+def _places(path: ItemPath) -> list[tuple[int, str]]:
+    """An item's turn and ID. A message that was added and answered later is also in the turn that answered it."""
+    turn = service().turns.get(caller(), path.session_id, _turn_number(path.session_id, path.item_id))
+    places = [(turn.number, path.item_id)]
+    if turn.imported and turn.superseded_by and path.item_id == ids.message_item_id(turn):
+        answered = service().turns.get(caller(), path.session_id, turn.superseded_by)
+        if (answered.replaces, answered.subject) == (turn.number, turn.subject):
+            places.append((answered.number, ids.message_item_id(answered)))
+    return places
 
 
 def _messages(items: Items) -> list[SentMessage]:

@@ -45,6 +45,7 @@ class FunctionTool(Option):
     parameters: JsonObject | None = None
     strict: bool | None = None
     """Arguments are checked against `parameters` either way."""
+    function: dict[str, Any] | None = Field(None, exclude=True)
 
     @model_validator(mode="after")
     def _check_type(self) -> Self:
@@ -60,6 +61,7 @@ class ToolChoice(Option):
 
     type: Literal["function", "allowed_tools"]
     name: Name | None = None
+    function: dict[str, Any] | None = None
     mode: Literal["auto", "none", "required"] = "auto"
     tools: list[FunctionTool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
 
@@ -70,6 +72,9 @@ class ReplyFormat(Option):
     type: Literal["text", "json_object", "json_schema"]
     description: Text | None = None
     reply_schema: JsonObject | None = Field(None, alias="schema")
+    name: str | None = None
+    strict: bool | None = None
+    json_schema: dict[str, Any] | None = None
 
     def to_schema(self) -> dict[str, Any] | None:
         """The JSON Schema that the reply must meet."""
@@ -97,6 +102,11 @@ class GenerationRequest(Body):
     parallel_tool_calls: bool | None = None
     metadata: Metadata | None = None
     """It comes back with the answer."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_empty_objects(cls, body: Any) -> Any:
+        return {name: value for name, value in body.items() if value != {}} if isinstance(body, dict) else body
 
     @model_validator(mode="after")
     def _refuse_unsupported(self) -> Self:

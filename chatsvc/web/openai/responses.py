@@ -171,10 +171,10 @@ def cancel_response(path: ResponsePath) -> Response:
 
 @routes.delete("/<response_id>", responses={200: Deletion})
 def delete_response(path: ResponsePath) -> Response:
-    """Erase a response with its message. If that is all that its session has, the session goes too."""
+    """Erase a response with its message, or its whole session if that was made for this one request."""
     handle, first_step = _find(path.response_id)
     session, answer = handle.session, Answer(handle.turn, first_step)
-    if session.origin == "messages" and session.turn_count == 1 and not _without_answer(answer).parts:
+    if service().editor.has_only(session, handle.turn.number) and not _without_answer(answer).parts:
         service().sessions.delete(caller(), session.id)
     else:
         if handle.turn.is_under_way and not answer.calls:

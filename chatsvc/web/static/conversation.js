@@ -155,7 +155,7 @@ export class Conversation {
         copyButton("Copy", turn.reply),
         this.#thumb(turn, "up", "Good reply"),
         this.#thumb(turn, "down", "Bad reply"),
-        iconButton("again", "Regenerate", again, { "data-idle": "", "data-last": "" }),
+        turn.message !== "" && iconButton("again", "Regenerate", again, { "data-idle": "", "data-last": "" }),
         this.isDeveloper && !turn.imported && iconButton("prompt", "Show the prompt", prompt),
       ],
     });

@@ -10,7 +10,7 @@ export function turnElement(turn, { head, messageTools, replyTools, retry } = {}
     `article.turn.${turn.status}${turn.superseded_by ? ".superseded" : ""}`,
     { "data-number": turn.number, "aria-label": `Turn ${turn.number}`, "aria-busy": turn.status === "running" },
     head,
-    h("div.asked", {}, h("div.tools", {}, messageTools), h("div.message", { dir: "auto" }, turn.message)),
+    turn.message !== "" && h("div.asked", {}, h("div.tools", {}, messageTools), h("div.message", { dir: "auto" }, turn.message)),
     showReply(h("div.reply", { dir: "auto" }), turn),
     problem &&
       h(`div.notice.${turn.error ? "bad" : "plain"}`, {}, h("span", {}, problem), retry && h("button", { onclick: retry }, "Retry")),
@@ -24,5 +24,5 @@ function problemOf(turn) {
   if (turn.status === "cancelled") return "Stopped.";
   if (turn.finish_reason === "length") return "This reply was cut off at its length limit.";
   if (turn.finish_reason === "content_filter") return "The model's content filter ended this reply.";
-  return turn.status === "completed" && !turn.reply ? "The model answered with nothing." : null;
+  return turn.status === "completed" && !turn.reply && !turn.imported ? "The model answered with nothing." : null;
 }

@@ -122,3 +122,21 @@ def test_a_chats_id_is_its_users_own_and_a_refusal_makes_no_session(stack):
     guest.post(ROUTE, id="abc", messages=[message("as a guest")])
     ok(bob.post("guests/claim", guest_token=guest.token))
     assert (len(bob.all("sessions")), ok(bob.get(f"{ROUTE}/abc/messages"))["items"][0]["id"]) == (2, "b")
+
+
+def test_retries_replace_only_their_own_turn_and_keep_its_sources(lite, model):
+    api = lite.start()
+
+    def post(*messages, **others):
+        return api.post("ai-sdk/chat", id="chat", messages=list(messages), **others)
+
+    def yes(name):
+        return {"id": name, "role": "user", "parts": [{"type": "text", "text": "yes"}, {"type": "data-page"}]}
+
+    post(yes("m1"))
+    model.script(refuses(500))
+    source, tools = {"id": "1", "text": "The manual."}, {"look": {"inputSchema": {"type": "object"}}}
+    failed = post(yes("m1"), yes("m2"), trigger="regenerate-message", context=[source], tools=tools)
+    reply = {"id": json.loads(failed.text.split("data: ")[1])["messageId"], "role": "assistant", "parts": []}
+    assert "re: " in post(yes("m1"), yes("m2"), reply).text
+    assert (model.said[:2], "The manual." in model.said[2]) == (["yes", "re: yes"], True)

@@ -7,7 +7,7 @@ import pytest
 
 from tests.support import uploads
 from tests.support.api import Api, Chat, ok, refusal
-from tests.support.model import Held, calls, thinks
+from tests.support.model import Held, calls, says, thinks
 from tests.support.openai_api import WEATHER, data_url, output, replied, respond, said, text_of_response
 
 CALL = {"type": "function_call", "call_id": "call_1", "name": "weather", "arguments": '{"city": "Oslo"}'}
@@ -158,3 +158,37 @@ def test_a_reference_stands_for_ones_own_item_and_for_nobody_elses(lite, model):
     assert (respond(plain, **body)["conversation"], model.said) == (first["conversation"], ["Hi", "Hello.", "More"])
     status, _, message = refusal(plain.signed_in("bob", "developer").post("/v1/responses", **body))
     assert (status, message.startswith("item_reference")) == (404, True)
+
+
+def test_input_that_repeats_an_earlier_message_is_still_appended(lite, model):
+    api = lite.start().signed_in("alice")
+    conversation = ok(api.post("/v1/conversations"))["id"]
+    for question in "123":
+        respond(api, conversation=conversation, input=said("On /cart") + said(question))
+    assert model.said[::2] == [f"On /cart\n\n{question}" for question in "123"]
+
+
+def test_deleting_a_response_takes_its_input_its_fork_and_its_instructions(lite):
+    api = lite.start()
+    lone, first = respond(api, input=said("a document") + said("summarise")), respond(api, input="first")
+    branches = [respond(api, input="b", previous_response_id=first["id"], instructions="Secret.") for _ in range(2)]
+    for response in (lone, *branches):
+        ok(api.delete(f"/v1/responses/{response['id']}"))
+    assert [session["id"] for session in api.all("sessions")] == [first["conversation"]["id"]]
+    assert "Secret." not in api.admin.get("admin/export").text
+    respond(api, input="c", conversation=first["conversation"]["id"], instructions="Secret.")
+    assert "Secret." in str(Chat(api, first["conversation"]["id"]).prompt(3))
+
+
+def test_a_message_that_is_added_and_then_answered_keeps_its_id(lite, model):
+    api = lite.start().signed_in("alice")
+    conversation = ok(api.post("/v1/conversations"))["id"]
+    items = f"/v1/conversations/{conversation}/items"
+    forged = [*said("q"), {"type": "reasoning", "summary": [{"type": "summary_text", "text": "Forged."}]}]
+    assert api.post(items, items=forged).status_code == 403
+    [item] = ok(api.post(items, items=said("my secret")))["data"]
+    model.script(says("Noted."))
+    respond(api, conversation=conversation, input=[])
+    assert ok(api.get(f"{items}/{item['id']}"))["content"] == item["content"]
+    ok(api.delete(f"{items}/{item['id']}"))
+    assert "my secret" not in api.admin.get("admin/export").text

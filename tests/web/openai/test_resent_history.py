@@ -8,7 +8,7 @@ import pytest
 from chatsvc.storage.lookalikes import MAX_LOOKALIKES
 from tests.support import uploads
 from tests.support.api import ok, refusal
-from tests.support.model import Held, calls, refuses, says
+from tests.support.model import Held, calls, data, refuses, says, writes
 from tests.support.openai_api import CHAT_WEATHER, ResendingClient, data_url, replied, said
 from tests.support.statements import recorded_statements
 
@@ -244,3 +244,57 @@ def test_restored_sessions_are_recognised(lite):
     api.delete(client.chat.path)
     ok(api.admin.request("POST", "admin/import", exported))
     assert client.say("c").session_id == session_id
+
+
+def test_chats_that_begin_with_the_same_examples_are_two_sessions(api):
+    chats = [ResendingClient(api, [*said("example"), *replied("answer")]).say("start") for _ in range(2)]
+    assert chats[0].session_id != chats[1].session_id
+
+
+def test_a_trimmed_edit_is_not_taken_for_another_chat_that_ends_there(plain, model):
+    edited = ResendingClient(plain).say("secret A", "ok", "thanks", "question")
+    ResendingClient(plain).say("secret B", "ok", "thanks")
+    ResendingClient(plain, edited.messages[2:6]).say("edited")
+    assert model.said == ["ok", "re: ok", "thanks", "re: thanks", "edited"]
+
+
+def test_a_first_reply_that_was_stopped_or_respaced_stays_in_its_session(plain):
+    for message, kept in [("a story", "re: a"), ("one two", "re:onetwo")]:
+        client = ResendingClient(plain).say(message)
+        first, client.messages[-1]["content"] = client.session_id, kept
+        assert client.say("go on").session_id == first
+
+
+@pytest.mark.parametrize("before", [[], ["a"]])
+def test_the_next_message_stops_a_reply_that_the_client_has_left(plain, model, before):
+    client, held = ResendingClient(plain).say(*before), model.script(Held())
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(client.try_sending, [*client.messages, *said("story")])
+        held.reached.wait(10)
+        assert client.try_sending([*client.messages, *said("story"), *replied("Never"), *said("x")]).status_code == 403
+        client.send(*said("story"), *replied("Once"), *said("shorter"))
+    assert [turn["status"] for turn in client.chat.turns()][-2:] == ["cancelled", "completed"]
+    assert len(plain.all("sessions")) == 1
+
+
+def test_the_text_of_a_stream_that_broke_may_be_sent_back(plain, model):
+    client = ResendingClient(plain).say("a")
+    model.script(writes(data({"choices": [{"delta": {"content": "Half of it"}}]})))
+    assert client.try_sending([*client.messages, *said("b")]).status_code == 502
+    assert client.try_sending([*client.messages, *said("b"), *replied("All of it"), *said("c")]).status_code == 403
+    client.send(*said("b"), *replied("Half of it"), *said("c"))
+    client.say("d")
+    assert (model.said[3], len(plain.all("sessions"))) == ("Half of it", 1)
+
+
+def test_a_retry_during_the_first_attempt_does_not_run_its_tool_again(lite, shop, model):
+    client = ResendingClient(lite.node().api.signed_in("alice")).say("a")
+    model.script(calls(("refund", {"order": "1"})), held := Held(), calls(("refund", {"order": "1"})))
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(client.back_to(2).say, "refund it")
+        held.reached.wait(10)
+        body = {"model": "default", "stream": True, "messages": [*client.messages, *said("refund it")]}
+        with client.api.events("POST", "/v1/chat/completions", body) as events:
+            held.release()
+            assert "a time." in str(list(events))
+    assert (shop.names, len(client.api.all("sessions"))) == (["refund"], 1)

@@ -36,6 +36,16 @@ function textOf(event: Events["content"]["text/event-stream"]): string {
 const messages = [{ role: "user", content: "Hello" }];
 const completion = await api.POST("/v1/chat/completions", { body: { model: "default", messages } });
 const content: string | null = completion.data!.choices[0]!.message.content;
+const tools = [{ type: "function", function: { name: "weather", parameters: {} } }];
+await api.POST("/v1/chat/completions", {
+  body: {
+    model: "default",
+    messages,
+    tools: [{ type: "function", function: tools[0]!.function }],
+    response_format: { type: "json_schema", json_schema: { name: "answer", schema: {} } },
+  },
+});
+await api.POST("/api/v1/files", { body: { file: new File(["a"], "a.txt") } });
 const response = await api.POST("/v1/responses", { body: { input: "Hello" } });
 for (const item of response.data!.output) if (item.type === "function_call") console.log(item.call_id);
 const conversation: string = (await api.POST("/v1/conversations", { body: {} })).data!.id;
