@@ -89,6 +89,8 @@ def _from_chunks(chunks: Iterator[bytes], limits: Limits | None) -> Iterator[Doc
 def _items(reader: "_Reader") -> Iterator[Document]:
     line = reader.line
     reader.take("[")
+    if line > 1 and reader.peek() == "]":  # an empty export is `[]`, but a line among others should hold something
+        yield Document(f"line {line}", [])
     for number in count(1):
         place = f"item {number}" if line == 1 else f"line {line}, item {number}"
         if reader.take("]"):
