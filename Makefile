@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check -c constraints.txt
 NPM := tests/web
+DIALOGUES = $(if $(LOCOMO),--locomo $(LOCOMO)) $(if $(BEAM),--beam $(BEAM))
 
 .PHONY: run test test-quick lint docs bench bench-all constraints release-fixtures
 
@@ -28,8 +29,9 @@ bench: .venv/bench.done
 
 bench-all: bench
 	for name in streams stalls footprint archive clients faults; do $(BIN)/python -m benchmarks.$$name || exit; done
-	$(BIN)/python -m benchmarks.cache $(if $(LOCOMO),--locomo $(LOCOMO))
-	$(if $(LOCOMO),$(BIN)/python -m benchmarks.recall $(LOCOMO) docs/images/recall.png)
+	$(BIN)/python -m benchmarks.cache $(DIALOGUES)
+	$(BIN)/python -m benchmarks.recall $(DIALOGUES) --long --plot docs/images/recall.png
+	$(if $(LOCOMO),$(BIN)/python -m benchmarks.recall_cost $(LOCOMO))
 
 release-fixtures: .venv/dev.done
 	$(BIN)/python -m tests.releases.record $(COMMIT)

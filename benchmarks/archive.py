@@ -20,8 +20,7 @@ INSERT INTO turns (session_key, number, user_id, profile, status, rating, create
     SELECT session_key + {shift}, number, 'user' || n % 10, profile, status, rating, created_at + {later},
         message, reply FROM {copies}, turns WHERE session_key <= {seeds} ORDER BY n;
 DROP INDEX search_index_terms;
-INSERT INTO search_index SELECT rowid + {shift} * 4294967296,
-    array_replace(terms, '§' || rowid / 4294967296, '§' || rowid / 4294967296 + {shift}) FROM {copies}, search_index;
+INSERT INTO search_index SELECT rowid + {shift} * 4294967296, terms FROM {copies}, search_index;
 SELECT setval('sessions_key_seq', (SELECT max(key) FROM sessions))"""
 INDEX = "SELECT indexdef FROM pg_indexes WHERE indexname = 'search_index_terms'"
 

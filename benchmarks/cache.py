@@ -7,7 +7,7 @@ from operator import eq
 import httpx
 import tiktoken
 
-from benchmarks import locomo
+from benchmarks import dialogues
 from benchmarks.rig import BARE, BUDGET, rig, table
 from benchmarks.text import message, past, words
 from tests.support.model import ScriptedModel, says
@@ -64,6 +64,7 @@ def on_llama_server(stack, url, tokenizer, turns=30, window=1024, reply_tokens=2
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--locomo", help="LoCoMo's JSON file")
+    parser.add_argument("--beam", help="BEAM's folder chats/100K")
     parser.add_argument("--llama-url", help="measure on this llama-server instead, which has a 1,024-token window")
     parser.add_argument("--tokenizer", default="hf:HuggingFaceTB/SmolLM2-135M-Instruct", help="that server's tokenizer")
     options = parser.parse_args()
@@ -76,9 +77,10 @@ def main():
             row("summary on, recall off", replay(stack, past(100), {"recall": False})),
             row("both off", replay(stack, past(100), BARE)),
         ]
-        if options.locomo:
-            dialogues = [[(it["message"], it["reply"]) for it in each.turns] for each in locomo.read(options.locomo)]
-            rows.append(row("LoCoMo, both on", [count for turns in dialogues for count in replay(stack, turns, {})]))
+        for name, read, path in [("LoCoMo", dialogues.locomo, options.locomo), ("BEAM", dialogues.beam, options.beam)]:
+            if path:
+                said = [[(it["message"], it["reply"]) for it in each.turns] for each in read(path)]
+                rows.append(row(f"{name}, both on", [count for turns in said for count in replay(stack, turns, {})]))
         return table("Prompt reuse", ["", "shared with the prompt before, %", "budget used, %"], rows)
 
 

@@ -1,91 +1,132 @@
-"""How much of LoCoMo's evidence reaches the prompt, and how a search scales. Usage: recall.py LOCOMO_JSON [PLOT]."""
+"""How much of the evidence for a question reaches the prompt."""
 
-import sys
-from statistics import mean, median
+import argparse
+import time
+from collections import defaultdict
+from dataclasses import replace
+from statistics import mean
 
-from benchmarks import locomo
-from benchmarks.rig import BUDGET, REPLY_TOKENS, milliseconds, rig, table
-from benchmarks.text import past
-from chatsvc.domain.callers import Caller
+from benchmarks import dialogues
+from benchmarks.rig import BUDGET, REPLY_TOKENS, rig, table
 from tests.support.api import ok
 
 BUDGETS = (1000, 2000, BUDGET, 6000, 12_000)
+TIMES_AS_LONG = 5
 
 
-def evidence_shares(stack, dialogues):
-    api = stack.start()
-    chats = [api.session() for _ in dialogues]
-    for chat, dialogue in zip(chats, dialogues, strict=True):
-        ok(api.post(f"{chat.path}/import", turns=dialogue.turns))
+def in_one_session(api, dialogue):
+    chat = api.session()
+    for first in range(0, len(dialogue.turns), 100):
+        ok(api.post(f"{chat.path}/import", turns=dialogue.turns[first : first + 100]))
+    return chat
 
-    def share(budget, recall):
-        there = stack.start(
-            model={"context_tokens": budget + REPLY_TOKENS}, profile={"summary": False, "recall": recall}
+
+def in_a_session_a_day(api, dialogue):
+    """The questions are asked in a new session."""
+    days = defaultdict(list)
+    for turn in dialogue.turns:
+        days[turn["created_at"]].append(turn)
+    for turns in days.values():
+        in_one_session(api, replace(dialogue, turns=turns))
+    return api.session()
+
+
+def lengthened(listed):
+    """Each dialogue with its own questions, in the middle of others."""
+    count = len(listed)
+    return [
+        replace(it, turns=[turn for n in range(TIMES_AS_LONG) for turn in listed[(index + n - 2) % count].turns])
+        for index, it in enumerate(listed)
+    ]
+
+
+class Trial:
+    """Dialogues that have been stored, each under a user of its own."""
+
+    def __init__(self, stack, name, listed, settings, store=in_one_session, scope="session"):
+        self.stack, self.name, self.listed, self.settings, self.scope = stack, name, listed, settings, scope
+        api = self.start(BUDGET, {})
+        self.chats = [store(api.signed_in(f"{name} {n}", "developer"), it) for n, it in enumerate(listed)]
+        while not stack.service.jobs.idle:  # the vectors are being made
+            time.sleep(0.5)
+
+    def start(self, budget, profile):
+        profile = {"summary": False, "recall_scope": self.scope} | self.settings.get("profile", {}) | profile
+        return self.stack.start(
+            **self.settings | {"model": {"context_tokens": budget + REPLY_TOKENS}, "profile": profile}
         )
-        scores = []
-        for chat, dialogue in zip(chats, dialogues, strict=True):
+
+    def share(self, budget=BUDGET, listed=None, **profile):
+        """The mean score, in percent. `listed` may have other questions for the same dialogues."""
+        api, scores = self.start(budget, profile), []
+        for number, (chat, dialogue) in enumerate(zip(self.chats, listed or self.listed, strict=True)):
+            there = chat.through(api.signed_in(f"{self.name} {number}", "developer"))
             for question, evidence in dialogue.questions:
-                prompt = "\n".join(it["content"] for it in chat.through(there).preview(question)["messages"])
-                scores.append(mean(text in prompt for text in evidence))
+                prompt = "\n".join(it["content"] for it in there.preview(question)["messages"])
+                scores.append(dialogue.score(evidence, prompt))
         return 100 * mean(scores)
 
-    return [(budget, share(budget, False), share(budget, True)) for budget in BUDGETS]
 
-
-def search_times(stack):
-    """Questions of one rare identifier and three common words, against turns that have an identifier each."""
-    api, service, sessions = stack.start(), stack.service, []
-    for length in (1000, 10_000):
-        chat = api.session().add(*[(f"{asked} ticket T{n}", reply) for n, (asked, reply) in enumerate(past(length))])
-        sessions.append(service.stores.sessions.get(chat.id))
-    profile, times = service.profiles.choose(Caller("alice"), "default"), ([], [])
-    for number in range(100, 900, 8):
-        question = f"What was the price and the plan in ticket T{number}?"
-        for session, samples in zip(sessions, times, strict=True):
-            found = []
-            samples.append(
-                milliseconds(
-                    lambda *a, f=found: f.extend(service.pipeline.prompts.retriever.search(*a)),
-                    session,
-                    profile,
-                    question,
-                    session.turn_count,
-                    session.turn_count + 1,
-                )
-            )
-            assert number + 1 in {passage.number for passage in found}
-    short, long = map(median, times)
-    return short, long, long / short
-
-
-def plot(rows, file):
+def plot(curves, file):
     from matplotlib.figure import Figure
 
-    budgets, without, with_recall = zip(*rows, strict=True)
-    axes = Figure((6.4, 3.2), layout="constrained", dpi=150).subplots()
-    for shares, label, colour in [(with_recall, "with recall", "#0f8477"), (without, "window alone", "#8593a0")]:
-        axes.plot(budgets, shares, "o-", color=colour, label=label)
-        for place in zip(budgets, shares, strict=True):
-            axes.annotate(f"{place[1]:.0f}%", place, (0, 6), textcoords="offset points", ha="center", color=colour)
-    axes.set(xscale="log", ylim=(0, 100), xlabel="Prompt budget, tokens", ylabel="LoCoMo evidence in the prompt, %")
-    axes.set_xticks(budgets, [f"{budget:,}" for budget in budgets])
-    axes.minorticks_off()
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False, loc="center right")
-    axes.figure.savefig(file)
+    figure = Figure((7.2, 3.2), layout="constrained", dpi=150)
+    for axes, (name, rows) in zip(figure.subplots(1, len(curves), squeeze=False)[0], curves.items(), strict=True):
+        budgets, without, with_recall = zip(*rows, strict=True)
+        for shares, label, colour in [(with_recall, "with recall", "#0f8477"), (without, "window alone", "#8593a0")]:
+            axes.plot(budgets, shares, "o-", color=colour, label=label)
+            for place in zip(budgets, shares, strict=True):
+                axes.annotate(f"{place[1]:.0f}%", place, (0, 6), textcoords="offset points", ha="center", color=colour)
+        axes.set(xscale="log", ylim=(0, 105), xlabel="Prompt budget, tokens", title=f"{name}: evidence in the prompt")
+        axes.set_xticks(budgets, [f"{budget:,}" for budget in budgets])
+        axes.margins(x=0.08)
+        axes.minorticks_off()
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.axes[0].legend(frameon=False, loc="center right")
+    figure.savefig(file)
 
 
-def main(data, picture=None):
+def measure(stack, options, settings):
+    """Yields the name of each measure, its trial, and any other questions."""
+    for name, questions in [("Chinese, in the same words", 0), ("Chinese, in other words", 1)]:
+        yield name, Trial(stack, name, dialogues.chinese(questions), settings), None
+    if options.locomo:
+        listed = dialogues.locomo(options.locomo)
+        yield "LoCoMo", Trial(stack, "LoCoMo", listed, settings), None
+        yield "LoCoMo, a session a day", Trial(stack, "days", listed, settings, in_a_session_a_day, "user"), None
+        if options.long:
+            yield "LoCoMo, five times as long", Trial(stack, "long LoCoMo", lengthened(listed), settings), None
+    if options.beam:
+        yield "BEAM", (trial := Trial(stack, "BEAM", dialogues.beam(options.beam), settings)), None
+        if about_replies := dialogues.beam(options.beam, "reply_questions"):
+            yield "BEAM, replies", trial, about_replies
+        if options.long:
+            yield "BEAM, five times as long", Trial(stack, "long BEAM", lengthened(trial.listed), settings), None
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--locomo", help="LoCoMo's JSON file")
+    parser.add_argument("--beam", help="BEAM's folder chats/100K")
+    parser.add_argument("--long", action="store_true", help="also measure each dialogue in the middle of four others")
+    parser.add_argument("--embedding-model", help="the name of an embedding model")
+    parser.add_argument("--embedding-url", help="that model's server; without it, the model runs here")
+    parser.add_argument("--plot", help="also measure other budgets, and draw them in this file")
+    options, settings, rows, curves = parser.parse_args(), {}, [], {}
+    if options.embedding_model:
+        settings["models"] = {"meaning": {"name": options.embedding_model, "base_url": options.embedding_url}}
+        settings["profile"] = {"embedding_model": "meaning", "embedding_wait_seconds": 60}
     with rig(postgresql=False) as stack:
-        rows = evidence_shares(stack, locomo.read(data))
-        searches = [("SQLite", *search_times(stack))]
-    table("Evidence in the prompt, %", ["budget", "window alone", "with recall"], rows)
-    with rig() as stack:
-        searches.append(("PostgreSQL", *search_times(stack)))
-    table("Median ms for a recall", ["", "1,000 turns", "10,000 turns", "ratio"], searches)
-    if picture:
-        plot(rows, picture)
+        for name, trial, listed in measure(stack, options, settings):
+            rows.append((name, trial.share(listed=listed, recall=False), trial.share(listed=listed)))
+            if options.plot and name in ("LoCoMo", "BEAM"):
+                curves[name] = [(it, trial.share(it, recall=False), trial.share(it)) for it in BUDGETS]
+    table("Evidence in the prompt, %", ["", "window alone", "with recall"], rows)
+    for name, curve in curves.items():
+        table(name, ["budget", "window alone", "with recall"], curve)
+    if curves:
+        plot(curves, options.plot)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

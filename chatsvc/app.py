@@ -1,5 +1,6 @@
 """Builds the service from its settings. This is the only place where the parts are put together."""
 
+from chatsvc.archive.rebuilding import REBUILD_PAUSE_SECONDS, IndexRebuild
 from chatsvc.archive.retention import Retention
 from chatsvc.archive.service import ArchiveService
 from chatsvc.auth.guests import Guests
@@ -11,20 +12,25 @@ from chatsvc.files.service import FileService
 from chatsvc.jobs import JobRunner
 from chatsvc.limiter import CostlyRequestLimiter
 from chatsvc.memory.documents import DocumentRetriever
-from chatsvc.memory.recall import KeywordRetriever
+from chatsvc.memory.embeddings import QueryEmbedder, TurnEmbedder
+from chatsvc.memory.index_cache import IndexCache
+from chatsvc.memory.recall import Recall
+from chatsvc.memory.saved import SavedMemories
 from chatsvc.memory.summaries import SUMMARY_JOB, Summariser
 from chatsvc.memory.summary_scheduler import SummaryScheduler
 from chatsvc.memory.window import WindowLoader
-from chatsvc.models.catalog import load_models
+from chatsvc.models.catalog import load_embedding_models, load_models
 from chatsvc.profiles import Profiles
 from chatsvc.sessions.editing import TranscriptEditor
 from chatsvc.sessions.recognition import Recogniser
 from chatsvc.sessions.service import SessionService
 from chatsvc.sessions.supplied_turns import SuppliedTurns
 from chatsvc.settings import Settings
+from chatsvc.storage.indexing import INDEX_JOB
 from chatsvc.storage.sql.migration import migrate
 from chatsvc.storage.stores import Stores
-from chatsvc.storage.transcripts import INDEX_JOB
+from chatsvc.storage.vectors import EMBEDDING_JOB
+from chatsvc.tools.built_in import remember_tool
 from chatsvc.tools.catalog import ToolCatalog
 from chatsvc.turns.admission import Admission
 from chatsvc.turns.committing import TurnCommitter
@@ -51,10 +57,12 @@ class Service:
     def __init__(self, settings: Settings, clock: Clock = utc_now, *, own_jobs_only: bool = False) -> None:
         self.settings = settings
         self.models = load_models(settings)
-        self.profiles = profiles = Profiles(settings, self.models)
-        self.tools = ToolCatalog(settings)
+        self.embedding_models = load_embedding_models(settings)
+        self.profiles = profiles = Profiles(settings, self.models, self.embedding_models)
         self.tokens = Tokens(settings)
         self.stores = stores = Stores(settings, clock)
+        self.memories = SavedMemories(stores)
+        self.tools = ToolCatalog(settings, [remember_tool(self.memories.remember)])
         self.api_keys = ApiKeys(stores.api_keys)
         self.guests = Guests(settings.guests, self.tokens, stores)
         self.archive = ArchiveService(stores, settings)
@@ -63,7 +71,8 @@ class Service:
         schedulers = {key: SummaryScheduler(model) for key, model in self.models.items()}
         handlers = {
             SUMMARY_JOB: Summariser(stores, profiles, windows, schedulers).run,
-            INDEX_JOB: stores.transcripts.run_index_job,
+            INDEX_JOB: stores.indexer.run_job,
+            EMBEDDING_JOB: TurnEmbedder(stores, profiles).run,
         }
         self.jobs = JobRunner(stores.jobs, handlers, own_jobs_only=own_jobs_only)
 
@@ -76,8 +85,9 @@ class Service:
         self.editor = TranscriptEditor(stores, profiles, supplied, recogniser, self.limiter, keep_deleted)
         self.files = FileService(stores, settings)
         admission = Admission(stores, settings, profiles, windows, self.tools)
-        retriever = KeywordRetriever(stores, settings.timezone)
-        prompts = PromptBuilder(windows, retriever, DocumentRetriever(stores), stores.files)
+        indexes = IndexCache(stores, settings)
+        recall = Recall(stores.recall, indexes, QueryEmbedder())
+        prompts = PromptBuilder(windows, recall, stores.memories, DocumentRetriever(stores), stores.files)
         self.turns = TurnService(stores, worker, admission, prompts, self.limiter)
         self.pipeline = TurnPipeline(
             placer=TurnPlacer(stores, profiles, recogniser),
@@ -99,10 +109,12 @@ class Service:
         retention = Retention(stores, settings.sessions.delete_after_days)
         self._periodic_tasks = [
             PeriodicTask(EXPIRE_KEYS_SECONDS, stores.redis.expire_keys),
+            PeriodicTask(EXPIRE_KEYS_SECONDS, indexes.evict),
             PeriodicTask(retention.sweep_interval_seconds, retention.sweep),
         ]
         if not own_jobs_only:
             self._periodic_tasks.append(PeriodicTask(POLL_QUEUES_SECONDS, self.pipeline.advance_stalled_queues))
+            self._periodic_tasks.append(PeriodicTask(REBUILD_PAUSE_SECONDS, IndexRebuild(stores.indexer).step))
 
     def migrate(self) -> list[str]:
         """Bring the database up to this version's schema, and return the names of the migrations that were applied."""
@@ -117,5 +129,7 @@ class Service:
             task.close()
         for model in self.models.values():
             model.backend.close()
+        for embedding_model in self.embedding_models.values():
+            embedding_model.encoder.close()
         self.tools.close()
         self.stores.close()

@@ -2,7 +2,7 @@
 
 import os
 
-from prometheus_client import REGISTRY, CollectorRegistry, Counter, Histogram, generate_latest, multiprocess
+from prometheus_client import REGISTRY, CollectorRegistry, Counter, Gauge, Histogram, generate_latest, multiprocess
 
 turns = Counter("chatsvc_turns", "Turns that ended, by outcome.", ["profile", "outcome"])
 first_token_seconds = Histogram(
@@ -18,6 +18,14 @@ truncations = Counter("chatsvc_truncations", "Times that a prompt or a reply was
 summaries = Counter("chatsvc_summaries", "Attempts at a summary, by outcome.", ["outcome"])
 jobs = Counter("chatsvc_jobs", "Steps of background jobs, by outcome.", ["kind", "outcome"])
 tool_calls = Counter("chatsvc_tool_calls", "Calls that the service ran, by how they ended.", ["tool", "state"])
+missed_embeddings = Counter(
+    "chatsvc_missed_embeddings", "Recalls by words alone, as the embedding model was slow or down."
+)
+sessions_to_reindex = Gauge(
+    "chatsvc_sessions_to_reindex",
+    "Sessions whose search entries are still an earlier version's.",
+    multiprocess_mode="mostrecent",
+)
 lost_log_lines = Counter("chatsvc_lost_log_lines", "Log lines that could not be written.")
 
 

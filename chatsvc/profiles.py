@@ -14,6 +14,7 @@ from chatsvc.domain.requests import TurnOverrides
 from chatsvc.domain.text import digest
 from chatsvc.domain.tools import ToolDefinition
 from chatsvc.models.catalog import Model
+from chatsvc.models.embedding import EmbeddingModel
 from chatsvc.prompts.assembly import Assembler
 from chatsvc.prompts.format import PromptFormat
 from chatsvc.prompts.inputs import HistoryTurn, PromptInputs
@@ -38,7 +39,14 @@ _ACTIONS = {
 class Profile:
     """A profile's settings, joined to its models. Raises SetupError if they cannot work."""
 
-    def __init__(self, name: str, settings: ProfileSettings, models: Mapping[str, Model]) -> None:
+    def __init__(
+        self,
+        name: str,
+        settings: ProfileSettings,
+        models: Mapping[str, Model],
+        embedding_model: EmbeddingModel | None = None,
+    ) -> None:
+        self.embedding_model = embedding_model
         self.name = name
         self.settings = settings
         self.model = model = models[settings.model]
@@ -143,8 +151,13 @@ class Profile:
 class Profiles:
     """All the configured profiles."""
 
-    def __init__(self, settings: Settings, models: Mapping[str, Model]) -> None:
-        self._all = {name: Profile(name, profile, models) for name, profile in settings.profiles.items()}
+    def __init__(
+        self, settings: Settings, models: Mapping[str, Model], embedding_models: Mapping[str, EmbeddingModel] = {}
+    ) -> None:
+        self._all = {
+            name: Profile(name, it, models, embedding_models.get(it.embedding_model or "") if it.recall else None)
+            for name, it in settings.profiles.items()
+        }
 
     def __iter__(self) -> Iterator[Profile]:
         return iter(self._all.values())

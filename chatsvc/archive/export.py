@@ -5,10 +5,11 @@ import io
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import asdict
 from datetime import datetime
 from functools import partial
 
-from chatsvc.archive.records import FileRecord, SessionRecord
+from chatsvc.archive.records import MEMORY_FORMAT, VERSION, FileRecord, MemoryRecord, SessionRecord
 from chatsvc.concurrency import cooperatively
 from chatsvc.domain.errors import NotFound
 from chatsvc.domain.paging import iter_pages
@@ -54,13 +55,20 @@ _FORMULA = re.compile(r"[\t\r\n]|\s*[-=+@＝＋－＠]")
 
 
 def jsonl_lines(stores: Stores, filters: Filters) -> Iterator[bytes]:
-    """Yield, in pieces, one line for each session that `filters` select."""
+    """Yield, in pieces, one line for each session that `filters` select.
+
+    An export of everything, or of everything of one user's, then has a line for each saved memory.
+    """
     for page in iter_pages(partial(stores.archive.sessions, filters), 200):
         for batch in _batches(page):
             for rows in cooperatively(read_sessions(stores.database, batch)):
                 record = SessionRecord.from_rows(rows)
                 session = next(it for it in batch if it.id == record.id)
                 yield from _line_in_pieces(record, _file_records(stores, session, record.used_file_ids))
+    if filters.model_dump(include=set(Filters.model_fields), exclude_none=True).keys() <= {"user"}:
+        for memory in cooperatively(stores.memories.iter_all(filters.user)):
+            line = MemoryRecord.from_row(asdict(memory), format=MEMORY_FORMAT, version=VERSION).model_dump_json()
+            yield f"{line}\n".encode()
 
 
 def csv_lines(stores: Stores, filters: Filters) -> Iterator[bytes]:

@@ -13,9 +13,10 @@ from pydantic import ValidationError
 from chatsvc.archive.documents import Document, Limits, read_documents
 from chatsvc.archive.formats import Conversation, is_message, read_conversation
 from chatsvc.archive.formats.conversation import LeftOut
-from chatsvc.archive.records import FORMAT, READABLE_VERSIONS, VERSION, SessionRecord
+from chatsvc.archive.records import FORMAT, MEMORY_FORMAT, READABLE_VERSIONS, VERSION, MemoryRecord, SessionRecord
 from chatsvc.concurrency import TimeSlice, cooperatively
 from chatsvc.domain.errors import InvalidRequest
+from chatsvc.domain.memories import Memory
 from chatsvc.domain.paging import PageRequest
 from chatsvc.domain.sessions import SessionDraft
 from chatsvc.domain.text import MAX_TITLE_CHARS, digest, repair_text
@@ -37,9 +38,9 @@ _CONVERSATION_FIELDS = ("user", "user_id", "session_id", "conversation_id", "cha
 
 @dataclass(frozen=True)
 class Outcome:
-    """What became of one conversation in the file."""
+    """What became of one conversation in the file. A saved memory that was stored counts under `memories`."""
 
-    result: Literal["imported", "skipped", "refused"]
+    result: Literal["imported", "skipped", "refused", "memories"]
     turns: int = 0
     left_out: Mapping[LeftOut, int] = field(default_factory=dict)
     problem: str | None = None  # it begins with the conversation's place in the file
@@ -53,6 +54,7 @@ class Report:
     skipped: int = 0
     refused: int = 0
     turns: int = 0
+    memories: int = 0
     system_messages_left_out: int = 0  # a session's system text comes from its profile
     messages_on_other_branches_left_out: int = 0
     tool_messages_left_out: int = 0
@@ -92,10 +94,13 @@ class Importer:
                 yield Outcome("refused", problem=repair_text(f"{document.place}: {problem}"))
 
     def _import(self, document: Any) -> Outcome:
-        if not (isinstance(document, dict) and document.get("format") == FORMAT):
+        if not (isinstance(document, dict) and document.get("format") in (FORMAT, MEMORY_FORMAT)):
             return self._import_conversation(read_conversation(document))
         if (version := document.get("version")) not in READABLE_VERSIONS:
             raise ValueError(f"its format version is {version!r}, and this program reads up to {VERSION}")
+        if document["format"] == MEMORY_FORMAT:
+            memory = Memory(**MemoryRecord.model_validate(document).model_dump(exclude={"format", "version"}))
+            return Outcome("memories" if self._stores.memories.restore(memory) else "skipped")
         return self._restore(SessionRecord.model_validate(document, context=TimeSlice()))
 
     def _restore(self, record: SessionRecord) -> Outcome:

@@ -1,4 +1,4 @@
-"""The format of a line of the JSONL export: one whole session.
+"""The format of a line of the JSONL export: one whole session, or one saved memory.
 
 The format is public and versioned, so its fields are listed here and not derived from the tables.
 """
@@ -11,6 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, model_validat
 
 from chatsvc.concurrency import TimeSlice, cooperatively
 from chatsvc.domain.files import FILE_ID, File, FileContent
+from chatsvc.domain.memories import MAX_MEMORY_CHARS, MEMORY_ID
 from chatsvc.domain.parts import Content, ToolResult, calls_of, dump_content, files_of, load_content, open_calls
 from chatsvc.domain.requests import TurnOptions
 from chatsvc.domain.sessions import SESSION_ID, Origin
@@ -31,7 +32,7 @@ from chatsvc.storage.turn_rows import (
     recognition_columns,
 )
 
-FORMAT = "chatsvc"
+FORMAT, MEMORY_FORMAT = "chatsvc", "chatsvc.memory"
 VERSION = 3
 # Version 2 added `refusal_patterns` to the formats of prompts. Version 3 added every field here that has a default.
 READABLE_VERSIONS = (1, 2, 3)
@@ -75,6 +76,26 @@ class SummaryRecord(UsageRecord):
 
     through: Number
     text: Text
+
+
+class MemoryRecord(Record):
+    """A saved memory. It follows the session that it names, if it names one."""
+
+    format: Literal["chatsvc.memory"]
+    version: Literal[3]
+    id: str = Field(pattern=f"^{MEMORY_ID}$")
+    user: Name
+    text: Annotated[Text, Field(min_length=1, max_length=MAX_MEMORY_CHARS)]
+    created_at: Instant
+    updated_at: Instant
+    session_id: str | None = Field(pattern=f"^{SESSION_ID.pattern}$")
+    turn: Number | None
+
+    @model_validator(mode="after")
+    def _check_source(self) -> Self:
+        if bool(self.session_id) != bool(self.turn):
+            raise ValueError("it should have both session_id and turn, or neither")
+        return self
 
 
 class FileRecord(Record):

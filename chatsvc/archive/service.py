@@ -92,13 +92,15 @@ class ArchiveService:
         return self.stores.erase(session)
 
     def erase_user(self, caller: Caller, user: str) -> Erased:
-        """Erase all of a user's sessions and files for good."""
+        """Erase all of a user's sessions, files and saved memories for good."""
         caller.require(Scope.ADMIN, "Erasing")
         audit.info("audit", action="erase_user", actor=caller.user, user=user_label(user))
         erased = Erased()
         while batch := self.stores.archive.sessions_of(user, ERASE_BATCH):
             erased = sum(map(self.stores.erase, cooperatively(batch)), erased)
-        return erased + Erased(files=self.stores.files.delete_unused_of(user))
+        return erased + Erased(
+            files=self.stores.files.delete_unused_of(user), memories=self.stores.memories.delete(user)
+        )
 
     def prune(self, caller: Caller, *, dry_run: bool) -> Erased:
         """Erase now the sessions that have been idle for `delete_after_days`. A dry run only counts them."""

@@ -26,6 +26,7 @@ from chatsvc.web.admin.schemas import ArchivedSessionPage, ArchivedTurn, Archive
 from chatsvc.web.native import schemas
 
 PROGRESS_EVERY = 100
+REINDEX_REPORT_SECONDS = 5
 
 Command = Callable[..., None]
 as_json = click.option("--json", "as_json", is_flag=True, help="Print what the admin route would answer.")
@@ -193,6 +194,16 @@ def erase(session_id: str | None, user: str | None, yes: bool) -> None:
         click.confirm(f"Erase {session_id or f'all sessions of {user}'} for good?", abort=True, err=True)
     erased = service.erase_user(_operator(), user) if user else service.erase_session(_operator(), session_id or "")
     click.echo(listing.counts(erased))
+
+
+@archive.command()
+def reindex() -> None:
+    """Finish rebuilding the search index after an upgrade. A running service does so by itself, more slowly."""
+    indexer = _open_archive().stores.indexer
+    while left := indexer.sessions_left():
+        click.echo(f"sessions left: {left}", err=True)
+        indexer.rebuild(REINDEX_REPORT_SECONDS)
+    click.echo("The search index is up to date.")
 
 
 @archive.command()

@@ -5,12 +5,15 @@ from contextlib import closing
 from functools import partial
 
 from chatsvc.auth.provider import ProviderKeys
+from chatsvc.concurrency import Cancellation, DeadlineExceeded
 from chatsvc.doctor import conversation, tools, wiring
 from chatsvc.doctor.result import CheckResult
 from chatsvc.domain.errors import ChatError
-from chatsvc.models.catalog import Model, load_models
+from chatsvc.models.catalog import Model, load_embedding_models, load_models
+from chatsvc.models.embedding import EmbeddingModel
 from chatsvc.profiles import Profile, Profiles
 from chatsvc.settings import Settings
+from chatsvc.storage.indexing import Indexer
 from chatsvc.storage.readiness import ReadinessCheck
 from chatsvc.storage.redis.client import RedisClient
 from chatsvc.storage.sql.database import Database
@@ -49,6 +52,9 @@ def run_checks(settings: Settings) -> Iterator[tuple[str, CheckResult]]:
             yield f"models.{key} tool call", _run(partial(_tool_call, settings, model))
             for name, check in _MODEL_CHECKS.items():
                 yield f"models.{key} {name}", _run(partial(check, model))
+    for key, embedding_model in load_embedding_models(settings).items():
+        with closing(embedding_model.encoder):
+            yield f"models.{key} embeddings", _run(partial(_embeddings, embedding_model))
 
 
 def _run(check: Callable[[], CheckResult]) -> CheckResult:
@@ -62,7 +68,9 @@ def _database(settings: Settings) -> CheckResult:
     with closing(Database(settings)) as database:
         require_migrated(database)
         ReadinessCheck(database).run()
-        return CheckResult("ok", f"{database.address} takes writes and is up to date.")
+        left = Indexer(database).sessions_left()
+        rebuilding = f" The search index is still being rebuilt for {left} sessions." if left else ""
+        return CheckResult("ok", f"{database.address} takes writes and is up to date.{rebuilding}")
 
 
 def _redis(settings: Settings) -> CheckResult:
@@ -88,6 +96,19 @@ def _tool_call(settings: Settings, model: Model) -> CheckResult:
     if model.settings.tools or any(it.tools or ("tools" in it.allow and model.settings.takes_tools) for it in users):
         return tools.round_trip(model)
     return CheckResult("skip", "No profile gives it tools. Set its tools = true to have this checked anyway.")
+
+
+def _embeddings(model: EmbeddingModel) -> CheckResult:
+    passages = ["The parcel was delivered on Monday.", "My cat sleeps all day."]
+    try:
+        cancellation = Cancellation(model.settings.timeout_seconds)
+        query = model.embed_query("When did the package arrive?", cancellation)
+        related, unrelated = model.embed_passages(passages, cancellation) @ query
+    except DeadlineExceeded:
+        return CheckResult("FAIL", "It did not answer within its timeout_seconds.")
+    if related <= unrelated:
+        return CheckResult("FAIL", "It takes an unrelated sentence for the closer one. Is it an embedding model?")
+    return CheckResult("ok", f"Its vectors have {len(query)} dimensions, and tell related sentences from others.")
 
 
 def _each_profile(settings: Settings, models: Mapping[str, Model], model: Model) -> CheckResult:

@@ -75,6 +75,7 @@ class Erased:
     search_entries: int = 0
     hot_keys: int = 0
     files: int = 0
+    memories: int = 0
 
     def __add__(self, other: "Erased") -> "Erased":
         return Erased(*map(operator.add, astuple(self), astuple(other)))

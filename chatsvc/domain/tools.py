@@ -4,8 +4,9 @@ import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
+from chatsvc.domain.parts import ToolCall
 from chatsvc.domain.text import digest
 
 # The strictest rule among the model servers, which is OpenAI's.
@@ -53,3 +54,19 @@ class Answers:
     def fingerprint(self) -> str | None:
         """A digest of the key and the answers, by which a repeat is recognised. With no key, there is none."""
         return digest(json.dumps(asdict(self), sort_keys=True)) if self.idempotency_key else None
+
+
+class Invocation(NamedTuple):
+    """A call, and whom it is for. The service says who the user is, and the model never does."""
+
+    call: ToolCall
+    user: str
+    session_id: str
+    turn: int
+
+
+class Output(NamedTuple):
+    """What a tool answered: any JSON value."""
+
+    value: Any
+    is_error: bool = False

@@ -1,16 +1,19 @@
 """Finds the passages of attached documents that a prompt should quote, when it cannot hold the documents whole."""
 
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from itertools import islice, zip_longest
+
+import numpy as np
 
 from chatsvc.concurrency import cooperatively
 from chatsvc.domain.files import MAX_ATTACHMENTS
 from chatsvc.domain.parts import files_of
 from chatsvc.domain.sessions import Session
-from chatsvc.memory.ranking import best_matches, query_terms
+from chatsvc.memory.postings import Postings
+from chatsvc.memory.query import read_query
+from chatsvc.memory.ranking import MIN_SHARE_OF_BEST
 from chatsvc.prompts.inputs import Excerpt, PromptInputs
-from chatsvc.storage.files import Document
+from chatsvc.storage.search.passages import Passages, unpack
 from chatsvc.storage.stores import Stores
 
 # These bound the work of one search.
@@ -36,27 +39,30 @@ class DocumentRetriever:
         whole = {file.file_id for file in inputs.whole_files}
         wanted = [it for it in dict.fromkeys([*named[:MAX_ATTACHMENTS], *earlier]) if it not in whole]
         documents = {file_id: self._files.document(file_id) for file_id in cooperatively(wanted)}
-        beginnings = ([(it, index) for index in range(len(documents[it].passages))] for it in wanted if it in named)
+        passages = {file_id: unpack([document.passages]) for file_id, document in documents.items()}
+        beginnings = ([(it, index) for index in range(len(passages[it].spans))] for it in wanted if it in named)
         in_turn = (place for places in zip_longest(*beginnings) for place in places if place)
         places = [
             *((it, 0) for it in wanted if it in named),
-            *_matches(list(documents.values()), query_terms(inputs.message)),
+            *_matches(passages, inputs.message),
             *islice(in_turn, MAX_PASSAGES),
         ]
         texts: dict[str, str] = {}
         for file_id, index in dict.fromkeys(places):
             if file_id not in texts:
                 texts |= self._files.for_model([file_id])
-            start, end, _ = documents[file_id].passages[index]
+            _, start, end, _ = passages[file_id].spans[index].tolist()
             yield Excerpt(file_id, documents[file_id].name, start, end, texts[file_id][start:end])
 
 
-def _matches(documents: Sequence[Document], terms: Sequence[str]) -> list[tuple[str, int]]:
+def _matches(documents: Mapping[str, Passages], message: str) -> list[tuple[str, int]]:
     """The file ID and index of the best passages."""
-    wanted, found, count = set(terms), dict[tuple[str, int], Counter[str]](), 0
-    for document in documents if terms else ():
-        for index, (_, _, its_terms) in enumerate(cooperatively(document.passages)):
-            count += 1
-            if not wanted.isdisjoint(listed := its_terms.split()):
-                found[document.file_id, index] = Counter(listed)
-    return best_matches(found, wanted, count)[:MAX_PASSAGES]
+    if not (query := read_query(message)):
+        return []
+    postings, places = Postings(), list[tuple[str, int]]()
+    for file_id, passages in cooperatively(documents.items()):
+        postings = postings.adding(passages)
+        places += ((file_id, index) for index in range(len(passages.spans)))
+    scores = postings.score(query.words, np.ones(len(places), np.bool_)).values
+    best = np.argsort(-scores, kind="stable")[:MAX_PASSAGES]
+    return [places[position] for position in best if scores[position] > MIN_SHARE_OF_BEST * scores[best[0]]]

@@ -1,132 +1,118 @@
-"""Ranks earlier turns, and then passages of them, against a new message."""
+"""Ranks the passages of an index against a query, by their words, their dates, their meaning and their neighbours."""
 
-import heapq
-import math
-from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import date
-from typing import TypeVar
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from chatsvc.concurrency import cooperatively
-from chatsvc.prompts.inputs import HistoryTurn, Passage, Side
-from chatsvc.storage.search.analysis import PAIR_SEPARATOR, analyse
-from chatsvc.storage.search.index import MAX_TOOL_CHARS
-from chatsvc.storage.search.passages import passage_spans
+from chatsvc.memory.index import PassageIndex
+from chatsvc.memory.postings import Flags, Floats, Scores, is_distinctive, rarity
+from chatsvc.memory.query import Query
 
-K = TypeVar("K")
-MAX_TERMS = 48
-# A term in more than this share of the turns is not a reason to recall any of them.
-DISTINCTIVE_SHARE = 0.25
-# What is said just before and after a match often holds the answer, in other words.
-NEIGHBOUR_SHARES = (0.4, 0.3, 0.1)
+# What is said near a match often holds the answer in other words. So each of the six messages on either side gets a
+# share of its score.
+NEIGHBOUR_SHARES = (0.35, 0.3, 0.15, 0.15, 0.1, 0.1)
 # Passages that score below this share of the best one are left out.
 MIN_SHARE_OF_BEST = 0.1
-_K1, _B = 1.2, 0.5  # the parameters of BM25
-
-_STOP_WORDS = frozenset(
-    analyse(
-        """a about after again all also am an and any anything are as at be because been before being both but by can
-        could d did didn do does doesn doing don for from had has have having he her here hers him his how i if in into
-        is isn it its just ll m me more most my no nor not now of on once one only or other our out over re s same she
-        should so some such t than that the their them then there these they this those through to too up us ve very
-        was wasn we were what when where which while who whom why with would you your yours will
-        bye cheers continue cool fine go good goodbye got great hello hey hi lot many much nice oh ok okay perfect
-        please remind right see sorry sounds sure tell thank thanks thx well wow yeah yep yes"""
-    )
-)
-_STOP_CHARACTERS = frozenset(
-    "的了吗呢吧啊呀哦嗯哈我你您他她它们是在有和与就都也很太不没这那哪个些一么什怎样为请问好谢感多少可以再见对行继续还"
-)
+# The closest passage in meaning gains this share of the best score by words.
+MEANING_SHARE = 0.6
+# Models differ in the range of their similarities, so those are judged in standard deviations above the average.
+SIMILAR, VERY_SIMILAR = 1.0, 2.0
+MAX_HITS = 400
+_LINE_TOKENS = 4
+_SPREAD = np.array([*reversed(NEIGHBOUR_SHARES), 0, *NEIGHBOUR_SHARES])
 
 
-def query_terms(message: str) -> list[str]:
-    """The terms of a message that are worth searching for.
+class Hit(NamedTuple):
+    """Where a passage is, and about how many tokens quoting it takes."""
 
-    If there are too many, identifiers are kept first, and then the terms nearest to either end of the message.
-    """
-    useful = [
-        term
-        for term in cooperatively(dict.fromkeys(analyse(message)))
-        if term not in _STOP_WORDS and not _STOP_CHARACTERS.issuperset(term)
-    ]
-    ranked = (
-        (PAIR_SEPARATOR not in term and not any(map(str.isdigit, term)), min(index, len(useful) - 1 - index), index)
-        for index, term in enumerate(useful)
-    )
-    return [useful[index] for *_, index in heapq.nsmallest(MAX_TERMS, cooperatively(ranked))]
+    session_key: int
+    number: int
+    revision: int
+    day: date
+    side: int
+    start: int
+    end: int
+    tokens: int
 
 
 @dataclass(frozen=True)
-class TermMatches:
-    """The turns that contain each term of a query. A term has None if more than `max_postings` turns contain it."""
+class Ranking:
+    """Each passage's own score for one query. Which of them are in the window is told later, as that may change."""
 
-    postings: Mapping[str, Collection[int] | None]
-    turn_count: int
-    max_postings: int
+    index: PassageIndex
+    session_key: int
+    scores: Scores
 
-    def weights(self) -> dict[str, float]:
-        """Each term's inverse document frequency, as in BM25."""
-        counts = {term: 2 * self.max_postings if hits is None else len(hits) for term, hits in self.postings.items()}
-        return {
-            term: math.log(1 + (max(self.turn_count - count, 0) + 0.5) / (count + 0.5))
-            for term, count in counts.items()
-            if count
-        }
+    @classmethod
+    def of(
+        cls, index: PassageIndex, session_key: int, end: int, query: Query, meaning: NDArray[np.float32] | None
+    ) -> "Ranking":
+        """Score the passages, leaving out this session's from turn number `end` on. `meaning` is the query's vector."""
+        counts = (index.is_present & ~_from_turn(index, session_key, end))[index.turn_of]
+        scores = index.postings.score(query.words, counts)
+        for unit, values in (("year", query.years), ("month", query.months)):
+            if values:
+                scores = _with_date(scores, counts & np.isin(index.turns[unit], list(values))[index.turn_of], counts)
+        return cls(index, session_key, scores if meaning is None else _with_meaning(scores, index, meaning, counts))
 
-    def best_turns(self, before: int, limit: int) -> list[int]:
-        """The numbers of the best turns below `before`, best first. Each contains at least one distinctive term."""
-        weights, scores = self.weights(), defaultdict[int, float](float)
-        distinctive: set[int] = set()
-        for term, hits in self.postings.items():
-            for number in hits or ():
-                scores[number] += weights[term]
-            if hits and len(hits) <= max(2, DISTINCTIVE_SHARE * self.turn_count):
-                distinctive.update(hits)
-        return sorted((n for n in distinctive if n < before), key=lambda n: (-scores[n], -n))[:limit]
+    def is_best_before(self, number: int) -> bool:
+        """Whether the best match is in another session, or in a turn below this number."""
+        values = self.scores.values
+        return (
+            bool(values.any())
+            and not _from_turn(self.index, self.session_key, number)[self.index.turn_of[values.argmax()]]
+        )
 
-
-def rank_passages(turns: Sequence[tuple[HistoryTurn, date]], weights: Mapping[str, float]) -> list[Passage]:
-    """Split `turns` into passages and rank those, best first, by BM25 plus a share of their neighbours' scores."""
-    passages = [
-        passage
-        for turn, day in sorted(turns, key=lambda pair: pair[0].number)
-        for passage in _split_into_passages(turn, day)
-    ]
-    if not passages:
-        return []
-    counts = [Counter(analyse(passage.text)) for passage in cooperatively(passages)]
-    average_length = sum(count.total() for count in counts) / len(counts) or 1
-    own = [_bm25(count, weights, average_length) for count in counts]
-    scores = list(own)
-    for distance, share in enumerate(NEIGHBOUR_SHARES, 1):
-        for index in range(len(passages) - distance):
-            if passages[index + distance].number - passages[index].number <= (distance + 1) // 2:
-                scores[index] += share * own[index + distance]
-                scores[index + distance] += share * own[index]
-    threshold = MIN_SHARE_OF_BEST * max(scores)
-    ranked = sorted(range(len(passages)), key=lambda index: (-scores[index], -index))
-    return [passages[index] for index in ranked if scores[index] > threshold]
-
-
-def best_matches(found: Mapping[K, Counter[str]], terms: Collection[str], count: int) -> list[K]:
-    """Rank the passages that hold any of `terms`, best first, by BM25. They were found among `count` passages."""
-    hits = {term: [index for index, it in enumerate(found.values()) if term in it] for term in cooperatively(terms)}
-    weights = TermMatches(hits, count, count).weights()
-    average_length = sum(it.total() for it in found.values()) / max(1, len(found))
-    scores = {key: _bm25(counts, weights, average_length) for key, counts in cooperatively(found.items())}
-    threshold = MIN_SHARE_OF_BEST * max(scores.values(), default=0)
-    return sorted((key for key in scores if scores[key] > threshold), key=lambda key: -scores[key])
+    def best(self, before: int) -> Iterator[Hit]:
+        """Yield the best passages first, of other sessions and of this one's turns below number `before`."""
+        index = self.index
+        is_quotable = (index.is_present & ~_from_turn(index, self.session_key, before))[index.turn_of]
+        if not (is_quotable & self.scores.is_distinctive).any():
+            return
+        own, of_places = self.scores.values * is_quotable, np.zeros(int(index.places.max()) + len(_SPREAD))
+        matching = np.flatnonzero(own)
+        np.maximum.at(of_places, index.places[matching], own[matching])
+        scores = (own + np.convolve(of_places, _SPREAD, "same")[index.places]) * is_quotable * index.discounts
+        best = np.flatnonzero(scores > MIN_SHARE_OF_BEST * scores.max())
+        if len(best) > MAX_HITS:
+            best = best[np.argpartition(scores[best], -MAX_HITS)[-MAX_HITS:]]
+        best = best[np.lexsort((index.places[best], scores[best]))[::-1]]  # of two that score the same, the later
+        for turn, (side, start, end, length) in zip(
+            index.turns[index.turn_of[best]].tolist(), index.spans[best].tolist(), strict=True
+        ):
+            session_key, number, revision, day, *_ = turn
+            # English has about four characters to a token. Chinese has one, and two keywords for each.
+            tokens = _LINE_TOKENS + max((end - start) // 4, length // 2)
+            yield Hit(session_key, number, revision, date.fromordinal(day), side, start, end, tokens)
 
 
-def _bm25(counts: Counter[str], weights: Mapping[str, float], average_length: float) -> float:
-    damping = _K1 * (1 - _B + _B * counts.total() / average_length)
-    return math.fsum(weights[t] * counts[t] * (_K1 + 1) / (counts[t] + damping) for t in weights.keys() & counts.keys())
+def _from_turn(index: PassageIndex, session_key: int, number: int) -> Flags:
+    return np.asarray((index.turns["session"] == session_key) & (index.turns["number"] >= number))
 
 
-def _split_into_passages(turn: HistoryTurn, day: date) -> Iterator[Passage]:
-    sides: tuple[Side, ...] = ("message", "reply", "tools")
-    for side in sides:
-        text = getattr(turn, side)[: MAX_TOOL_CHARS if side == "tools" else None]
-        for start, end in passage_spans(text):
-            yield Passage(turn.number, side, start, end, day, text[start:end])
+def _with_date(scores: Scores, is_of_date: Flags, counts: Flags) -> Scores:
+    """A month or year that the query names counts like one more of its words, which each passage of that time has."""
+    found_in, total = int(is_of_date.sum()), int(counts.sum())
+    distinctive = scores.is_distinctive | (is_of_date & is_distinctive(found_in, total) & (found_in < total))
+    return Scores(scores.values + is_of_date * rarity(found_in, total), distinctive)
+
+
+def _with_meaning(scores: Scores, index: PassageIndex, meaning: NDArray[np.float32], counts: Flags) -> Scores:
+    similarity: Floats = np.full(len(counts), np.nan)
+    for block in cooperatively(index.vectors):
+        if block.rows.shape[1] == len(meaning):
+            similarity[block.positions] = block.rows.astype(np.float32) @ meaning
+    known = similarity[counts & ~np.isnan(similarity)]
+    if len(known) < 2 or not known.std():
+        return scores
+    standard = np.nan_to_num((similarity - known.mean()) / known.std()) * counts
+    # Among a few passages, none can stand far above their average.
+    similar, very_similar = (min(it, standard.max() * it / VERY_SIMILAR) for it in (SIMILAR, VERY_SIMILAR))
+    gains = np.maximum(0, standard - similar) / (standard.max() - similar)
+    values = scores.values + MEANING_SHARE * max(1, scores.values.max()) * gains
+    return Scores(values, scores.is_distinctive | (standard >= very_similar))

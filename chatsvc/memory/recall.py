@@ -1,61 +1,105 @@
-"""Finds the passages of earlier turns that match a new message, by their words."""
+"""Finds the passages of earlier turns that match a new message, and reads their text."""
 
-from collections.abc import Iterable
-from dataclasses import replace
-from datetime import date
-from zoneinfo import ZoneInfo
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cache, partial
+from itertools import pairwise
 
+from chatsvc.concurrency import cooperatively
 from chatsvc.domain.sessions import Session
-from chatsvc.memory.ranking import TermMatches, query_terms, rank_passages
+from chatsvc.memory.embeddings import QueryEmbedder
+from chatsvc.memory.index_cache import IndexCache, Scope
+from chatsvc.memory.query import Query
+from chatsvc.memory.ranking import Hit, Ranking
 from chatsvc.profiles import Profile
-from chatsvc.prompts.inputs import HistoryTurn, Passage
+from chatsvc.prompts.inputs import SIDES, Passage
 from chatsvc.prompts.refusals import blank_refusals
-from chatsvc.storage.history import StoredTurn
-from chatsvc.storage.stores import Stores
+from chatsvc.storage.recall import QuotableTurn, RecallStore
 
-# These bound the work of one search, however long the session is.
-MAX_TURNS_PER_TERM = 200
-MAX_MATCHING_TURNS = 40
-MAX_CHARACTERS = 50_000
-# The best few turns are ranked even if they are long.
-BEST_TURNS, BEST_TURNS_MAX_CHARACTERS = 9, 300_000
+# More is read than fits, since sizes are estimated, and a short passage may fit where a better one did not.
+SURPLUS = 1.3
+# It bounds the text that one read brings, where turns are very long.
+MAX_TURNS_READ = 80
+# Repeated passages take no room, so after reading those there is another try.
+MAX_READS = 3
 
 
-class KeywordRetriever:
-    """Looks a message's terms up in the search index, and ranks the passages of the turns that it finds."""
+@dataclass(frozen=True)
+class Matches:
+    """What one message matches. The text is read last, when it is known how much room there is."""
 
-    def __init__(self, stores: Stores, timezone: ZoneInfo) -> None:
-        self._history = stores.history
-        self._timezone = timezone
+    ranking: Ranking
+    session: Session
+    refusal_patterns: Sequence[str]
+    store: RecallStore
+    on_stale: Callable[[], None]
 
-    def search(self, session: Session, profile: Profile, message: str, before: int, end: int) -> list[Passage]:
-        """Passages that match `message`, best first, from the session's turns below number `before`.
+    def tokens_wanted(self, before: int) -> int:
+        """About what all the good passages outside the window would take, or 0 if the best match is in the window."""
+        return sum(hit.tokens for hit in self.ranking.best(before)) if self.ranking.is_best_before(before) else 0
 
-        How common a term is, is judged over all the turns below `end`, which is the number of the turn being answered.
-        """
-        if not (terms := query_terms(message)):
-            return []
-        postings = self._history.postings(session, terms, end, MAX_TURNS_PER_TERM)
-        matches = TermMatches(postings.turns_by_term, postings.turn_count, MAX_TURNS_PER_TERM)
-        best = matches.best_turns(before, MAX_MATCHING_TURNS)
-        # The turns on either side of a match often hold the answer in other words.
-        wanted = list(dict.fromkeys(near for n in best for near in (n, n + 1, n - 1) if 0 < near < before))
-        stored = self._history.get_turns(session, wanted) if wanted else []
-        found = {it.turn.number: it for it in stored}
-        if found.keys().isdisjoint(best):
-            return []
-        candidates = self._within_limits(found[n] for n in wanted if n in found)
-        if not (patterns := profile.refusal_patterns):
-            return rank_passages(candidates, matches.weights())
+    def read(self, before: int, room: int) -> list[Passage]:
+        """Somewhat more passages than fit into `room` tokens, best first, from outside a window that begins here."""
+        hits, found, left = self.ranking.best(before), dict[tuple[str, str], Passage](), SURPLUS * room
+        for _ in range(MAX_READS):
+            batch = list(_up_to(left, hits))
+            for hit, passage in self._with_text(batch):
+                if found.setdefault((passage.side, passage.text), passage) is passage:
+                    left -= hit.tokens
+            if not batch or left <= (SURPLUS - 1) * room:
+                break
+        return list(found.values())
+
+    def _with_text(self, hits: Sequence[Hit]) -> Iterable[tuple[Hit, Passage]]:
+        turns = self.store.quotable(self.session.user, {(hit.session_key, hit.number) for hit in hits})
         # Refusals are blanked and not removed, because a passage is stored as offsets into the original text.
-        blanked = [(replace(turn, reply=blank_refusals(turn.reply, patterns)), day) for turn, day in candidates]
-        passages = rank_passages(blanked, matches.weights())
-        return [it for it in passages if it.text == getattr(found[it.number].turn, it.side)[it.start : it.end]]
+        blanked = cache(lambda reply: blank_refusals(reply, self.refusal_patterns))
+        text_of = cache(lambda turn_id, side: str(getattr(turns[turn_id].turn, side)))
+        for hit in cooperatively(hits):
+            turn_id, side, start, end = (hit.session_key, hit.number), SIDES[hit.side], hit.start, hit.end
+            stored: QuotableTurn | None = turns.get(turn_id)
+            if not stored or stored.revision != hit.revision:
+                self.on_stale()
+                continue
+            text = text_of(turn_id, side)
+            if side == "reply" and self.refusal_patterns:
+                start, end = _longest_unchanged(text, blanked(text), start, end)
+            if text[start:end].strip():
+                session_id = None if hit.session_key == self.session.key else stored.session_id
+                yield hit, Passage(hit.number, side, start, end, hit.day, text[start:end], session_id)
 
-    def _within_limits(self, best_first: Iterable[StoredTurn]) -> list[tuple[HistoryTurn, date]]:
-        kept, characters = list[tuple[HistoryTurn, date]](), 0
-        for stored in best_first:
-            if characters < (BEST_TURNS_MAX_CHARACTERS if len(kept) < BEST_TURNS else MAX_CHARACTERS):
-                kept.append((stored.turn, stored.created_at.astimezone(self._timezone).date()))
-                characters += len(stored.turn.message) + len(stored.turn.reply) + len(stored.turn.tools)
-        return kept
+
+@dataclass(frozen=True)
+class Recall:
+    """Searches a session, or all of its user's, by words and by meaning."""
+
+    store: RecallStore
+    indexes: IndexCache
+    embedder: QueryEmbedder
+
+    def search(self, session: Session, profile: Profile, query: Query, end: int) -> Matches:
+        """Match `query` against what was said before this session's turn number `end`."""
+        model, is_own = profile.embedding_model, profile.settings.recall_scope == "session"
+        scope = Scope(session.user, session.key if is_own else None, model.name if model else None)
+        meaning = self.embedder.embed(model, query.text, profile.settings.embedding_wait_seconds) if model else None
+        index = self.indexes.get(scope, session, 0 if meaning is None else len(meaning))
+        ranking = Ranking.of(index, session.key, end, query, meaning)
+        return Matches(ranking, session, profile.refusal_patterns, self.store, partial(self.indexes.forget, scope))
+
+
+def _up_to(tokens: float, hits: Iterable[Hit]) -> Iterable[Hit]:
+    turns = set()
+    for hit in hits:
+        yield hit
+        turns.add((hit.session_key, hit.number))
+        if (tokens := tokens - hit.tokens) <= 0 or len(turns) == MAX_TURNS_READ:
+            return
+
+
+def _longest_unchanged(text: str, blanked: str, start: int, end: int) -> tuple[int, int]:
+    """The longest stretch between `start` and `end` in which nothing was blanked."""
+    if text[start:end] == blanked[start:end]:
+        return start, end
+    cuts = [start - 1, *(at for at in range(start, end) if text[at] != blanked[at]), end]
+    first, last = max(pairwise(cuts), key=lambda pair: pair[1] - pair[0])
+    return last - len(text[first + 1 : last].lstrip()), last

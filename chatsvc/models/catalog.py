@@ -11,8 +11,10 @@ from chatsvc.domain.errors import ModelError, SetupError
 from chatsvc.logs import log
 from chatsvc.models.backend import Backend
 from chatsvc.models.chat_format import ChatFormat
+from chatsvc.models.embedding import EmbeddingModel
 from chatsvc.models.reasoning import ReasoningAllowance
 from chatsvc.models.remote.backend import RemoteBackend
+from chatsvc.models.remote.embeddings import RemoteEncoder
 from chatsvc.models.remote.probes import only_model_name
 from chatsvc.models.tokenizers import HubTokenizer, load_tokenizer
 from chatsvc.settings import ModelSettings, Settings
@@ -21,6 +23,7 @@ EMBEDDED_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 # A CPU reads a few hundred tokens a second, so a larger window means a long wait for each reply.
 EMBEDDED_CONTEXT_TOKENS = 1280
 SERVER_CONTEXT_TOKENS = 4096
+LOCAL_EMBEDDING_MODEL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 DEFAULT_TOKENIZER = "tiktoken:o200k_base"
 
 _tokenizer = cache(load_tokenizer)
@@ -69,6 +72,12 @@ def load_models(settings: Settings, profiles: Iterable[str] = ()) -> dict[str, M
     return {key: _load(key, settings) for key in dict.fromkeys(used)}
 
 
+def load_embedding_models(settings: Settings) -> dict[str, EmbeddingModel]:
+    """Load the embedding models that profiles use. A server is contacted only if it must be asked for its model."""
+    used = (it.embedding_model for it in settings.profiles.values() if it.recall and it.embedding_model)
+    return {key: _load_embedding_model(key, settings) for key in dict.fromkeys(used)}
+
+
 def load_chat_format(key: str, settings: Settings) -> ChatFormat:
     """A model's chat format alone. No model server is contacted, and no weights are loaded."""
     return _chat_format(_with_defaults(settings.models[key], settings), settings)
@@ -91,6 +100,21 @@ def _load(key: str, settings: Settings) -> Model:
     return Model(
         key, model.name, model.context_tokens, model, chat_format, backend, reasoning, settings.limits.reply_chars
     )
+
+
+def _load_embedding_model(key: str, settings: Settings) -> EmbeddingModel:
+    model = settings.models[key]
+    if model.base_url:
+        model = model.model_copy(update={"name": (name := model.name or _ask_for_name(key, model))})
+        return EmbeddingModel(key, name, model, RemoteEncoder(model))
+    if not _has_local_extra():
+        raise SetupError(
+            f'models.{key} has no base_url, so it needs the `local` extra: `pip install ".[local]"` in a checkout.'
+        )
+    from chatsvc.models.embedded.encoder import LocalEncoder  # it needs that extra
+
+    name = model.name or LOCAL_EMBEDDING_MODEL
+    return EmbeddingModel(key, name, model, LocalEncoder(name, HubTokenizer(name), settings.data_dir))
 
 
 def _chat_format(model: ModelSettings, settings: Settings) -> ChatFormat:
@@ -129,8 +153,12 @@ def _ask_for_name(key: str, model: ModelSettings) -> str:
         raise SetupError(f"models.{key} has no name, so its server was asked. {error} Set name or --model.") from None
 
 
+def _has_local_extra() -> bool:
+    return all(importlib.util.find_spec(module) for module in ("ctranslate2", "ml_dtypes", "safetensors"))
+
+
 def _require_local_extra() -> None:
-    if not all(importlib.util.find_spec(module) for module in ("ctranslate2", "ml_dtypes", "safetensors")):
+    if not _has_local_extra():
         raise SetupError(
             "There is no model to talk to. Name an OpenAI-compatible server, as in "
             "`chatsvc serve --model-url http://localhost:11434/v1 --model llama3.2`, or install chatsvc with its "

@@ -13,7 +13,7 @@ from chatsvc.domain.messages import Message
 from chatsvc.domain.parts import ToolResult, calls_of
 from chatsvc.prompts.counting import TokenCounter
 from chatsvc.prompts.format import PromptFormat
-from chatsvc.prompts.inputs import Excerpt, History, HistoryTurn, Passage, PromptInputs
+from chatsvc.prompts.inputs import Excerpt, History, HistoryTurn, Passage, PromptInputs, SavedMemory
 from chatsvc.prompts.steps import MIN_RESULT_BYTES, reasoning_tokens
 from chatsvc.prompts.window import WindowPolicy, choose_window
 
@@ -25,7 +25,8 @@ MAX_SKIPPED_PASSAGES = 10
 class Breakdown:
     """A prompt's tokens, by what they were spent on. Each part includes the template's markers around it.
 
-    `system` includes the definitions of tools. `message` includes its files, and the steps that its turn has taken.
+    `system` includes the definitions of tools and the saved memories. `message` includes its files, and the steps that
+    its turn has taken.
     """
 
     system: int
@@ -62,7 +63,8 @@ class Assembler:
     """Builds prompts in one format and within one budget.
 
     When space is short, recall is dropped first, then old turns, then the summary. After that, the turn's own steps
-    lose their oldest reasoning and the ends of their results, and last, the excerpts of documents are dropped.
+    lose their oldest reasoning and the ends of their results, and last, the documents' excerpts and the saved memories
+    are dropped.
     """
 
     format: PromptFormat
@@ -77,11 +79,11 @@ class Assembler:
             raise MessageTooLong(self._describe_overflow(question, tokens))
         return tokens
 
-    def plan(self, question: PromptInputs, history: History) -> PromptPlan:
-        """Choose the summary and the window that fit beside `question`."""
-        if question.content or question.excerpts:
+    def plan(self, question: PromptInputs, history: History, for_recall: int = 0) -> PromptPlan:
+        """Choose the summary and the window that fit beside `question`, leaving `for_recall` tokens if possible."""
+        if question.content or question.excerpts or question.memories:
             question = self._shortened(question)
-        return self._plan(question, self.require_fit(question), history)
+        return self._plan(question, self.require_fit(question), history, for_recall)
 
     def reassemble(self, inputs: PromptInputs) -> Prompt:
         """Build a prompt from as much of an earlier one's inputs as fits, after its question or budget has changed."""
@@ -99,12 +101,25 @@ class Assembler:
             chosen.append(excerpt)
         return chosen
 
-    def assemble(self, plan: PromptPlan, passages: Iterable[Passage] = ()) -> Prompt:
+    def choose_memories(self, memories: Sequence[SavedMemory], room: int) -> list[SavedMemory]:
+        """The last of `memories` that fit into `room` tokens."""
+        chosen: list[SavedMemory] = []
+        for memory in reversed(memories):
+            if (cost := self.counter.count(f"- {memory.text}\n")) <= room:
+                chosen.append(memory)
+                room -= cost
+        return chosen[::-1]
+
+    def recall_room(self, plan: PromptPlan) -> int:
+        """The tokens that a plan leaves for recalled passages."""
+        spare = self.budget - plan.required_tokens - plan.summary_tokens - self._window_tokens(plan.inputs.window)
+        return min(spare, self.policy.recall_tokens)
+
+    def assemble(self, plan: PromptPlan, passages: Iterable[Passage] = (), max_recall: int | None = None) -> Prompt:
         """Add as many of `passages` as fit, in the order given, and render the prompt."""
         inputs = plan.inputs
         if passages and self.policy.recall_tokens:
-            spare = self.budget - plan.required_tokens - plan.summary_tokens - self._window_tokens(inputs.window)
-            inputs = replace(inputs, passages=self._choose_passages(passages, min(spare, self.policy.recall_tokens)))
+            inputs = replace(inputs, passages=self._choose_passages(passages, max_recall or self.recall_room(plan)))
         # Count the rendered prompt again, because token counts do not add up exactly.
         while True:
             messages, text = self.format.render(inputs)
@@ -149,7 +164,7 @@ class Assembler:
         return self.counter.count_tools(self.format.tools)
 
     def _shortened(self, question: PromptInputs) -> PromptInputs:
-        """`question` with as much of its steps and excerpts as fits when there is no history."""
+        """`question` with as much of its steps, excerpts and memories as fits when there is no history."""
         results = (len(part.text.encode()) for part in question.content if isinstance(part, ToolResult))
         size = max(results, default=0)
         while (tokens := self._count(question)) > self.budget:
@@ -161,17 +176,19 @@ class Assembler:
                 question = replace(question, max_result_bytes=size)
             elif question.excerpts:
                 question = replace(question, excerpts=question.excerpts[: len(question.excerpts) // 2])
+            elif question.memories:
+                question = replace(question, memories=question.memories[(len(question.memories) + 1) // 2 :])
             else:
                 break
         return question
 
-    def _plan(self, question: PromptInputs, required: int, history: History) -> PromptPlan:
+    def _plan(self, question: PromptInputs, required: int, history: History, for_recall: int = 0) -> PromptPlan:
         inputs, used = question, required
         if history.summary:
             with_summary = replace(question, summary=history.summary)
             if (tokens := self._count(with_summary)) <= self.budget:
                 inputs, used = with_summary, tokens
-        limits = self.policy.limits(self.budget - used, has_older_turns=history.start > 1)
+        limits = self.policy.limits(self.budget - used, has_older_turns=history.start > 1, for_recall=for_recall)
         window = choose_window(history.turns, limits, self.counter.turn_overhead)
         if len(window) < self.policy.sent_turns:
             sent = history.turns[-self.policy.sent_turns :]
@@ -180,20 +197,23 @@ class Assembler:
 
     def _choose_passages(self, candidates: Iterable[Passage], room: int) -> list[Passage]:
         chosen: list[Passage] = []
+        headings: set[str] = set()
         skipped = 0
-        room -= self.counter.count(self.format.recall_fence)
         for passage in candidates:
-            heading = "" if any(other.day == passage.day for other in chosen) else f"[{passage.day}]\n"
-            cost = self.counter.count(f"{heading}{self.format.passage_line(passage)}\n")
-            if cost <= room:
+            fence = self.format.other_sessions_fence if passage.session_id else self.format.recall_fence
+            day = f"{fence}[{passage.day}]"
+            opening = ("" if fence in headings else fence) + ("" if day in headings else f"[{passage.day}]\n")
+            if (cost := self.counter.count(f"{opening}{self.format.passage_line(passage)}\n")) <= room:
                 chosen.append(passage)
+                headings |= {fence, day}
                 room -= cost
             elif (skipped := skipped + 1) == MAX_SKIPPED_PASSAGES:
                 break
         return chosen
 
     def _breakdown(self, plan: PromptPlan, passages: Sequence[Passage], total: int) -> Breakdown:
-        system = min(plan.required_tokens, self.counter.count(self.format.system) + self._tool_tokens)
+        system_text = self.format.system_text(None, plan.inputs.memories)
+        system = min(plan.required_tokens, self.counter.count(system_text) + self._tool_tokens)
         history = max(0, total - plan.required_tokens - plan.summary_tokens)
         recall = min(history, self.counter.count(self.format.recall_text(passages))) if passages else 0
         return Breakdown(system, plan.summary_tokens, history - recall, recall, plan.required_tokens - system)

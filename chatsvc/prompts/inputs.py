@@ -10,6 +10,7 @@ from chatsvc.domain.sessions import Summary
 from chatsvc.domain.turns import Turn
 
 Side = Literal["message", "reply", "tools"]
+SIDES: tuple[Side, ...] = ("message", "reply", "tools")
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,15 @@ class Passage:
     end: int
     day: date
     text: str
+    session_id: str | None = None  # set if it is from another of the user's sessions
+
+
+@dataclass(frozen=True)
+class SavedMemory:
+    """One of the user's saved memories, as a prompt holds it."""
+
+    id: str
+    text: str
 
 
 @dataclass(frozen=True)
@@ -92,6 +102,7 @@ class PromptInputs:
     reasoning_from: int = 0  # the steps before this one go without their reasoning
     must_answer: bool = False  # it is the turn's last step, so the model may call no tool
     excerpts: Sequence[Excerpt] = ()
+    memories: Sequence[SavedMemory] = ()
     files: Mapping[str, str] = field(default_factory=dict)  # `FileContent.for_model` of the `whole_files`, by ID
 
     @property

@@ -1,9 +1,10 @@
 """Stores a prompt as references to its inputs: small enough to keep with every turn, and enough to rebuild it."""
 
+import zlib
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import astuple, dataclass, replace
 from datetime import date
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 from pydantic import ConfigDict, Field, TypeAdapter
 
@@ -11,7 +12,16 @@ from chatsvc.domain.sessions import Summary
 from chatsvc.domain.turns import Turn
 from chatsvc.prompts.assembly import Breakdown, Prompt
 from chatsvc.prompts.format import PromptFormat
-from chatsvc.prompts.inputs import Excerpt, FollowUp, HistoryTurn, Passage, PromptInputs, Side
+from chatsvc.prompts.inputs import Excerpt, FollowUp, HistoryTurn, Passage, PromptInputs, SavedMemory, Side
+
+ERASED = "[erased]"
+
+
+class Elsewhere(NamedTuple):
+    """What a prompt may have quoted from outside its session, as far as that still exists."""
+
+    turns: dict[tuple[str, int], HistoryTurn]  # by session ID and number
+    memories: dict[str, str]  # their texts, by ID
 
 
 @dataclass(frozen=True)
@@ -33,6 +43,9 @@ class PromptManifest:
     reasoning_from: int = 0
     must_answer: bool = False
     excerpts: tuple[tuple[str, str, int, int], ...] = ()  # the fields of Excerpt, but for its text
+    # What these two quote can be erased or changed without this session. So each ends in a checksum of its text.
+    other_passages: tuple[tuple[str, int, Side, int, int, date, int], ...] = ()  # each begins with its session's ID
+    memories: tuple[tuple[str, int], ...] = ()
 
     @classmethod
     def from_prompt(cls, prompt: Prompt) -> "PromptManifest":
@@ -45,13 +58,19 @@ class PromptManifest:
             breakdown=astuple(prompt.breakdown),
             window=_ranges([turn.number for turn in inputs.window]),
             summary=inputs.summary.through if inputs.summary else None,
-            passages=tuple((p.number, p.side, p.start, p.end, p.day) for p in inputs.passages),
+            passages=tuple((p.number, p.side, p.start, p.end, p.day) for p in inputs.passages if not p.session_id),
             follow_up=inputs.follow_up,
             parts=len(inputs.content),
             max_result_bytes=inputs.max_result_bytes,
             reasoning_from=inputs.reasoning_from,
             must_answer=inputs.must_answer,
             excerpts=tuple((it.file_id, it.name, it.start, it.end) for it in inputs.excerpts),
+            other_passages=tuple(
+                (p.session_id, p.number, p.side, p.start, p.end, p.day, _checksum(p.text))
+                for p in inputs.passages
+                if p.session_id
+            ),
+            memories=tuple((memory.id, _checksum(memory.text)) for memory in inputs.memories),
         )
 
     @property
@@ -71,12 +90,17 @@ class PromptManifest:
         summary: Summary | None,
         turns: Mapping[int, HistoryTurn],
         read_documents: Callable[[Collection[str]], Mapping[str, str]],
+        elsewhere: Elsewhere,
     ) -> Prompt:
-        """The prompt, exactly as it was sent, given the things that this manifest refers to."""
+        """The prompt exactly as it was sent, but for what has been erased, given what this manifest refers to."""
         passages = [
             Passage(number, side, start, end, day, getattr(turns[number], side)[start:end])
             for number, side, start, end, day in self.passages
         ]
+        for session_id, number, side, start, end, day, checksum in self.other_passages:
+            text = getattr(elsewhere.turns.get((session_id, number)), side, "")[start:end]
+            passages.append(Passage(number, side, start, end, day, _unless_changed(text, checksum), session_id))
+        memories = [SavedMemory(it, _unless_changed(elsewhere.memories.get(it), check)) for it, check in self.memories]
         window = [turns[number] for number in self.window_numbers]
         inputs = PromptInputs(
             turn.message,
@@ -93,9 +117,10 @@ class PromptManifest:
         whole = (file.file_id for file in inputs.whole_files if not file.is_image)
         texts = read_documents({*whole, *(excerpt[0] for excerpt in self.excerpts)})
         excerpts = [Excerpt(file, name, start, end, texts[file][start:end]) for file, name, start, end in self.excerpts]
-        inputs = replace(inputs, excerpts=excerpts, files=texts)
-        messages, text = prompt_format.render(inputs)
-        return Prompt(prompt_format, inputs, messages, text, self.tokens, self.budget, Breakdown(*self.breakdown))
+        inputs = replace(inputs, excerpts=excerpts, memories=memories, files=texts)
+        return Prompt(
+            prompt_format, inputs, *prompt_format.render(inputs), self.tokens, self.budget, Breakdown(*self.breakdown)
+        )
 
 
 @dataclass(frozen=True)
@@ -128,6 +153,15 @@ def load_manifests(text: str) -> list[PromptManifest]:
 def window_start_of(manifests: Sequence[PromptManifest]) -> int:
     """Where the window began in the first of a turn's prompts. It is 1 if that is not known."""
     return manifests[0].window[0][0] if manifests and manifests[0].window else 1
+
+
+def _checksum(text: str) -> int:
+    """It is short, so that it cannot confirm a guess at an erased text."""
+    return zlib.crc32(text.encode()) & 0xFFFF
+
+
+def _unless_changed(text: str | None, checksum: int) -> str:
+    return text if text and _checksum(text) == checksum else ERASED
 
 
 def _ranges(numbers: Sequence[int]) -> tuple[tuple[int, int], ...]:

@@ -14,6 +14,8 @@ from chatsvc.prompts.inputs import HistoryTurn
 # That does not apply to a window of only a few turns, which matter more than recall.
 RECALL_RESERVE = 0.15
 RESERVE_AFTER_TURNS = 4
+# A question about what has left the window may take up to this share of the window's room, but never its last turn.
+MAX_RECALL_SHARE = 0.7
 
 
 @dataclass(frozen=True)
@@ -41,14 +43,16 @@ class WindowPolicy:
     recall_tokens: int = 0
     sent_turns: int = 0  # the client has sent this many of the newest turns itself, and expects the model to see them
 
-    def limits(self, room: int, *, has_older_turns: bool) -> list[WindowLimit]:
-        """All the limits on a window for which the budget leaves `room` tokens."""
+    def limits(self, room: int, *, has_older_turns: bool, for_recall: int = 0) -> list[WindowLimit]:
+        """All the limits on a window for which the budget leaves `room` tokens, of which recall asks `for_recall`."""
         own = [WindowLimit(self.max_turns, -math.inf) if self.max_turns else None, self.summarise_after]
         # A window is trimmed to half of a limit, and that half must still hold the turns that were sent.
         limits = [replace(limit, turns=max(limit.turns, 2 * self.sent_turns)) for limit in own if limit]
         limits.append(WindowLimit(tokens=room))
         if self.recall_tokens and has_older_turns:
             limits.append(WindowLimit(RESERVE_AFTER_TURNS, room - min(self.recall_tokens, room * RECALL_RESERVE)))
+        if for_recall:
+            limits.append(WindowLimit(1, room - min(for_recall, self.recall_tokens, room * MAX_RECALL_SHARE)))
         return limits
 
 

@@ -11,6 +11,7 @@ import platformdirs
 from pydantic import AfterValidator, BeforeValidator, Field, SecretStr, model_validator
 
 from chatsvc.domain.errors import SetupError
+from chatsvc.domain.memories import REMEMBER
 from chatsvc.domain.tools import TOOL_NAME
 from chatsvc.settings.section import Headers, HttpUrl, Section, Strings, Table, parse_json_text
 from chatsvc.settings.servers import ServerSettings
@@ -89,6 +90,8 @@ class LimitSettings(Section):
     """The most pixels that an uploaded image may have."""
     document_chars: int = Field(1_000_000, ge=1)
     """The most text that an uploaded document may have, in characters."""
+    recall_cache_bytes: int = Field(256 * 2**20, ge=2**16)
+    """The memory that a worker gives to recall's indexes. A search covers the newest turns that fit a quarter of it."""
 
 
 class GuestSettings(Section):
@@ -153,6 +156,10 @@ class ModelSettings(Section):
     """Further attempts after a temporary failure, as long as no text has come."""
     parallel: bool | None = None
     """The server answers several requests at once, so summaries need not wait for users. Unset: true for `https`."""
+    query_prefix: str = ""
+    """For an embedding model that was trained with one, what goes before a query, such as `"query: "`."""
+    passage_prefix: str = ""
+    """The same, for a passage."""
     proxy: HttpUrl | None = None
     """An `http://` proxy through which the server is reached. It may hold `user:password@`, as may `base_url`.
     Unset: the variables `HTTPS_PROXY`, `HTTP_PROXY` and `NO_PROXY` decide."""
@@ -205,7 +212,7 @@ class ProfileSettings(Section):
     reply_schema: Table | None = None
     """A JSON Schema that replies must meet. A reply that fails is asked for once more."""
     tools: Strings = []
-    """Keys of `[tools]` and `[mcp]`: the tools that the model may call."""
+    """The tools that the model may call: keys of `[tools]` and `[mcp]`, and the built-in `remember`."""
     max_steps: int = Field(8, ge=2, le=100)
     """The most times that the model is asked in one turn. The last time, it may call no tool."""
     allow: Annotated[list[Allowed], BeforeValidator(parse_json_text)] = []
@@ -235,8 +242,25 @@ class ProfileSettings(Section):
     """Quote passages from outside the window that match the new message."""
     recall_tokens: int = Field(2000, ge=0)
     """The most that recalled passages may take."""
+    recall_scope: Literal["session", "user"] = "session"
+    """With `user`, recall also searches the user's other sessions."""
+    embedding_model: str | None = None
+    """The key of a model with which recall matches meanings too. Unset: it matches only words."""
+    embedding_wait_seconds: float = Field(1, gt=0, le=60)
+    """How long a turn waits for its message's vector before it goes on with words alone."""
+    saved_memories: bool | None = None
+    """Put the user's saved memories into every prompt. Unset: true if `tools` has `remember` or `recall_scope` is
+    `user`."""
+    memory_tokens: int = Field(600, ge=0)
+    """The most that saved memories may take, and never more than a fifth of the budget. The newest are kept."""
     refusal_patterns: Annotated[list[re.Pattern[str]], BeforeValidator(parse_json_text)] = []
     """Regular expressions. A clause of a reply that matches one is left out of later prompts, but not the record."""
+
+    @property
+    def uses_saved_memories(self) -> bool:
+        """`saved_memories`, or its default."""
+        is_implied = REMEMBER in self.tools or self.recall_scope == "user"
+        return is_implied if self.saved_memories is None else self.saved_memories
 
 
 class TemplateSettings(Section):
@@ -339,12 +363,14 @@ class Settings(Section):
         if self.jwks_url and not (self.issuer and self.audience):
             raise ValueError("jwks_url needs issuer and audience")
         for name, profile in self.profiles.items():
-            for key in (profile.model, profile.summary_model):
+            for key in (profile.model, profile.summary_model, profile.embedding_model):
                 if key and key not in self.models:
                     raise ValueError(f"profiles.{name} names the model '{key}'; there are: {', '.join(self.models)}")
             self._check_tools(name, profile)
         if both := self.tools.keys() & self.mcp.keys():
             raise ValueError(f"'{min(both)}' is a key of both tools and mcp")
+        if REMEMBER in self.tools.keys() | self.mcp.keys():
+            raise ValueError(f"'{REMEMBER}' is the name of a built-in tool; give yours another")
         for name, model in self.models.items():
             if model.template and not model.template.startswith("hf:") and model.template not in self.templates:
                 known = ", ".join([*self.templates, "hf:REPO_OR_FOLDER"])
@@ -352,10 +378,10 @@ class Settings(Section):
         return self
 
     def _check_tools(self, name: str, profile: ProfileSettings) -> None:
-        known = [*self.tools, *self.mcp]
+        known = [*self.tools, *self.mcp, REMEMBER]
         for key in profile.tools:
             if key not in known:
-                raise ValueError(f"profiles.{name} names the tool '{key}'; there are: {', '.join(known) or 'none'}")
+                raise ValueError(f"profiles.{name} names the tool '{key}'; there are: {', '.join(known)}")
         if profile.tools and not self.models[profile.model].takes_tools:
             raise ValueError(
                 f"profiles.{name} has tools, which models.{profile.model} cannot call. That needs a model with a "

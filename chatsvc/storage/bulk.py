@@ -10,7 +10,10 @@ from typing import Any, TypeVar
 import sqlalchemy as sa
 
 from chatsvc.concurrency import cooperatively
-from chatsvc.storage.turn_rows import row_terms
+from chatsvc.storage.search.index import Analysis
+from chatsvc.storage.sql.database import Database
+from chatsvc.storage.sql.schema import turns
+from chatsvc.storage.turn_rows import analyse_row
 
 T = TypeVar("T")
 
@@ -40,9 +43,21 @@ def turn_batches(rows: Iterable[Row]) -> Iterator[list[Row]]:
     return batches_of(rows, lambda row: len(row["message"]) + len(row["reply"]) + len(row["parts"] or ""))
 
 
-def analyse_turns(rows: Iterable[Row]) -> dict[int, str]:
-    """The search terms of each of these rows of `turns`, by its number."""
-    return {row["number"]: row_terms(row) for row in cooperatively(rows)}
+def iter_turn_rows(database: Database, key: int, condition: sa.ColumnElement[bool], first: int) -> Iterator[Any]:
+    """Yield a session's rows of `turns` from a number on. No connection is held between batches."""
+    query = sa.select(turns).filter_by(session_key=key).where(condition).order_by(turns.c.number).limit(32)
+    while True:
+        with database.read() as connection:
+            rows = connection.execute(query.where(turns.c.number >= first)).all()
+        if not rows:
+            return
+        yield from rows
+        first = rows[-1].number + 1
+
+
+def analyse_turns(rows: Iterable[Row]) -> dict[int, Analysis]:
+    """The analysis of each of these rows of `turns`, by its number."""
+    return {row["number"]: analyse_row(row) for row in cooperatively(rows)}
 
 
 def insert_rows(table: sa.Table, rows: Iterable[Row], connection: sa.Connection, session_key: int) -> None:

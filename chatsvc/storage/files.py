@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import Any
 
-import orjson
 import sqlalchemy as sa
 
 from chatsvc.concurrency import cooperatively
@@ -18,7 +17,7 @@ from chatsvc.domain.sessions import Erased, Session
 from chatsvc.settings import Settings
 from chatsvc.storage.bulk import Row
 from chatsvc.storage.quotas import QuotaStore
-from chatsvc.storage.search.passages import IndexedPassage, index_passages
+from chatsvc.storage.search.passages import pack_document
 from chatsvc.storage.sql.database import Conflict, Database
 from chatsvc.storage.sql.schema import attachments, file_contents, files, is_usable, sessions, turns
 
@@ -39,7 +38,7 @@ class Document:
 
     file_id: str
     name: str
-    passages: list[IndexedPassage]
+    passages: bytes  # see `pack_document`
 
 
 def no_such_file() -> NotFound:
@@ -49,7 +48,7 @@ def no_such_file() -> NotFound:
 
 def content_row(file: File, content: FileContent) -> Row:
     """The row of `file_contents` for a file. A document is analysed for it, so call this outside any transaction."""
-    passages = None if file.width else orjson.dumps(index_passages(content.for_model)).decode()
+    passages = None if file.width else pack_document(content.for_model)
     return {"file_id": file.id, "passages": passages, "for_model": content.for_model, "original": content.original}
 
 
@@ -183,7 +182,7 @@ class FileStore:
         query = sa.select(files.c.name, file_contents.c.passages).join_from(files, file_contents)
         with self._database.read() as connection:
             if row := connection.execute(query.where(files.c.id == file_id)).first():
-                return Document(file_id, row.name, orjson.loads(row.passages))
+                return Document(file_id, row.name, row.passages)
         raise no_such_file()
 
     def delete(self, file: File) -> None:

@@ -1,8 +1,9 @@
 """What prompts are made from: a session's usable turns and summaries, and the manifests of its past prompts."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
@@ -15,29 +16,19 @@ from chatsvc.domain.turns import MAX_TURN_NUMBER, Turn, Usage
 from chatsvc.prompts.assembly import Prompt
 from chatsvc.prompts.format import PromptFormat
 from chatsvc.prompts.inputs import HistoryTurn
-from chatsvc.prompts.manifest import PromptManifest, load_manifests
+from chatsvc.prompts.manifest import Elsewhere, PromptManifest, load_manifests
 from chatsvc.storage.files import FileStore
-from chatsvc.storage.search import index as search_index
 from chatsvc.storage.sessions import new_version, no_such_session
 from chatsvc.storage.sql.database import Database
-from chatsvc.storage.sql.schema import DISCARDED, is_usable, prompt_formats, sessions, summaries, took_effect, turns
+from chatsvc.storage.sql.schema import is_usable, memories, prompt_formats, sessions, summaries, took_effect, turns
 
 BATCH = 32
-_COLUMNS = turns.c["number", "message", "reply", "opening", "tokens", "counted_by", "created_at", "parts", "status"]
-_OF_SESSION = sa.select(*_COLUMNS).where(turns.c.session_key == sa.bindparam("key"))
+TURN_COLUMNS = turns.c["number", "message", "reply", "opening", "tokens", "counted_by", "created_at", "parts", "status"]
+_OF_SESSION = sa.select(*TURN_COLUMNS).where(turns.c.session_key == sa.bindparam("key"))
 _RANGE = _OF_SESSION.where(is_usable, turns.c.number.between(sa.bindparam("first"), sa.bindparam("last"))).limit(BATCH)
 _OLDEST_FIRST, _NEWEST_FIRST = _RANGE.order_by(turns.c.number), _RANGE.order_by(turns.c.number.desc())
 _BY_NUMBERS = _OF_SESSION.where(turns.c.number.in_(sa.bindparam("numbers", expanding=True)))
 _USABLE_BY_NUMBERS = _BY_NUMBERS.where(is_usable)
-
-# The condition is written as in its partial index. The limit keeps a session with very many edits from being slow.
-_DISCARDED = (
-    sa.select(turns.c.number)
-    .filter_by(session_key=sa.bindparam("key"))
-    .where(sa.text(f"({DISCARDED})"))
-    .order_by(turns.c.number.desc())
-    .limit(2000)
-)
 
 # An edit supersedes every turn from some number on. So a summary is valid as long as its last turn is not superseded.
 _last_turn = (turns.c.session_key == summaries.c.session_key) & (turns.c.number == summaries.c.through)
@@ -69,13 +60,6 @@ class NewSummary:
     created_at: datetime
 
 
-class Postings(NamedTuple):
-    """The numbers of the turns that contain each term, or None where there are too many; and how many were searched."""
-
-    turns_by_term: Mapping[str, Collection[int] | None]
-    turn_count: int
-
-
 class VersionChange(NamedTuple):
     """A session's version before and after a write."""
 
@@ -96,16 +80,10 @@ class HistoryStore:
             with self._database.read() as connection:
                 values = {"key": session.key, "first": first, "last": last}
                 rows = connection.execute(_NEWEST_FIRST if backwards else _OLDEST_FIRST, values).all()
-            yield from map(_stored_turn, rows)
+            yield from map(stored_turn, rows)
             if len(rows) < BATCH:
                 return
             first, last = (first, rows[-1].number - 1) if backwards else (rows[-1].number + 1, last)
-
-    def get_turns(self, session: Session, numbers: Collection[int]) -> list[StoredTurn]:
-        """The usable turns among these numbers, in no particular order."""
-        with self._database.read() as connection:
-            rows = connection.execute(_USABLE_BY_NUMBERS, {"key": session.key, "numbers": list(numbers)})
-            return [_stored_turn(row) for row in rows]
 
     def iter_branch(self, session: Session, numbers: Sequence[int]) -> Iterator[StoredTurn]:
         """Yield the turns among these that took effect, newest first, whether or not they have been superseded."""
@@ -113,18 +91,7 @@ class HistoryStore:
             with self._database.read() as connection:
                 values = {"key": session.key, "numbers": list(numbers[max(0, end - BATCH) : end])}
                 rows = connection.execute(_BY_NUMBERS.where(took_effect).order_by(turns.c.number.desc()), values).all()
-            yield from map(_stored_turn, rows)
-
-    def postings(self, session: Session, terms: list[str], end: int, limit: int) -> Postings:
-        """Look terms up in the session's turns below number `end`, leaving out those that failed or are superseded."""
-        with self._database.read() as connection:
-            discarded = set(connection.scalars(_DISCARDED, {"key": session.key}))
-        found = search_index.postings(self._database, session.key, terms, limit + len(discarded))
-        kept = {
-            term: numbers and [n for n in numbers if 0 < n < end and n not in discarded]
-            for term, numbers in found.items()
-        }
-        return Postings(kept, end - 1 - sum(number < end for number in discarded))
+            yield from map(stored_turn, rows)
 
     def latest_summary(self, session: Session, before: int = MAX_TURN_NUMBER) -> Summary | None:
         """The newest valid summary that ends before turn number `before`."""
@@ -181,17 +148,34 @@ class HistoryStore:
     def _rebuild(self, session: Session, turn: Turn, manifest: PromptManifest) -> Prompt:
         with self._database.read() as connection:
             rows = connection.execute(_BY_NUMBERS, {"key": session.key, "numbers": list(manifest.turn_numbers)})
-            used_turns = {row.number: _stored_turn(row).turn for row in rows}
+            used_turns = {row.number: stored_turn(row).turn for row in rows}
             summary_text = connection.scalar(
                 sa.select(summaries.c.text).filter_by(session_key=session.key, through=manifest.summary or 0)
             )
             format_json = connection.scalar(
                 sa.select(prompt_formats.c.frame).filter_by(session_key=session.key, digest=manifest.format_digest)
             )
+            elsewhere = _read_elsewhere(connection, session.user, manifest)
         if not format_json or used_turns.keys() != manifest.turn_numbers:
             raise no_such_session()  # it is being erased
         summary = Summary(manifest.summary, summary_text) if manifest.summary and summary_text else None
-        return manifest.rebuild(turn, PromptFormat.from_json(format_json), summary, used_turns, self._files.for_model)
+        prompt_format = PromptFormat.from_json(format_json)
+        return manifest.rebuild(turn, prompt_format, summary, used_turns, self._files.for_model, elsewhere)
+
+
+def _read_elsewhere(connection: sa.Connection, user: str, manifest: PromptManifest) -> Elsewhere:
+    """Whatever the user still has of the memories and the other sessions' turns that a prompt quoted."""
+    found = Elsewhere({}, {})
+    for session_id, quoted in groupby(sorted(it[:2] for it in manifest.other_passages), lambda it: it[0]):
+        key = sa.select(sessions.c.key).filter_by(id=session_id, user_id=user, deleted_at=None).scalar_subquery()
+        query = sa.select(*TURN_COLUMNS).where(turns.c.session_key == key, turns.c.number.in_([it[1] for it in quoted]))
+        found.turns.update({(session_id, row.number): stored_turn(row).turn for row in connection.execute(query)})
+    if manifest.memories:
+        kept = sa.select(memories.c.id, memories.c.text).outerjoin(sessions, sessions.c.key == memories.c.session_key)
+        kept = kept.where(memories.c.user_id == user, sessions.c.deleted_at.is_(None))
+        rows = connection.execute(kept.where(memories.c.id.in_([it[0] for it in manifest.memories])))
+        found.memories.update({row.id: row.text for row in rows})
+    return found
 
 
 def read_latest_summary(connection: sa.Connection, session: Session, before: int) -> Summary | None:
@@ -200,8 +184,9 @@ def read_latest_summary(connection: sa.Connection, session: Session, before: int
     return Summary(row.through, row.text) if row else None
 
 
-def _stored_turn(row: Any) -> StoredTurn:
-    number, message, reply, opening, tokens, counted_by, created_at, parts, status = row
+def stored_turn(row: Any) -> StoredTurn:
+    """Build a turn from a row that begins with `TURN_COLUMNS`."""
+    number, message, reply, opening, tokens, counted_by, created_at, parts, status, *_ = row
     content = for_prompts(load_content(parts, reply)) if parts else ()
     return StoredTurn(
         HistoryTurn(number, message, reply, opening, tokens or 0, content),

@@ -69,8 +69,14 @@ _SUPERSEDE = Statement(
     WHERE session_key = :session AND number >= :replaces AND number < :number AND superseded_by IS NULL
         AND {_TURN_IS_OURS}"""
 )
-_UNINDEX_TURN = Statement(f"DELETE FROM search_index WHERE rowid = :rowid AND {_TURN_IS_OURS}")
-_INDEX_TURN = Statement(f"INSERT INTO search_index (rowid, terms) SELECT :rowid, {{terms}} WHERE {_TURN_IS_OURS}")
+_UNINDEX_TURN = [
+    Statement(f"DELETE FROM search_index WHERE rowid = :rowid AND {_TURN_IS_OURS}"),
+    Statement(f"DELETE FROM passages WHERE session_key = :session AND number = :number AND {_TURN_IS_OURS}"),
+]
+_INDEX_TURN = [
+    Statement(f"INSERT INTO search_index (rowid, terms) SELECT :rowid, {{terms}} WHERE {_TURN_IS_OURS}"),
+    Statement(f"INSERT INTO passages SELECT session_key, number, :passages FROM turns WHERE {_OUR_TURN}"),
+]
 _PROGRESS = """reply = :reply, parts = :parts, steps = :steps, used_tools = used_tools OR :used_tools,
     prompt_tokens = :prompt_tokens, reply_tokens = :reply_tokens, cached_tokens = :cached_tokens,
     reasoning_tokens = :reasoning_tokens, first_token_ms = :first_token_ms, recipes = :manifests, options = :options,
@@ -185,11 +191,11 @@ class LeaseStore:
             # Charged even if the lease is lost, or deleting a session in mid-reply would be a way round the quota.
             statements.append(quota.charge(tokens_used))
         statements += [self._jobs.enqueue(session, kind) for kind in state.jobs]
-        terms = search_index.turn_terms(turn.message, turn.reply, turn.content)
-        entry = search_index.turn_entry(self._database.engine.name, session.key, turn.number, terms)
-        entry |= self._ours(session, turn)
-        if turn.revision:  # it may have stopped before
-            statements.append(_UNINDEX_TURN.bind(**entry))
+        analysis = search_index.analyse_turn(turn.message, turn.reply, turn.content)
+        entry = search_index.turn_entry(self._database.engine.name, session.key, turn.number, analysis)
+        entry |= {"passages": analysis.passages, **self._ours(session, turn)}
+        may_have_stopped_before = bool(turn.revision)
+        statements += [it.bind(**entry) for it in (_UNINDEX_TURN if may_have_stopped_before else []) + _INDEX_TURN]
         close = _CLOSE_TURN.bind(
             **self._progress(session, state),
             **recognition_columns(turn.message, turn.reply, turn.content),
@@ -203,7 +209,7 @@ class LeaseStore:
             counted_by=state.counted_by,
         )
         version = new_version() if turn.usable else None
-        return self._write(session, state, version, [*statements, _INDEX_TURN.bind(**entry), close])
+        return self._write(session, state, version, [*statements, close])
 
     def _write(
         self, session: Session, state: TurnState, version: str | None, own: Sequence[BoundStatement]

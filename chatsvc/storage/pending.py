@@ -100,10 +100,10 @@ class PendingTurnStore:
     def end(self, session: Session, ended: Sequence[Turn]) -> None:
         """Store the final status of queued or waiting turns, leaving out any that has changed since it was read."""
         closed = [turn.with_content(with_calls_closed(turn.content)) for turn in ended]
-        terms = [search_index.turn_terms(turn.message, turn.reply, turn.content) for turn in closed]
+        analyses = [search_index.analyse_turn(turn.message, turn.reply, turn.content) for turn in closed]
         with self._database.write() as connection:
             _lock(connection, session)
-            for turn, its_terms in zip(closed, terms, strict=True):
+            for turn, analysis in zip(closed, analyses, strict=True):
                 close = sa.update(turns).where(_is_unchanged(session, turn))
                 close = close.values(
                     parts=dump_content(turn.content),
@@ -116,7 +116,7 @@ class PendingTurnStore:
                     options=None,
                 )
                 if connection.execute(close).rowcount:
-                    search_index.replace_entry(connection, session.key, turn.number, its_terms)
+                    search_index.replace_entries(connection, session.key, {turn.number: analysis})
             self._update_session(connection, session, changes_history=any(turn.usable for turn in closed))
 
     def stalled_queues(self, limit: int) -> list[Session]:

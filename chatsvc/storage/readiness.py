@@ -25,6 +25,7 @@ _TABLES_OF_A_TURN = (
     "session_counters",
     "allowances",
     "search_index",
+    "passages",
 )
 
 

@@ -15,22 +15,22 @@ from chatsvc.storage.search import index as search_index
 from chatsvc.storage.search.scrubbing import mark_scrub_due
 from chatsvc.storage.sessions import lock_session, new_version, no_such_session
 from chatsvc.storage.sql.database import Conflict, Database
-from chatsvc.storage.sql.schema import is_open, prompt_formats, sessions, summaries, turns
+from chatsvc.storage.sql.schema import is_open, memories, prompt_formats, sessions, summaries, turns
 from chatsvc.storage.turn_rows import dump_echoes, progress_columns, recognition_columns
 
 
 @dataclass(frozen=True)
 class Rewrite:
-    """A turn as it was read and as it is to be, with the search terms of the latter."""
+    """A turn as it was read and as it is to be, with the analysis of the latter."""
 
     old: Turn
     new: Turn
-    terms: str
+    analysis: search_index.Analysis
 
     @classmethod
     def of(cls, old: Turn, new: Turn) -> "Rewrite":
-        """Finding the terms can be slow, so call this outside any transaction."""
-        return cls(old, new, search_index.turn_terms(new.message, new.reply, new.content))
+        """The analysis can be slow, so call this outside any transaction."""
+        return cls(old, new, search_index.analyse_turn(new.message, new.reply, new.content))
 
     def write(self, connection: sa.Connection, session: Session) -> None:
         """Store the turn in a session that is locked and idle. Raises Conflict if it has changed since it was read.
@@ -55,7 +55,7 @@ class Rewrite:
             raise Conflict
         covering = (summaries.c.session_key == session.key) & (summaries.c.through >= old.number)
         connection.execute(sa.delete(summaries).where(covering))
-        search_index.replace_entry(connection, session.key, old.number, self.terms)
+        search_index.replace_entries(connection, session.key, {old.number: self.analysis})
         renewal = sa.update(sessions).filter_by(key=session.key)
         connection.execute(renewal.values(version=new_version(), rewrites=sessions.c.rewrites + 1))
 
@@ -90,6 +90,7 @@ class ErasureStore:
                 _erase_format_if_unused(connection, session, digest)
             for file in set(files_of(old.content)) - set(files_of(rest.content)):
                 detach_file(connection, session.key, file.file_id, old.number)
+            connection.execute(sa.delete(memories).filter_by(session_key=session.key, number=old.number))
             if old.subject != rest.subject and locked.title == title_from(old.subject):
                 connection.execute(sa.update(sessions).filter_by(key=session.key).values(title=None))
                 search_index.index_session(connection, session.key, None, locked.metadata)

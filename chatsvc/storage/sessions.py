@@ -14,9 +14,19 @@ from chatsvc.domain.sessions import SESSION_ID, Session, SessionDraft, session_i
 from chatsvc.domain.text import digest, title_from
 from chatsvc.settings import Settings
 from chatsvc.storage.search import index as search_index
+from chatsvc.storage.search.matching import TextSearch
 from chatsvc.storage.sql.database import Conflict, Database
 from chatsvc.storage.sql.paging import fetch_page
-from chatsvc.storage.sql.schema import files, is_queued, is_running, is_usable, lease_has_expired, sessions, turns
+from chatsvc.storage.sql.schema import (
+    files,
+    is_queued,
+    is_running,
+    is_usable,
+    lease_has_expired,
+    memories,
+    sessions,
+    turns,
+)
 
 FEW_SESSIONS = 50
 
@@ -136,21 +146,26 @@ class SessionStore:
         return self.from_row(row) if row else None
 
     def list_for_user(self, user: str, text: str | None, profile: str | None, request: PageRequest) -> Page[Session]:
-        """A page of the user's sessions by last activity; with `text` or `profile`, only those that match."""
+        """A page of the user's sessions by last activity; with `text` or `profile`, only those that match.
+
+        Those that have the words of `text` exactly come first.
+        """
         query = SELECT_SESSIONS.where(sessions.c.user_id == user, sessions.c.deleted_at.is_(None))
         if profile:
             query = query.where(sessions.c.profile == profile)
         with self._database.snapshot() if text else self._database.read() as connection:
-            if text:
-                query = query.where(self._matches(connection, user, search_index.distinct_terms(text)))
-            return fetch_page(connection, query, [sessions.c.last_active_at, sessions.c.key], request, self.from_row)
+            ranks = self._ranks(connection, user, text) if text else ()
+            order = [sessions.c.last_active_at, sessions.c.key]
+            return fetch_page(connection, query, order, request, self.from_row, ranks)
 
-    def _matches(self, connection: sa.Connection, user: str, terms: Sequence[str]) -> sa.ColumnElement[bool]:
-        # FTS5 looks each term up afresh for each session, which for many sessions is slower than one search of all.
+    def _ranks(self, connection: sa.Connection, user: str, text: str) -> Sequence[sa.ColumnElement[bool]]:
+        search = TextSearch(connection, text)
+        if self._database.is_postgresql:
+            return search.ranks(search.in_own_entries)
+        # FTS5 looks each term up afresh for each session. For prefixes or many sessions, one search is faster.
         beyond_few = sa.select(sessions.c.key).filter_by(user_id=user).offset(FEW_SESSIONS).limit(1)
-        if self._database.is_postgresql or not connection.scalar(beyond_few):
-            return search_index.session_matches(self._database, terms)
-        return search_index.sessions_matching(self._database, terms)
+        exact = search.in_current_turns if connection.scalar(beyond_few) else search.in_own_entries
+        return [exact(search.exact), search.in_current_turns(search.loose) & ~exact(search.exact)]
 
     def update(self, session: Session, **values: Any) -> None:
         """Set columns of a session, and keep its search entry in step."""
@@ -174,7 +189,7 @@ class SessionStore:
             connection.execute(its_turns.where(turns.c.idempotency_key.is_not(None)).values(idempotency_key=None))
 
     def transfer(self, from_user: str, to_user: str) -> int:
-        """Give all of one user's sessions and files to another, under the same IDs, and count the sessions."""
+        """Give a user's sessions, files and memories to another, under the same IDs, and count the sessions."""
         with self._database.write() as connection:
             theirs, own = sa.update(sessions).filter_by(user_id=from_user), sessions.alias("own")
             is_taken = sa.exists().where(own.c.user_id == to_user, own.c.client_id == sessions.c.client_id)
@@ -184,7 +199,8 @@ class SessionStore:
             connection.execute(
                 sa.update(turns).where(turns.c.user_id == from_user).values(user_id=to_user, idempotency_key=None)
             )
-            connection.execute(sa.update(files).where(files.c.user_id == from_user).values(user_id=to_user))
+            for table in (files, memories):
+                connection.execute(sa.update(table).filter_by(user_id=from_user).values(user_id=to_user))
             return moved
 
     def is_archived(self) -> sa.ColumnElement[bool]:

@@ -13,13 +13,16 @@ from chatsvc.storage.archive.queries import ArchiveQueries
 from chatsvc.storage.branches import BranchStore
 from chatsvc.storage.files import FileStore
 from chatsvc.storage.history import HistoryStore
+from chatsvc.storage.indexing import Indexer
 from chatsvc.storage.jobs import JobStore
 from chatsvc.storage.leases import LeaseStore
 from chatsvc.storage.lookalikes import LookalikeStore
+from chatsvc.storage.memories import MemoryStore
 from chatsvc.storage.new_turns import NewTurnStore
 from chatsvc.storage.pending import PendingTurnStore
 from chatsvc.storage.quotas import QuotaStore
 from chatsvc.storage.readiness import ReadinessCheck
+from chatsvc.storage.recall import RecallStore
 from chatsvc.storage.redis.client import RedisClient
 from chatsvc.storage.redis.hot_copies import HotCopyStore
 from chatsvc.storage.redis.relay import Relay
@@ -28,6 +31,7 @@ from chatsvc.storage.sessions import SessionStore
 from chatsvc.storage.sql.database import Database
 from chatsvc.storage.transcripts import TranscriptStore
 from chatsvc.storage.turns import TurnStore
+from chatsvc.storage.vectors import VectorStore
 
 
 class Stores:
@@ -49,7 +53,11 @@ class Stores:
         self.files = FileStore(self.database, self.quotas, settings, clock)
         self.history = HistoryStore(self.database, self.files)
         self.branches = BranchStore(self.database, clock)
-        self.transcripts = TranscriptStore(self.database, self.sessions, self.jobs, clock)
+        self.recall = RecallStore(self.database)
+        self.vectors = VectorStore(self.database, self.jobs, settings)
+        self.memories = MemoryStore(self.database, self.quotas, clock)
+        self.indexer = Indexer(self.database)
+        self.transcripts = TranscriptStore(self.database, self.sessions, self.jobs, self.vectors, clock)
         self.erasure = ErasureStore(self.database)
         self.lookalikes = LookalikeStore(self.database, self.sessions)
         self.api_keys = ApiKeyStore(self.database, clock)

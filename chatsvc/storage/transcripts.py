@@ -11,25 +11,25 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from chatsvc.concurrency import Cancellation, cooperatively, pause
+from chatsvc.concurrency import cooperatively, pause
 from chatsvc.domain.clock import Clock
 from chatsvc.domain.errors import StorageUnavailable
-from chatsvc.domain.jobs import Job
 from chatsvc.domain.parts import calls_of, dump_content, load_content, with_calls_closed
 from chatsvc.domain.sessions import Erased, Origin, Session, SessionDraft
 from chatsvc.domain.turns import PastTurn
-from chatsvc.storage.bulk import Row, Write, analyse_turns, batches_of, insert_rows, turn_batches
+from chatsvc.storage.bulk import Row, Write, analyse_turns, batches_of, insert_rows, iter_turn_rows, turn_batches
 from chatsvc.storage.files import attach_files, detach_one_file
+from chatsvc.storage.indexing import INDEX_JOB, Indexer
 from chatsvc.storage.jobs import JobStore
 from chatsvc.storage.rewriting import Rewrite, require_idle
 from chatsvc.storage.search import index as search_index
 from chatsvc.storage.search.scrubbing import mark_scrub_due
 from chatsvc.storage.sessions import SessionStore, new_version, no_such_session, set_default_title
 from chatsvc.storage.sql.database import Conflict, Database
-from chatsvc.storage.sql.schema import DatabaseClock, sessions, summaries, took_effect, turns
+from chatsvc.storage.sql.schema import DatabaseClock, memories, sessions, summaries, took_effect, turns
 from chatsvc.storage.turn_rows import history_digest, recognition_columns
+from chatsvc.storage.vectors import VectorStore
 
-INDEX_JOB = "index"
 # A session that is being written counts as abandoned if nothing is added to it for this long.
 STAGING_SECONDS = 60
 # An erasure deletes this many turns at a time, and commits once it has worked for this long.
@@ -48,7 +48,11 @@ class CountedTurn:
 class TranscriptStore:
     """Creates, extends, copies and erases whole conversations."""
 
-    def __init__(self, database: Database, session_store: SessionStore, jobs: JobStore, clock: Clock) -> None:
+    def __init__(
+        self, database: Database, session_store: SessionStore, jobs: JobStore, vectors: VectorStore, clock: Clock
+    ) -> None:
+        self._vectors = vectors
+        self._indexer = Indexer(database)
         self._database = database
         self._sessions = session_store
         self._jobs = jobs
@@ -168,16 +172,13 @@ class TranscriptStore:
             if not is_small:
                 # The job only matters if this process dies before it has indexed the turns itself.
                 self._jobs.enqueue(session, INDEX_JOB, STAGING_SECONDS).execute(connection)
+            self._vectors.request(connection, session)
             if row.title is None:
                 set_default_title(connection, session.key, _first_message(chain(*batches)))
         if not is_small:
             with suppress(StorageUnavailable):  # the turns are stored, so nothing may fail the import now
-                self._index_missing(session.key, first)
+                self._indexer.index_session(session.key, first)
         return self._sessions.from_row(row)
-
-    def run_index_job(self, job: Job, cancellation: Cancellation) -> None:
-        """Index whatever an import has left unindexed."""
-        self._index_missing(job.session_key, 1, cancellation)
 
     def erase(self, session: Session, idle_since: datetime | None = None) -> Erased:
         """Hide a session at once, and then delete it in short transactions. If that is cut short, run it again.
@@ -199,10 +200,15 @@ class TranscriptStore:
             update = update.values(
                 erasing=True, deleted_at=self._clock(), staged_until=DatabaseClock() + STAGING_SECONDS
             )
-        return self._sessions.from_row(connection.execute(update).one())
+        session = self._sessions.from_row(connection.execute(update).one())
+        if is_last and session.turn_count:
+            self._vectors.request(connection, session)
+        return session
 
     def _create(self, draft: SessionDraft, past: Iterable[CountedTurn], later_parts: Iterable[Write]) -> Session:
-        def add_turns(batch: Sequence[Row], terms: Mapping[int, str], connection: sa.Connection, key: int) -> None:
+        def add_turns(
+            batch: Sequence[Row], terms: Mapping[int, search_index.Analysis], connection: sa.Connection, key: int
+        ) -> None:
             connection.execute(sa.update(sessions).filter_by(key=key).values(turn_count=batch[-1]["number"]))
             insert_rows(turns, batch, connection, key)
             attach_files(connection, key, batch)
@@ -241,31 +247,8 @@ class TranscriptStore:
     def _branch(self, session: Session, numbers: Sequence[int]) -> Iterator[Any]:
         wanted = set(numbers)
         counts = took_effect | (turns.c.status == "waiting")
-        rows = self._iter_rows(session.key, counts & (turns.c.number <= max(wanted, default=0)), 1)
+        rows = iter_turn_rows(self._database, session.key, counts & (turns.c.number <= max(wanted, default=0)), 1)
         return (row for row in cooperatively(rows) if row.number in wanted)
-
-    def _iter_rows(self, key: int, condition: sa.ColumnElement[bool], first: int) -> Iterator[Any]:
-        query = sa.select(turns).filter_by(session_key=key).where(condition).order_by(turns.c.number).limit(32)
-        while True:
-            with self._database.read() as connection:
-                rows = connection.execute(query.where(turns.c.number >= first)).all()
-            if not rows:
-                return
-            yield from rows
-            first = rows[-1].number + 1
-
-    def _index_missing(self, key: int, first: int, cancellation: Cancellation | None = None) -> None:
-        missing = turns.c.imported & ~search_index.is_indexed()
-        for batch in turn_batches(row._mapping for row in self._iter_rows(key, missing, first)):
-            terms = analyse_turns(batch)
-            with self._database.write() as connection:
-                # Under the session's lock, look again: the turns may have been indexed or erased in the meantime.
-                connection.execute(sa.select(sessions.c.key).filter_by(key=key).with_for_update(key_share=True))
-                wanted = sa.select(turns.c.number).filter_by(session_key=key).where(turns.c.number.in_(terms), missing)
-                search_index.add_entries(connection, key, {n: terms[n] for n in connection.scalars(wanted).all()})
-            pause()
-            if cancellation:
-                cancellation.check()
 
     def _erase(self, key: int, condition: sa.ColumnElement[bool]) -> Erased:
         hide = sa.update(sessions).filter_by(key=key).where(condition)
@@ -294,7 +277,9 @@ def _erase_newest(connection: sa.Connection, key: int) -> Erased:
     of_session = turns.c.session_key == key
     newest = connection.scalar(sa.select(sa.func.max(turns.c.number)).where(of_session)) or 0
     first = max(0, newest - ERASE_TURNS + 1)
+    saved_there = sa.delete(memories).filter_by(session_key=key).where(memories.c.number >= first)
     erased = Erased(
+        memories=connection.execute(saved_there).rowcount,
         turns=connection.execute(sa.delete(turns).where(of_session, turns.c.number >= first)).rowcount,
         search_entries=search_index.remove_entries(connection, key, first),
     )

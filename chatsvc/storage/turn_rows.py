@@ -67,9 +67,9 @@ def _as_number(text: str) -> int:
     return int(digest(text)[:13], 16)  # few enough digits for every reader of JSON
 
 
-def row_terms(row: Mapping[str, Any]) -> str:
-    """The search terms of a row of `turns`."""
-    return search_index.turn_terms(row["message"], row["reply"], load_content(row["parts"], ""))
+def analyse_row(row: Mapping[str, Any]) -> search_index.Analysis:
+    """Analyse a row of `turns` for the index."""
+    return search_index.analyse_turn(row["message"], row["reply"], load_content(row["parts"], ""))
 
 
 def turn_from_row(row: Any) -> Turn:

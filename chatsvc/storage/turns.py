@@ -25,7 +25,7 @@ from chatsvc.storage.sql.schema import (
     sessions,
     turns,
 )
-from chatsvc.storage.turn_rows import WORKER_LOST, row_terms, turn_from_row
+from chatsvc.storage.turn_rows import WORKER_LOST, analyse_row, turn_from_row
 
 _NOT_IN_A_TURN = ("recipes", "options", "text_digest", "history_digest", "first_call_id")
 _COLUMNS = [column for column in turns.c if column.name not in _NOT_IN_A_TURN]
@@ -110,12 +110,16 @@ class TurnStore:
         )
 
     def page(
-        self, query: sa.Select[*tuple[Any, ...]], order: Sequence[sa.Column[Any]], request: PageRequest
+        self,
+        query: sa.Select[*tuple[Any, ...]],
+        order: Sequence[sa.Column[Any]],
+        request: PageRequest,
+        ranks: Sequence[sa.ColumnElement[bool]] = (),
     ) -> Page[Turn]:
         """A page of the turns that `query`, which builds on `SELECT_TURNS`, selects."""
         for may_write in (True, False):
             with self._database.snapshot() as connection:
-                rows = fetch_page(connection, query, order, request, lambda row: row)
+                rows = fetch_page(connection, query, order, request, lambda row: row, ranks)
             if not (may_write and any(row.expired for row in rows.items) and self._try_failing_expired()):
                 break
         return Page([turn_from_row(row) for row in rows.items], rows.next_cursor)
@@ -152,7 +156,7 @@ class TurnStore:
             locked = connection.scalars(owners.with_for_update(key_share=True)).all()
             rows = connection.execute(change.where(turns.c.session_key.in_(locked)).returning(turns)).all()
             for row in rows:
-                search_index.replace_entry(connection, row.session_key, row.number, row_terms(row._asdict()))
+                search_index.replace_entries(connection, row.session_key, {row.number: analyse_row(row._asdict())})
         for row in rows:
             metrics.turns.labels(row.profile, WORKER_LOST.code).inc()
 

@@ -22,13 +22,14 @@ Toolset = dict[str, Tool]  # by the names that the model knows them by
 class ToolCatalog:
     """Raises SetupError if a tool's settings cannot work. No server is contacted before its tools are needed."""
 
-    def __init__(self, settings: Settings) -> None:
-        self._http = {name: _http_tool(name, tool, settings) for name, tool in settings.tools.items()}
+    def __init__(self, settings: Settings, built_in: Sequence[Tool] = ()) -> None:
+        self._named = {name: _http_tool(name, tool, settings) for name, tool in settings.tools.items()}
+        self._named |= {tool.definition.name: tool for tool in built_in}
         self.servers = {key: McpServer(key, server) for key, server in settings.mcp.items()}
 
     def toolset(self, keys: Sequence[str], of_caller: Sequence[ToolDefinition] = ()) -> Toolset:
         """The tools under a profile's keys, and those that the caller runs. Raises InvalidRequest for the latter."""
-        tools = {key: self._http[key] for key in keys if key in self._http}
+        tools = {key: self._named[key] for key in keys if key in self._named}
         tools |= dict(self._mcp_tools(keys))
         if (count := sum(count_subschemas(it.parameters) for it in cooperatively(of_caller))) > MAX_CALLERS_SUBSCHEMAS:
             raise InvalidRequest(
@@ -54,7 +55,7 @@ class ToolCatalog:
         So where a profile has several servers, all of their tools' names begin with their server's key.
         """
         servers = [self.servers[key] for key in dict.fromkeys(keys) if key in self.servers]
-        taken = set(keys) & self._http.keys()
+        taken = set(keys) & self._named.keys()
         for server in servers:
             for tool in server.tools():
                 name = tool.definition.name

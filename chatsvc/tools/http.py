@@ -10,11 +10,12 @@ from urllib.parse import quote, urlsplit
 from pydantic_core import from_json
 
 from chatsvc.concurrency import Cancellation
+from chatsvc.domain.tools import Invocation, Output
 from chatsvc.http_client import HttpClient, NetworkError
 from chatsvc.settings import Settings
 from chatsvc.settings.section import revealed
 from chatsvc.settings.tools import ToolSettings
-from chatsvc.tools.tool import Invocation, NoAnswer, Output, Unreachable
+from chatsvc.tools.tool import NoAnswer, Unreachable
 
 # A gateway gives these when the server behind it may have had the request.
 _GATEWAY_STATUSES = (502, 504)

@@ -26,10 +26,10 @@ from mcp.types import (
 )
 
 from chatsvc.concurrency import Cancellation, DeadlineExceeded
-from chatsvc.domain.tools import ToolDefinition
+from chatsvc.domain.tools import Invocation, Output, ToolDefinition
 from chatsvc.settings.section import revealed
 from chatsvc.settings.tools import McpSettings
-from chatsvc.tools.tool import Invocation, NoAnswer, Output, Unreachable
+from chatsvc.tools.tool import NoAnswer, Unreachable
 
 T = TypeVar("T")
 CONNECT_SECONDS = 20

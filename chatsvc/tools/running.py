@@ -10,10 +10,11 @@ from chatsvc import metrics
 from chatsvc.concurrency import Cancellation, Cancelled, DeadlineExceeded, spawn
 from chatsvc.domain.parts import CallState, ToolCall, as_text
 from chatsvc.domain.text import repair_text, require_storable_json
+from chatsvc.domain.tools import Invocation
 from chatsvc.logs import log
 from chatsvc.prompts.steps import shortened
 from chatsvc.tools.catalog import Toolset
-from chatsvc.tools.tool import Invocation, NoAnswer, Tool, Unreachable
+from chatsvc.tools.tool import NoAnswer, Tool, Unreachable
 
 _MAY_HAVE_RUN = "It may or may not have taken effect. Do not repeat it without checking first."
 # After its own time limit, a call has this long to notice that.

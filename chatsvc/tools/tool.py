@@ -2,28 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
 
 from chatsvc.concurrency import Cancellation
-from chatsvc.domain.parts import ToolCall
-from chatsvc.domain.tools import ToolDefinition
+from chatsvc.domain.tools import Invocation, Output, ToolDefinition
 from chatsvc.prompts.json_schema import JsonSchema
-
-
-class Invocation(NamedTuple):
-    """A call, and whom it is for. The service says who the user is, and the model never does."""
-
-    call: ToolCall
-    user: str
-    session_id: str
-    turn: int
-
-
-class Output(NamedTuple):
-    """What a tool answered: any JSON value."""
-
-    value: Any
-    is_error: bool = False
 
 
 class Unreachable(Exception):

@@ -16,6 +16,7 @@ from chatsvc.prompts.manifest import PromptLog
 from chatsvc.storage.leases import Committed, LeaseLost, TurnState
 from chatsvc.storage.stores import Stores
 from chatsvc.storage.turn_rows import WORKER_LOST
+from chatsvc.storage.vectors import EMBEDDING_JOB
 from chatsvc.turns.admission import AdmittedTurn
 from chatsvc.turns.prompting import NextHistory
 
@@ -43,7 +44,7 @@ class TurnCommitter:
         after: NextHistory | None,
         used: Usage,
     ) -> tuple[Turn, bool]:
-        """Store a turn that has stopped running, with a job for its summary if one is due, and write the hot copy.
+        """Store a turn that has stopped running, with any jobs that are due, and write the hot copy.
 
         Returns the turn as it is stored, and whether others may be queued behind it. It is never `completed` unless the
         commit is known to have succeeded.
@@ -54,6 +55,8 @@ class TurnCommitter:
         state = TurnState(turn, prompts, options)
         if after:
             jobs = [SUMMARY_JOB] if summary_is_due(profile, after.history) else []
+            if profile.embedding_model and (after.was_trimmed or profile.settings.recall_scope == "user"):
+                jobs.append(EMBEDDING_JOB)
             state = TurnState(
                 turn, prompts, options, after.history.start, after.turn_tokens, profile.counter_name, jobs
             )

@@ -7,17 +7,22 @@ from chatsvc.domain.parts import files_of
 from chatsvc.domain.sessions import Session
 from chatsvc.domain.turns import Turn
 from chatsvc.memory.documents import DocumentRetriever
-from chatsvc.memory.recall import KeywordRetriever
+from chatsvc.memory.query import read_query
+from chatsvc.memory.recall import Recall
 from chatsvc.memory.window import WindowLoader
 from chatsvc.profiles import Profile
 from chatsvc.prompts.assembly import Assembler, Prompt, PromptPlan
-from chatsvc.prompts.inputs import History, HistoryTurn, Passage, PromptInputs
+from chatsvc.prompts.inputs import History, HistoryTurn, PromptInputs, SavedMemory
 from chatsvc.sessions.attachments import FileSource
+from chatsvc.storage.memories import MemoryStore
 from chatsvc.turns.admission import AdmittedTurn
 
 # The share of the free budget, and the most tokens, that passages of documents may take.
 EXCERPTS_OF_NEW_DOCUMENTS = (0.5, 8000)
 EXCERPTS_OF_EARLIER_DOCUMENTS = (0.25, 2000)
+# No cache can reuse recalled text, so a message that is no direct question gets at most this share of the budget.
+RECALL_IN_PASSING = 0.25
+MEMORIES_SHARE = 0.2
 
 
 @dataclass(frozen=True)
@@ -25,7 +30,8 @@ class PromptBuilder:
     """Builds the prompt for a session's next turn. It writes nothing, so previews use it too."""
 
     windows: WindowLoader
-    retriever: KeywordRetriever
+    recall: Recall
+    memories: MemoryStore
     documents: DocumentRetriever
     files: FileSource
 
@@ -44,6 +50,7 @@ class PromptBuilder:
 
     def build_unstored(
         self,
+        user: str,
         session: Session | None,
         admitted: AdmittedTurn,
         question: PromptInputs,
@@ -52,7 +59,9 @@ class PromptBuilder:
     ) -> Prompt:
         """The prompt from the turns that were `sent`, after those of any session up to turn number `last`."""
         if not session:
-            plan = admitted.assembler.plan(self._with_files(question), History(1, sent))
+            plan = admitted.assembler.plan(
+                self._with_files(self._with_memories(user, admitted, question)), History(1, sent)
+            )
             return admitted.assembler.assemble(replace(plan, inputs=self._with_files(plan.inputs)))
         history = self.windows.load(session, admitted.profile, last, last + 1 if last < session.turn_count else None)
         return self._assemble(session, admitted, question, replace(history, turns=[*history.turns, *sent]), last + 1)
@@ -68,15 +77,37 @@ class PromptBuilder:
         self, session: Session, admitted: AdmittedTurn, question: PromptInputs, history: History, end: int
     ) -> Prompt:
         profile, assembler = admitted.profile, admitted.assembler
-        plan = assembler.plan(self._with_files(question), history)
+        plan = assembler.plan(
+            self._with_files(self._with_memories(session.user, admitted, question, (session.id, end))), history
+        )
         if session.has_documents or any(file.in_excerpts for file in files_of(question.content)):
             plan = self._with_excerpts(session, assembler, plan, history, end)
-        window, passages = plan.inputs.window, list[Passage]()
-        has_older_turns = history.start > 1 or len(window) < len(history.turns)
-        if assembler.policy.recall_tokens and has_older_turns:
-            before = window[0].number if window else end
-            passages = self.retriever.search(session, profile, question.message, before, end)
-        return assembler.assemble(replace(plan, inputs=self._with_files(plan.inputs)), passages)
+        has_older_turns = history.start > 1 or len(plan.inputs.window) < len(history.turns)
+        can_recall = assembler.policy.recall_tokens and (has_older_turns or profile.settings.recall_scope == "user")
+        if not (can_recall and (query := read_query(question.message, [turn.message for turn in history.turns]))):
+            return assembler.assemble(replace(plan, inputs=self._with_files(plan.inputs)))
+        matches, room = self.recall.search(session, profile, query, end), assembler.recall_room(plan)
+        if not query.is_direct_question:
+            room = min(room, int(RECALL_IN_PASSING * assembler.budget))
+        elif room < assembler.policy.recall_tokens and (wanted := matches.tokens_wanted(_start(plan, end))) > room:
+            # The answer is not in the window, so the window is trimmed now and not a few turns later.
+            plan = assembler.plan(replace(plan.inputs, summary=None, window=()), history, wanted)
+            room = assembler.recall_room(plan)
+        passages = matches.read(_start(plan, end), room) if room > 0 else []
+        return assembler.assemble(replace(plan, inputs=self._with_files(plan.inputs)), passages, room)
+
+    def _with_memories(
+        self, user: str, admitted: AdmittedTurn, question: PromptInputs, end: tuple[str, int] = ("", 0)
+    ) -> PromptInputs:
+        """`end` is a session and a turn. What was saved from there on is left out, as an edit is replacing it."""
+        settings, assembler = admitted.profile.settings, admitted.assembler
+        if not settings.uses_saved_memories:
+            return question
+        saved = (it for it in self.memories.of_user(user) if it.session_id != end[0] or (it.turn or 0) < end[1])
+        room = min(settings.memory_tokens, int(MEMORIES_SHARE * assembler.budget))
+        return replace(
+            question, memories=assembler.choose_memories([SavedMemory(it.id, it.text) for it in saved], room)
+        )
 
     def _with_files(self, inputs: PromptInputs) -> PromptInputs:
         missing = {file.file_id for file in inputs.whole_files} - inputs.files.keys()
@@ -117,6 +148,10 @@ def history_after(turn: Turn, before: History, prompts: Sequence[Prompt], admitt
     window.append(_counted(turn, admitted.profile))
     history = admitted.assembler.trim_ahead(History(start, window, before.summary))
     return NextHistory(history, window[-1].tokens, was_trimmed=history.start != before.start)
+
+
+def _start(plan: PromptPlan, end: int) -> int:
+    return plan.inputs.window[0].number if plan.inputs.window else end
 
 
 def _counted(turn: Turn, profile: Profile) -> HistoryTurn:

@@ -16,6 +16,7 @@ from chatsvc.domain.parts import (
     with_outcomes_unknown,
     with_result,
 )
+from chatsvc.domain.tools import Invocation
 from chatsvc.domain.turns import FinishReason, Step, StepReason, Turn, TurnStatus, Usage
 from chatsvc.logs import log
 from chatsvc.memory.summary_scheduler import SummaryScheduler
@@ -25,7 +26,6 @@ from chatsvc.prompts.inputs import History, PromptInputs
 from chatsvc.storage.leases import Committed, LeaseLost, TurnState
 from chatsvc.tools.calls import with_model_state, with_new_calls
 from chatsvc.tools.running import run_calls
-from chatsvc.tools.tool import Invocation
 from chatsvc.turns.admission import AdmittedTurn
 from chatsvc.turns.generation import ReplyGenerator
 from chatsvc.turns.live import LiveTurn

@@ -61,7 +61,8 @@ class UnstoredTurns:
         live = LiveTurn(_no_session(turn), turn, (), Cancellation(admitted.profile.model.settings.timeout_seconds))
 
         def first_prompt(question: PromptInputs, _replaces: int | None) -> tuple[History, Prompt]:
-            return History(), replace(self.prompts, files=files).build_unstored(session, admitted, question, last, sent)
+            prompts = replace(self.prompts, files=files)
+            return History(), prompts.build_unstored(caller.user, session, admitted, question, last, sent)
 
         scheduler = self.schedulers[admitted.profile.model.key]
         steps = StepLoop(

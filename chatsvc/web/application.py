@@ -19,7 +19,7 @@ from chatsvc.web import errors, health, openapi
 from chatsvc.web.admin import routes as admin
 from chatsvc.web.ai_sdk import routes as ai_sdk
 from chatsvc.web.inputs import JsonRequest
-from chatsvc.web.native import files, guests, me, profiles, sessions, turns
+from chatsvc.web.native import files, guests, me, memories, profiles, sessions, turns
 from chatsvc.web.native.schemas import Error
 from chatsvc.web.openai import chat, conversations, responses
 from chatsvc.web.openai import files as openai_files
@@ -32,6 +32,7 @@ _API_MODULES = (
     files,
     profiles,
     me,
+    memories,
     guests,
     admin,
     ai_sdk,

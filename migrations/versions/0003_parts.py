@@ -82,7 +82,7 @@ def _files() -> None:
     op.create_table(
         "file_contents",
         _required("file_id", sa.Text),
-        sa.Column("passages", sa.Text),
+        sa.Column("passages", sa.LargeBinary),
         _required("for_model", sa.Text),
         _required("original", sa.LargeBinary),
         sa.PrimaryKeyConstraint("file_id", name="file_contents_pkey"),

@@ -12,11 +12,11 @@ from tests.support.servers import eventually
 def test_erasing_a_user_answers_with_counts_and_spares_the_others(stack, fill):
     api, _, bobs, _ = fill(stack)
     counts = ok(api.admin.delete("admin/users/alice"))
-    assert counts == {"sessions": 2, "turns": 9, "summaries": 2, "search_entries": 11, "hot_keys": 2, "files": 0}
+    assert counts == dict(sessions=2, turns=9, summaries=2, search_entries=11, hot_keys=2, files=0, memories=0)  # noqa: C408
     assert [turn["session_id"] for turn in api.admin.all("admin/turns")] == [bobs.id] * 2
     assert stack.run("archive", "erase", "--session", bobs.id, input="n\n").exit_code == 1
     assert stack.run("archive", "erase", "--user", "bob@example.com", "--yes").stdout.startswith("sessions 1, turns 2")
-    for table in ("sessions", "turns", "summaries", "frames", "search_index"):
+    for table in ("sessions", "turns", "summaries", "frames", "search_index", "passages"):
         assert stack.sql(f"SELECT count(*) FROM {table}") == [(0,)]
     assert stack.redis(lambda redis: redis.keys()) == []
 

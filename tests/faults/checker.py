@@ -28,6 +28,12 @@ def violations(storm):
                 yield "busy", f"{chat.id}: turn {turn['number']}"
             recorded |= {call["id"]: (chat.id, call["state"]) for call in of_type(turn, "tool_call")}
     yield from _tool_violations(storm, recorded)
+    for remover in storm.removers:
+        yield from (("not recalled", secret) for secret, prompt in remover.before if secret not in prompt)
+        yield from (("recalled after removal", secret) for secret, prompt in remover.after if secret in prompt)
+        for _, prompt in (*remover.before, *remover.after):
+            if {f"u{user}" for user, _ in TAG.findall(prompt)} - {remover.user}:
+                yield "crossed users", prompt
     for request in storm.model.requests:
         # The IDs of calls are left out. They are random, and now and then look like a user's tag.
         said = [(it["content"], [call["function"] for call in it.get("tool_calls", ())]) for it in request["messages"]]

@@ -11,11 +11,12 @@ from dataclasses import dataclass, field
 
 import httpx
 
+from tests.faults.removals import Remover
 from tests.support.api import of_type, read_events
 from tests.support.model import calls, data, says
 
 # A short window, so that trimming, summaries and recall all happen often.
-PROFILE = {"max_turns": 6, "tools": ["look_up", "refund", "pay"]}
+PROFILE = {"max_turns": 6, "tools": ["look_up", "refund", "pay"], "recall_scope": "user"}
 TAG = re.compile(r"u(\d+)m(\d+)")
 PATIENCE_SECONDS = 90
 
@@ -37,6 +38,7 @@ class Storm:
     seed: int
     acknowledged: dict = field(default_factory=dict)  # each chat's turns, as its client was told them
     denied: set = field(default_factory=set)  # the messages whose calls the client has denied
+    removers: list = field(default_factory=list)
     faults: list = field(default_factory=list)
     breakage: object = None
     _over: bool = False
@@ -46,8 +48,10 @@ class Storm:
         self.model.default, self.model.summaries_apart = self._answer, False
         self.shop.delay_seconds = 0.02
         self.acknowledged = {self.apis[0].signed_in(f"u{n}", "developer").session(): [] for n in range(clients)}
-        with ThreadPoolExecutor(clients) as pool:
+        self.removers = [Remover(self.apis, clients + n, self.seed) for n in range(2)]
+        with ThreadPoolExecutor(clients + len(self.removers)) as pool:
             self._clients = [pool.submit(self._talk, number, chat) for number, chat in enumerate(self.acknowledged)]
+            self._clients += [pool.submit(remover.run, lambda: self._over) for remover in self.removers]
             try:
                 for fault in faults:
                     self.wait_for(turns // (len(faults) + 1) + 1)

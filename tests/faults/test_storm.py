@@ -4,6 +4,8 @@ import pytest
 
 from chatsvc.domain.requests import TurnRequest
 from chatsvc.domain.tools import Approval
+from chatsvc.storage.memories import MemoryStore
+from chatsvc.storage.recall import RecallStore
 from chatsvc.storage.redis.hot_copies import HotCopyStore
 from chatsvc.tools.http import HttpEndpoint
 from chatsvc.tools.tool import NoAnswer
@@ -23,6 +25,7 @@ def test_nothing_is_lost_doubled_or_leaked_while_everything_breaks(lite, model, 
         node.wait_for_workers()
     assert list(violations(storm)) == []
     assert (len(storm.faults), storm.turns >= 600) == (18, True)
+    assert all(len(remover.after) >= 8 for remover in storm.removers)
     assert {"interrupted", "model_error"} <= {
         it["error"]["code"] for it in nodes[0].api.admin.all("admin/turns", status="failed")
     }
@@ -63,6 +66,26 @@ def approve_everything(patch):
     patch.setattr("chatsvc.domain.tools.Approval", lambda call_id, *_: Approval(call_id, True))
 
 
+def trust_the_index_for_recall(patch):
+    sessions_of, quotable, turns, states = RecallStore.sessions_of, RecallStore.quotable, {}, {}
+
+    def ever_seen(self, user):
+        states[user] = {it.key: it for it in sessions_of(self, user) if it.turn_count} | states.get(user, {})
+        return list(states[user].values())
+
+    def ever_quoted(self, user, wanted):
+        turns.update(quotable(self, user, wanted))
+        return {it: turns[it] for it in wanted if it in turns}
+
+    patch.setattr(RecallStore, "sessions_of", ever_seen)
+    patch.setattr(RecallStore, "quotable", ever_quoted)
+
+
+def share_all_memories(patch):
+    patch.setattr(MemoryStore, "of_user", lambda self, _: [*self.iter_all(None)])
+    patch.setattr(MemoryStore, "delete", lambda *_: 1)
+
+
 @pytest.mark.parametrize(
     ("plant", "caught"),
     [
@@ -71,6 +94,8 @@ def approve_everything(patch):
         (forget_idempotency_keys, "once and in order"),
         (send_calls_again, "ran twice"),
         (approve_everything, "ran unapproved"),
+        (trust_the_index_for_recall, "recalled after removal"),
+        (share_all_memories, "crossed users"),
     ],
 )
 @pytest.mark.slow
@@ -83,13 +108,13 @@ def test_the_checker_catches_a_planted_bug(lite, model, shop, monkeypatch, plant
         lite.redis(lambda redis: redis.mset(old))
 
     plant(monkeypatch)
-    storm = Storm([lite.start()], model, shop, seed=1)
+    storm = Storm([lite.start(profile={"recall_scope": "user"})], model, shop, seed=1)
     storm.run(3, [rewind_redis] * 4, turns=120)
     assert caught in {kind for kind, _ in violations(storm)}
 
 
 def test_the_checker_catches_a_session_that_stayed_busy(lite, model, shop):
-    storm = Storm([lite.start()], model, shop, seed=1)
+    storm = Storm([lite.start(profile={"recall_scope": "user"})], model, shop, seed=1)
     storm.run(2, [], turns=5)
     assert list(violations(storm)) == []
     lite.sql("UPDATE turns SET created_at = datetime(finished_at, '-17 seconds') WHERE number = 1")

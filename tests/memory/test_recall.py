@@ -1,8 +1,7 @@
 import pytest
 
-FILLER = [
-    (f"Tell me about topic {n}, thanks. 今天聊点别的。", f"Here is some text on topic {n}. 好的。") for n in range(60)
-]
+from tests.support.small_talk import FILLER
+from tests.support.statements import recorded_statements
 
 
 @pytest.fixture
@@ -79,3 +78,42 @@ def test_a_long_text_is_found_by_the_same_words_as_a_short_one(lite):
     ]
     for text in ("café", "so-2026-0042", "订单"):
         assert {session["id"] for session in api.all("sessions", q=text)} == {chat.id for chat in chats}
+
+
+@pytest.mark.parametrize(
+    ("told", "asked", "follow_up"),
+    [
+        ("The warehouses are in Leeds and Porto.", "Name the first warehouse.", "And the second one?"),
+        ("我们的仓库在苏州和成都", "第一个仓库在哪里？", "那第二个呢？"),
+    ],
+)
+def test_a_short_follow_up_borrows_its_subject(lite, told, asked, follow_up):
+    chat = lite.start(profile={"max_turns": 4}).session().add((told, "Ok."), *FILLER)
+    assert 1 not in chat.preview(follow_up)["recalled"]
+    chat.add((asked, "Done."))
+    assert 1 in chat.preview(follow_up)["recalled"]
+    assert chat.preview("That's it, thanks!")["recalled"] == []
+
+
+def test_long_replies_that_repeat_the_users_words_do_not_crowd_them_out(lite):
+    advice = " ".join(f"Tip {n}: review the garden budget, and keep the garden within budget." for n in range(60))
+    turns = [(f"Any advice, part {n}?", f"{n}. {advice}") for n in range(20)]
+    told = "After a long talk with my sister last night, my garden budget is 900 euros for this spring."
+    chat = lite.start().session().add(*turns[:5], (told, "Ok."), *turns[5:])
+    prompt = chat.preview("What is my garden budget?")
+    assert told in prompt["messages"][-1]["content"]
+    assert (prompt["tokens"] <= prompt["budget"], prompt["window"][-1]) == (True, 21)
+
+
+def test_once_a_worker_has_a_sessions_index_the_work_does_not_grow_with_the_session(stack, monkeypatch):
+    monkeypatch.setattr("chatsvc.app.POLL_QUEUES_SECONDS", 600)
+    monkeypatch.setattr("chatsvc.app.REBUILD_PAUSE_SECONDS", 600)
+    api, counts = stack.start(profile={"max_turns": 4, "summary": False}), []
+    stack.service.jobs.close()
+    for length in (100, 1000):
+        chat = api.session().add(*[(f"Parcel P{n} is late.", "Sorry.") for n in range(length)])
+        chat.say("Where is P50?")
+        with recorded_statements(stack) as statements:
+            assert 71 in chat.preview("Where is P70?")["recalled"]
+        counts.append(len(statements))
+    assert counts[0] == counts[1]

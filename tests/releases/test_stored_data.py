@@ -13,6 +13,14 @@ every_source = pytest.mark.parametrize(
 )
 
 
+def assert_holds_all_of(released, prompt):
+    """Recall may quote more than the release did. The rest must be the same."""
+    same = {name: released[name] for name in ("budget", "window", "summary", "summary_through")}
+    assert (differences(same, prompt), prompt["messages"][:-1]) == ([], released["messages"][:-1])
+    lines = iter(prompt["messages"][-1]["content"].splitlines())
+    assert all(line in lines for line in released["messages"][-1]["content"].splitlines())
+
+
 def test_the_fixtures_hold_one_of_everything(release):
     for name in ("sqlite-answers", "postgresql-answers"):
         reads = release.json(name)["reads"]
@@ -32,15 +40,15 @@ def test_sessions_turns_searches_and_past_prompts_read_as_they_did(upgrade, sour
 
 
 @every_source
-def test_a_session_carries_on_with_the_prompt_that_the_release_would_have_built(upgrade, source, model):
+def test_a_session_carries_on_with_all_that_the_release_would_have_sent(upgrade, source, model):
     _, chat, answers = upgrade(source)
     released, last = answers["next_prompt"], chat.read()["turn_count"]
     assert released["summary"]
     assert released["recalled"]
     turn = chat.say(scenario.NEXT_MESSAGE)
     assert (turn["number"], turn["status"]) == (last + 1, "completed")
-    assert model.requests[0]["messages"] == released["messages"]
-    assert differences(released, chat.prompt(turn["number"])) == []
+    assert model.requests[0]["messages"] == (prompt := chat.prompt(turn["number"]))["messages"]
+    assert_holds_all_of(released, prompt)
     assert chat.api.session().id not in str(answers)
 
 
@@ -62,7 +70,7 @@ def test_the_export_loses_nothing_that_the_release_exported(upgrade, release):
 def test_a_hot_copy_that_the_release_wrote_does_not_change_the_prompt(upgrade, release):
     stack, chat, answers = upgrade("postgresql dump")
     stack.redis(lambda redis: redis.mset(release.json("hot-copies")))
-    assert differences(answers["next_prompt"], chat.preview(scenario.NEXT_MESSAGE)) == []
+    assert_holds_all_of(answers["next_prompt"], chat.preview(scenario.NEXT_MESSAGE))
 
 
 def test_a_stream_that_began_on_the_release_resumes_from_each_of_its_events(upgrade, release):

@@ -172,7 +172,9 @@ def cold_turn_work(stack, monkeypatch):
     monkeypatch.setattr(Estimate, "count", lambda self, text: counted.append(text) or count(self, text))
     # Summaries, polls and renewing leases are background work, and would be counted with the turn's own.
     monkeypatch.setattr("chatsvc.app.POLL_QUEUES_SECONDS", 600)
-    api = stack.start(profile={"summary": False}, sessions={"lease_seconds": 600})
+    monkeypatch.setattr("chatsvc.app.REBUILD_PAUSE_SECONDS", 600)
+    # A worker reads a session's whole index for recall once. The tests of recall cover what follows that.
+    api = stack.start(profile={"summary": False, "recall": False}, sessions={"lease_seconds": 600})
     stack.service.jobs.close()
     for length in (100, 1000):
         chat = api.session().add(*[("word " * 20, "word " * 80)] * length)

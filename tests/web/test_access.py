@@ -9,7 +9,7 @@ from tests.support.api import Api, ok, refusal
 OPEN = {"GET /healthz", "GET /readyz", "POST /api/v1/guests"}
 DEVELOPER = {"import_turns", "preview_prompt", "get_prompt", "create_items"}
 ADMIN = {"erase_session", "erase_user", "erase_named_user", "import_archive"}
-REFUSED_FOR_THEIR_INPUT = {"claim_guest", "delete_item", "resume_turn", "upload_file"}
+REFUSED_FOR_THEIR_INPUT = {"claim_guest", "delete_item", "resume_turn", "upload_file", "create_file_object"}
 TURN = [{"role": "user", "content": "q"}, {"role": "assistant", "content": "a"}]
 
 
@@ -20,6 +20,8 @@ def bodies(session_id):
         "expand": {"profile": "default", "message": "hi"},
         "import_turns": {"turns": [{"message": "q", "reply": "a"}]},
         "render_texts": {"texts": ["hi"]},
+        "create_memory": {"text": "hi"},
+        "update_memory": {"text": "hi"},
         "give_feedback": {"rating": "up"},
         "create_items": {"items": TURN},
         "claim_guest": {"guest_token": "x"},
@@ -39,7 +41,9 @@ def calls(api):
                 chat.say("alice's secret")
                 values = {"session_id": chat.id, "number": 1, "user": "alice", "model": "default"}
                 values |= {"item_id": f"msg_{chat.id}_1_user", "response_id": f"resp_{chat.id}_1"}
-                values["file_id"] = ""
+                values["file_id"] = values["memory_id"] = ""
+                if "/memories" in template:
+                    values["memory_id"] = ok(api.post("memories", text="alice's secret"))["id"]
                 if "{file_id}" in template:
                     values["file_id"] = api.upload("a.txt", b"alice's secret")
                 if name == "review_file":
@@ -80,7 +84,8 @@ def test_no_scope_opens_another_users_session_outside_the_admin_routes(lite, sco
         assert "secret" not in response.text, name
         assert [(turn["number"], turn["feedback"]) for turn in chat.turns()] == [(1, None)], name
         if "_id}" in template or name in ("send_ui_message", "create_response", "create_chat_completion"):
-            lacks_scope = name in DEVELOPER and scope not in ("developer", "admin")
+            # Who may import depends on the session's profile, so the session is looked for first.
+            lacks_scope = name in DEVELOPER - {"import_turns"} and scope not in ("developer", "admin")
             assert response.status_code == (403 if lacks_scope else 404), name
 
 

@@ -1,8 +1,8 @@
-"""Turns a Llama-architecture model from the hub into CTranslate2's int8 format, once, without PyTorch."""
+"""Turns a model from the hub into CTranslate2's int8 format, once, without PyTorch."""
 
 import sys
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -17,15 +17,23 @@ from chatsvc.domain.text import digest
 from chatsvc.models.hub import TOKENIZER_FILES, hub_folder, read_json
 from chatsvc.models.tokenizers import HubTokenizer
 
+POOLING_FILE = "1_Pooling/config.json"  # of an embedding model
+
 
 def converted_model(source: str, tokenizer: HubTokenizer, data_dir: Path) -> Path:
-    """The folder of the converted model, which is downloaded and converted if this is its first use."""
+    """The folder of a converted Llama-architecture model."""
+    return converted(source, data_dir, lambda folder: _llama_spec(source, folder, tokenizer))
+
+
+def converted(source: str, data_dir: Path, describe: Callable[[Path], Any]) -> Path:
+    """The folder of a converted model. At its first use it is downloaded, and `describe` builds it from its files."""
     target = data_dir / "models" / f"{Path(source).name}-{digest(source)[:8]}"
     if target.is_dir():
         return target
     print(f"Preparing {source}. This happens once.", file=sys.stderr)
-    folder = hub_folder(source, [*TOKENIZER_FILES, "*.safetensors", "*.safetensors.index.json"], "*.safetensors")
-    spec = _llama_spec(source, folder, tokenizer)
+    wanted = [*TOKENIZER_FILES, POOLING_FILE, "*.safetensors", "*.safetensors.index.json"]
+    folder = hub_folder(source, wanted, "*.safetensors")
+    spec = describe(folder)
     spec.validate()
     spec.optimize(quantization="int8")
     target.parent.mkdir(parents=True, exist_ok=True)
@@ -37,6 +45,16 @@ def converted_model(source: str, tokenizer: HubTokenizer, data_dir: Path) -> Pat
         with suppress(OSError):
             draft.rename(target)
     return target
+
+
+def load_weights(folder: Path) -> dict[str, Any]:
+    """A model's tensors, by name."""
+    return {name: tensor for file in folder.glob("*.safetensors") for name, tensor in load_file(file).items()}
+
+
+def vocabulary(tokenizer: HubTokenizer, size: int) -> list[str]:
+    """A name for each row of a model's table of tokens, which may have more rows than the tokenizer has tokens."""
+    return [tokenizer.compiled.id_to_token(index) or f"<unused{index}>" for index in range(size)]
 
 
 def _llama_spec(source: str, folder: Path, tokenizer: HubTokenizer) -> Any:
@@ -58,9 +76,8 @@ def _llama_spec(source: str, folder: Path, tokenizer: HubTokenizer) -> Any:
         rotary_interleave=False,
         rotary_base=config.get("rope_theta", 10_000),
     )
-    _fill(spec.decoder, {name: t for file in folder.glob("*.safetensors") for name, t in load_file(file).items()})
-    words = [tokenizer.compiled.id_to_token(index) or f"<unused{index}>" for index in range(config["vocab_size"])]
-    spec.register_vocabulary(words)
+    _fill(spec.decoder, load_weights(folder))
+    spec.register_vocabulary(vocabulary(tokenizer, config["vocab_size"]))
     spec.config.layer_norm_epsilon = config["rms_norm_eps"]
     # CTranslate2 requires these three. They go unused, as prompts have their own start token and requests their ends.
     spec.config.bos_token = spec.config.eos_token = spec.config.unk_token = tokenizer.control_tokens[0]

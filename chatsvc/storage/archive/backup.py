@@ -64,7 +64,9 @@ def restore_session(transcripts: TranscriptStore, rows: SessionRows) -> bool:
         for table, children in ((summaries, rows.summaries), (prompt_formats, rows.prompt_formats)):
             yield from (partial(insert_rows, table, batch) for batch in batches_of(children, lambda row: len(str(row))))
 
-    def insert_turns(batch: Sequence[Row], terms: Mapping[int, str], connection: sa.Connection, key: int) -> None:
+    def insert_turns(
+        batch: Sequence[Row], terms: Mapping[int, search_index.Analysis], connection: sa.Connection, key: int
+    ) -> None:
         owned = [{**row, "user_id": head["user_id"]} for row in _without_taken_keys(connection, head["user_id"], batch)]
         insert_rows(turns, owned, connection, key)
         attach_files(connection, key, batch)

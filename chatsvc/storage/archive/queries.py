@@ -1,6 +1,5 @@
 """Finds sessions and turns over all users."""
 
-from collections.abc import Sequence
 from datetime import datetime
 from typing import Annotated, Any, Literal, get_args
 from zoneinfo import ZoneInfo
@@ -12,7 +11,7 @@ from chatsvc.domain.paging import Page, PageRequest
 from chatsvc.domain.sessions import Session
 from chatsvc.domain.turns import Rating, Turn, TurnStatus
 from chatsvc.domain.validation import Name, Query, Text, require_plausible_time
-from chatsvc.storage.search import index as search_index
+from chatsvc.storage.search.matching import TextSearch, has_metadata
 from chatsvc.storage.sessions import SELECT_SESSIONS, SessionStore
 from chatsvc.storage.sql.database import Database
 from chatsvc.storage.sql.paging import fetch_page
@@ -74,20 +73,22 @@ class ArchiveQueries:
         self.timezone = timezone
 
     def sessions(self, filters: Filters, request: PageRequest) -> Page[Session]:
-        """A page of the sessions that `filters` select, by creation time."""
+        """A page of the sessions that `filters` select, by creation time. Exact matches of a search come first."""
         query = SELECT_SESSIONS.where(*self.owner_and_date_conditions(sessions, filters), *self._session_state(filters))
         if state := self._turn_state(filters):
             query = query.where(sessions.c.key.in_(sa.select(turns.c.session_key).where(*state)))
-        if filters.q:
-            query = query.where(self._has_entry(search_index.distinct_terms(filters.q)))
         with self._database.snapshot() as connection:
+            search = filters.q and TextSearch(connection, filters.q)
+            ranks = search.ranks(search.in_any_entry) if search else ()
             order = [sessions.c.created_at, sessions.c.key]
-            return fetch_page(connection, query, order, request, self._sessions.from_row)
+            return fetch_page(connection, query, order, request, self._sessions.from_row, ranks)
 
     def turns(self, filters: Filters, request: PageRequest) -> Page[Turn]:
-        """A page of the turns that `filters` select, by creation time."""
+        """A page of the turns that `filters` select, by creation time. Exact matches of a search come first."""
+        query = SELECT_TURNS.where(*self.turn_conditions(filters.model_copy(update={"q": None})))
+        search = filters.q and self._search(filters.q)
         order = [turns.c.created_at, turns.c.session_key, turns.c.number]
-        return self._turns.page(SELECT_TURNS.where(*self.turn_conditions(filters)), order, request)
+        return self._turns.page(query, order, request, search.ranks(search.in_turn) if search else ())
 
     def idle_sessions(self, since: datetime, request: PageRequest) -> Page[Session]:
         """A page of the sessions that have not been used after `since`."""
@@ -115,8 +116,8 @@ class ArchiveQueries:
             *self._turn_state(filters),
         ]
         if filters.q:
-            hits = search_index.matching_entries(self._database, search_index.distinct_terms(filters.q))
-            conditions.append(sa.tuple_(turns.c.session_key, turns.c.number).in_(sa.select(hits)))
+            search = self._search(filters.q)
+            conditions.append(search.in_turn(search.loose))
         return conditions
 
     def owner_and_date_conditions(self, table: sa.Table, filters: Filters, dated: sa.Table | None = None) -> Conditions:
@@ -140,7 +141,7 @@ class ArchiveQueries:
             conditions.append(by_status[filters.status])
         if filters.metadata:
             name, _, value = filters.metadata.partition("=")
-            conditions.append(self._has_entry([search_index.metadata_term(name, value)]))
+            conditions.append(has_metadata(self._database.engine.name, name, value))
         return conditions
 
     def _turn_state(self, filters: Filters) -> Conditions:
@@ -155,8 +156,9 @@ class ArchiveQueries:
             conditions.append(turns.c.rating == _literal(filters.rating))
         return conditions
 
-    def _has_entry(self, terms: Sequence[str]) -> sa.ColumnElement[bool]:
-        return sessions.c.key.in_(sa.select(search_index.matching_entries(self._database, terms).c.session_key))
+    def _search(self, text: str) -> TextSearch:
+        with self._database.read() as connection:
+            return TextSearch(connection, text)
 
     def _first_sessions(self, condition: sa.ColumnElement[bool], limit: int) -> list[Session]:
         with self._database.snapshot() as connection:

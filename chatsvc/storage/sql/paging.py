@@ -22,19 +22,27 @@ def fetch_page(
     order: Sequence[sa.Column[Any]],
     request: PageRequest,
     build: Callable[[Any], T],
+    ranks: Sequence[sa.ColumnElement[bool]] = (),
 ) -> Page[T]:
     """Run `query` for one page, and turn each row into an item with `build`.
 
-    The columns of `order` must together be unique, and each must be an integer or a time.
+    The columns of `order` must together be unique, and each must be an integer or a time. `ranks` are conditions that
+    exclude each other: all the rows that meet the first come before any that meet the second.
     """
-    if request.cursor:
-        key, last = sa.tuple_(*order), sa.tuple_(*_decode(request.cursor, order))
-        query = query.where(key < last if request.descending else key > last)
+    start, after = _decode(request.cursor, order) if request.cursor else (0, None)
     query = query.order_by(*(column.desc() if request.descending else column for column in order))
-    rows = list(cooperatively(connection.execute(query.limit(request.limit + 1))))
-    more = len(rows) > request.limit
-    cursor = cursor_after(*(rows[-2]._mapping[column] for column in order)) if more else None
-    return Page([build(row) for row in rows[: request.limit]], cursor)
+    rows: list[tuple[int, Any]] = []
+    for rank, part in enumerate([query.where(condition) for condition in ranks] or [query]):
+        if rank == start and after:
+            key, last = sa.tuple_(*order), sa.tuple_(*after)
+            part = part.where(key < last if request.descending else key > last)
+        if rank >= start and (wanted := request.limit + 1 - len(rows)):
+            rows += ((rank, row) for row in cooperatively(connection.execute(part.limit(wanted))))
+    cursor = None
+    if len(rows) > request.limit:
+        rank, row = rows[-2]
+        cursor = cursor_after(*(row._mapping[column] for column in order), *([rank] if rank else []))
+    return Page([build(row) for _, row in rows[: request.limit]], cursor)
 
 
 def cursor_after(*values: int | datetime) -> str:
@@ -42,10 +50,12 @@ def cursor_after(*values: int | datetime) -> str:
     return base64.urlsafe_b64encode(json.dumps(values, default=datetime.isoformat).encode()).decode().rstrip("=")
 
 
-def _decode(cursor: str, order: Sequence[sa.Column[Any]]) -> list[sa.BindParameter[Any]]:
+def _decode(cursor: str, order: Sequence[sa.Column[Any]]) -> tuple[int, list[sa.BindParameter[Any]]]:
+    """The rank and the sort key in a cursor. The rank comes last, and is left out if it is 0."""
     try:
-        values = json.loads(base64.urlsafe_b64decode(cursor + "=="))
-        return [_to_parameter(value, column) for value, column in zip(values, order, strict=True)]
+        values = list(json.loads(base64.urlsafe_b64decode(cursor + "==")))
+        rank = int(values.pop()) if len(values) > len(order) else 0
+        return rank, [_to_parameter(value, column) for value, column in zip(values, order, strict=True)]
     except (ValueError, TypeError, OverflowError):
         raise InvalidRequest("cursor: not a cursor that this list gave out.") from None
 

@@ -54,6 +54,11 @@ def _session_key() -> sa.Column[int]:
     return sa.Column("session_key", sa.BigInteger, sa.ForeignKey("sessions.key", ondelete="CASCADE"), primary_key=True)
 
 
+def _belongs_to(table: str) -> sa.ForeignKeyConstraint:
+    turn = ["session_key", "number"]
+    return sa.ForeignKeyConstraint(turn, [f"{table}.{column}" for column in turn], ondelete="CASCADE")
+
+
 def _count(name: str) -> sa.Column[int]:
     return sa.Column(name, sa.Integer, nullable=False, server_default="0")
 
@@ -91,6 +96,9 @@ sessions = sa.Table(
     sa.Column("origin", sa.Text),
     sa.Column("client_id", sa.Text),
     _count("rewrites"),
+    # Set while its entries from this number on may be version 0.1.0's. Rows that today's code inserts have none.
+    sa.Column("reindex_from", sa.Integer, server_default="0", default=sa.null()),
+    _partial_index("sessions_to_reindex", "key", where="reindex_from IS NOT NULL"),
     _partial_index("one_session_per_client_id", "user_id", "client_id", where="client_id IS NOT NULL", unique=True),
     sa.Index("sessions_of_user", "user_id", "last_active_at", "key"),
     sa.Index("sessions_by_activity", "last_active_at", "key"),
@@ -172,6 +180,40 @@ turns = sa.Table(
     _partial_index("discarded_turns", "session_key", "number", where=DISCARDED),
 )
 
+passages = sa.Table(
+    "passages",
+    metadata,
+    sa.Column("session_key", sa.BigInteger, primary_key=True),
+    sa.Column("number", sa.Integer, primary_key=True, autoincrement=False),
+    sa.Column("data", sa.LargeBinary, nullable=False),  # see `pack_turn`
+    _belongs_to("turns"),
+)
+
+vectors = sa.Table(
+    "vectors",
+    metadata,
+    sa.Column("session_key", sa.BigInteger, primary_key=True),
+    sa.Column("number", sa.Integer, primary_key=True, autoincrement=False),
+    sa.Column("model", sa.Text, primary_key=True),
+    sa.Column("data", sa.LargeBinary, nullable=False),  # a signed byte for each dimension of each passage
+    _belongs_to("passages"),
+)
+
+memories = sa.Table(
+    "memories",
+    metadata,
+    sa.Column("id", sa.Text, primary_key=True),
+    sa.Column("user_id", sa.Text, nullable=False),
+    sa.Column("session_key", sa.BigInteger),  # these two name the turn in which the model saved it, if it did
+    sa.Column("number", sa.Integer),
+    sa.Column("created_at", UtcDateTime, nullable=False),
+    sa.Column("updated_at", UtcDateTime, nullable=False),
+    sa.Column("text", sa.Text, nullable=False),
+    _belongs_to("turns"),
+    sa.Index("memories_of_user", "user_id"),
+    sa.Index("memories_of_turn", "session_key", "number"),
+)
+
 summaries = sa.Table(
     "summaries",
     metadata,
@@ -219,7 +261,7 @@ file_contents = sa.Table(
     "file_contents",
     metadata,
     sa.Column("file_id", sa.Text, sa.ForeignKey("files.id", ondelete="CASCADE"), primary_key=True),
-    sa.Column("passages", sa.Text),  # for a document, a JSON list of IndexedPassage
+    sa.Column("passages", sa.LargeBinary),  # for a document; see `pack_document`
     sa.Column("for_model", sa.Text, nullable=False),
     sa.Column("original", sa.LargeBinary, nullable=False),
 )
@@ -287,3 +329,4 @@ took_effect = (turns.c.status.in_(["completed", "cancelled"]) & ~turns.c.withdra
     (turns.c.status == "failed") & turns.c.used_tools
 )
 is_usable = took_effect & turns.c.superseded_by.is_(None)
+IS_USABLE = str(is_usable.compile(compile_kwargs={"literal_binds": True}))

@@ -1,7 +1,7 @@
 """Statements that are written as SQL text and run on both databases, where that reads better than building them."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import orjson
 import sqlalchemy as sa
@@ -29,10 +29,15 @@ class Statement:
     ) -> None:
         given = _given_table(columns or {})
         typed = [sa.bindparam(name, type_=kind) for name, kind in types.items()]
-        self.by_dialect = {
+        self.by_dialect: dict[str, Any] = {
             dialect: sa.text(sql.format(clock=CLOCK_SQL[dialect], given=given[dialect], **words)).bindparams(*typed)
             for dialect, words in _DIALECT_SPECIFIC.items()
         }
+
+    def returning(self, **types: type[sa.types.TypeEngine[Any]]) -> Self:
+        """Give the SQL type of each result that needs converting. Such a statement cannot be part of a batch."""
+        self.by_dialect = {dialect: text.columns(**types) for dialect, text in self.by_dialect.items()}
+        return self
 
     def bind(self, **values: object) -> "BoundStatement":
         """This statement with values for its parameters."""

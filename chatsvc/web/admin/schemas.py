@@ -56,6 +56,7 @@ class Erased(Schema):
     search_entries: int
     hot_keys: int
     files: int
+    memories: int
 
 
 class Imported(Schema):

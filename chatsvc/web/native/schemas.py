@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Sequence
-from datetime import datetime
+from datetime import date, datetime
 from typing import Any, Self
 
 from pydantic import ConfigDict, Field
@@ -14,6 +14,7 @@ from chatsvc.domain.tools import ToolDefinition
 from chatsvc.domain.turns import Failure, Feedback, FinishReason, Step, TurnStatus, Usage
 from chatsvc.models.remote.chat_api import chat_messages
 from chatsvc.prompts import assembly
+from chatsvc.prompts.inputs import SavedMemory, Side
 from chatsvc.web.native.parts import Part
 from chatsvc.web.native.schema import Schema
 
@@ -87,6 +88,18 @@ class Message(Schema):
     content: str | None
 
 
+class QuotedPassage(Schema):
+    """A passage that recall put into a prompt, and where it is from."""
+
+    session_id: str | None
+    """Set if it is from another of the user's sessions."""
+    turn: int = Field(validation_alias="number")
+    side: Side
+    day: date
+    text: str
+    """It is `[erased]` once its source has been erased."""
+
+
 class ModelRequest(Schema):
     """One request to the model."""
 
@@ -103,7 +116,9 @@ class ModelRequest(Schema):
     window: list[int]
     """The turns that the prompt holds in full."""
     recalled: list[int]
-    """The turns that passages are quoted from."""
+    """The turns of this session that passages are quoted from."""
+    passages: Sequence[QuotedPassage]
+    memories: Sequence[SavedMemory]
     excerpted: list[str]
     """The files that passages are quoted from."""
     summary: str | None
@@ -136,7 +151,9 @@ def _request_fields(prompt: assembly.Prompt) -> dict[str, object]:
         "budget": prompt.budget,
         "breakdown": prompt.breakdown,
         "window": [turn.number for turn in inputs.window],
-        "recalled": sorted({passage.number for passage in inputs.passages}),
+        "recalled": sorted({passage.number for passage in inputs.passages if not passage.session_id}),
+        "passages": inputs.passages,
+        "memories": inputs.memories,
         "excerpted": sorted({excerpt.file_id for excerpt in inputs.excerpts}),
         "summary": inputs.summary and inputs.summary.text,
         "summary_through": inputs.summary and inputs.summary.through,

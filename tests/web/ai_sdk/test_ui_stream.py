@@ -138,5 +138,5 @@ def test_retries_replace_only_their_own_turn_and_keep_its_sources(lite, model):
     source, tools = {"id": "1", "text": "The manual."}, {"look": {"inputSchema": {"type": "object"}}}
     failed = post(yes("m1"), yes("m2"), trigger="regenerate-message", context=[source], tools=tools)
     reply = {"id": json.loads(failed.text.split("data: ")[1])["messageId"], "role": "assistant", "parts": []}
-    assert "re: " in post(yes("m1"), yes("m2"), reply).text
+    assert '"finishReason":"stop"' in post(yes("m1"), yes("m2"), reply).text
     assert (model.said[:2], "The manual." in model.said[2]) == (["yes", "re: yes"], True)

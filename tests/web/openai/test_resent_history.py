@@ -296,5 +296,6 @@ def test_a_retry_during_the_first_attempt_does_not_run_its_tool_again(lite, shop
         body = {"model": "default", "stream": True, "messages": [*client.messages, *said("refund it")]}
         with client.api.events("POST", "/v1/chat/completions", body) as events:
             held.release()
-            assert "a time." in str(list(events))
+            choices = [it for event in events if event.data != "[DONE]" for it in event.data["choices"]]
+            assert "".join(it["delta"].get("content") or "" for it in choices) == "Once upon a time."
     assert (shop.names, len(client.api.all("sessions"))) == (["refund"], 1)

@@ -1,0 +1,97 @@
+"""Makes vectors: of stored turns in the background, and of a new message while its turn waits."""
+
+import time
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from chatsvc import metrics
+from chatsvc.concurrency import Cancellation, DeadlineExceeded
+from chatsvc.domain.errors import ModelError, ModelTimeout
+from chatsvc.domain.jobs import Job, RunAgain
+from chatsvc.logs import log
+from chatsvc.models.embedding import EmbeddingModel
+from chatsvc.profiles import Profiles
+from chatsvc.prompts.inputs import SIDES
+from chatsvc.storage.search.passages import unpack
+from chatsvc.storage.stores import Stores
+from chatsvc.storage.vectors import Unembedded
+
+TURNS_PER_STEP, PASSAGES_PER_STEP = 64, 256
+PASSAGES_PER_REQUEST = 32
+# After a failure, turns go without the model for this long, so that they do not each wait for it.
+REST_SECONDS = 10
+# A stored vector has length 1, and is scaled by this to fit bytes. Few dimensions are ever above a half.
+SCALE = 254
+
+
+@dataclass
+class QueryEmbedder:
+    """Embeds new messages. It never raises: without a vector, recall goes by words alone."""
+
+    _resting_until: dict[str, float] = field(default_factory=dict)
+
+    def embed(self, model: EmbeddingModel, text: str, seconds: float) -> NDArray[np.float32] | None:
+        """The vector of a query, or None if the model fails or takes longer than `seconds`."""
+        if time.monotonic() >= self._resting_until.get(model.key, 0):
+            try:
+                return model.embed_query(text, Cancellation(seconds))
+            except (ModelError, DeadlineExceeded) as error:
+                self._resting_until[model.key] = time.monotonic() + REST_SECONDS
+                log.warning(
+                    "recall_by_words_alone", model=model.key, cause=str(error) or f"It took over {seconds:g} s."
+                )
+        metrics.missed_embeddings.inc()
+        return None
+
+
+@dataclass(frozen=True)
+class TurnEmbedder:
+    """The job that gives vectors to the turns that a session's recall searches, newest first."""
+
+    stores: Stores
+    profiles: Profiles
+
+    def run(self, job: Job, cancellation: Cancellation) -> RunAgain | None:
+        """One step of the job."""
+        session = self.stores.sessions.get(job.session_id)
+        if not (profile := self.profiles.get(session.profile)) or not (model := profile.embedding_model):
+            return None
+        of_all = profile.settings.recall_scope == "user"
+        missing = self.stores.vectors.missing(session, model.name, TURNS_PER_STEP, of_all_sessions=of_all)
+        if unindexed := next((turn for turn in missing if turn.passages is None), None):
+            self.stores.indexer.index_session(unindexed.session_key, 1, time.monotonic() + 1)
+            return RunAgain()
+        texts = self._passage_texts(session.user, missing)
+        flat = [text for its_texts in texts.values() for text in its_texts]
+        rows = iter(self._embed(model, flat, cancellation))
+        embedded = [(turn, b"".join(next(rows) for _ in its_texts)) for turn, its_texts in texts.items()]
+        if embedded:
+            self.stores.vectors.add(model.name, embedded)
+        return RunAgain() if len(texts) < len(missing) or len(missing) == TURNS_PER_STEP else None
+
+    def _passage_texts(self, user: str, missing: list[Unembedded]) -> dict[Unembedded, list[str]]:
+        stored = self.stores.recall.quotable(user, [(turn.session_key, turn.number) for turn in missing])
+        texts: dict[Unembedded, list[str]] = {}
+        for turn in missing:
+            if turn.passages and (found := stored.get((turn.session_key, turn.number))):
+                sides = [getattr(found.turn, side) for side in SIDES]
+                texts[turn] = [
+                    sides[side][start:end] or "-" for side, start, end, _ in unpack([turn.passages]).spans.tolist()
+                ]
+            if sum(map(len, texts.values())) >= PASSAGES_PER_STEP:
+                break
+        return texts
+
+    def _embed(self, model: EmbeddingModel, texts: list[str], cancellation: Cancellation) -> list[bytes]:
+        rows: list[bytes] = []
+        for first in range(0, len(texts), PASSAGES_PER_REQUEST):
+            cancellation.restart_clock(model.settings.timeout_seconds)
+            cancellation.confirm()
+            try:
+                vectors = model.embed_passages(texts[first : first + PASSAGES_PER_REQUEST], cancellation)
+            except DeadlineExceeded:
+                raise ModelTimeout(f"models.{model.key} did not answer within its timeout_seconds.") from None
+            rows += map(bytes, np.clip(np.rint(vectors * SCALE), -127, 127).astype(np.int8))
+        return rows

@@ -1,0 +1,91 @@
+"""Reads what a message is looking for: its words, the dates that it names, and whether it is a direct question."""
+
+import heapq
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from chatsvc.concurrency import cooperatively
+from chatsvc.storage.search.keywords import WORD_LISTS, is_stop_word
+from chatsvc.storage.search.words import all_words, pieces
+
+MAX_WORDS = 48
+# A follow-up is at most this long, and takes its subject from at most this many messages back.
+FOLLOW_UP_BYTES, FOLLOW_UP_REACH = 60, 3
+BORROWED_WEIGHT = 0.7
+DIRECT_QUESTION_BYTES = 300
+# An embedding model reads only so much, so a longer message gives this many characters from each end.
+TEXT_CHARS = 400
+
+_COURTESY_WORDS = frozenset(WORD_LISTS["courtesy"].split())
+_FOLLOW_UP_WORDS = frozenset([*WORD_LISTS["follow_up"].split(), *WORD_LISTS["follow_up_characters"]])
+_QUESTION_MARKS = "?？؟"
+_SENTENCE_END = re.compile(rf"[.!](?=\s)|[。！\n{_QUESTION_MARKS}]")
+_YEAR = re.compile(r"(?<![A-Za-z0-9_#/.-])(?:19|20)[0-9]{2}(?![A-Za-z0-9])")
+_ENGLISH_MONTHS = "January February March April May June July August September October November December".split()  # noqa: SIM905
+_CHINESE_MONTHS = [*"一二三四五六七八九十", "十一", "十二"]
+# "May" and "March" are verbs too, so a name counts only if it has a capital letter in the middle of a sentence.
+_MONTH = re.compile(rf"(?<=[\w,] )({'|'.join(_ENGLISH_MONTHS)})\b|(十[一二]|[一二三四五六七八九十]|[0-9]{{1,2}}) ?月")
+_MONTH_NUMBERS = {
+    name: number
+    for number, names in enumerate(zip(_ENGLISH_MONTHS, _CHINESE_MONTHS, strict=True), 1)
+    for name in (*names, str(number), f"{number:02}")
+}
+
+
+@dataclass(frozen=True)
+class Query:
+    """What to look for."""
+
+    text: str  # for an embedding model
+    words: dict[str, float]  # each with its weight
+    years: frozenset[int]
+    months: frozenset[int]
+    is_direct_question: bool  # it is short, and is one sentence or begins with a question
+
+
+def read_query(message: str, earlier: Sequence[str] = ()) -> Query | None:
+    """The query for a message, or None if it has nothing to look for. `earlier` are the messages before it."""
+    words, text = dict.fromkeys(_search_words(message), 1.0), _ends(message)
+    asked = message
+    for before in reversed(earlier[-FOLLOW_UP_REACH:]):
+        if not _is_follow_up(asked):
+            break
+        words = dict.fromkeys(_search_words(before), BORROWED_WEIGHT) | words
+        text, asked = f"{_ends(before)}\n{text}", before
+    if not words:
+        return None
+    months = (_MONTH_NUMBERS.get(english or chinese) for english, chinese in _MONTH.findall(text))
+    years = frozenset(map(int, _YEAR.findall(text)))
+    return Query(text, words, years, frozenset(filter(None, months)), _is_direct_question(message.strip()))
+
+
+def _search_words(message: str) -> list[str]:
+    """If there are too many, identifiers are kept first, and then the words nearest to either end of the message."""
+    useful = [word for word in cooperatively(_distinct_words(message)) if not is_stop_word(word)]
+    if _COURTESY_WORDS.issuperset(useful):
+        return []
+    ranked = ((word.isalpha(), min(index, len(useful) - 1 - index), index) for index, word in enumerate(useful))
+    return [useful[index] for *_, index in heapq.nsmallest(MAX_WORDS, cooperatively(ranked))]
+
+
+def _distinct_words(message: str) -> dict[str, None]:
+    return dict.fromkeys(word for piece in pieces(message) for word in all_words(piece))
+
+
+def _is_follow_up(message: str) -> bool:
+    """Whether it is short, points back at something, and asks for more: "that's it, thanks" does not."""
+    if len(message.encode()) > FOLLOW_UP_BYTES or _FOLLOW_UP_WORDS.isdisjoint(_distinct_words(message)):
+        return False
+    return any(mark in message for mark in _QUESTION_MARKS) or bool(_search_words(message))
+
+
+def _is_direct_question(message: str) -> bool:
+    if len(message.encode()) > DIRECT_QUESTION_BYTES:
+        return False
+    first_end = _SENTENCE_END.search(message)
+    return not first_end or first_end[0] in _QUESTION_MARKS or first_end.end() == len(message)
+
+
+def _ends(message: str) -> str:
+    return message if len(message) <= 2 * TEXT_CHARS else f"{message[:TEXT_CHARS]} … {message[-TEXT_CHARS:]}"

@@ -1,0 +1,42 @@
+"""Asks an OpenAI-compatible server's `/embeddings` for vectors."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import orjson
+
+from chatsvc.concurrency import Cancellation
+from chatsvc.domain.errors import ModelError
+from chatsvc.models.embedding import Vectors
+from chatsvc.models.remote.server import ModelServer
+from chatsvc.settings import ModelSettings
+
+MAX_ANSWER_BYTES = 16 * 2**20
+
+
+class RemoteEncoder:
+    """See `Encoder`. It never retries: a turn has no time for that, and a job is tried again as a whole."""
+
+    def __init__(self, settings: ModelSettings) -> None:
+        self._settings = settings
+        self._server = ModelServer(settings)
+
+    def encode(self, texts: Sequence[str], cancellation: Cancellation) -> Vectors:
+        """See `Encoder.encode`."""
+        body = {"model": self._settings.name, "input": texts, **self._settings.extra_body}
+        with self._server.request(f"{self._server.base_path}/embeddings", body, cancellation) as response:
+            answer = response.text(MAX_ANSWER_BYTES)
+        if response.status != 200:  # its words are not passed on, since they may quote a user's text
+            raise ModelError(f"The embeddings server answered {response.status}.")
+        try:
+            items = sorted(orjson.loads(answer)["data"], key=lambda item: item.get("index", 0))
+            vectors = np.array([item["embedding"] for item in items], np.float32)
+        except (ValueError, LookupError, TypeError, AttributeError):
+            vectors = np.empty(0, np.float32)
+        if vectors.ndim != 2 or len(vectors) != len(texts) or not (vectors.size and np.isfinite(vectors).all()):
+            raise ModelError("The embeddings server's answer is not one list of numbers for each text.")
+        return vectors
+
+    def close(self) -> None:
+        """Close the idle connections."""
+        self._server.close()

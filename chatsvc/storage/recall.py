@@ -1,0 +1,122 @@
+"""What recall reads: the passages of turns, to build its index, and then the text of the few turns that it quotes."""
+
+from collections.abc import Collection, Iterable
+from datetime import datetime
+from typing import NamedTuple
+
+import sqlalchemy as sa
+
+from chatsvc.concurrency import cooperatively
+from chatsvc.domain.parts import for_prompts, load_content
+from chatsvc.prompts.inputs import HistoryTurn
+from chatsvc.storage.search.index import analyse_turn
+from chatsvc.storage.sql.database import Database
+from chatsvc.storage.sql.schema import IS_USABLE, UtcDateTime, is_usable, sessions, turns
+from chatsvc.storage.sql.statements import Statement, given_rows
+
+MAX_SESSIONS = 5000
+
+_SESSIONS = (
+    sa.select(*sessions.c["key", "version", "turn_count", "rewrites"])
+    .filter_by(user_id=sa.bindparam("user"), deleted_at=None)
+    .order_by(sessions.c.last_active_at.desc(), sessions.c.key.desc())
+    .limit(MAX_SESSIONS)
+)
+# CROSS JOIN makes SQLite start from the given rows.
+_PASSAGES = Statement(
+    f"""SELECT turns.session_key, turns.number, revision, created_at, (
+        SELECT data FROM passages WHERE passages.session_key = turns.session_key AND passages.number = turns.number)
+    FROM {{given}} CROSS JOIN turns
+    WHERE turns.session_key = given.session AND turns.number BETWEEN given.low AND given.high AND {IS_USABLE}""",
+    {"session": "bigint", "low": "int", "high": "int"},
+).returning(created_at=UtcDateTime)
+# This decides what may be quoted. An index in a worker may be out of date, and only ever suggests.
+_QUOTABLE = Statement(
+    f"""SELECT session_key, number, sessions.id, revision, message, reply, parts
+    FROM {{given}} CROSS JOIN turns CROSS JOIN sessions
+    WHERE session_key = given.session AND number = given.turn AND {IS_USABLE}
+        AND sessions.key = session_key AND sessions.user_id = :user AND sessions.deleted_at IS NULL""",
+    {"session": "bigint", "turn": "int"},
+)
+
+TurnId = tuple[int, int]  # a session's key and a turn's number
+
+
+class SessionState(NamedTuple):
+    """What shows whether a session has changed since it was indexed; see `Session`."""
+
+    key: int
+    version: str
+    turn_count: int
+    rewrites: int
+
+
+class TurnRange(NamedTuple):
+    """Some of a session's turns, by their first and last number."""
+
+    session: int
+    low: int
+    high: int
+
+
+class PackedTurn(NamedTuple):
+    """A usable turn's passages, as `pack_turn` wrote them."""
+
+    session_key: int
+    number: int
+    revision: int
+    created_at: datetime
+    passages: bytes
+
+
+class QuotableTurn(NamedTuple):
+    """A turn's text."""
+
+    session_id: str
+    revision: int
+    turn: HistoryTurn
+
+
+class RecallStore:
+    """Reads only turns that are part of their conversation."""
+
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def sessions_of(self, user: str) -> list[SessionState]:
+        """The user's sessions that are not deleted, from the last used."""
+        with self._database.read() as connection:
+            return list(map(SessionState._make, connection.execute(_SESSIONS, {"user": user}).all()))
+
+    def revisions(self, session_key: int) -> dict[int, int]:
+        """The revision of each of a session's turns, by its number."""
+        query = sa.select(turns.c.number, turns.c.revision).filter_by(session_key=session_key).where(is_usable)
+        with self._database.read() as connection:
+            return {row[0]: row[1] for row in cooperatively(connection.execute(query))}
+
+    def passages(self, user: str, ranges: Iterable[TurnRange]) -> list[PackedTurn]:
+        """The passages of the turns in these ranges, in no order. A turn that is not indexed yet is analysed now."""
+        with self._database.read() as connection:
+            rows = _PASSAGES.bind(rows=given_rows(it._asdict() for it in ranges)).execute(connection).all()
+        found = [PackedTurn._make(row) for row in rows if row[-1] is not None]
+        missing = {(row.session_key, row.number): row.created_at for row in rows if row[-1] is None}
+        for turn_id, (_, revision, turn) in cooperatively(self.quotable(user, missing).items()):
+            packed = analyse_turn(turn.message, turn.reply, turn.content).passages
+            found.append(PackedTurn(*turn_id, revision, missing[turn_id], packed))
+        return found
+
+    def quotable(self, user: str, wanted: Collection[TurnId]) -> dict[TurnId, QuotableTurn]:
+        """Those of these turns that are the user's own, and are neither deleted nor edited away."""
+        if not wanted:
+            return {}
+        given = given_rows({"session": key, "turn": number} for key, number in wanted)
+        with self._database.read() as connection:
+            rows = _QUOTABLE.bind(rows=given, user=user).execute(connection).all()
+        return {
+            (key, number): QuotableTurn(
+                session_id,
+                revision,
+                HistoryTurn(number, message, reply, content=for_prompts(load_content(parts, reply)) if parts else ()),
+            )
+            for key, number, session_id, revision, message, reply, parts in rows
+        }

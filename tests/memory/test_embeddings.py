@@ -1,0 +1,92 @@
+"""Recall by meaning, with a scripted embeddings server and with a real local model."""
+
+import threading
+
+import pytest
+
+from tests.support.api import ok
+from tests.support.hub import SMALL_EMBEDDING_MODEL
+from tests.support.model import ScriptedModel
+from tests.support.small_talk import FILLER
+
+TOLD, ASKED = "I drive a white Dolphin.", "Which vehicle is mine?"
+CONCEPTS = [("drive", "vehicle"), ("topic",)]
+
+
+def vectors(body):
+    rows = [[0.1, *(float(any(word in text for word in it)) for it in CONCEPTS)] for text in body["input"]]
+    return {"data": [{"index": index, "embedding": row} for index, row in enumerate(rows)][::-1]}
+
+
+@pytest.fixture
+def embedder():
+    with ScriptedModel() as server:
+        server.documents["/v1/embeddings"] = vectors
+        yield server
+
+
+def start(stack, embedder, name="first", **profile):
+    models = {"meaning": {"base_url": embedder.url, "name": name}}
+    return stack.start(models=models, profile={"max_turns": 4, "embedding_model": "meaning"} | profile)
+
+
+def quoted(chat, message=ASKED):
+    return [passage["text"] for passage in chat.preview(message)["passages"]]
+
+
+def test_a_turn_is_found_by_meaning_and_its_vectors_go_when_it_does(stack, embedder):
+    chat = start(stack, embedder).session()
+    chat.say(TOLD)
+    chat.add(*FILLER)
+    stack.settle()
+    assert TOLD in quoted(chat)
+    assert quoted(chat, "Thanks!") == []
+    assert stack.sql("SELECT model, count(*) FROM vectors GROUP BY model") == [("first", 61)]
+    ok(chat.api.admin.delete(f"admin/{chat.path}"))
+    assert stack.sql("SELECT count(*) FROM vectors") == [(0,)]
+
+
+def test_older_turns_get_vectors_once_a_model_is_set_or_changed(lite, embedder):
+    chat = lite.start(profile={"max_turns": 4}).session().add((TOLD, "Nice."), *FILLER, *FILLER)
+    assert quoted(chat) == []
+    for name in ("first", "second"):
+        chat = chat.through(start(lite, embedder, name))
+        assert quoted(chat) == []
+        chat.say("ok")
+        lite.settle()
+        assert TOLD in quoted(chat)
+
+
+def test_other_sessions_are_found_by_meaning_and_other_users_are_not(stack, embedder):
+    api = start(stack, embedder, recall_scope="user")
+    api.session().add((TOLD, "Nice."), *FILLER[:5])
+    api.signed_in("bob", "developer").session().add(("I drive a tractor.", "Nice."))
+    stack.settle()
+    assert [text for text in quoted(api.session()) if "drive" in text] == [TOLD]
+
+
+@pytest.mark.parametrize("fault", ["missing", "nonsense", "slow"])
+def test_words_alone_serve_the_turn_when_the_server_fails(lite, embedder, model, fault):
+    api, released = start(lite, embedder, embedding_wait_seconds=0.2), threading.Event()
+    chat = api.session().add((TOLD, "Nice."), *FILLER)
+    lite.settle()
+    missed = api.metric("chatsvc_missed_embeddings")
+    answers = {"missing": None, "nonsense": {"data": [{"embedding": "x"}]}, "slow": lambda _: released.wait(30)}
+    embedder.documents["/v1/embeddings"] = answers[fault]
+    assert chat.say("What colour is my Dolphin?")["status"] == "completed"
+    released.set()
+    assert (TOLD in model.said[-1], api.metric("chatsvc_missed_embeddings")) == (True, missed + 1)
+
+
+def test_a_local_model_runs_in_a_real_worker_and_passes_the_doctor(lite):
+    settings = {
+        "models": {"meaning": {"name": SMALL_EMBEDDING_MODEL}},
+        "profile": {"max_turns": 4, "embedding_model": "meaning", "embedding_wait_seconds": 60},
+    }
+    assert "384 dimensions" in lite.run("doctor", **settings).stdout
+    lite.start(**settings).session().add(("I am allergic to shrimp and peanuts.", "Noted."), *FILLER)
+    lite.settle()
+    api = lite.node(**settings).api
+    [session] = api.all("sessions")
+    prompt = ok(api.post(f"sessions/{session['id']}/preview", message="Which foods must I avoid?"))
+    assert 1 in prompt["recalled"]
