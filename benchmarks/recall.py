@@ -47,7 +47,7 @@ class Trial:
         self.stack, self.name, self.listed, self.settings, self.scope = stack, name, listed, settings, scope
         api = self.start(BUDGET, {})
         self.chats = [store(api.signed_in(f"{name} {n}", "developer"), it) for n, it in enumerate(listed)]
-        while not stack.service.jobs.idle:  # the vectors are being made
+        while stack.sql("SELECT 1 FROM jobs WHERE kind = 'embedding'"):
             time.sleep(0.5)
 
     def start(self, budget, profile):

@@ -1,4 +1,7 @@
-"""What summary and recall add to a turn's time, on real text, and what the indexes take. Usage: recall_cost.py LOCOMO."""
+"""What summary and recall add to a turn's time, on real text, and what the indexes take.
+
+Usage: recall_cost.py LOCOMO
+"""
 
 import random
 import sys

@@ -34,7 +34,7 @@ PLACES_PER_TURN = 2
 PLACES_BETWEEN_SESSIONS = 8
 # A score is divided by the number of passages in its text, to this power. Otherwise a long reply, which repeats the
 # user's words many times, would crowd out what the user said.
-LENGTH_PENALTY = 0.4
+LENGTH_PENALTY = 0.5
 _BYTES_PER_PASSAGE = 64  # besides its postings and its vector
 _MAX_BLOCK = 2048
 

@@ -68,8 +68,11 @@ class Postings:
             segments[-2:] = [np.sort(np.concatenate(segments[-2:]), kind="stable")]
         return type(self)(tuple(segments), np.concatenate([self.lengths, lengths]), self.languages | passages.languages)
 
-    def score(self, words: Mapping[str, float], counts: Flags) -> Scores:
-        """Score each passage against weighted words. Those for which `counts` is false are treated as absent."""
+    def score(self, words: Mapping[str, float], counts: Flags, is_message: Flags | None = None) -> Scores:
+        """Score each passage against weighted words. Those for which `counts` is false are treated as absent.
+
+        Replies repeat the user's words, so a word is distinctive too if only a few of the user's messages have it.
+        """
         weights = self._keyword_weights(words)
         postings, keyword = self._read(np.fromiter(weights, np.uint64, len(weights)))
         passage = ((postings & _LOW_HALF) >> _PASSAGE_SHIFT).astype(np.int64)
@@ -82,6 +85,10 @@ class Postings:
         gains = worth[keyword] * repeats * (K1 + 1) / (repeats + damping)
         distinctive = np.zeros(len(counts), np.bool_)
         distinctive[passage[is_distinctive(found_in, total)[keyword]]] = True
+        if is_message is not None:
+            passage_is_message = is_message[passage]
+            is_rare = np.bincount(keyword[passage_is_message], minlength=len(weights)) <= FEW_PASSAGES
+            distinctive[passage[passage_is_message & is_rare[keyword]]] = True
         return Scores(np.bincount(passage, gains, len(counts)).astype(np.float64, copy=False), distinctive)
 
     def _keyword_weights(self, words: Mapping[str, float]) -> dict[int, float]:

@@ -12,7 +12,8 @@ from chatsvc.storage.search.words import all_words, pieces
 MAX_WORDS = 48
 # A follow-up is at most this long, and takes its subject from at most this many messages back.
 FOLLOW_UP_BYTES, FOLLOW_UP_REACH = 60, 3
-BORROWED_WEIGHT = 0.7
+# A borrowed word weighs this much. Those of a long message weigh less, so that they do not drown the new ones.
+BORROWED_WEIGHT, MAX_BORROWED_TOTAL = 0.7, 3
 DIRECT_QUESTION_BYTES = 300
 # An embedding model reads only so much, so a longer message gives this many characters from each end.
 TEXT_CHARS = 400
@@ -51,7 +52,9 @@ def read_query(message: str, earlier: Sequence[str] = ()) -> Query | None:
     for before in reversed(earlier[-FOLLOW_UP_REACH:]):
         if not _is_follow_up(asked):
             break
-        words = dict.fromkeys(_search_words(before), BORROWED_WEIGHT) | words
+        if borrowed := _search_words(before):
+            own = {word: weight for word, weight in words.items() if word not in _FOLLOW_UP_WORDS}
+            words = dict.fromkeys(borrowed, min(BORROWED_WEIGHT, MAX_BORROWED_TOTAL / len(borrowed))) | own
         text, asked = f"{_ends(before)}\n{text}", before
     if not words:
         return None

@@ -54,19 +54,22 @@ class Ranking:
     ) -> "Ranking":
         """Score the passages, leaving out this session's from turn number `end` on. `meaning` is the query's vector."""
         counts = (index.is_present & ~_from_turn(index, session_key, end))[index.turn_of]
-        scores = index.postings.score(query.words, counts)
+        scores = index.postings.score(query.words, counts, index.spans["side"] == 0)
         for unit, values in (("year", query.years), ("month", query.months)):
             if values:
                 scores = _with_date(scores, counts & np.isin(index.turns[unit], list(values))[index.turn_of], counts)
         return cls(index, session_key, scores if meaning is None else _with_meaning(scores, index, meaning, counts))
 
     def is_best_before(self, number: int) -> bool:
-        """Whether the best match is in another session, or in a turn below this number."""
-        values = self.scores.values
-        return (
-            bool(values.any())
-            and not _from_turn(self.index, self.session_key, number)[self.index.turn_of[values.argmax()]]
-        )
+        """Whether the best match is in another session, or in a turn below this number.
+
+        That may be the best by its own score, or the best once long texts are discounted.
+        """
+        index, values = self.index, self.scores.values
+        if not values.any():
+            return False
+        best = [values.argmax(), (values * index.discounts).argmax()]
+        return not _from_turn(index, self.session_key, number)[index.turn_of[best]].all()
 
     def best(self, before: int) -> Iterator[Hit]:
         """Yield the best passages first, of other sessions and of this one's turns below number `before`."""
@@ -78,10 +81,10 @@ class Ranking:
         matching = np.flatnonzero(own)
         np.maximum.at(of_places, index.places[matching], own[matching])
         scores = (own + np.convolve(of_places, _SPREAD, "same")[index.places]) * is_quotable * index.discounts
-        best = np.flatnonzero(scores > MIN_SHARE_OF_BEST * scores.max())
-        if len(best) > MAX_HITS:
-            best = best[np.argpartition(scores[best], -MAX_HITS)[-MAX_HITS:]]
-        best = best[np.lexsort((index.places[best], scores[best]))[::-1]]  # of two that score the same, the later
+        best = _highest(scores, np.flatnonzero(scores > MIN_SHARE_OF_BEST * scores.max()), MAX_HITS, index.places)
+        # The closest match comes first, however long its text is and whatever is near it.
+        closest = _highest(own, matching, 1, index.places)
+        best = np.concatenate([closest, best[~np.isin(best, closest)]])
         for turn, (side, start, end, length) in zip(
             index.turns[index.turn_of[best]].tolist(), index.spans[best].tolist(), strict=True
         ):
@@ -89,6 +92,13 @@ class Ranking:
             # English has about four characters to a token. Chinese has one, and two keywords for each.
             tokens = _LINE_TOKENS + max((end - start) // 4, length // 2)
             yield Hit(session_key, number, revision, date.fromordinal(day), side, start, end, tokens)
+
+
+def _highest(scores: Floats, among: NDArray[np.int64], count: int, places: NDArray[np.int64]) -> NDArray[np.int64]:
+    """The positions of the `count` highest scores, from the highest. Of two that are the same, the later is first."""
+    if len(among) > count:
+        among = among[scores[among] >= np.partition(scores[among], -count)[-count]]
+    return among[np.lexsort((places[among], scores[among]))[::-1][:count]]
 
 
 def _from_turn(index: PassageIndex, session_key: int, number: int) -> Flags:

@@ -21,7 +21,7 @@ from chatsvc.turns.admission import AdmittedTurn
 EXCERPTS_OF_NEW_DOCUMENTS = (0.5, 8000)
 EXCERPTS_OF_EARLIER_DOCUMENTS = (0.25, 2000)
 # No cache can reuse recalled text, so a message that is no direct question gets at most this share of the budget.
-RECALL_IN_PASSING = 0.25
+RECALL_IN_PASSING = 0.22
 MEMORIES_SHARE = 0.2
 
 

@@ -7,6 +7,7 @@ import pytest
 from tests.support.api import ok
 from tests.support.hub import SMALL_EMBEDDING_MODEL
 from tests.support.model import ScriptedModel
+from tests.support.servers import eventually
 from tests.support.small_talk import FILLER
 
 TOLD, ASKED = "I drive a white Dolphin.", "Which vehicle is mine?"
@@ -30,6 +31,10 @@ def start(stack, embedder, name="first", **profile):
     return stack.start(models=models, profile={"max_turns": 4, "embedding_model": "meaning"} | profile)
 
 
+def wait_for_vectors(stack):
+    eventually(lambda: not stack.sql("SELECT 1 FROM jobs WHERE kind = 'embedding'"), 120)
+
+
 def quoted(chat, message=ASKED):
     return [passage["text"] for passage in chat.preview(message)["passages"]]
 
@@ -38,7 +43,7 @@ def test_a_turn_is_found_by_meaning_and_its_vectors_go_when_it_does(stack, embed
     chat = start(stack, embedder).session()
     chat.say(TOLD)
     chat.add(*FILLER)
-    stack.settle()
+    wait_for_vectors(stack)
     assert TOLD in quoted(chat)
     assert quoted(chat, "Thanks!") == []
     assert stack.sql("SELECT model, count(*) FROM vectors GROUP BY model") == [("first", 61)]
@@ -53,7 +58,7 @@ def test_older_turns_get_vectors_once_a_model_is_set_or_changed(lite, embedder):
         chat = chat.through(start(lite, embedder, name))
         assert quoted(chat) == []
         chat.say("ok")
-        lite.settle()
+        wait_for_vectors(lite)
         assert TOLD in quoted(chat)
 
 
@@ -61,7 +66,7 @@ def test_other_sessions_are_found_by_meaning_and_other_users_are_not(stack, embe
     api = start(stack, embedder, recall_scope="user")
     api.session().add((TOLD, "Nice."), *FILLER[:5])
     api.signed_in("bob", "developer").session().add(("I drive a tractor.", "Nice."))
-    stack.settle()
+    wait_for_vectors(stack)
     assert [text for text in quoted(api.session()) if "drive" in text] == [TOLD]
 
 
@@ -69,7 +74,7 @@ def test_other_sessions_are_found_by_meaning_and_other_users_are_not(stack, embe
 def test_words_alone_serve_the_turn_when_the_server_fails(lite, embedder, model, fault):
     api, released = start(lite, embedder, embedding_wait_seconds=0.2), threading.Event()
     chat = api.session().add((TOLD, "Nice."), *FILLER)
-    lite.settle()
+    wait_for_vectors(lite)
     missed = api.metric("chatsvc_missed_embeddings")
     answers = {"missing": None, "nonsense": {"data": [{"embedding": "x"}]}, "slow": lambda _: released.wait(30)}
     embedder.documents["/v1/embeddings"] = answers[fault]
@@ -85,7 +90,7 @@ def test_a_local_model_runs_in_a_real_worker_and_passes_the_doctor(lite):
     }
     assert "384 dimensions" in lite.run("doctor", **settings).stdout
     lite.start(**settings).session().add(("I am allergic to shrimp and peanuts.", "Noted."), *FILLER)
-    lite.settle()
+    wait_for_vectors(lite)
     api = lite.node(**settings).api
     [session] = api.all("sessions")
     prompt = ok(api.post(f"sessions/{session['id']}/preview", message="Which foods must I avoid?"))

@@ -48,5 +48,7 @@ def test_exact_matches_come_first_on_every_page(api):
 
 def test_recall_prefers_the_identifier_that_was_asked_for(lite):
     orders = [(f"Order SO-2026-{n:04} has invoice INV-2026-{n + 1:04}.", "ok") for n in range(200)]
-    chat = lite.start(profile={"max_turns": 4, "recall_tokens": 55}).session().add(*orders, *FILLER)
-    assert [it["text"] for it in chat.preview("Where is SO-2026-0078?")["passages"]][:1] == [orders[78][0]]
+    chat = lite.start(profile={"max_turns": 4, "recall_tokens": 100}).session().add(*orders, *FILLER)
+    assert [it["text"] for it in chat.preview("Where is SO-2026-0078?")["passages"] if it["side"] == "message"] == [
+        orders[78][0]
+    ]

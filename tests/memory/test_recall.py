@@ -117,3 +117,18 @@ def test_once_a_worker_has_a_sessions_index_the_work_does_not_grow_with_the_sess
             assert 71 in chat.preview("Where is P70?")["recalled"]
         counts.append(len(statements))
     assert counts[0] == counts[1]
+
+
+def test_the_closest_match_is_quoted_even_from_a_long_reply(lite):
+    padding = " ".join(f"Remark {n} is of no interest." for n in range(900))
+    talk = [(f"My showcase has videos of trip {n}, with sailing and hiking.", "Nice.") for n in range(150)]
+    chat = lite.start().session().add(("Go on.", f"{padding} Showcase videos need captions. {padding}"), *talk, *FILLER)
+    assert "Showcase videos need captions." in chat.preview("Do videos need captions?")["messages"][-1]["content"]
+
+
+def test_what_a_follow_up_borrows_does_not_drown_its_own_words(lite):
+    trip = "sailing hiking camping rowing fishing cycling skiing diving surfing climbing riding baking".split()  # noqa: SIM905
+    talk = [(f"Day {n}: {' '.join(trip[n : n + 4])}.", "Nice.") for n in range(9)]
+    api = lite.start(profile={"max_turns": 4, "recall_tokens": 70})
+    chat = api.session().add(("My locker code is 8841.", "Ok."), *FILLER, *talk, *FILLER, (" ".join(trip), "Fine."))
+    assert 1 in chat.preview("And that locker code?")["recalled"]

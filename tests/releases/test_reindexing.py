@@ -8,6 +8,9 @@ from tests.support.servers import eventually
 databases = pytest.mark.parametrize("source", ["sqlite file", "postgresql dump"])
 
 
+# Only the new index finds SO-2026-0042 by "20260042".
+
+
 def found(api, *searches):
     return [[(it["session_id"], it["number"]) for it in api.admin.all("admin/turns", q=text)] for text in searches]
 
@@ -21,12 +24,12 @@ def test_old_entries_serve_until_the_command_has_replaced_them(upgrade, source, 
     assert all(before)
     assert 1 in chat.preview(scenario.NEXT_MESSAGE)["recalled"]
     assert "still being rebuilt" in stack.run("doctor").stdout
-    assert found(chat.api, "訂單") == [[]]
+    assert found(chat.api, "20260042") == [[]]
 
     result = stack.run("archive", "reindex")
     assert ("sessions left: " in result.stderr, "up to date" in result.stdout) == (True, True)
     assert found(chat.api, *searches) == before
-    assert all(found(chat.api, "訂單"))
+    assert all(found(chat.api, "20260042"))
     assert [session["title"] for session in chat.api.admin.all("admin/sessions", q="導入")] == ["导入"]
 
 
@@ -39,4 +42,4 @@ def test_a_running_service_rebuilds_it_and_shows_its_progress(upgrade, source, l
 
     eventually(lambda: progress()[-1:] == [0])
     assert progress()[0] > 0
-    assert all(found(chat.api, "訂單"))
+    assert all(found(chat.api, "20260042"))

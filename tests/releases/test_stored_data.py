@@ -47,7 +47,8 @@ def test_a_session_carries_on_with_all_that_the_release_would_have_sent(upgrade,
     assert released["recalled"]
     turn = chat.say(scenario.NEXT_MESSAGE)
     assert (turn["number"], turn["status"]) == (last + 1, "completed")
-    assert model.requests[0]["messages"] == (prompt := chat.prompt(turn["number"]))["messages"]
+    prompt = chat.prompt(turn["number"])
+    assert model.requests[0]["messages"] == prompt["messages"]
     assert_holds_all_of(released, prompt)
     assert chat.api.session().id not in str(answers)
 
