@@ -119,6 +119,25 @@ export interface Tool {
   parameters?: Record<string, unknown>;
 }
 
+export interface Memory {
+  id: string;
+  text: string;
+  /** Where the model saved it. Both are null once the user has written or edited it. */
+  session_id: string | null;
+  turn: number | null;
+  created_at: string;
+  updated_at: string;
+}
+
+export interface Passage {
+  /** Set if it is from another of the user's sessions. */
+  session_id: string | null;
+  turn: number;
+  side: "message" | "reply" | "tools";
+  day: string;
+  text: string;
+}
+
 export interface ModelRequest {
   step: number;
   messages: { role: "system" | "user" | "assistant" | "tool"; content: string | null; [field: string]: unknown }[];
@@ -130,6 +149,8 @@ export interface ModelRequest {
   breakdown: { system: number; summary: number; window: number; recall: number; message: number };
   window: number[];
   recalled: number[];
+  passages: Passage[];
+  memories: Pick<Memory, "id" | "text">[];
   excerpted: string[];
   summary: string | null;
   summary_through: number | null;
@@ -203,6 +224,10 @@ export class Client {
   prompt(id: string, number: number): Promise<Prompt>;
   versions(id: string, number: number, query?: OrderedQuery): Promise<Page<Turn>>;
   select(id: string, number: number): Promise<Turn>;
+  memories(): Promise<Page<Memory>>;
+  saveMemory(text: string): Promise<Memory>;
+  editMemory(id: string, text: string): Promise<Memory>;
+  removeMemory(id: string): Promise<null>;
   file(id: string): Promise<UploadedFile>;
   download(id: string): Promise<Blob>;
   removeFile(id: string): Promise<null>;

@@ -28,6 +28,10 @@ export class Client {
   prompt = (id, number) => this.json("GET", `${at(id, number)}/prompt`);
   versions = (id, number, query) => this.json("GET", `${at(id, number)}/versions`, { query });
   select = (id, number) => this.json("POST", `${at(id, number)}/select`);
+  memories = () => this.json("GET", "memories");
+  saveMemory = (text) => this.json("POST", "memories", { body: { text } });
+  editMemory = (id, text) => this.json("PATCH", memoryAt(id), { body: { text } });
+  removeMemory = (id) => this.json("DELETE", memoryAt(id));
   file = (id) => this.json("GET", fileAt(id));
   download = async (id) => (await this.request("GET", `${fileAt(id)}/content`)).blob();
   removeFile = (id) => this.json("DELETE", fileAt(id));
@@ -118,6 +122,7 @@ export class Client {
 
 const at = (id, number) => `sessions/${encodeURIComponent(id)}${number ? `/turns/${number}` : ""}`;
 
+const memoryAt = (id) => `memories/${encodeURIComponent(id)}`;
 const fileAt = (id) => `files/${encodeURIComponent(id)}`;
 
 const withText = (turn, index, text) =>

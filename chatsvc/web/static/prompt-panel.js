@@ -22,13 +22,13 @@ export function hidePrompt() {
   $("prompt").hidden = true;
 }
 
-function request({ tokens, budget, breakdown, window, recalled, summary_through, excerpted, tools, messages, text }) {
+function request({ tokens, budget, breakdown, window, passages, memories, summary_through, excerpted, tools, messages, text }) {
   const notes = {
-    system: tools.length > 0 && "with the tools",
+    system: [tools.length > 0 && "with the tools", memories.length > 0 && "with saved memories"].filter(Boolean).join(", "),
     message: excerpted.length > 0 && "with passages of files",
     summary: summary_through && `through turn ${summary_through}`,
     window: window.length > 0 && turnList(window),
-    recall: recalled.length > 0 && turnList(recalled),
+    recall: origins(passages),
   };
   const bar = h("div.budget", { role: "img", "aria-label": `${tokens} of ${budget} tokens` });
   const legend = h("dl.legend");
@@ -54,6 +54,13 @@ function toolBlock({ name, description, parameters }) {
 function messageBlock({ role, content, ...others }) {
   const lines = Object.entries(others).map(([name, value]) => `${name}: ${JSON.stringify(value, null, 2)}`);
   return { role, content: [content, ...lines].filter(Boolean).join("\n") };
+}
+
+/** Where the passages are from, as in "turn 2; turns 4–5 of alice_20261225_001". */
+function origins(passages) {
+  const sessions = [...new Set(passages.map((it) => it.session_id))];
+  const turnsOf = (id) => [...new Set(passages.filter((it) => it.session_id === id).map((it) => it.turn))].sort((a, b) => a - b);
+  return sessions.map((id) => turnList(turnsOf(id)) + (id ? ` of ${id}` : "")).join("; ");
 }
 
 /** [1, 2, 3, 7] reads "turns 1–3, 7". */

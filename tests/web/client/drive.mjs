@@ -1,4 +1,4 @@
-// Takes client.js through files, parts, approvals, the queue and versions, and prints what it saw.
+// Takes client.js through files, parts, approvals, the queue, versions and memories, and prints what it saw.
 
 import { Client } from "./client.mjs";
 
@@ -20,6 +20,9 @@ await all(client.send(id, "Thanks", { if_busy: "enqueue" }));
 await all(client.send(id, "Thank you", { replaces: 2 }));
 const versions = (await client.versions(id, 3)).items.map((turn) => turn.number);
 await client.select(id, 2);
+const [kept, dropped] = [await client.saveMemory("Likes tea."), await client.saveMemory("Lives in Leeds.")];
+await client.editMemory(kept.id, "Likes green tea.");
+await client.removeMemory(dropped.id);
 
 console.log(
   JSON.stringify({
@@ -28,6 +31,7 @@ console.log(
     // In each stream: the turn as the client built it, and as the last event gave it.
     streams: [asked, resumed, followed].map((turns) => turns.slice(-2)),
     versions,
+    memories: (await client.memories()).items.map((memory) => memory.text),
     current: (await client.turns(id)).items.map((turn) => turn.number),
   }),
 );
