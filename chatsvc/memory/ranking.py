@@ -1,7 +1,7 @@
 """Ranks the passages of an index against a query, by their words, their dates, their meaning and their neighbours."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import date
 from typing import NamedTuple
 
@@ -23,8 +23,11 @@ MEANING_SHARE = 0.6
 # Models differ in the range of their similarities, so those are judged in standard deviations above the average.
 SIMILAR, VERY_SIMILAR = 1.0, 2.0
 MAX_HITS = 400
+_HITS_AT_ONCE = 40
 _LINE_TOKENS = 4
 _SPREAD = np.array([*reversed(NEIGHBOUR_SHARES), 0, *NEIGHBOUR_SHARES])
+
+Positions = NDArray[np.int64]
 
 
 class Hit(NamedTuple):
@@ -47,6 +50,7 @@ class Ranking:
     index: PassageIndex
     session_key: int
     scores: Scores
+    _ranked: dict[int, Positions] = field(default_factory=dict)
 
     @classmethod
     def of(
@@ -73,28 +77,43 @@ class Ranking:
 
     def best(self, before: int) -> Iterator[Hit]:
         """Yield the best passages first, of other sessions and of this one's turns below number `before`."""
+        index, best = self.index, self._best_positions(before)
+        for some in (best[first : first + _HITS_AT_ONCE] for first in range(0, len(best), _HITS_AT_ONCE)):
+            turns, spans = index.turns[index.turn_of[some]].tolist(), index.spans[some].tolist()
+            for turn, span, tokens in zip(turns, spans, self._tokens(some).tolist(), strict=True):
+                (session_key, number, revision, day, *_), (side, start, end, _) = turn, span
+                yield Hit(session_key, number, revision, date.fromordinal(day), side, start, end, tokens)
+
+    def total_tokens(self, before: int) -> int:
+        """About what quoting all that `best` yields would take."""
+        return int(self._tokens(self._best_positions(before)).sum())
+
+    def _best_positions(self, before: int) -> Positions:
+        if before not in self._ranked:
+            self._ranked[before] = self._rank(before)
+        return self._ranked[before]
+
+    def _rank(self, before: int) -> Positions:
         index = self.index
         is_quotable = (index.is_present & ~_from_turn(index, self.session_key, before))[index.turn_of]
         if not (is_quotable & self.scores.is_distinctive).any():
-            return
+            return np.empty(0, np.int64)
         own, of_places = self.scores.values * is_quotable, np.zeros(int(index.places.max()) + len(_SPREAD))
         matching = np.flatnonzero(own)
         np.maximum.at(of_places, index.places[matching], own[matching])
         scores = (own + np.convolve(of_places, _SPREAD, "same")[index.places]) * is_quotable * index.discounts
         best = _highest(scores, np.flatnonzero(scores > MIN_SHARE_OF_BEST * scores.max()), MAX_HITS, index.places)
         # The closest match comes first, however long its text is and whatever is near it.
-        closest = _highest(own, matching, 1, index.places)
-        best = np.concatenate([closest, best[~np.isin(best, closest)]])
-        for turn, (side, start, end, length) in zip(
-            index.turns[index.turn_of[best]].tolist(), index.spans[best].tolist(), strict=True
-        ):
-            session_key, number, revision, day, *_ = turn
-            # English has about four characters to a token. Chinese has one, and two keywords for each.
-            tokens = _LINE_TOKENS + max((end - start) // 4, length // 2)
-            yield Hit(session_key, number, revision, date.fromordinal(day), side, start, end, tokens)
+        closest = _highest(own, np.flatnonzero(own == own.max()), 1, index.places)
+        return np.concatenate([closest, best[best != closest[0]]])
+
+    def _tokens(self, positions: Positions) -> NDArray[np.int64]:
+        """English has about four characters to a token. Chinese has one, and two keywords for each."""
+        spans = self.index.spans[positions]
+        return np.asarray(_LINE_TOKENS + np.maximum((spans["end"] - spans["start"]) // 4, spans["length"] // 2))
 
 
-def _highest(scores: Floats, among: NDArray[np.int64], count: int, places: NDArray[np.int64]) -> NDArray[np.int64]:
+def _highest(scores: Floats, among: Positions, count: int, places: NDArray[np.int64]) -> Positions:
     """The positions of the `count` highest scores, from the highest. Of two that are the same, the later is first."""
     if len(among) > count:
         among = among[scores[among] >= np.partition(scores[among], -count)[-count]]

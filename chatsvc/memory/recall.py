@@ -36,7 +36,7 @@ class Matches:
 
     def tokens_wanted(self, before: int) -> int:
         """About what all the good passages outside the window would take, or 0 if the best match is in the window."""
-        return sum(hit.tokens for hit in self.ranking.best(before)) if self.ranking.is_best_before(before) else 0
+        return self.ranking.total_tokens(before) if self.ranking.is_best_before(before) else 0
 
     def read(self, before: int, room: int) -> list[Passage]:
         """Somewhat more passages than fit into `room` tokens, best first, from outside a window that begins here."""

@@ -128,7 +128,7 @@ class Assembler:
                 messages, text, () if inputs.follow_up else inputs.window, self.format.day
             )
             if tokens <= self.budget:
-                breakdown = self._breakdown(plan, inputs.passages, tokens)
+                breakdown = self._breakdown(plan, inputs, tokens)
                 return Prompt(self.format, inputs, messages, text, tokens, self.budget, breakdown)
             if inputs.passages:
                 inputs = replace(inputs, passages=inputs.passages[:-1])
@@ -211,9 +211,9 @@ class Assembler:
                 break
         return chosen
 
-    def _breakdown(self, plan: PromptPlan, passages: Sequence[Passage], total: int) -> Breakdown:
+    def _breakdown(self, plan: PromptPlan, inputs: PromptInputs, total: int) -> Breakdown:
         system_text = self.format.system_text(None, plan.inputs.memories)
         system = min(plan.required_tokens, self.counter.count(system_text) + self._tool_tokens)
         history = max(0, total - plan.required_tokens - plan.summary_tokens)
-        recall = min(history, self.counter.count(self.format.recall_text(passages))) if passages else 0
+        recall = max(0, history - self._window_tokens(inputs.window)) if inputs.passages else 0
         return Breakdown(system, plan.summary_tokens, history - recall, recall, plan.required_tokens - system)

@@ -9,7 +9,7 @@ from chatsvc.domain.clock import Clock
 from chatsvc.domain.jobs import Job
 from chatsvc.domain.sessions import Session
 from chatsvc.domain.text import digest
-from chatsvc.storage.sql.database import Database
+from chatsvc.storage.sql.database import Conflict, Database
 from chatsvc.storage.sql.schema import DatabaseClock, jobs, sessions
 from chatsvc.storage.sql.statements import BoundStatement, Statement
 
@@ -20,12 +20,39 @@ _ENQUEUE = Statement(
         run_at = CASE WHEN jobs.failures <= 1 AND excluded.run_at < jobs.run_at
             THEN excluded.run_at ELSE jobs.run_at END"""
 )
+_OURS = "session_key = :session AND kind = :kind AND worker = :worker"
+_LEASE = Statement(
+    """UPDATE jobs SET worker = :worker, lease_until = {clock} + :seconds
+    WHERE session_key = :session AND kind = :kind AND worker IS NULL AND run_at <= :now
+    RETURNING owner, requests, failures"""
+)
+_RENEW = Statement(f"UPDATE jobs SET lease_until = {{clock}} + :seconds WHERE {_OURS}")
+_IS_WANTED = Statement(f"SELECT 1 FROM jobs JOIN sessions ON key = session_key WHERE {_OURS} AND deleted_at IS NULL")
+_REMOVE = Statement(f"DELETE FROM jobs WHERE {_OURS} AND requests = :requests")
+_FREE = Statement(
+    f"UPDATE jobs SET worker = NULL, lease_until = NULL, failures = :failures, run_at = :at WHERE {_OURS}"
+)
+# A locked job is skipped, because the worker that is taking it waits for this transaction.
+_SEND_TO_BACK = Statement(
+    """UPDATE jobs SET run_at = :now WHERE kind = :kind AND session_key IN (
+        SELECT session_key FROM jobs WHERE owner = :owner AND kind = :kind AND worker IS NULL AND run_at < :now
+        {lock_rows} {skip_locked})"""
+)
+
+CANDIDATES = 8
 _running = jobs.alias("running")
 _owner_is_busy = sa.exists().where(
     _running.c.owner == jobs.c.owner, _running.c.kind == jobs.c.kind, _running.c.worker.is_not(None)
 )
+_DUE = (
+    sa.select(jobs.c.session_key, jobs.c.kind, sessions.c.id)
+    .join_from(jobs, sessions)
+    .where(jobs.c.worker.is_(None), jobs.c.run_at <= sa.bindparam("now"), ~_owner_is_busy)
+    .where(jobs.c.kind.in_(sa.bindparam("kinds")))
+    .order_by(jobs.c.run_at)
+    .limit(CANDIDATES)
+)
 _is_abandoned = jobs.c.worker.is_not(None) & (jobs.c.lease_until < DatabaseClock())
-CANDIDATES = 8
 
 
 class JobStore:
@@ -51,50 +78,39 @@ class JobStore:
 
     def take(self, kinds: Collection[str], session_keys: Collection[int] | None = None) -> Job | None:
         """Lease the job that has been due for longest, if there is one; with `session_keys`, only one of theirs."""
-        is_due = jobs.c.worker.is_(None) & (jobs.c.run_at <= self._clock().timestamp())
-        due = sa.select(jobs.c.session_key, jobs.c.kind, sessions.c.id).join_from(jobs, sessions)
-        due = due.where(is_due, jobs.c.kind.in_(kinds), ~_owner_is_busy)
-        if session_keys is not None:
-            due = due.where(jobs.c.session_key.in_(session_keys))
+        now = self._clock().timestamp()
+        due = _DUE if session_keys is None else _DUE.where(jobs.c.session_key.in_(session_keys))
         with self._database.read() as connection:
-            candidates = connection.execute(due.order_by(jobs.c.run_at).limit(CANDIDATES)).all()
+            candidates = connection.execute(due, {"now": now, "kinds": list(kinds)}).all()
         for key, kind, session_id in candidates:
-            lease = sa.update(jobs).filter_by(session_key=key, kind=kind).where(is_due)
-            lease = lease.values(worker=self._worker_id, lease_until=DatabaseClock() + self.lease_seconds)
+            lease = _LEASE.bind(session=key, kind=kind, worker=self._worker_id, seconds=self.lease_seconds, now=now)
             # Another worker may have taken this job in the meantime, or another job of the same user.
-            with suppress(sa.exc.IntegrityError), self._database.write() as connection:
-                if row := connection.execute(lease.returning(*jobs.c["owner", "requests", "failures"])).first():
-                    return Job(key, session_id, kind, row.owner, row.requests, row.failures)
+            with suppress(Conflict):
+                if rows := self._database.execute_batch([lease])[0]:
+                    return Job(key, session_id, kind, *rows[0])
         return None
 
     def is_wanted(self, job: Job) -> bool:
         """Whether the job is still ours, and its session has not been deleted."""
-        alive = sa.select(jobs.c.kind).join_from(jobs, sessions).where(self._ours(job), sessions.c.deleted_at.is_(None))
         with self._database.read() as connection:
-            return connection.scalar(alive) is not None
+            return _IS_WANTED.bind(**self._ours(job)).execute(connection).first() is not None
 
     def renew(self, job: Job) -> bool:
         """Extend the job's lease. Returns whether it `is_wanted`."""
-        renewal = sa.update(jobs).where(self._ours(job)).values(lease_until=DatabaseClock() + self.lease_seconds)
-        with self._database.write() as connection:
-            connection.execute(renewal)
-        return self.is_wanted(job)
+        ours = self._ours(job)
+        statements = [_RENEW.bind(**ours, seconds=self.lease_seconds), _IS_WANTED.bind(**ours)]
+        return bool(self._database.execute_batch(statements)[-1])
 
     def release(self, job: Job, again_after: float | None, failures: int = 0) -> None:
         """End a step. With no `again_after`, the job is removed, unless it was asked for again while it ran."""
-        now = self._clock().timestamp()
-        # A locked job is skipped, because the worker that is taking it waits for this transaction.
-        due = sa.select(jobs.c.session_key).filter_by(owner=job.owner, kind=job.kind, worker=None)
-        due = due.where(jobs.c.run_at < now).with_for_update(skip_locked=True).correlate(None)
-        waiting = sa.update(jobs).filter_by(kind=job.kind).where(jobs.c.session_key.in_(due))
-        freed = sa.update(jobs).where(self._ours(job))
-        with self._database.write() as connection:
-            if again_after is None:
-                connection.execute(sa.delete(jobs).where(self._ours(job), jobs.c.requests == job.requests))
-            connection.execute(
-                freed.values(worker=None, lease_until=None, failures=failures, run_at=now + (again_after or 0))
-            )
-            connection.execute(waiting.values(run_at=now))
+        now, ours = self._clock().timestamp(), self._ours(job)
+        self._database.execute_batch(
+            [
+                *([_REMOVE.bind(**ours, requests=job.requests)] if again_after is None else []),
+                _FREE.bind(**ours, failures=failures, at=now + (again_after or 0)),
+                _SEND_TO_BACK.bind(owner=job.owner, kind=job.kind, now=now),
+            ]
+        )
 
     def free_abandoned(self) -> None:
         """Make the jobs of workers that have died available again. It counts as a failure: the job may be why."""
@@ -105,5 +121,5 @@ class JobStore:
             freed = sa.update(jobs).where(_is_abandoned)
             connection.execute(freed.values(worker=None, lease_until=None, failures=jobs.c.failures + 1))
 
-    def _ours(self, job: Job) -> sa.ColumnElement[bool]:
-        return (jobs.c.session_key == job.session_key) & (jobs.c.kind == job.kind) & (jobs.c.worker == self._worker_id)
+    def _ours(self, job: Job) -> dict[str, object]:
+        return {"session": job.session_key, "kind": job.kind, "worker": self._worker_id}

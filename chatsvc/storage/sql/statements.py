@@ -9,18 +9,23 @@ import sqlalchemy as sa
 from chatsvc.storage.sql.schema import CLOCK_SQL
 
 _DIALECT_SPECIFIC = {
-    "postgresql": {"lock_rows": "FOR NO KEY UPDATE", "terms": "string_to_array(:terms, ' ')"},
-    "sqlite": {"lock_rows": "", "terms": ":terms"},
+    "postgresql": {
+        "lock_rows": "FOR NO KEY UPDATE",
+        "skip_locked": "SKIP LOCKED",
+        "terms": "string_to_array(:terms, ' ')",
+    },
+    "sqlite": {"lock_rows": "", "skip_locked": "", "terms": ":terms"},
 }
 
 
 class Statement:
     """SQL text with `:name` parameters. `types` gives the SQL type of each parameter that needs converting.
 
-    Three placeholders stand for what differs between the databases: `{clock}` is the database's time in seconds,
-    `{lock_rows}` locks the selected rows, and `{terms}` is the parameter `:terms` as the search index stores it.
+    Placeholders stand for what differs between the databases: `{clock}` is the database's time in seconds,
+    `{lock_rows}` locks the selected rows, `{skip_locked}` may follow that, and `{terms}` is the parameter `:terms` as
+    the search index stores it.
 
-    A fourth, `{given}`, lets one statement write many rows. It is a table named `given`, read from the parameter
+    Another, `{given}`, lets one statement write many rows. It is a table named `given`, read from the parameter
     `:rows`, which is a JSON list of objects. `columns` gives the name and SQL type of each of its columns.
     """
 
