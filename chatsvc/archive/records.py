@@ -3,6 +3,7 @@
 The format is public and versioned, so its fields are listed here and not derived from the tables.
 """
 
+import re
 from base64 import b64decode, b64encode
 from dataclasses import asdict
 from typing import Annotated, Any, Literal, Self, cast
@@ -290,4 +291,14 @@ class SessionRecord(Record):
                 known = known and used.issuperset(excerpt[0] for excerpt in manifest.excerpts)
                 if not (known and all(0 < number < turn.number for number in quoted)):
                     raise ValueError(f"turn {turn.number}: its prompt refers to something that is not in the session")
+                if not _has_valid_references(manifest):
+                    raise ValueError(f"turn {turn.number}: its prompt has a malformed reference to a turn or a memory")
         return self
+
+
+def _has_valid_references(manifest: PromptManifest) -> bool:
+    """What a prompt quoted from outside its session need not exist, but must be fit to be looked up."""
+    return all(re.fullmatch(MEMORY_ID, memory_id) for memory_id, _ in manifest.memories) and all(
+        re.fullmatch(SESSION_ID, session_id) and 0 < number <= MAX_TURN_NUMBER
+        for session_id, number, *_ in manifest.other_passages
+    )

@@ -47,13 +47,15 @@ class Retention:
             erased = sum((self._stores.erase(session, cutoff) for session in cooperatively(batch)), erased)
             if time.monotonic() > deadline:
                 break
+        if self._keep:
+            erased += Erased(memories=self._stores.memories.delete_abandoned(cutoff))
         self._stores.files.delete_expired(BATCH if seconds < math.inf else None)
         scrub(self._stores.database, deadline)
         return erased
 
     def sweep(self) -> None:
         """The periodic clean-up of a running service."""
-        if (erased := self.enforce(SWEEP_SECONDS)).sessions:
+        if (erased := self.enforce(SWEEP_SECONDS)).sessions or erased.memories:
             audit.info("audit", action="prune", actor="chatsvc", **asdict(erased))
         self._stores.quotas.delete_expired()
 

@@ -11,6 +11,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, TypeAdapter
 
+from chatsvc.domain.memories import REMEMBER
+
 TextKind = Literal["text", "reasoning", "refusal"]
 CallState = Literal["awaiting_result", "awaiting_approval", "running", "done", "failed", "denied", "unknown"]
 
@@ -213,11 +215,19 @@ def for_prompts(content: Content) -> Content:
 
 
 def tool_transcript(content: Sequence[Part]) -> str:
-    """Each call with its result on a line, for search, recall and summaries. Stored prompts hold offsets into it."""
+    """Each call with its result on a line, for summaries and exports."""
     results = {part.id: part.text for part in content if isinstance(part, ToolResult)}
     return "\n".join(
         f"{call.name} {as_text(call.arguments)} gave: {results.get(call.id, '')}" for call in calls_of(content)
     )
+
+
+def quotable_tools(content: Sequence[Part]) -> str:
+    """The tool transcript for search and recall. Stored prompts hold offsets into it.
+
+    Calls that saved a memory are left out, or recall would bring back one that the user has deleted.
+    """
+    return tool_transcript([part for part in content if not (isinstance(part, ToolCall) and part.name == REMEMBER)])
 
 
 def text_size(content: Sequence[Part]) -> int:

@@ -20,6 +20,8 @@ from chatsvc.storage.vectors import Unembedded
 
 TURNS_PER_STEP, PASSAGES_PER_STEP = 64, 256
 PASSAGES_PER_REQUEST = 32
+# After this many failures in a row, turns are sent one by one, so that a refused one cannot hold up the others.
+FAILURES_BEFORE_SINGLY = 2
 # After a failure, turns go without the model for this long, so that they do not each wait for it.
 REST_SECONDS = 10
 # A stored vector has length 1, and is scaled by this to fit bytes. Few dimensions are ever above a half.
@@ -64,9 +66,13 @@ class TurnEmbedder:
             self.stores.indexer.index_session(unindexed.session_key, 1, time.monotonic() + 1)
             return RunAgain()
         texts = self._passage_texts(session.user, missing)
-        flat = [text for its_texts in texts.values() for text in its_texts]
-        rows = iter(self._embed(model, flat, cancellation))
-        embedded = [(turn, b"".join(next(rows) for _ in its_texts)) for turn, its_texts in texts.items()]
+        try:
+            rows = iter(self._embed(model, [text for its_texts in texts.values() for text in its_texts], cancellation))
+            embedded = [(turn, b"".join(next(rows) for _ in its_texts)) for turn, its_texts in texts.items()]
+        except ModelError:
+            if job.failures < FAILURES_BEFORE_SINGLY:
+                raise
+            embedded = [(turn, self._embed_unless_refused(model, it, cancellation)) for turn, it in texts.items()]
         if embedded:
             self.stores.vectors.add(model.name, embedded)
         return RunAgain() if len(texts) < len(missing) or len(missing) == TURNS_PER_STEP else None
@@ -83,6 +89,15 @@ class TurnEmbedder:
             if sum(map(len, texts.values())) >= PASSAGES_PER_STEP:
                 break
         return texts
+
+    def _embed_unless_refused(self, model: EmbeddingModel, texts: list[str], cancellation: Cancellation) -> bytes:
+        """One turn's vectors. There are none if the model fails on its texts, and not on a harmless one."""
+        try:
+            return b"".join(self._embed(model, texts, cancellation))
+        except ModelError as error:
+            self._embed(model, ["hello"], cancellation)
+            log.warning("turn_left_without_vectors", model=model.key, cause=error.message)
+            return b""
 
     def _embed(self, model: EmbeddingModel, texts: list[str], cancellation: Cancellation) -> list[bytes]:
         rows: list[bytes] = []

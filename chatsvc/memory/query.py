@@ -18,7 +18,7 @@ DIRECT_QUESTION_BYTES = 300
 # An embedding model reads only so much, so a longer message gives this many characters from each end.
 TEXT_CHARS = 400
 
-_COURTESY_WORDS = frozenset(WORD_LISTS["courtesy"].split())
+_COURTESY_WORDS = frozenset(word for piece in pieces(WORD_LISTS["courtesy"]) for word in all_words(piece))
 _FOLLOW_UP_WORDS = frozenset([*WORD_LISTS["follow_up"].split(), *WORD_LISTS["follow_up_characters"]])
 _QUESTION_MARKS = "?？؟"
 _SENTENCE_END = re.compile(rf"[.!](?=\s)|[。！\n{_QUESTION_MARKS}]")

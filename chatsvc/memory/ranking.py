@@ -50,6 +50,7 @@ class Ranking:
     index: PassageIndex
     session_key: int
     scores: Scores
+    without_meaning: Floats  # the scores by words and dates alone
     _ranked: dict[int, Positions] = field(default_factory=dict)
 
     @classmethod
@@ -62,7 +63,8 @@ class Ranking:
         for unit, values in (("year", query.years), ("month", query.months)):
             if values:
                 scores = _with_date(scores, counts & np.isin(index.turns[unit], list(values))[index.turn_of], counts)
-        return cls(index, session_key, scores if meaning is None else _with_meaning(scores, index, meaning, counts))
+        in_all = scores if meaning is None else _with_meaning(scores, index, meaning, counts)
+        return cls(index, session_key, in_all, scores.values)
 
     def is_best_before(self, number: int) -> bool:
         """Whether the best match is in another session, or in a turn below this number.
@@ -103,9 +105,10 @@ class Ranking:
         np.maximum.at(of_places, index.places[matching], own[matching])
         scores = (own + np.convolve(of_places, _SPREAD, "same")[index.places]) * is_quotable * index.discounts
         best = _highest(scores, np.flatnonzero(scores > MIN_SHARE_OF_BEST * scores.max()), MAX_HITS, index.places)
-        # The closest match comes first, however long its text is and whatever is near it.
-        closest = _highest(own, np.flatnonzero(own == own.max()), 1, index.places)
-        return np.concatenate([closest, best[best != closest[0]]])
+        # The closest match by words comes first, however long its text is and whatever is near it.
+        by_words = self.without_meaning * is_quotable
+        closest = _highest(by_words, np.flatnonzero(by_words), 1, index.places)
+        return np.concatenate([closest, best[best != closest[0]]]) if len(closest) else best
 
     def _tokens(self, positions: Positions) -> NDArray[np.int64]:
         """English has about four characters to a token. Chinese has one, and two keywords for each."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from datetime import date
 from typing import Literal
 
-from chatsvc.domain.parts import Content, FilePart, files_of, for_prompts, tool_transcript
+from chatsvc.domain.parts import Content, FilePart, files_of, for_prompts, quotable_tools
 from chatsvc.domain.sessions import Summary
 from chatsvc.domain.turns import Turn
 
@@ -32,7 +32,7 @@ class HistoryTurn:
     @property
     def tools(self) -> str:
         """The turn's tool calls and their results, as text."""
-        return tool_transcript(self.content)
+        return quotable_tools(self.content)
 
 
 @dataclass(frozen=True)

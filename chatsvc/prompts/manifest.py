@@ -23,6 +23,10 @@ class Elsewhere(NamedTuple):
     turns: dict[tuple[str, int], HistoryTurn]  # by session ID and number
     memories: dict[str, str]  # their texts, by ID
 
+    def passage(self, session_id: str, number: int, side: Side, start: int, end: int) -> str:
+        """The text that is now in this place. It is empty if the turn is gone."""
+        return getattr(self.turns.get((session_id, number)), side, "")[start:end]
+
 
 @dataclass(frozen=True)
 class PromptManifest:
@@ -98,7 +102,7 @@ class PromptManifest:
             for number, side, start, end, day in self.passages
         ]
         for session_id, number, side, start, end, day, checksum in self.other_passages:
-            text = getattr(elsewhere.turns.get((session_id, number)), side, "")[start:end]
+            text = elsewhere.passage(session_id, number, side, start, end)
             passages.append(Passage(number, side, start, end, day, _unless_changed(text, checksum), session_id))
         memories = [SavedMemory(it, _unless_changed(elsewhere.memories.get(it), check)) for it, check in self.memories]
         window = [turns[number] for number in self.window_numbers]

@@ -1,7 +1,7 @@
 """What prompts are made from: a session's usable turns and summaries, and the manifests of its past prompts."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from datetime import datetime
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -15,7 +15,7 @@ from chatsvc.domain.sessions import Session, Summary
 from chatsvc.domain.turns import MAX_TURN_NUMBER, Turn, Usage
 from chatsvc.prompts.assembly import Prompt
 from chatsvc.prompts.format import PromptFormat
-from chatsvc.prompts.inputs import HistoryTurn
+from chatsvc.prompts.inputs import HistoryTurn, PromptInputs
 from chatsvc.prompts.manifest import Elsewhere, PromptManifest, load_manifests
 from chatsvc.storage.files import FileStore
 from chatsvc.storage.sessions import new_version, no_such_session
@@ -145,6 +145,22 @@ class HistoryStore:
         known = (manifest for manifest in manifests if manifest.parts <= len(turn.content))
         return [self._rebuild(session, turn, manifest) for manifest in cooperatively(known)]
 
+    def without_erased(self, user: str, inputs: PromptInputs) -> PromptInputs:
+        """`inputs` less the saved memories and the other sessions' passages that have been erased or changed since."""
+        quoted = [(it.session_id, it.number) for it in inputs.passages if it.session_id]
+        if not (quoted or inputs.memories):
+            return inputs
+        with self._database.read() as connection:
+            left = _read_elsewhere(connection, user, quoted, [it.id for it in inputs.memories])
+        passages = [
+            it
+            for it in inputs.passages
+            if not it.session_id or it.text == left.passage(it.session_id, it.number, it.side, it.start, it.end)
+        ]
+        return replace(
+            inputs, passages=passages, memories=[it for it in inputs.memories if it.text == left.memories.get(it.id)]
+        )
+
     def _rebuild(self, session: Session, turn: Turn, manifest: PromptManifest) -> Prompt:
         with self._database.read() as connection:
             rows = connection.execute(_BY_NUMBERS, {"key": session.key, "numbers": list(manifest.turn_numbers)})
@@ -155,7 +171,12 @@ class HistoryStore:
             format_json = connection.scalar(
                 sa.select(prompt_formats.c.frame).filter_by(session_key=session.key, digest=manifest.format_digest)
             )
-            elsewhere = _read_elsewhere(connection, session.user, manifest)
+            elsewhere = _read_elsewhere(
+                connection,
+                session.user,
+                (it[:2] for it in manifest.other_passages),
+                [it[0] for it in manifest.memories],
+            )
         if not format_json or used_turns.keys() != manifest.turn_numbers:
             raise no_such_session()  # it is being erased
         summary = Summary(manifest.summary, summary_text) if manifest.summary and summary_text else None
@@ -163,17 +184,19 @@ class HistoryStore:
         return manifest.rebuild(turn, prompt_format, summary, used_turns, self._files.for_model, elsewhere)
 
 
-def _read_elsewhere(connection: sa.Connection, user: str, manifest: PromptManifest) -> Elsewhere:
+def _read_elsewhere(
+    connection: sa.Connection, user: str, quoted_turns: Iterable[tuple[str, int]], memory_ids: Sequence[str]
+) -> Elsewhere:
     """Whatever the user still has of the memories and the other sessions' turns that a prompt quoted."""
     found = Elsewhere({}, {})
-    for session_id, quoted in groupby(sorted(it[:2] for it in manifest.other_passages), lambda it: it[0]):
+    for session_id, quoted in groupby(sorted(quoted_turns), lambda it: it[0]):
         key = sa.select(sessions.c.key).filter_by(id=session_id, user_id=user, deleted_at=None).scalar_subquery()
         query = sa.select(*TURN_COLUMNS).where(turns.c.session_key == key, turns.c.number.in_([it[1] for it in quoted]))
         found.turns.update({(session_id, row.number): stored_turn(row).turn for row in connection.execute(query)})
-    if manifest.memories:
+    if memory_ids:
         kept = sa.select(memories.c.id, memories.c.text).outerjoin(sessions, sessions.c.key == memories.c.session_key)
         kept = kept.where(memories.c.user_id == user, sessions.c.deleted_at.is_(None))
-        rows = connection.execute(kept.where(memories.c.id.in_([it[0] for it in manifest.memories])))
+        rows = connection.execute(kept.where(memories.c.id.in_(memory_ids)))
         found.memories.update({row.id: row.text for row in rows})
     return found
 

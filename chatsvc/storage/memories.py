@@ -3,6 +3,7 @@
 import secrets
 from collections.abc import Iterator
 from dataclasses import asdict
+from datetime import datetime
 from typing import Any
 
 import sqlalchemy as sa
@@ -12,6 +13,7 @@ from chatsvc.domain.errors import InvalidRequest, NotFound
 from chatsvc.domain.memories import MAX_MEMORIES, Memory
 from chatsvc.domain.sessions import Session
 from chatsvc.storage.quotas import QuotaStore
+from chatsvc.storage.search.scrubbing import mark_scrub_due
 from chatsvc.storage.sessions import no_such_session
 from chatsvc.storage.sql.database import Database
 from chatsvc.storage.sql.schema import memories, sessions, turns
@@ -33,7 +35,7 @@ def no_such_memory() -> NotFound:
 
 
 class MemoryStore:
-    """Keeps each user's memories."""
+    """Keeps each user's memories. One that several turns have saved has a row for each, and is listed once."""
 
     def __init__(self, database: Database, quotas: QuotaStore, clock: Clock) -> None:
         self._database = database
@@ -54,8 +56,11 @@ class MemoryStore:
             self._quotas.lock(connection, f"memories {user}")
             current = _current(connection, user)
             if same := next((it for it in current if it.text == text), None):
-                return same
-            if len(current) >= MAX_MEMORIES:
+                if same.session_id and not source:
+                    return self._make_own(connection, same, text)
+                if (same.session_id, same.turn) in ((None, None), (session_id, number)):
+                    return same
+            elif len(current) >= MAX_MEMORIES:
                 raise InvalidRequest(f"There are {len(current)} saved memories, which is the limit. Delete one first.")
             if not _insert(connection, memory):
                 raise no_such_session()
@@ -63,19 +68,27 @@ class MemoryStore:
 
     def change(self, user: str, memory_id: str, text: str) -> Memory:
         """Replace a memory's text. It is then the user's own, and no longer goes with the turn that it came from."""
-        change = sa.update(memories).filter_by(id=memory_id, user_id=user).returning(memories)
-        change = change.values(text=text, updated_at=self._clock(), session_key=None, number=None)
         with self._database.write() as connection:
-            is_current = any(it.id == memory_id for it in _current(connection, user))
-            if not (is_current and (row := connection.execute(change).first())):
+            self._quotas.lock(connection, f"memories {user}")
+            if not (memory := next((it for it in _current(connection, user) if it.id == memory_id), None)):
                 raise no_such_memory()
-        return _from_row(row)
+            return self._make_own(connection, memory, text)
 
     def delete(self, user: str, memory_id: str | None = None) -> int:
-        """Delete one of the user's memories, or all of them, and count those deleted."""
-        theirs = sa.delete(memories).filter_by(user_id=user)
+        """Delete one of the user's memories, or all of them, and count the rows deleted."""
+        theirs, named = memories.c.user_id == user, memories.alias("named")
+        its_text = sa.select(named.c.text).filter_by(id=memory_id, user_id=user).scalar_subquery()
         with self._database.write() as connection:
-            return connection.execute(theirs.filter_by(id=memory_id) if memory_id else theirs).rowcount
+            return _delete(connection, theirs & (memories.c.text == its_text) if memory_id else theirs)
+
+    def delete_abandoned(self, before: datetime) -> int:
+        """Delete the memories that were last changed before this time, of users who have no session."""
+        is_abandoned = (memories.c.updated_at < before) & ~sa.exists().where(sessions.c.user_id == memories.c.user_id)
+        with self._database.snapshot() as connection:
+            if not (ids := connection.scalars(sa.select(memories.c.id).where(is_abandoned).limit(5000)).all()):
+                return 0
+        with self._database.write() as connection:
+            return _delete(connection, memories.c.id.in_(ids) & is_abandoned)
 
     def iter_all(self, user: str | None) -> Iterator[Memory]:
         """Yield every memory, or all of one user's, including those of turns that are superseded."""
@@ -98,9 +111,28 @@ class MemoryStore:
                 raise ValueError(f"the memory was saved in {memory.session_id}, and its user has no such turn here")
         return True
 
+    def _make_own(self, connection: sa.Connection, memory: Memory, text: str) -> Memory:
+        change = sa.update(memories).filter_by(id=memory.id).returning(memories)
+        change = change.values(text=text, updated_at=self._clock(), session_key=None, number=None)
+        if not (row := connection.execute(change).first()):
+            raise no_such_memory()
+        is_copy = (memories.c.user_id == memory.user) & (memories.c.text == memory.text) & (memories.c.id != memory.id)
+        _delete(connection, is_copy)
+        mark_scrub_due(connection)
+        return _from_row(row)
+
 
 def _current(connection: sa.Connection, user: str) -> list[Memory]:
-    return list(map(_from_row, connection.execute(_CURRENT, {"user": user})))
+    by_text: dict[str, Memory] = {}
+    for row in connection.execute(_CURRENT, {"user": user}):
+        by_text.setdefault(row.text, _from_row(row))
+    return list(by_text.values())
+
+
+def _delete(connection: sa.Connection, condition: sa.ColumnElement[bool]) -> int:
+    if count := connection.execute(sa.delete(memories).where(condition)).rowcount:
+        mark_scrub_due(connection)
+    return count
 
 
 def _insert(connection: sa.Connection, memory: Memory) -> bool:

@@ -124,6 +124,7 @@ class TurnPipeline:
                 live,
                 admitted,
                 lambda asked, replaces: self.prompts.build(live.session, admitted, asked, live.turn.number, replaces),
+                lambda inputs: self.stores.history.without_erased(live.session.user, inputs),
                 self.schedulers[admitted.profile.model.key],
                 lambda state: self.committer.checkpoint(live.session, state),
                 self.max_result_chars,

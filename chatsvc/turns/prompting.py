@@ -12,7 +12,7 @@ from chatsvc.memory.recall import Recall
 from chatsvc.memory.window import WindowLoader
 from chatsvc.profiles import Profile
 from chatsvc.prompts.assembly import Assembler, Prompt, PromptPlan
-from chatsvc.prompts.inputs import History, HistoryTurn, PromptInputs, SavedMemory
+from chatsvc.prompts.inputs import History, HistoryTurn, Passage, PromptInputs, SavedMemory
 from chatsvc.sessions.attachments import FileSource
 from chatsvc.storage.memories import MemoryStore
 from chatsvc.turns.admission import AdmittedTurn
@@ -94,6 +94,7 @@ class PromptBuilder:
             plan = assembler.plan(replace(plan.inputs, summary=None, window=()), history, wanted)
             room = assembler.recall_room(plan)
         passages = matches.read(_start(plan, end), room) if room > 0 else []
+        passages = [it for it in passages if not (it.session_id and _is_in_window(it, plan))]
         return assembler.assemble(replace(plan, inputs=self._with_files(plan.inputs)), passages, room)
 
     def _with_memories(
@@ -152,6 +153,11 @@ def history_after(turn: Turn, before: History, prompts: Sequence[Prompt], admitt
 
 def _start(plan: PromptPlan, end: int) -> int:
     return plan.inputs.window[0].number if plan.inputs.window else end
+
+
+def _is_in_window(passage: Passage, plan: PromptPlan) -> bool:
+    """A fork has copies of its source's turns."""
+    return any(passage.text in getattr(turn, passage.side) for turn in plan.inputs.window)
 
 
 def _counted(turn: Turn, profile: Profile) -> HistoryTurn:

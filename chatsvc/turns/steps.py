@@ -46,6 +46,7 @@ class StepLoop:
     admitted: AdmittedTurn
     # Takes the question, and the number of the turn that it replaces. It also gives the history that it used.
     first_prompt: Callable[[PromptInputs, int | None], tuple[History, Prompt]]
+    without_erased: Callable[[PromptInputs], PromptInputs]
     scheduler: SummaryScheduler
     checkpoint: Callable[[TurnState], Committed]
     max_result_chars: int
@@ -96,10 +97,10 @@ class StepLoop:
             self._commit(with_new_calls(live.content, finish.calls, state, self.admitted.tools))
 
     def _prompt(self, *, must_answer: bool) -> Prompt:
-        """Memory is consulted once. Later steps keep the first one's history, as far as it still fits."""
+        """Memory is consulted once. Later steps keep the first one's history, as far as it exists and fits."""
         live, turn = self.live, self.live.turn
         if sent := live.prompts.new:
-            inputs = replace(sent[0].inputs, content=live.content, must_answer=must_answer)
+            inputs = replace(self.without_erased(sent[0].inputs), content=live.content, must_answer=must_answer)
             return self.admitted.assembler.reassemble(inputs)
         question = self.admitted.question
         if turn.used_tools or must_answer:

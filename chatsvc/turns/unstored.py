@@ -66,7 +66,13 @@ class UnstoredTurns:
 
         scheduler = self.schedulers[admitted.profile.model.key]
         steps = StepLoop(
-            live, admitted, first_prompt, scheduler, lambda _: Committed(None, False, True), self.max_result_chars
+            live,
+            admitted,
+            first_prompt,
+            lambda inputs: self.stores.history.without_erased(caller.user, inputs),
+            scheduler,
+            lambda _: Committed(None, False, True),
+            self.max_result_chars,
         )
         with ExitStack() as slot:
             slot.enter_context(self.worker.reserve_slot())

@@ -95,3 +95,14 @@ def test_a_local_model_runs_in_a_real_worker_and_passes_the_doctor(lite):
     [session] = api.all("sessions")
     prompt = ok(api.post(f"sessions/{session['id']}/preview", message="Which foods must I avoid?"))
     assert 1 in prompt["recalled"]
+
+
+def test_a_text_that_the_server_refuses_does_not_hold_up_the_others(lite, embedder):
+    embedder.documents["/v1/embeddings"] = lambda body: {} if "Refused." in body["input"] else vectors(body)
+    chat = start(lite, embedder).session().add((TOLD, "Nice."), *FILLER[:20], ("Refused.", "x"), *FILLER[:5])
+
+    def is_found_later():
+        lite.clock.advance(minutes=1)
+        return TOLD in quoted(chat)
+
+    eventually(is_found_later)

@@ -14,6 +14,9 @@ FOUND = [
     ("请问iPhone15的价格", "iphone"),
     ("Call me on +86 138-0013-8000.", "13800138000"),
     ("Her number is 02079460958.", "020 7946 0958"),
+    ("Mon portable: +33 6 12 34 56 78.", "33612345678"),
+    ("Ring +61 2 9374 4000.", "61293744000"),
+    ("手机+8613912345678", "13912345678"),
     ("Wir haben die beiden Häuser gestern schon besichtigt und sind sehr zufrieden.", "Haus"),
     ("Ayer compramos dos canciones nuevas para la fiesta de mi hermana.", "canción"),
     ("東京のホテルを予約しました", "ホテル"),
@@ -34,6 +37,19 @@ def test_a_code_is_not_stemmed_and_its_parts_must_stand_together(api):
     api.session(title="t").add(("XA4B9E", "SO-2026-0077, invoice INV-2026-0078"), ("Version 1.5 of Kubernetes", "ok"))
     for asked, count in {"XA4B9S": 0, "SO-2026-0078": 0, "15": 0, "xa4b9e": 1, "2026-0078": 1, "Kube": 1}.items():
         assert (len(api.all("sessions", q=asked)), len(api.admin.all("admin/turns", q=asked))) == (count, count), asked
+
+
+def test_the_dots_of_a_decimal_or_an_address_matter(lite):
+    api = lite.start()
+    api.session(title="t").add(("Host 192.168.10.111 owes 12345.67", "ok"))
+    for asked, count in {
+        "192.168.101.11": 0,
+        "1234567": 0,
+        "192.168.10.111": 1,
+        "192.168.10": 1,
+        "12345.67": 1,
+    }.items():
+        assert len(api.all("sessions", q=asked)) == count, asked
 
 
 def test_exact_matches_come_first_on_every_page(api):

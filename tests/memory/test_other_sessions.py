@@ -1,8 +1,12 @@
 """Recall with `recall_scope = "user"`."""
 
+import json
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 from tests.support.api import Chat, ok
+from tests.support.model import calls
 
 TOLD, ASKED = "My locker code is 8841.", "What is my locker code?"
 ACROSS = {"recall_scope": "user"}
@@ -89,3 +93,38 @@ def test_a_small_cache_covers_the_newest_turns(lite):
     api.session().add(*[(f"Parcel P{n} went to depot D{n}.", f"Depot D{n} has parcel P{n}.") for n in range(1500)])
     assert "Parcel P1490 went" in str(api.session().preview("Where is P1490?"))
     assert "8841" not in str(api.session().preview(ASKED))
+
+
+def test_a_turn_that_is_running_drops_what_is_erased_from_its_later_steps(lite, shop, model):
+    api = lite.start(profile=ACROSS | {"tools": ["look_up"]}, tools=shop.tools)
+    source, chat = api.session().add((TOLD, "Noted.")), api.session()
+    gone, _ = (ok(api.post("memories", text=text)) for text in ("Allergic to peanuts.", "Likes tea."))
+    hold = shop.hold("look_up")
+    model.script(calls(("look_up", {"order": "1"})))
+    with ThreadPoolExecutor() as pool:
+        pool.submit(chat.say, ASKED)
+        assert hold.reached.wait(10)
+        api.delete(source.path)
+        api.delete(f"memories/{gone['id']}")
+        hold.release()
+    assert [[it in str(request) for it in ("8841", "peanuts", "Likes tea")] for request in model.requests] == [
+        [True, True, True],
+        [False, False, True],
+    ]
+
+
+def test_a_fork_is_not_quoted_what_its_window_has(lite):
+    api = lite.start(profile=ACROSS)
+    fork = ok(api.post(f"{api.session().add((TOLD, 'Noted.')).path}/fork"))
+    assert Chat(api, fork["id"]).preview(ASKED)["passages"] == []
+
+
+def test_an_import_refuses_a_prompt_that_quotes_an_impossible_turn(lite, tmp_path):
+    api = lite.start(profile=ACROSS)
+    api.session().say(TOLD)
+    (chat := api.session()).say(ASKED)
+    [record] = [it for it in map(json.loads, api.admin.get("admin/export").text.splitlines()) if it["id"] == chat.id]
+    record["turns"][0]["recipes"][0]["other_passages"][0][1] = 2**70
+    api.delete(chat.path)
+    (file := tmp_path / "edited.jsonl").write_text(json.dumps(record))
+    assert "malformed reference" in lite.run("archive", "import", file).output

@@ -32,9 +32,11 @@ def test_what_left_the_window_is_quoted_with_its_date(stack, chat, model, told, 
     assert model.said[-3] == asked
 
 
-@pytest.mark.parametrize("message", ["thanks", "Thank you!", "好的，谢谢", "topic", "zebra", "?!", '" OR * NEAR('])
+@pytest.mark.parametrize(
+    "message", ["thanks", "Thank you!", "好的，谢谢", "收到", "ありがとう", "topic", "zebra", "?!", '" OR * NEAR(']
+)
 def test_a_message_with_nothing_distinctive_recalls_nothing(lite, message):
-    chat = lite.start(profile={"max_turns": 4}).session().add(("Thanks! 谢谢", "Welcome."), *FILLER)
+    chat = lite.start(profile={"max_turns": 4}).session().add(("Thanks! 谢谢 收到 ありがとう", "Welcome."), *FILLER)
     assert chat.preview(message)["messages"][-1]["content"] == message
 
 

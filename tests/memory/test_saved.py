@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from chatsvc.domain.callers import Caller, Scope
 from chatsvc.domain.memories import MAX_MEMORIES
 from tests.support.api import Api, ok, refusal, states
 from tests.support.model import calls
@@ -114,3 +115,45 @@ def test_a_guest_brings_them_along_on_signing_in(lite):
     ok(guest.post("memories", text=NOTE))
     ok(api.post("guests/claim", guest_token=guest.token))
     assert listed(api) == [NOTE]
+
+
+def test_recall_does_not_bring_back_one_that_was_deleted(lite, model):
+    api = lite.start(profile=REMEMBERS | {"recall_scope": "user"})
+    have_it_remembered(api.session(), model)
+    api.delete(f"memories/{ok(api.get('memories'))['items'][0]['id']}")
+    assert "peanuts" not in str(api.session().preview("What am I allergic to?"))
+
+
+def test_one_that_was_saved_twice_lasts_as_long_as_either_source_and_is_deleted_once(api, model):
+    chats = [api.session() for _ in range(3)]
+    for chat in chats:
+        have_it_remembered(chat, model)
+    api.delete(chats[0].path)
+    [memory] = ok(api.get("memories"))["items"]
+    api.delete(f"memories/{memory['id']}")
+    assert listed(api) == []
+    have_it_remembered(chats[1], model)
+    ok(api.post("memories", text=NOTE))
+    api.delete(chats[1].path)
+    assert listed(api) == [NOTE]
+
+
+def test_retention_takes_those_of_a_user_who_has_no_session_left(stack):
+    api = stack.start(sessions={"delete_after_days": 30})
+    users = [api, api.signed_in("bob")]
+    for user in users:
+        ok(user.post("memories", text=NOTE))
+    stack.clock.advance(days=20)
+    api.session()
+    stack.clock.advance(days=20)
+    stack.service.archive.prune(Caller("operator", frozenset(Scope)), dry_run=False)
+    assert [listed(user) for user in users] == [[NOTE], []]
+
+
+def test_the_bytes_of_a_deleted_one_leave_sqlite_at_a_prune(lite):
+    api = lite.start()
+    api.delete(f"memories/{ok(api.post('memories', text=NOTE))['id']}")
+    lite.run("archive", "prune")
+    files = [path for path in lite.base["data_dir"].iterdir() if path.is_file()]
+    assert files
+    assert [path.name for path in files if b"peanuts" in path.read_bytes()] == []

@@ -21,7 +21,7 @@ UNSPACED = (
 OPTIONAL_MARKS = "\u0300-\u036f\u0591-\u05bd\u05bf\u05c1\u05c2\u05c4\u05c5\u05c7\u0640\u064b-\u065f\u0670"
 JOINER = r"[-_./:@#\u2010-\u2013]"
 MAX_TERM_CHARS = 48
-MAX_JOINED_PARTS = 5
+MAX_JOINED_PARTS = 6
 # Digits in groups are one number, such as a phone's, only if there are this many. So `1.5` is not `15`.
 _DIGITS_OF_A_NUMBER = 7
 _LONG_TEXT_CHARS = 5000
@@ -31,7 +31,11 @@ _WORD = rf"(?:[^\W_{UNSPACED}]++|[{OPTIONAL_MARKS}\u0900-\u0963\u0966-\u0dff]++)
 _RUN = re.compile(rf"([{UNSPACED}]+)|({_WORD}(?:{JOINER}{_WORD})*)")
 _JOINER = re.compile(JOINER)
 _LETTERS_OR_DIGITS = re.compile(r"\d+|\D+")
-_SPACED_NUMBER = re.compile(r"\d(?<!\d\d)\d{0,4}+(?:(?:\) ?| \(?|[-.])\d{2,8}+){1,7}+")
+# After a country's code, a group may be a single digit.
+_SPACED_NUMBER = re.compile(r"(?:(?<=\+)\d{1,3}[ .-]\d|\d(?<!\d\d)\d{0,4}+)(?:(?:\) ?| \(?|[-.])\d{2,8}+){1,7}+")
+_WITH_COUNTRY_CODE = re.compile(r"\+(\d{10,15})(?!\d)")
+# In a decimal, a version or an IP address, it matters where the dots are.
+_DOTTED = re.compile(r"\d+\.\d+|\d{1,3}(?:\.\d{1,3}){2,3}")
 # Normalising a run of combining marks takes quadratic time, so a long run is split. No real text has one.
 _RUN_OF_MARKS = re.compile(r"(?:[^\w\s\x00-\x7f]|[\uff9e\uff9f]){32}")
 _STRETCH = re.compile(r".{1,2000}(?:\S|(?<=[\d)]) (?=[\d(])){0,40}\S*", re.DOTALL)
@@ -48,6 +52,8 @@ def pieces(text: str, *, join_numbers: bool = True) -> Iterable[str]:
 
 def all_words(piece: str) -> Iterator[str]:
     """Every word by which a piece can be found. None holds white space or ASCII punctuation."""
+    if "+" in piece:
+        yield from (number[code:] for number in _WITH_COUNTRY_CODE.findall(piece) for code in (1, 2, 3))
     runs = _RUN.finditer(piece)
     for run in cooperatively(runs) if len(piece) > _LONG_TEXT_CHARS else runs:
         if unspaced := run[1]:
@@ -58,7 +64,8 @@ def all_words(piece: str) -> Iterator[str]:
         parts = _JOINER.split(run[2])
         for first, part in enumerate(parts):
             yield from (
-                _joined(parts[first:end]) for end in range(first + 1, min(first + MAX_JOINED_PARTS, len(parts)) + 1)
+                _joined(parts[first:end], run[2])
+                for end in range(first + 1, min(first + MAX_JOINED_PARTS, len(parts)) + 1)
             )
             # `iphone15` is found by `iphone`, but a code such as `xa4b9e` has no meaningful halves.
             if not part.isalpha() and 1 < len(halves := _LETTERS_OR_DIGITS.findall(part)) <= 3:
@@ -74,7 +81,7 @@ def required_words(piece: str) -> Iterator[str]:
         else:
             parts = _JOINER.split(word)
             starts = range(max(1, len(parts) - MAX_JOINED_PARTS + 1))
-            yield from (_joined(parts[first : first + MAX_JOINED_PARTS]) for first in starts)
+            yield from (_joined(parts[first : first + MAX_JOINED_PARTS], word) for first in starts)
 
 
 def _pieces(text: str, join_numbers: bool) -> list[str]:
@@ -84,12 +91,13 @@ def _pieces(text: str, join_numbers: bool) -> list[str]:
 
 def _hyphenated(number: re.Match[str]) -> str:
     groups = re.findall(r"\d+", number[0])
-    return "-".join(groups) if sum(map(len, groups)) >= _DIGITS_OF_A_NUMBER else number[0]
+    is_one_number = sum(map(len, groups)) >= _DIGITS_OF_A_NUMBER and not _DOTTED.fullmatch(number[0])
+    return "-".join(groups) if is_one_number else number[0]
 
 
-def _joined(parts: Sequence[str]) -> str:
+def _joined(parts: Sequence[str], whole: str) -> str:
     word = "".join(parts)
-    if len(parts) > 1 and sum(map(str.isdigit, word)) < _DIGITS_OF_A_NUMBER:
+    if len(parts) > 1 and (sum(map(str.isdigit, word)) < _DIGITS_OF_A_NUMBER or _DOTTED.fullmatch(whole)):
         word = parts[0] + "".join("·" * (a[-1].isdigit() and b[0].isdigit()) + b for a, b in pairwise(parts))
     return word[:MAX_TERM_CHARS]
 
