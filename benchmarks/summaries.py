@@ -9,8 +9,9 @@ import time
 from collections import Counter
 
 from benchmarks.rig import rig, table
+from chatsvc.jobs import POLL_SECONDS
 
-FOLDS = 5
+FOLDS, TRIES = 5, 2
 # The turns of one fold. Each of the first three plants a fact.
 SCRIPTS = {
     "English": [
@@ -37,6 +38,15 @@ GIFTS = {
 KINDS = ("identifier", "amount", "promise")
 
 
+def wait_for_notes(stack):
+    """Notes that are cut off are asked for again. After a few tries, the turns are left to the next fold."""
+    for _ in range(TRIES):
+        stack.clock.advance(hours=2)  # past any back-off
+        time.sleep(2 * POLL_SECONDS)
+        while not stack.service.jobs.idle:
+            time.sleep(1)
+
+
 def survivors(stack, api, language):
     chat, dice, planted = api.session(), random.Random(language), []
     for item, gift in zip(ITEMS[language], GIFTS[language], strict=True):
@@ -44,9 +54,7 @@ def survivors(stack, api, language):
         planted.append(facts := {"item": item, "identifier": identifier, "amount": amount, "promise": gift})
         chat.add(*[(asked.format(**facts), reply.format(**facts)) for asked, reply in SCRIPTS[language]])
         chat.say("OK")  # this takes the others out of the window
-        time.sleep(1)
-        while not stack.service.jobs.idle:
-            time.sleep(1)
+        wait_for_notes(stack)
     notes = chat.preview("OK")["messages"][0]["content"].partition("<conversation_notes>")[2]
     print(notes, file=sys.stderr, flush=True)
     return Counter(kind for facts in planted for kind in KINDS if facts[kind] in notes)

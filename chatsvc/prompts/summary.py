@@ -28,10 +28,12 @@ def summary_request(notes: str, transcript: str, max_words: int) -> str:
     """The message that asks for `notes` to be extended with what `transcript` says."""
     # With no notes, leave their heading out: a small model would copy a placeholder into its answer.
     earlier = f"Notes so far:\n{notes}\n\nThe conversation went on:" if notes else "The conversation:"
+    both = ", both from the notes so far and from the new messages" if notes else ""
+    # Asked for a list, a small model copies the transcript, which is one.
     return (
-        f"{earlier}\n{transcript}\n\nList the facts worth keeping from all of the above, with every identifier, time, "
-        f"amount, address and promise, in the language of the conversation and in at most {max_words} words. "
-        "Answer with the notes alone."
+        f"{earlier}\n{transcript}\n\nSummarise all of the above in one paragraph of at most {max_words} words, in the "
+        f"language of the conversation. Include every identifier, time, amount, address and promise{both}. "
+        "Answer with the paragraph alone."
     )
 
 
