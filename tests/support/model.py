@@ -71,7 +71,7 @@ class Wire(BaseHTTPRequestHandler):
 
     @property
     def asks_for_summary(self):
-        return "Answer with the notes alone." in self.last_message
+        return "Answer with the paragraph alone." in self.last_message
 
     def handle(self):
         with suppress(ConnectionError, json.JSONDecodeError):  # its client may be killed in mid-request

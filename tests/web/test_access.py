@@ -85,7 +85,7 @@ def test_no_scope_opens_another_users_session_outside_the_admin_routes(lite, sco
         assert [(turn["number"], turn["feedback"]) for turn in chat.turns()] == [(1, None)], name
         if "_id}" in template or name in ("send_ui_message", "create_response", "create_chat_completion"):
             # Who may import depends on the session's profile, so the session is looked for first.
-            lacks_scope = name in DEVELOPER - {"import_turns"} and scope not in ("developer", "admin")
+            lacks_scope = name in DEVELOPER - {"import_turns", "create_items"} and scope not in ("developer", "admin")
             assert response.status_code == (403 if lacks_scope else 404), name
 
 

@@ -56,8 +56,7 @@ class UIStream(StreamAdapter):
 
     def start(self, turn: Turn) -> Iterator[str]:
         """The metadata tells the client which turn to cancel or rate, and in which session."""
-        metadata = {"turn": turn.number, "sessionId": turn.session_id}
-        yield _chunk("start", messageId=reply_id(turn), messageMetadata=metadata)
+        yield _chunk("start", messageId=reply_id(turn), messageMetadata=_metadata(turn))
 
     def step_start(self, step: int) -> Iterator[str]:
         """Ends the step before."""
@@ -111,12 +110,17 @@ class UIStream(StreamAdapter):
             yield _chunk("error", errorText=problem)
         else:
             reason = "tool-calls" if is_waiting else (turn.finish_reason or "other").replace("_", "-")
-            yield _chunk("finish", finishReason=reason)
+            # The SDK keeps an empty step only if something then changes the message, as metadata does.
+            yield _chunk("finish", finishReason=reason, messageMetadata=_metadata(turn))
         yield sse.END
 
     @property
     def _text_id(self) -> str:
         return "reply" if self._text_count == 1 else f"reply-{self._text_count}"
+
+
+def _metadata(turn: Turn) -> dict[str, object]:
+    return {"turn": turn.number, "sessionId": turn.session_id}
 
 
 def _chunk(kind: ChunkType, /, **fields: Any) -> str:
