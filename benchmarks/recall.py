@@ -59,6 +59,7 @@ class Trial:
     def share(self, budget=BUDGET, listed=None, **profile):
         """The mean score, in percent. `listed` may have other questions for the same dialogues."""
         api, scores = self.start(budget, profile), []
+        self.stack.service.jobs.close()  # with recall off, this worker would drop the later trials' embedding jobs
         for number, (chat, dialogue) in enumerate(zip(self.chats, listed or self.listed, strict=True)):
             there = chat.through(api.signed_in(f"{self.name} {number}", "developer"))
             for question, evidence in dialogue.questions:

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from chatsvc.storage import transcripts
+from chatsvc.storage import indexing, transcripts
 from tests.support.api import Chat, ok, refusal
 from tests.support.servers import eventually
 
@@ -19,7 +19,8 @@ class Died(BaseException):
 def between_transactions(monkeypatch, action):
     """Runs `action` once, at the first pause between the transactions of a bulk write."""
     actions = [action]
-    monkeypatch.setattr(transcripts, "pause", lambda: actions and actions.pop()())
+    for module in (transcripts, indexing):
+        monkeypatch.setattr(module, "pause", lambda: actions and actions.pop()())
 
 
 def die():
