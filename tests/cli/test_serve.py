@@ -106,12 +106,12 @@ def test_nodes_start_together_and_metrics_add_up_over_workers(full, model):
     nodes = [Node(full.settings(workers=2)), Node(full.settings())]
     with ThreadPoolExecutor(8) as pool:
         node, _ = pool.map(full.cleanup.enter_context, nodes)
-        chat, first = node.api.session(), node.workers()[0]
+        chat, killed = node.api.session(), set(node.workers())
         model.default = says("ok", usage={"prompt_tokens": 30, "completion_tokens": 2})
         chat.say("before")
-        for pid in node.workers():
+        for pid in killed:
             subprocess.run(["kill", "-9", str(pid)], check=True)
-        eventually(lambda: len(node.workers()) == 2 and first not in node.workers())
+        eventually(lambda: len(set(node.workers()) - killed) == 2)
         list(pool.map(lambda _: node.api.session().say("hi"), range(20)))
     chat.say("after")
     for _ in range(4):
