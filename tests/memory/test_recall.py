@@ -16,6 +16,7 @@ def api(stack):
         ("订单SO-2026-0042要送到上海", "so-2026-0042 呢？"),
         ("我的收货地址是北京市海淀区中关村大街1号", "你还记得我的地址吗"),
         ("We were hiking near Lake Tahoe.", "Where did I hike?"),
+        ("The problem is a cracked lid.", "What was the problem?"),
         ("我的猫叫豆豆", "猫叫什么？"),
     ],
 )
