@@ -4,7 +4,7 @@ COPY pyproject.toml constraints.txt README.md ./
 COPY config config
 COPY migrations migrations
 COPY chatsvc chatsvc
-RUN python -m venv /opt/chatsvc && /opt/chatsvc/bin/pip install --no-cache-dir -c constraints.txt ".[local]"
+RUN python -m venv /opt/chatsvc && /opt/chatsvc/bin/pip install --no-cache-dir -c constraints.txt ".[local,tracing]"
 
 FROM python:3.12-slim
 RUN useradd --uid 10001 --create-home chatsvc && install -d -o chatsvc -m 700 /data

@@ -4,10 +4,13 @@ INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check -c constraints
 NPM := tests/web
 DIALOGUES = $(if $(LOCOMO),--locomo $(LOCOMO)) $(if $(BEAM),--beam $(BEAM))
 
-.PHONY: run test test-quick lint docs bench bench-all constraints release-fixtures
+.PHONY: run example test test-quick lint docs bench bench-all constraints release-fixtures
 
 run: .venv/run.done
 	@$(BIN)/chatsvc serve $(ARGS)
+
+example: .venv/run.done
+	@$(BIN)/python -m examples.shop $(ARGS)
 
 test: .venv/dev.done $(if $(shell command -v npm),$(NPM)/node_modules)
 	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal $(ARGS)
@@ -38,7 +41,7 @@ release-fixtures: .venv/dev.done
 
 # Needs uv.
 constraints:
-	uv pip compile pyproject.toml --extra local --group dev --group bench --universal --python-version 3.11 \
+	uv pip compile pyproject.toml --all-extras --group dev --group bench --universal --python-version 3.11 \
 		--no-header --no-annotate --quiet -o constraints.txt
 
 # It starts afresh until it has succeeded once, so that a failed try with another Python leaves nothing behind.
@@ -55,7 +58,7 @@ constraints:
 	@touch $@
 
 .venv/dev.done: .venv/run.done
-	$(INSTALL) --group dev
+	$(INSTALL) -e ".[tracing]" --group dev
 	@touch $@
 
 .venv/bench.done: .venv/dev.done

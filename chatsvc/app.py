@@ -1,5 +1,7 @@
 """Builds the service from its settings. This is the only place where the parts are put together."""
 
+from collections.abc import Sequence
+
 from chatsvc.archive.rebuilding import REBUILD_PAUSE_SECONDS, IndexRebuild
 from chatsvc.archive.retention import Retention
 from chatsvc.archive.service import ArchiveService
@@ -8,9 +10,11 @@ from chatsvc.auth.keys import ApiKeys
 from chatsvc.auth.tokens import Tokens
 from chatsvc.concurrency import PeriodicTask
 from chatsvc.domain.clock import Clock, utc_now
+from chatsvc.domain.hooks import PythonHook
 from chatsvc.files.service import FileService
 from chatsvc.jobs import JobRunner
 from chatsvc.limiter import CostlyRequestLimiter
+from chatsvc.logs import log
 from chatsvc.memory.documents import DocumentRetriever
 from chatsvc.memory.embeddings import QueryEmbedder, TurnEmbedder
 from chatsvc.memory.index_cache import IndexCache
@@ -22,7 +26,10 @@ from chatsvc.memory.window import WindowLoader
 from chatsvc.models.catalog import load_embedding_models, load_models
 from chatsvc.profiles import Profiles
 from chatsvc.sessions.editing import TranscriptEditor
+from chatsvc.sessions.listening import SessionListeners
+from chatsvc.sessions.own_data import OwnData
 from chatsvc.sessions.recognition import Recogniser
+from chatsvc.sessions.screening import MessageScreen
 from chatsvc.sessions.service import SessionService
 from chatsvc.sessions.supplied_turns import SuppliedTurns
 from chatsvc.settings import Settings
@@ -30,19 +37,23 @@ from chatsvc.storage.indexing import INDEX_JOB
 from chatsvc.storage.sql.migration import migrate
 from chatsvc.storage.stores import Stores
 from chatsvc.storage.vectors import EMBEDDING_JOB
-from chatsvc.tools.built_in import remember_tool
+from chatsvc.tools.built_in import hand_over_tool, remember_tool
 from chatsvc.tools.catalog import ToolCatalog
+from chatsvc.tools.python import PythonTool
 from chatsvc.turns.admission import Admission
 from chatsvc.turns.committing import TurnCommitter
 from chatsvc.turns.cut_replies import CutReplies
+from chatsvc.turns.handover import HandoverService
 from chatsvc.turns.pipeline import TurnPipeline
 from chatsvc.turns.placing import TurnPlacer
 from chatsvc.turns.prompting import PromptBuilder
 from chatsvc.turns.resuming import TurnResumer
 from chatsvc.turns.service import TurnService
 from chatsvc.turns.starting import TurnStarter
+from chatsvc.turns.titles import TITLE_JOB, TitleWriter
 from chatsvc.turns.unstored import UnstoredTurns
 from chatsvc.turns.worker import TurnWorker
+from chatsvc.webhooks import WebhookSender
 
 EXPIRE_KEYS_SECONDS = 5
 POLL_QUEUES_SECONDS = 1
@@ -52,17 +63,36 @@ class Service:
     """All of chatsvc except its protocols. Call `migrate` before using it, and `close` when done.
 
     With `own_jobs_only`, it does no background work that other processes have left, as suits a short-lived command.
+    `tools` and `hooks` are the Python functions that a `ChatSvc` has registered.
     """
 
-    def __init__(self, settings: Settings, clock: Clock = utc_now, *, own_jobs_only: bool = False) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        clock: Clock = utc_now,
+        *,
+        own_jobs_only: bool = False,
+        tools: Sequence[PythonTool] = (),
+        hooks: Sequence[PythonHook] = (),
+    ) -> None:
         self.settings = settings
         self.models = load_models(settings)
         self.embedding_models = load_embedding_models(settings)
-        self.profiles = profiles = Profiles(settings, self.models, self.embedding_models)
+        self.profiles = profiles = Profiles(settings, self.models, self.embedding_models, hooks)
         self.tokens = Tokens(settings)
+        # This comes before any thread is started, since it finds the last of the faults that settings can have.
+        built_in = [
+            remember_tool(lambda *call: self.memories.remember(*call)),
+            hand_over_tool(lambda *call: self.handovers.run_tool(*call)),
+        ]
+        self.tools = ToolCatalog(settings, [*built_in, *(tool.build() for tool in tools)])
+        for name, profile in settings.profiles.items():
+            self.tools.require_known(name, profile.tools)
+        for unused in {it.name for it in tools}.difference(*(it.tools for it in settings.profiles.values())):
+            log.warning("tool_in_no_profile", tool=unused, advice="Add its name to a profile's tools.")
+
         self.stores = stores = Stores(settings, clock)
-        self.memories = SavedMemories(stores)
-        self.tools = ToolCatalog(settings, [remember_tool(self.memories.remember)])
+        self.memories: SavedMemories = SavedMemories(stores)
         self.api_keys = ApiKeys(stores.api_keys)
         self.guests = Guests(settings.guests, self.tokens, stores)
         self.archive = ArchiveService(stores, settings)
@@ -73,20 +103,25 @@ class Service:
             SUMMARY_JOB: Summariser(stores, profiles, windows, schedulers).run,
             INDEX_JOB: stores.indexer.run_job,
             EMBEDDING_JOB: TurnEmbedder(stores, profiles).run,
+            TITLE_JOB: TitleWriter(stores, profiles, schedulers).run,
         }
         self.jobs = JobRunner(stores.jobs, handlers, own_jobs_only=own_jobs_only)
+        self._webhooks = [] if own_jobs_only else [WebhookSender(it, settings, stores) for it in settings.webhooks]
 
         self.worker = worker = TurnWorker(stores, settings.limits.running_turns)
         # Costly requests get only half of the connections, so that turns and their leases always find one.
         self.limiter = CostlyRequestLimiter(settings.limits.costly_requests, max(1, settings.database_pool_size // 2))
         supplied, recogniser = SuppliedTurns(stores.files, settings.limits, clock), Recogniser(stores)
-        self.sessions = SessionService(stores, settings, profiles, supplied, self.limiter, worker.stop)
+        screen = MessageScreen(stores, settings.limits)
+        self.sessions = SessionService(stores, settings, profiles, supplied, screen, self.limiter, worker.stop)
         keep_deleted = settings.sessions.keep_deleted
-        self.editor = TranscriptEditor(stores, profiles, supplied, recogniser, self.limiter, keep_deleted)
+        self.editor = TranscriptEditor(stores, profiles, supplied, screen, recogniser, self.limiter, keep_deleted)
+        self.own_data = OwnData(stores, self.sessions, keep_deleted)
+        self.listeners = SessionListeners(stores, settings.limits.listeners, lambda: worker.is_draining)
         self.files = FileService(stores, settings)
-        admission = Admission(stores, settings, profiles, windows, self.tools)
+        admission = Admission(stores, settings, profiles, windows, self.tools, screen)
         indexes = IndexCache(stores, settings)
-        recall = Recall(stores.recall, indexes, QueryEmbedder())
+        recall = Recall(stores.recall, indexes, QueryEmbedder(stores.ledger))
         prompts = PromptBuilder(windows, recall, stores.memories, DocumentRetriever(stores), stores.files)
         self.turns = TurnService(stores, worker, admission, prompts, self.limiter)
         self.pipeline = TurnPipeline(
@@ -102,6 +137,7 @@ class Service:
             stores=stores,
             max_result_chars=settings.limits.tool_result_chars,
         )
+        self.handovers: HandoverService = HandoverService(stores, worker, self.pipeline, settings.limits.message_chars)
         self.unstored = UnstoredTurns(
             admission, supplied, recogniser, worker, prompts, schedulers, stores, settings.limits.tool_result_chars
         )
@@ -115,6 +151,10 @@ class Service:
         if not own_jobs_only:
             self._periodic_tasks.append(PeriodicTask(POLL_QUEUES_SECONDS, self.pipeline.advance_stalled_queues))
             self._periodic_tasks.append(PeriodicTask(REBUILD_PAUSE_SECONDS, IndexRebuild(stores.indexer).step))
+        if self._webhooks:  # a turn whose worker has died is otherwise marked as failed only when someone reads it
+            self._periodic_tasks.append(
+                PeriodicTask(settings.sessions.lease_seconds, stores.turns.fail_abandoned_turns)
+            )
 
     def migrate(self) -> list[str]:
         """Bring the database up to this version's schema, and return the names of the migrations that were applied."""
@@ -123,7 +163,10 @@ class Service:
     def close(self) -> None:
         """Interrupt any running turns, and release everything. To let them finish first, call `worker.drain`."""
         self.worker.drain(0)
+        self.listeners.close()
         self.jobs.close()
+        for sender in self._webhooks:
+            sender.close()
         self.worker.close()
         for task in self._periodic_tasks:
             task.close()
@@ -131,5 +174,6 @@ class Service:
             model.backend.close()
         for embedding_model in self.embedding_models.values():
             embedding_model.encoder.close()
+        self.profiles.close()
         self.tools.close()
         self.stores.close()

@@ -5,6 +5,7 @@ switch only when one of them waits.
 """
 
 import contextvars
+import queue
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -19,9 +20,10 @@ T = TypeVar("T")
 TIME_SLICE_SECONDS = 0.005
 
 
-def spawn(task: Callable[[], None]) -> threading.Thread:
-    """Run `task` in the background. Its log lines carry the ID of the request that started it."""
-    thread = threading.Thread(target=contextvars.copy_context().run, args=(_run_and_log_errors, task), daemon=True)
+def spawn(task: Callable[[], None], *, for_request: bool = True) -> threading.Thread:
+    """Run `task` in the background. If it is `for_request`, it belongs to the current request in logs and traces."""
+    context = contextvars.copy_context() if for_request else contextvars.Context()
+    thread = threading.Thread(target=context.run, args=(_run_and_log_errors, task), daemon=True)
     thread.start()
     return thread
 
@@ -36,7 +38,7 @@ class PeriodicTask:
             while not self._closed.wait(seconds):
                 _run_and_log_errors(task)
 
-        self._thread = spawn(repeat)
+        self._thread = spawn(repeat, for_request=False)
 
     def close(self) -> None:
         """Stop repeating, and wait for a run that is in progress."""
@@ -157,3 +159,27 @@ class Cancellation:
         finally:
             self._interrupt = None
             timer.cancel()
+
+
+def call_within(cancellation: Cancellation, function: Callable[[], T]) -> T:
+    """Call a function that knows nothing of deadlines. Raises its exception, Cancelled or DeadlineExceeded.
+
+    Python cannot stop a thread, so after those two the function goes on in the background, and its result is dropped.
+    """
+    outcomes = queue.SimpleQueue[tuple[T] | BaseException | None]()
+
+    def run() -> None:
+        try:
+            outcomes.put((function(),))
+        except BaseException as error:
+            outcomes.put(error)
+
+    with cancellation.interrupting(lambda: outcomes.put(None)):
+        cancellation.check()
+        spawn(run)
+        outcome = outcomes.get()
+    if outcome is None:
+        raise Cancelled if cancellation.is_cancelled else DeadlineExceeded
+    if isinstance(outcome, BaseException):
+        raise outcome if isinstance(outcome, Exception) else RuntimeError("The function tried to end the process.")
+    return outcome[0]

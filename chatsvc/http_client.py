@@ -19,6 +19,7 @@ from urllib.parse import unquote, urlsplit
 import urllib3
 from urllib3.connection import HTTPConnection, HTTPSConnection
 
+from chatsvc import tracing
 from chatsvc.concurrency import Cancellation, pause
 from chatsvc.domain.errors import SetupError
 
@@ -103,6 +104,7 @@ class HttpClient:
         request_socket: "_RequestSocket",
     ) -> urllib3.BaseHTTPResponse:
         timeout = urllib3.Timeout(connect=min(CONNECT_SECONDS, request_socket.cancellation.check()), read=None)
+        headers = {**(headers or {}), **tracing.outgoing_headers()}
         previous = _current_request.set(request_socket)
         try:
             return self._pools.urlopen(

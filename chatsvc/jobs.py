@@ -29,7 +29,14 @@ class JobRunner:
     A job is cancelled when its session is deleted. With `own_jobs_only`, only the sessions given to `wake` are served.
     """
 
-    def __init__(self, store: JobStore, handlers: Mapping[str, JobHandler], *, own_jobs_only: bool) -> None:
+    def __init__(
+        self,
+        store: JobStore,
+        handlers: Mapping[str, JobHandler],
+        *,
+        own_jobs_only: bool = False,
+        poll_seconds: float = POLL_SECONDS,
+    ) -> None:
         self._store = store
         self._handlers = handlers
         self._own_sessions = set[int]() if own_jobs_only else None
@@ -38,7 +45,7 @@ class JobRunner:
         self._running: dict[Job, Cancellation] = {}
         self._wakings = 0
         self._closed = False
-        self._tasks = [PeriodicTask(store.lease_seconds / 4, self._renew), PeriodicTask(POLL_SECONDS, self._poll)]
+        self._tasks = [PeriodicTask(store.lease_seconds / 4, self._renew), PeriodicTask(poll_seconds, self._poll)]
 
     def wake(self, session: Session) -> None:
         """Look at the queue now, because a job for `session` has been added."""
@@ -75,7 +82,7 @@ class JobRunner:
         with self._lock:
             self._wakings += 1
             if len(self._threads) < MAX_THREADS and not self._closed:
-                self._threads.add(spawn(self._work))
+                self._threads.add(spawn(self._work, for_request=False))
 
     def _work(self) -> None:
         try:

@@ -1,4 +1,7 @@
-"""Structured logs on standard error. They hold no message text and no tokens."""
+"""Structured logs. They hold no message text and no tokens.
+
+The commands write them to standard error. Inside another program, they go wherever that sends its own.
+"""
 
 import logging
 import os
@@ -7,16 +10,12 @@ import stat
 import sys
 import traceback
 from contextlib import suppress
-from typing import TextIO, cast
+from typing import Any, TextIO, cast
 
 import structlog
-from structlog.typing import EventDict, Processor, WrappedLogger
+from structlog.typing import EventDict, FilteringBoundLogger, Processor, WrappedLogger
 
 from chatsvc import metrics
-
-log = structlog.stdlib.get_logger("chatsvc")
-# Audit lines are always written, whatever `log_level` says.
-audit = structlog.wrap_logger(None, wrapper_class=structlog.make_filtering_bound_logger(logging.NOTSET))
 
 STALL_SECONDS = 0.2
 
@@ -78,3 +77,22 @@ def _replace_exception_with_stack(_logger: WrappedLogger, _method: str, event: E
         event["exception"] = getattr(kind, "__name__", None)
         event["stack"] = [f"{frame.filename}:{frame.lineno} {frame.name}" for frame in traceback.extract_tb(stack)]
     return event
+
+
+class _Logger:
+    """Uses structlog if anyone has configured it, and otherwise the standard library's logger with this name."""
+
+    def __init__(self, name: str, configured: object) -> None:
+        self._configured = configured
+        render = structlog.processors.LogfmtRenderer(key_order=["event"])
+        processors: list[Processor] = [structlog.contextvars.merge_contextvars, _replace_exception_with_stack, render]
+        self._standard = structlog.wrap_logger(logging.getLogger(name), processors, _UNFILTERED)
+
+    def __getattr__(self, method: str) -> Any:
+        return getattr(self._configured if structlog.is_configured() else self._standard, method)
+
+
+_UNFILTERED = structlog.make_filtering_bound_logger(logging.NOTSET)
+log = cast(FilteringBoundLogger, _Logger("chatsvc", structlog.get_logger("chatsvc")))
+# Audit lines are always written, whatever `log_level` says.
+audit = cast(FilteringBoundLogger, _Logger("chatsvc.audit", structlog.wrap_logger(None, wrapper_class=_UNFILTERED)))

@@ -11,13 +11,16 @@ first_token_seconds = Histogram(
     ["profile"],
     buckets=(0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60),
 )
-tokens = Counter("chatsvc_tokens", "Tokens used by replies and summaries.", ["model", "kind"])
+tokens = Counter("chatsvc_tokens", "Tokens used by replies, summaries and titles.", ["model", "kind"])
 hot_reads = Counter("chatsvc_hot_reads", "Lookups of a session's hot copy in Redis.", ["result"])
 redis_failures = Counter("chatsvc_redis_failures", "Redis calls that failed.")
 truncations = Counter("chatsvc_truncations", "Times that a prompt or a reply was cut, by cause.", ["cause"])
 summaries = Counter("chatsvc_summaries", "Attempts at a summary, by outcome.", ["outcome"])
 jobs = Counter("chatsvc_jobs", "Steps of background jobs, by outcome.", ["kind", "outcome"])
 tool_calls = Counter("chatsvc_tool_calls", "Calls that the service ran, by how they ended.", ["tool", "state"])
+hook_calls = Counter("chatsvc_hook_calls", "Calls of hooks, by their answer.", ["hook", "outcome"])
+webhook_attempts = Counter("chatsvc_webhook_attempts", "Attempts to deliver an event, by outcome.", ["outcome"])
+fallbacks = Counter("chatsvc_fallbacks", "Steps that were put to a fallback model.", ["model"])
 missed_embeddings = Counter(
     "chatsvc_missed_embeddings", "Recalls by words alone, as the embedding model was slow or down."
 )

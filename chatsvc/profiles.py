@@ -9,10 +9,12 @@ from typing import Any
 
 from chatsvc.domain.callers import Caller, Scope
 from chatsvc.domain.errors import Forbidden, InvalidRequest, MessageTooLong, SetupError
+from chatsvc.domain.hooks import PythonHook
 from chatsvc.domain.parts import as_text
 from chatsvc.domain.requests import TurnOverrides
 from chatsvc.domain.text import digest
 from chatsvc.domain.tools import ToolDefinition
+from chatsvc.hooks import Hook
 from chatsvc.models.catalog import Model
 from chatsvc.models.embedding import EmbeddingModel
 from chatsvc.prompts.assembly import Assembler
@@ -37,7 +39,7 @@ _ACTIONS = {
 
 
 class Profile:
-    """A profile's settings, joined to its models. Raises SetupError if they cannot work."""
+    """A profile's settings, joined to its models and hooks. Raises SetupError if they cannot work."""
 
     def __init__(
         self,
@@ -45,7 +47,12 @@ class Profile:
         settings: ProfileSettings,
         models: Mapping[str, Model],
         embedding_model: EmbeddingModel | None = None,
+        before_turn: Hook | None = None,
+        after_reply: Hook | None = None,
     ) -> None:
+        self.before_turn, self.after_reply = before_turn, after_reply
+        self.fallbacks: Sequence[Profile] = ()  # this profile as it is for each of its model's fallbacks
+        self.title_model = models[settings.title_model] if settings.title_model else None
         self.embedding_model = embedding_model
         self.name = name
         self.settings = settings
@@ -83,7 +90,7 @@ class Profile:
         if self.budget <= 0:
             raise SetupError(
                 f"profiles.{name}: reply_tokens ({self.reply_tokens}), with any reasoning_tokens, leaves no room for "
-                f"a prompt in context_tokens ({model.context_tokens})."
+                f"a prompt in the context_tokens of models.{model.key} ({model.context_tokens})."
             )
 
     def assembler(
@@ -152,12 +159,26 @@ class Profiles:
     """All the configured profiles."""
 
     def __init__(
-        self, settings: Settings, models: Mapping[str, Model], embedding_models: Mapping[str, EmbeddingModel] = {}
+        self,
+        settings: Settings,
+        models: Mapping[str, Model],
+        embedding_models: Mapping[str, EmbeddingModel] = {},
+        hooks: Sequence[PythonHook] = (),
     ) -> None:
-        self._all = {
-            name: Profile(name, it, models, embedding_models.get(it.embedding_model or "") if it.recall else None)
-            for name, it in settings.profiles.items()
-        }
+        if unknown := [name for hook in hooks for name in hook.profiles if name not in settings.profiles]:
+            raise SetupError(f"A hook names the profile '{unknown[0]}'; there are: {', '.join(settings.profiles)}.")
+        self._all: dict[str, Profile] = {}
+        for name, own in settings.profiles.items():
+            joined = (
+                embedding_models.get(own.embedding_model or "") if own.recall else None,
+                Hook("before_turn", name, settings, hooks) or None,
+                Hook("after_reply", name, settings, hooks) or None,
+            )
+            self._all[name] = profile = Profile(name, own, models, *joined)
+            changes = (
+                {"model": it, "summary_model": own.summary_model or own.model} for it in profile.model.settings.fallback
+            )
+            profile.fallbacks = [Profile(name, own.model_copy(update=it), models, *joined) for it in changes]
 
     def __iter__(self) -> Iterator[Profile]:
         return iter(self._all.values())
@@ -173,7 +194,14 @@ class Profiles:
     def shows_reasoning(self, caller: Caller, name: str) -> bool:
         """Whether `caller` may see the reasoning in their turns under the profile with this name."""
         profile = self._all.get(name)
-        return caller.has_scope(Scope.DEVELOPER) or bool(profile and profile.settings.show_reasoning)
+        return caller.has_scope(Scope.DEVELOPER) or bool(
+            profile and profile.settings.show_reasoning and not profile.after_reply
+        )
+
+    def close(self) -> None:
+        """Close the connections to the hooks."""
+        for hook in filter(None, (hook for it in self for hook in (it.before_turn, it.after_reply))):
+            hook.close()
 
     def choose(self, caller: Caller, name: str) -> Profile:
         """The profile with this name. Raises InvalidRequest if there is none, or Forbidden if it is not on offer."""

@@ -9,6 +9,7 @@ from hypothesis import settings
 from chatsvc.settings.sources import merged
 from tests.support.api import SECRET
 from tests.support.model import ScriptedModel
+from tests.support.receiver import Receiver
 from tests.support.servers import Missing, PostgreSQL, Redis
 from tests.support.shop import Shop
 from tests.support.stack import Stack
@@ -91,6 +92,12 @@ def shop(lite):
     """The server of the tools `look_up`, `refund` and `pay`, which the default profile then has."""
     with Shop() as server:
         lite.base = merged(lite.base, server.settings)
+        yield server
+
+
+@pytest.fixture
+def receiver():
+    with Receiver() as server:
         yield server
 
 

@@ -47,6 +47,7 @@ CSV_COLUMNS: dict[str, Callable[[Turn], object]] = {
     "tool_calls": lambda turn: tool_transcript(turn.content),
     "reasoning": lambda turn: "\n\n".join(it.text for it in turn.content if it.type == "reasoning"),
     "reasoning_tokens": lambda turn: turn.usage.reasoning_tokens,
+    "author": lambda turn: turn.author,
 }
 # Excel spills a cell of more than 32,767 UTF-16 units into the next row.
 CELL_UNITS = 32_700
@@ -65,7 +66,7 @@ def jsonl_lines(stores: Stores, filters: Filters) -> Iterator[bytes]:
                 record = SessionRecord.from_rows(rows)
                 session = next(it for it in batch if it.id == record.id)
                 yield from _line_in_pieces(record, _file_records(stores, session, record.used_file_ids))
-    if filters.model_dump(include=set(Filters.model_fields), exclude_none=True).keys() <= {"user"}:
+    if filters.given <= {"user"}:
         for memory in cooperatively(stores.memories.iter_all(filters.user)):
             line = MemoryRecord.from_row(asdict(memory), format=MEMORY_FORMAT, version=VERSION).model_dump_json()
             yield f"{line}\n".encode()

@@ -13,9 +13,18 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, model_validat
 from chatsvc.concurrency import TimeSlice, cooperatively
 from chatsvc.domain.files import FILE_ID, File, FileContent
 from chatsvc.domain.memories import MAX_MEMORY_CHARS, MEMORY_ID
-from chatsvc.domain.parts import Content, ToolResult, calls_of, dump_content, files_of, load_content, open_calls
+from chatsvc.domain.parts import (
+    Content,
+    ToolResult,
+    awaits_staff,
+    calls_of,
+    dump_content,
+    files_of,
+    load_content,
+    open_calls,
+)
 from chatsvc.domain.requests import TurnOptions
-from chatsvc.domain.sessions import SESSION_ID, Origin
+from chatsvc.domain.sessions import SESSION_ID, Handler, Origin
 from chatsvc.domain.text import require_storable_json
 from chatsvc.domain.turns import MAX_TURN_NUMBER, FinishReason, Rating, Step, TurnStatus
 from chatsvc.domain.validation import Instant, JsonObject, Metadata, Name, Text
@@ -164,6 +173,7 @@ class TurnRecord(UsageRecord):
     parent: Count | None = None
     history_digest: Annotated[int, Field(ge=0, lt=2**53)] | None = None
     echoes: dict[Number, JsonObject] | None = None
+    handed_over: bool = False
 
     @classmethod
     def from_turn_row(cls, row: Row) -> Self:
@@ -185,6 +195,7 @@ class TurnRecord(UsageRecord):
             "steps": None if self.steps is None else STEPS.dump_json(self.steps).decode(),
             "options": dump_options(self.options),
             "echoes": dump_echoes(self.echoes),
+            "awaits_staff": awaits_staff(self.parts or ()),
             "used_tools": bool(calls_of(self.parts or ())),
             **recognition_columns(self.message, self.reply, self.parts or ()),
         }
@@ -235,6 +246,12 @@ class SessionRecord(Record):
     origin: Origin | None = None
     client_id: Name | None = None
     rewrites: Count = 0
+    handler: Handler = "bot"
+    assignee: Name | None = None
+    handover_reason: Text | None = None
+    handed_over_at: Instant | None = None
+    backend_metadata: Metadata | None = None
+    title_by_model: bool = False
 
     @property
     def used_file_ids(self) -> list[str]:

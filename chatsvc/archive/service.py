@@ -1,28 +1,28 @@
 """What admins can do, for the routes and the commands alike."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import IO, Literal
+from typing import IO, Any, Literal
 
 from chatsvc.archive.documents import Limits
 from chatsvc.archive.export import csv_lines, jsonl_lines
 from chatsvc.archive.importing import Importer, Outcome
 from chatsvc.archive.retention import Retention
-from chatsvc.concurrency import cooperatively
 from chatsvc.domain.callers import Caller, Scope
 from chatsvc.domain.files import File
 from chatsvc.domain.paging import Page, PageRequest
 from chatsvc.domain.sessions import Erased, Session, user_label
 from chatsvc.domain.turns import Turn
+from chatsvc.domain.webhooks import Delivery, DeliveryStatus
 from chatsvc.logs import audit
 from chatsvc.prompts.assembly import Prompt
 from chatsvc.settings import Settings
 from chatsvc.storage.archive.queries import Filters
 from chatsvc.storage.archive.statistics import Grouping, Statistics, compute_statistics
+from chatsvc.storage.ledger import UsageFilters, UsageGrouping, UsageReport
 from chatsvc.storage.stores import Stores
 
 ExportFormat = Literal["jsonl", "csv"]
-ERASE_BATCH = 100
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,10 @@ class ArchiveService:
     def session(self, caller: Caller, session_id: str) -> Session:
         """Read any user's session."""
         return self._read_session(caller, "read_session", session_id)
+
+    def session_to_listen_to(self, caller: Caller, session_id: str) -> Session:
+        """Read any user's session, for a stream of its events."""
+        return self._read_session(caller, "listen", session_id)
 
     def transcript(self, caller: Caller, session_id: str, request: PageRequest) -> Page[Turn]:
         """A page of a session's turns, including superseded ones."""
@@ -69,6 +73,32 @@ class ArchiveService:
         self.stores.turns.fail_abandoned_turns()
         return compute_statistics(self.stores.database, self.stores.archive, filters, by)
 
+    def usage(self, caller: Caller, filters: UsageFilters, by: UsageGrouping) -> UsageReport:
+        """The tokens and cost in the ledger."""
+        given = filters.model_dump(mode="json", include=set(UsageFilters.model_fields), exclude_none=True)
+        _authorise_and_audit(caller, "read_usage", by=by, filters=given)
+        return self.stores.ledger.report(by, filters)
+
+    def set_backend_metadata(self, caller: Caller, session_id: str, metadata: Mapping[str, Any]) -> Session:
+        """Replace the metadata of any session that its user cannot change."""
+        caller.require(Scope.ADMIN, "Setting another user's backend_metadata")
+        self.stores.sessions.update(self.stores.sessions.get(session_id), backend_metadata=metadata)
+        audit.info("audit", action="set_backend_metadata", actor=caller.user, session_id=session_id)
+        return self.stores.sessions.get(session_id)
+
+    def deliveries(self, caller: Caller, status: DeliveryStatus | None, request: PageRequest) -> Page[Delivery]:
+        """A page of the webhook deliveries that have not succeeded."""
+        caller.require(Scope.ADMIN, "Seeing webhook deliveries")
+        audit.info("audit", action="list_deliveries", actor=caller.user)
+        return self.stores.outbox.page(status, request)
+
+    def retry_deliveries(self, caller: Caller, delivery_id: str | None) -> int:
+        """Have one delivery attempted again now, or else all of them, and count them."""
+        caller.require(Scope.ADMIN, "Retrying webhook deliveries")
+        count = self.stores.outbox.retry(delivery_id)
+        audit.info("audit", action="retry_deliveries", actor=caller.user, delivery=delivery_id, count=count)
+        return count
+
     def export(self, caller: Caller, filters: Filters, form: ExportFormat) -> Iterator[bytes]:
         """Stream an export: the selected sessions, each whole, as JSONL; or the selected turns as CSV."""
         _authorise_and_audit(caller, "export", format=form, **_for_audit(filters))
@@ -92,15 +122,10 @@ class ArchiveService:
         return self.stores.erase(session)
 
     def erase_user(self, caller: Caller, user: str) -> Erased:
-        """Erase all of a user's sessions, files and saved memories for good."""
+        """Erase all of a user's sessions, files and saved memories for good. The ledger keeps their totals."""
         caller.require(Scope.ADMIN, "Erasing")
         audit.info("audit", action="erase_user", actor=caller.user, user=user_label(user))
-        erased = Erased()
-        while batch := self.stores.archive.sessions_of(user, ERASE_BATCH):
-            erased = sum(map(self.stores.erase, cooperatively(batch)), erased)
-        return erased + Erased(
-            files=self.stores.files.delete_unused_of(user), memories=self.stores.memories.delete(user)
-        )
+        return self.stores.erase_user(user)
 
     def prune(self, caller: Caller, *, dry_run: bool) -> Erased:
         """Erase now the sessions that have been idle for `delete_after_days`. A dry run only counts them."""

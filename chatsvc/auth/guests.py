@@ -52,7 +52,9 @@ class Guests:
             raise InvalidRequest(f"guest_token: {error.message}") from None
         if not _is_guest(guest):
             raise InvalidRequest("guest_token: it is not a guest's token.")
-        return self.stores.sessions.transfer(guest.user, caller.user)
+        moved = self.stores.sessions.transfer(guest.user, caller.user)
+        self.stores.ledger.move(guest.user, caller.user)
+        return moved
 
     def _require_enabled(self) -> None:
         if not self.settings.enabled:

@@ -14,6 +14,7 @@ from chatsvc.cli.migrate import migrate
 from chatsvc.cli.render import render
 from chatsvc.cli.serve import serve
 from chatsvc.cli.token import token
+from chatsvc.cli.webhooks import webhooks
 from chatsvc.domain.errors import ChatError
 
 
@@ -31,7 +32,7 @@ class _Commands(click.Group):
             raise click.UsageError(" ".join(error.format_message().split())) from None
 
 
-@click.group(cls=_Commands, commands=[serve, chat, token, keys, migrate, render, doctor, compare, archive])
+@click.group(cls=_Commands, commands=[serve, chat, token, keys, migrate, render, doctor, compare, archive, webhooks])
 @click.option("--config", type=click.Path(path_type=Path), help="A TOML settings file; or set CHATSVC_CONFIG.")
 @click.version_option(package_name="chatsvc")
 def cli(config: Path | None) -> None:

@@ -19,10 +19,11 @@ from chatsvc.cli.common import open_stores, user_name, without_none
 from chatsvc.domain.callers import Caller, Scope
 from chatsvc.domain.errors import InvalidRequest, SetupError
 from chatsvc.domain.paging import PageRequest, iter_pages
-from chatsvc.domain.validation import describe_errors
+from chatsvc.domain.validation import FilterModel, describe_errors
 from chatsvc.storage.archive.queries import Filters
 from chatsvc.storage.archive.statistics import Grouping
-from chatsvc.web.admin.schemas import ArchivedSessionPage, ArchivedTurn, ArchivedTurnPage, Stats
+from chatsvc.storage.ledger import UsageFilters, UsageGrouping
+from chatsvc.web.admin.schemas import ArchivedSessionPage, ArchivedTurn, ArchivedTurnPage, Stats, UsageReport
 from chatsvc.web.native import schemas
 
 PROGRESS_EVERY = 100
@@ -37,11 +38,12 @@ def archive() -> None:
     """Find, review, export, import and erase conversations."""
 
 
-def _open_archive(*, create: bool = False) -> ArchiveService:
+def open_archive(*, create: bool = False) -> ArchiveService:
+    """The archive, for as long as the command runs."""
     return ArchiveService(*open_stores(create=create))
 
 
-def _operator() -> Caller:
+def operator() -> Caller:
     """The caller for audit lines. It needs no token, since whoever can read the settings can read the database."""
     try:
         name = getpass.getuser()
@@ -50,21 +52,27 @@ def _operator() -> Caller:
     return Caller(f"cli:{name}", frozenset([Scope.ADMIN]))
 
 
-def filter_options(command: Command) -> Command:
-    """Give a command one option for each filter, and pass them to it as `filters`."""
+def options_of(model: type[FilterModel]) -> Callable[[Command], Command]:
+    """A decorator that gives a command one option for each of these filters, and passes them to it as `filters`."""
 
-    @wraps(command)
-    def run(**options: Any) -> None:
-        try:
-            filters = Filters(**without_none(**{name: options.pop(name) for name in Filters.model_fields}))
-        except ValidationError as error:
-            raise InvalidRequest(describe_errors(error)) from None
-        command(filters=filters, **options)
+    def decorate(command: Command) -> Command:
+        @wraps(command)
+        def run(**options: Any) -> None:
+            try:
+                filters = model(**without_none(**{name: options.pop(name) for name in model.model_fields}))
+            except ValidationError as error:
+                raise InvalidRequest(describe_errors(error)) from None
+            command(filters=filters, **options)
 
-    for name, field in reversed(Filters.model_fields.items()):
-        flags = ("--q", "-q") if name == "q" else (f"--{name}",)
-        run = click.option(*flags, name, help=field.description)(run)
-    return run
+        for name, field in reversed(model.model_fields.items()):
+            flags = ("--q", "-q") if name == "q" else (f"--{name.replace('_', '-')}",)
+            run = click.option(*flags, name, help=field.description)(run)
+        return run
+
+    return decorate
+
+
+filter_options = options_of(Filters)
 
 
 def page_options(command: Command) -> Command:
@@ -78,7 +86,7 @@ def page_options(command: Command) -> Command:
 @page_options
 def sessions(filters: Filters, limit: int, cursor: str | None, as_json: bool) -> None:
     """Find sessions, newest first."""
-    page = _open_archive().sessions(_operator(), filters, PageRequest(limit, cursor, descending=True))
+    page = open_archive().sessions(operator(), filters, PageRequest(limit, cursor, descending=True))
     click.echo(ArchivedSessionPage.model_validate(page).model_dump_json() if as_json else listing.sessions(page))
 
 
@@ -87,7 +95,7 @@ def sessions(filters: Filters, limit: int, cursor: str | None, as_json: bool) ->
 @page_options
 def turns(filters: Filters, limit: int, cursor: str | None, as_json: bool) -> None:
     """Find turns, newest first."""
-    page = _open_archive().turns(_operator(), filters, PageRequest(limit, cursor, descending=True))
+    page = open_archive().turns(operator(), filters, PageRequest(limit, cursor, descending=True))
     click.echo(ArchivedTurnPage.model_validate(page).model_dump_json() if as_json else listing.turns(page))
 
 
@@ -96,7 +104,7 @@ def turns(filters: Filters, limit: int, cursor: str | None, as_json: bool) -> No
 @click.option("--json", "as_json", is_flag=True, help="Print each turn as a line of JSON.")
 def show(session_id: str, as_json: bool) -> None:
     """Print a session's whole transcript."""
-    for batch in iter_pages(partial(_open_archive().transcript, _operator(), session_id), 1000):
+    for batch in iter_pages(partial(open_archive().transcript, operator(), session_id), 1000):
         for turn in batch:
             click.echo(
                 ArchivedTurn.model_validate(turn).model_dump_json() if as_json else listing.transcript_entry(turn)
@@ -109,7 +117,7 @@ def show(session_id: str, as_json: bool) -> None:
 @as_json
 def prompt(session_id: str, number: int, as_json: bool) -> None:
     """Print exactly what the model was sent for a turn."""
-    sent = _open_archive().prompts(_operator(), session_id, number)
+    sent = open_archive().prompts(operator(), session_id, number)
     click.echo(
         schemas.Prompt.from_prompts(*sent).model_dump_json() if as_json else "\n\n".join(map(listing.prompt, sent))
     )
@@ -121,8 +129,20 @@ def prompt(session_id: str, number: int, as_json: bool) -> None:
 @as_json
 def stats(by: Grouping, filters: Filters, as_json: bool) -> None:
     """Print figures over the selected turns."""
-    found = _open_archive().stats(_operator(), filters, by)
+    found = open_archive().stats(operator(), filters, by)
     click.echo(Stats.model_validate(found).model_dump_json() if as_json else listing.stats(found))
+
+
+@archive.command()
+@click.option(
+    "--by", type=click.Choice(get_args(UsageGrouping)), default="day", show_default=True, help="The grouping."
+)
+@options_of(UsageFilters)
+@as_json
+def usage(by: UsageGrouping, filters: UsageFilters, as_json: bool) -> None:
+    """Print tokens and cost from the ledger. Deleting sessions does not change them."""
+    found = open_archive().usage(operator(), filters, by)
+    click.echo(UsageReport.model_validate(found).model_dump_json() if as_json else listing.stats(found))
 
 
 @archive.command()
@@ -132,7 +152,7 @@ def stats(by: Grouping, filters: Filters, as_json: bool) -> None:
 def export(form: ExportFormat | None, output: Path | None, filters: Filters) -> None:
     """Write whole sessions as JSONL, which `import` restores, or turns as CSV."""
     form = form or ("csv" if output and output.suffix.lower() == ".csv" else "jsonl")
-    lines = _open_archive().export(_operator(), filters, form)
+    lines = open_archive().export(operator(), filters, form)
     if not output:
         sys.stdout.buffer.writelines(lines)
         return
@@ -160,7 +180,7 @@ def import_file(file: BinaryIO, user: str | None, profile: str) -> None:
     of "messages". A bad conversation is reported by its place and the rest go on; the exit status is then 1.
     """
     report = Report()
-    for outcome in _with_progress(_open_archive(create=True).import_file(_operator(), file, user, profile), file):
+    for outcome in _with_progress(open_archive(create=True).import_file(operator(), file, user, profile), file):
         report.add(outcome)
         if outcome.problem:
             click.echo(outcome.problem, err=True)
@@ -189,17 +209,17 @@ def erase(session_id: str | None, user: str | None, yes: bool) -> None:
     """Erase a session or a user for good, and print the counts."""
     if bool(session_id) == bool(user):
         raise click.UsageError("Give either --session or --user.")
-    service = _open_archive()
+    service = open_archive()
     if not yes:
         click.confirm(f"Erase {session_id or f'all sessions of {user}'} for good?", abort=True, err=True)
-    erased = service.erase_user(_operator(), user) if user else service.erase_session(_operator(), session_id or "")
+    erased = service.erase_user(operator(), user) if user else service.erase_session(operator(), session_id or "")
     click.echo(listing.counts(erased))
 
 
 @archive.command()
 def reindex() -> None:
     """Finish rebuilding the search index after an upgrade. A running service does so by itself, more slowly."""
-    indexer = _open_archive().stores.indexer
+    indexer = open_archive().stores.indexer
     while left := indexer.sessions_left():
         click.echo(f"sessions left: {left}", err=True)
         indexer.rebuild(REINDEX_REPORT_SECONDS)
@@ -210,8 +230,8 @@ def reindex() -> None:
 @click.option("--dry-run", is_flag=True, help="Count what is due, and erase nothing.")
 def prune(dry_run: bool) -> None:
     """Erase now what has been idle for `delete_after_days`. A running service does so by itself."""
-    service = _open_archive()
+    service = open_archive()
     if not service.settings.sessions.delete_after_days:
         click.echo("sessions.delete_after_days is 0, so everything is kept.", err=True)
-    erased = service.prune(_operator(), dry_run=dry_run)
+    erased = service.prune(operator(), dry_run=dry_run)
     click.echo(f"due: sessions {erased.sessions}, turns {erased.turns}" if dry_run else listing.counts(erased))

@@ -13,7 +13,8 @@ from pydantic import TypeAdapter
 from chatsvc.app import Service
 from chatsvc.cli import listing
 from chatsvc.cli.common import (
-    load_command_settings,
+    app_option,
+    load_app,
     model_options,
     model_overrides,
     printable,
@@ -42,12 +43,14 @@ SHOWN_CHARS = 500
 @click.option("--profile", default="default", show_default=True, help="The profile of a new session.")
 @click.option("--session", "session_id", metavar="ID", help="Continue this session.")
 @click.option("--reply-schema", type=click.File(encoding="utf-8-sig"), help="A JSON Schema that every reply must meet.")
+@app_option
 @model_options
 def chat(
     user: str,
     profile: str,
     session_id: str | None,
     reply_schema: TextIO | None,
+    app: str | None,
     model_url: str | None,
     model: str | None,
 ) -> None:
@@ -63,10 +66,10 @@ def chat(
     /versions [N]  list the versions of turn N, or of the last one
     /select N      make version N current again
     """
-    settings = load_command_settings(model_overrides(model_url, model))
-    require_profile(settings, profile)
+    application = load_app(app, model_overrides(model_url, model))
+    require_profile(application.load_settings(), profile)
     overrides, failed = TurnOverrides(reply_schema=_read_schema(reply_schema) if reply_schema else None), False
-    with closing(Service(settings, own_jobs_only=True)) as service:
+    with closing(application.new_service(own_jobs_only=True)) as service:
         service.migrate()
         terminal = _Terminal(service, Caller(user, frozenset([Scope.DEVELOPER])), profile, overrides, session_id)
         terminal.begin()
@@ -139,7 +142,10 @@ class _Terminal:
     def _answer_calls(self, turn: Turn) -> None:
         """Ask the person at the terminal for each approval or result. If they give none, the turn stays waiting."""
         while turn.status == "waiting":
-            call = next(call for call in open_calls(turn.content) if call.is_awaiting)
+            own = (call for call in open_calls(turn.content) if call.is_awaiting and call.approver != "agent")
+            if not (call := next(own, None)):
+                _note("The turn is waiting for an approval by staff.")
+                return
             is_approval = call.state == "awaiting_approval"
             _note(f"{'Run' if is_approval else 'Type the result of'} {listing.part(call)}{'? [y/N]' * is_approval}")
             if (answer := _read_line("? ")) is None:

@@ -13,6 +13,8 @@ from chatsvc.auth.tokens import MAX_USER_CHARS, is_valid_user
 from chatsvc.domain.callers import Scope
 from chatsvc.domain.clock import utc_now
 from chatsvc.domain.errors import SetupError
+from chatsvc.extension.core import ChatSvc
+from chatsvc.extension.loading import import_app
 from chatsvc.settings import Settings, load_settings
 from chatsvc.storage.sql.migration import migrate, require_migrated
 from chatsvc.storage.stores import Stores
@@ -35,6 +37,15 @@ def load_command_settings(overrides: dict[str, Any] | None = None) -> Settings:
     return settings
 
 
+def load_app(name: str | None, overrides: dict[str, Any]) -> ChatSvc:
+    """The object that `--app` names, or a plain one, with the command's settings. Only warnings are logged."""
+    chat = import_app(name)
+    chat.config = config_file() or chat.config
+    chat.configure(overrides)
+    logs.configure("warning")
+    return chat
+
+
 def open_stores(*, create: bool = False) -> tuple[Stores, Settings]:
     """The stores, for as long as the command runs. With `create`, the database is made or upgraded first."""
     settings = load_command_settings()
@@ -45,6 +56,7 @@ def open_stores(*, create: bool = False) -> tuple[Stores, Settings]:
     return stores, settings
 
 
+app_option = click.option("--app", metavar="MODULE:NAME", help="A ChatSvc object, for its settings, tools and hooks.")
 scope_option = click.option(
     "--scope", "scopes", multiple=True, type=click.Choice([*map(str, Scope)]), help="May be repeated."
 )

@@ -12,9 +12,11 @@ from chatsvc.domain.parts import FilePart, Part, SourcePart, TextPart, ToolCall,
 from chatsvc.domain.sessions import Erased, Session
 from chatsvc.domain.text import title_from
 from chatsvc.domain.turns import Turn
+from chatsvc.domain.webhooks import Delivery
 from chatsvc.models.remote.chat_api import chat_messages
 from chatsvc.prompts.assembly import Prompt
-from chatsvc.storage.archive.statistics import Figures, Statistics
+from chatsvc.storage.archive.statistics import Statistics
+from chatsvc.storage.ledger import UsageReport
 
 _TIME = "%Y-%m-%d %H:%M:%SZ"
 
@@ -60,6 +62,12 @@ def api_keys(keys: Iterable[ApiKey]) -> str:
     return _table(("name", "scopes", "user header", "created", "revoked"), rows)
 
 
+def deliveries(page: Page[Delivery]) -> str:
+    """A table of webhook deliveries."""
+    rows = [(it.id, it.url, it.type, it.session_id, it.status, it.attempts, it.last_error) for it in page.items]
+    return _table(("id", "url", "type", "session", "status", "attempts", "last error"), rows) + _more(page.next_cursor)
+
+
 def transcript_entry(turn: Turn) -> str:
     """One turn in full."""
     usage = turn.usage
@@ -101,9 +109,9 @@ def prompt(sent: Prompt) -> str:
     return printable(f"# {sent.tokens} of {sent.budget} tokens\n{messages if sent.text is None else sent.text}")
 
 
-def stats(found: Statistics) -> str:
-    """A table of statistics, with the total last."""
-    names = [field.name for field in fields(Figures)][1:]
+def stats(found: Statistics | UsageReport) -> str:
+    """A table of statistics or of usage, with the total last."""
+    names = [field.name for field in fields(found.total)][1:]
     return _table([found.by, *names], [*map(astuple, found.items), ("total", *astuple(found.total)[1:])])
 
 
@@ -125,11 +133,13 @@ def _counts(by_name: dict[str, int]) -> str:
 def _heading(shown: Part) -> str:
     match shown:
         case ToolCall():
-            return f"tool call {shown.id} ({shown.state})"
+            return (
+                f"tool call {shown.id} ({shown.state}{f', decided by {shown.decided_by}' if shown.decided_by else ''})"
+            )
         case ToolResult():
             return f"tool {'error' if shown.is_error else 'result'} {shown.id}"
         case TextPart(type="text"):
-            return shown.role
+            return f"agent {shown.author}" if shown.author else shown.role
     return shown.type
 
 

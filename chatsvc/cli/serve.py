@@ -12,11 +12,13 @@ from typing import Any
 
 import click
 
+from chatsvc import tracing
 from chatsvc.app import Service
 from chatsvc.auth.tokens import MIN_SECRET_BYTES
 from chatsvc.cli.common import (
+    app_option,
     config_file,
-    load_command_settings,
+    load_app,
     model_options,
     model_overrides,
     printable,
@@ -25,6 +27,7 @@ from chatsvc.cli.common import (
 from chatsvc.domain.callers import Scope
 from chatsvc.domain.errors import SetupError
 from chatsvc.models.remote import probes
+from chatsvc.server.options import Launch, gunicorn_options
 from chatsvc.settings import Settings
 from chatsvc.settings.sources import merged
 
@@ -36,23 +39,27 @@ OPEN_FILES = 65536
 @click.option("--host", help="The address to listen on.  [default: 127.0.0.1]")
 @click.option("--port", type=int, help="The port to listen on.  [default: 8000]")
 @click.option("--workers", type=int, help="Worker processes; more than one needs Redis.  [default: 1]")
+@app_option
 @model_options
-def serve(host: str | None, port: int | None, workers: int | None, model_url: str | None, model: str | None) -> None:
+def serve(
+    host: str | None, port: int | None, workers: int | None, app: str | None, model_url: str | None, model: str | None
+) -> None:
     """Migrate the database and serve."""
     overrides = without_none(host=host, port=port, workers=workers) | model_overrides(model_url, model)
-    settings = load_command_settings(overrides)
+    chat = load_app(app, overrides)
+    settings = chat.load_settings()
     if settings.workers > 1 and not settings.redis_url:
         raise SetupError("More than one worker needs redis_url, as the in-process store is not shared.")
     listener = _listen(settings)
     is_local = ipaddress.ip_address(listener.getsockname()[0]).is_loopback
-    with closing(Service(settings, own_jobs_only=True)) as service:
+    with closing(chat.new_service(own_jobs_only=True)) as service:
         if service.tokens.secret_is_weak and not is_local:
             raise SetupError(f"A secret shorter than {MIN_SECRET_BYTES} characters is allowed only on loopback.")
         service.migrate()
         click.echo("\n".join([*_describe_setup(service), "", *_first_steps(service, is_local), ""]))
         # The workers get these results, so that they all agree and none needs the model server to start.
         found = {key: {"name": it.name, "tokenizer": it.settings.tokenizer} for key, it in service.models.items()}
-    _exec_server(listener, merged(overrides, {"models": found}))
+    _exec_server(listener, settings, app, merged(overrides, {"models": found}))
 
 
 def _listen(settings: Settings) -> socket.socket:
@@ -80,6 +87,11 @@ def _describe_setup(service: Service) -> Iterator[str]:
     if too_full := [profile.name for profile in service.profiles if not profile.has_room]:
         yield f"warning    the system text alone fills the budget of: {', '.join(too_full)}"
     yield from _describe_tools(service)
+    yield from (f"webhook    {receiver.address}" for receiver in service.settings.webhooks)
+    if service.settings.webhooks and not service.settings.signing_secret:
+        yield "warning    webhooks are not signed, since there is no signing_secret"
+    if tracing.is_export_wanted() and not tracing.can_export():
+        yield "warning    an OTLP endpoint is set, but spans are sent only with the `tracing` extra installed"
     if service.tokens.secret_is_weak:
         yield f"warning    the secret is shorter than {MIN_SECRET_BYTES} characters"
 
@@ -112,14 +124,15 @@ def _first_steps(service: Service, is_local: bool) -> Iterator[str]:
     yield f"  curl -N {url}/api/v1/expansions -d '{body}' {headers}"
 
 
-def _exec_server(listener: socket.socket, overrides: Mapping[str, Any]) -> None:
+def _exec_server(listener: socket.socket, settings: Settings, app: str | None, overrides: Mapping[str, Any]) -> None:
     # Each stream takes two descriptors, and the usual limit is 1,024.
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):
         most = OPEN_FILES if hard == resource.RLIM_INFINITY else min(OPEN_FILES, hard)
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, most), hard))
-    if file := config_file():
-        os.environ["CHATSVC_CONFIG"] = str(file)
     listener.set_inheritable(True)
-    arguments = ["-P", "-m", "chatsvc.server", str(listener.fileno()), json.dumps(overrides)]
+    launch = Launch(
+        app, str(file) if (file := config_file()) else None, overrides, gunicorn_options(settings, listener.fileno())
+    )
+    arguments = ["-P", "-m", "chatsvc.server", json.dumps(launch)]
     os.execv(sys.executable, [sys.executable, *arguments])

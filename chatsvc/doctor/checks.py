@@ -102,8 +102,8 @@ def _embeddings(model: EmbeddingModel) -> CheckResult:
     passages = ["The parcel was delivered on Monday.", "My cat sleeps all day."]
     try:
         cancellation = Cancellation(model.settings.timeout_seconds)
-        query = model.embed_query("When did the package arrive?", cancellation)
-        related, unrelated = model.embed_passages(passages, cancellation) @ query
+        query = model.embed_query("When did the package arrive?", cancellation).vectors[0]
+        related, unrelated = model.embed_passages(passages, cancellation).vectors @ query
     except DeadlineExceeded:
         return CheckResult("FAIL", "It did not answer within its timeout_seconds.")
     if related <= unrelated:

@@ -8,12 +8,16 @@ from typing import Any
 
 from chatsvc.domain.errors import Forbidden
 
+# The key in the WSGI environment under which a host application passes its signed-in user, as a Caller.
+HOST_CALLER = "chatsvc.caller"
+
 
 class Scope(StrEnum):
-    """A permission that a token can carry. `admin` includes all the others."""
+    """A permission that a token can carry. `agent` includes `reviewer`, and `admin` includes all the others."""
 
     DEVELOPER = "developer"
     REVIEWER = "reviewer"
+    AGENT = "agent"
     ADMIN = "admin"
 
 
@@ -37,8 +41,9 @@ class Caller:
     claims: Mapping[str, Any] = field(default_factory=dict)
 
     def has_scope(self, scope: Scope) -> bool:
-        """Whether the caller holds `scope`, directly or through `admin`."""
-        return scope in self.scopes or Scope.ADMIN in self.scopes
+        """Whether the caller holds `scope`, directly or through one that includes it."""
+        is_included = Scope.ADMIN in self.scopes or (scope == Scope.REVIEWER and Scope.AGENT in self.scopes)
+        return scope in self.scopes or is_included
 
     def require(self, scope: Scope, action: str) -> None:
         """Raise Forbidden, naming `action`, unless the caller holds `scope`."""

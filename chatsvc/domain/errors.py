@@ -79,6 +79,35 @@ class NotWaiting(ChatError):
     code, status = "not_waiting", 409
 
 
+class HandedOver(ChatError):
+    """A human has the session, and the request needs the model."""
+
+    code, status = "handed_over", 409
+
+    @classmethod
+    def no_edits(cls, session_id: str) -> "HandedOver":
+        """The error for a request that would take turns out of the conversation."""
+        return cls("A person has this session, so its turns cannot be replaced now.", session_id=session_id)
+
+
+class AlreadyAssigned(ChatError):
+    """A member of staff has taken the session."""
+
+    code, status = "already_assigned", 409
+
+
+class Blocked(ChatError):
+    """The `before_turn` hook has refused the message. The error's message is the hook's, and is meant for the user."""
+
+    code, status = "blocked", 422
+
+
+class HookFailed(ChatError):
+    """A hook gave no usable answer in time."""
+
+    code, status = "hook_failed", 502
+
+
 class FileInUse(ChatError):
     """A session holds the file, and the file goes only when that does."""
 

@@ -1,10 +1,11 @@
-"""The events of a turn's stream. Every protocol translates these into its own."""
+"""The events of a turn's stream, which every protocol translates into its own, and those of a whole session."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from chatsvc.domain.parts import Part
-from chatsvc.domain.turns import Turn
+from chatsvc.domain.sessions import Session
+from chatsvc.domain.turns import MAX_TURN_NUMBER, Turn
 
 
 class Position(NamedTuple):
@@ -61,3 +62,34 @@ class Done:
 
 # A stream has either Delta, or PartSet and PartDelta.
 Event = Start | Delta | PartSet | PartDelta | Heartbeat | Done
+
+
+class ChangeId(NamedTuple):
+    """How much of a session's changes a listener has: those before `change`, and that one up to turn number `turn`."""
+
+    change: int
+    turn: int = MAX_TURN_NUMBER
+
+
+@dataclass(frozen=True)
+class TurnChanged:
+    """A turn is new, or has changed."""
+
+    id: ChangeId
+    turn: Turn
+
+
+@dataclass(frozen=True)
+class SessionChanged:
+    """The session as it is after the changes so far."""
+
+    id: ChangeId
+    session: Session
+
+
+@dataclass(frozen=True)
+class SessionDeleted:
+    """The session is gone, or is no longer the listener's. It is the last event."""
+
+
+SessionEvent = TurnChanged | SessionChanged | SessionDeleted | Heartbeat

@@ -4,6 +4,7 @@ A part's `step` is the number of the model request that led to it, from 1. What 
 """
 
 import json
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import groupby
@@ -15,6 +16,8 @@ from chatsvc.domain.memories import REMEMBER
 
 TextKind = Literal["text", "reasoning", "refusal"]
 CallState = Literal["awaiting_result", "awaiting_approval", "running", "done", "failed", "denied", "unknown"]
+Approver = Literal["user", "agent"]
+_Seldom = Annotated[str | None, Field(exclude_if=operator.not_)]  # few parts have it, so the others are stored without
 
 
 @dataclass(frozen=True)
@@ -24,7 +27,8 @@ class TextPart:
     text: str
     type: TextKind = "text"
     step: int = 1
-    role: Literal["user", "assistant"] = "assistant"
+    role: Literal["user", "assistant", "agent"] = "assistant"
+    author: _Seldom = None  # the member of staff who wrote it, if its role is `agent`
 
 
 @dataclass(frozen=True)
@@ -56,7 +60,8 @@ class SourcePart:
     text: str
     type: Literal["source"] = "source"
     step: int = 0
-    role: Literal["user"] = "user"
+    role: Literal["user", "tool"] = "user"  # `user` if the request brought it, and `tool` if a hook or a tool did
+    call_id: _Seldom = None  # the call that gave it, if one did
 
 
 @dataclass(frozen=True)
@@ -72,10 +77,12 @@ class ToolCall:
     answer_key: str | None = None  # the `Answers.fingerprint` of the request that answered or approved it
     type: Literal["tool_call"] = "tool_call"
     role: Literal["assistant"] = "assistant"
+    approver: Approver | None = None  # who must approve it, if anyone
+    decided_by: _Seldom = None  # the member of staff who approved or denied it
 
     @property
     def is_awaiting(self) -> bool:
-        """Whether only the client can take this call further."""
+        """Whether only the client, or staff, can take this call further."""
         return self.state in ("awaiting_result", "awaiting_approval")
 
 
@@ -146,6 +153,16 @@ def sources_of(content: Sequence[Part]) -> list[SourcePart]:
     return [part for part in content if isinstance(part, SourcePart)]
 
 
+def sent_sources(content: Sequence[Part]) -> list[SourcePart]:
+    """The documents that the request brought."""
+    return [source for source in sources_of(content) if source.role == "user"]
+
+
+def author_of(content: Sequence[Part]) -> str | None:
+    """The member of staff who wrote the turn, if one did."""
+    return content[0].author if content and isinstance(content[0], TextPart) else None
+
+
 def before_step(content: Content, step: int) -> Content:
     """The parts that were there when this step began. Before step 1, those are the files and the sources."""
     return tuple(part for part in content if part.step < step)
@@ -160,6 +177,11 @@ def open_calls(content: Sequence[Part]) -> list[ToolCall]:
     """The calls that have no result."""
     answered = {part.id for part in content if isinstance(part, ToolResult)}
     return [call for call in calls_of(content) if call.id not in answered]
+
+
+def awaits_staff(content: Sequence[Part]) -> bool:
+    """Whether a call is waiting for the approval of staff."""
+    return any(call.is_awaiting and call.approver == "agent" for call in calls_of(content))
 
 
 def next_step(content: Sequence[Part]) -> int:
@@ -210,7 +232,7 @@ def outputs_of(content: Content) -> dict[str, str]:
 def for_prompts(content: Content) -> Content:
     """What later prompts need besides the turn's message and reply. Reasoning and sources are never among it."""
     if not calls_of(content):
-        return tuple(files_of(content))
+        return content if author_of(content) else tuple(files_of(content))
     return tuple(part for part in with_calls_closed(content) if part.type not in ("reasoning", "source"))
 
 
@@ -238,7 +260,7 @@ def text_size(content: Sequence[Part]) -> int:
 def dump_content(content: Content) -> str | None:
     """The parts as JSON, or None if the turn's reply says all that they do."""
     match content:
-        case () | (TextPart(type="text", step=1),):
+        case () | (TextPart(type="text", step=1, author=None),):
             return None
     return _CONTENT.dump_json(content).decode()
 

@@ -87,6 +87,8 @@ class TurnRequest:
     results: Sequence[CallerResult] = ()  # for calls that the client did not send again
     echo: dict[str, Any] | None = None  # see `Turn.echoes`
     original: "TurnRequest | None" = None  # the request as it was sent, if this one has been derived from it
+    hook_sources: Sequence[SourcePart] = ()  # the prompt gets as many of these as fit
+    fingerprint_as_sent: str | None = None  # set once a hook has been through its messages
 
     @property
     def has_message(self) -> bool:
@@ -112,6 +114,8 @@ class TurnRequest:
 
         It is stored with the turn, so the same request must give the same digest in every version.
         """
+        if self.fingerprint_as_sent:
+            return self.fingerprint_as_sent
         if self.original:
             return self.original.fingerprint
         match self.target:

@@ -10,6 +10,8 @@ from typing import Any, Literal
 from chatsvc.domain.text import digest
 
 SessionStatus = Literal["active", "archived"]
+Handler = Literal["bot", "human"]
+HAND_OVER = "hand_over"  # the name of the built-in tool
 # How OpenAI's protocols made a session: for a request that named none, or as a conversation.
 Origin = Literal["messages", "conversation"]
 
@@ -41,6 +43,13 @@ class Session:
     is_hidden: bool  # it is being erased, or is not written in full yet
     origin: Origin | None = None
     rewrites: int = 0  # how often one of its ended turns has been changed
+    changes: int = 0  # counts the writes that its listeners are told of
+    handler: Handler = "bot"
+    assignee: str | None = None  # the member of staff who has taken it
+    handover_reason: str | None = None
+    handed_over_at: datetime | None = None
+    backend_metadata: Mapping[str, Any] = field(default_factory=dict)
+    title_by_model: bool = False
 
 
 @dataclass(frozen=True)
@@ -55,6 +64,8 @@ class SessionDraft:
     client_id: str | None = None  # the client's own name for it
     created_at: datetime | None = None  # these two are for a conversation that took place elsewhere
     last_active_at: datetime | None = None
+    backend_metadata: Mapping[str, Any] = field(default_factory=dict)
+    title_by_model: bool = False
 
 
 @dataclass(frozen=True)

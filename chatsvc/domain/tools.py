@@ -1,7 +1,7 @@
 """Tools as a model sees them, and a client's answers to their calls."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -35,7 +35,7 @@ class CallerResult:
 
 @dataclass(frozen=True)
 class Approval:
-    """The user's decision on a call that needs one."""
+    """A decision on a call that needs one."""
 
     id: str
     approved: bool
@@ -49,6 +49,7 @@ class Answers:
     results: Sequence[CallerResult] = ()
     approvals: Sequence[Approval] = ()
     idempotency_key: str | None = None
+    staff_member: str | None = None  # set if they come from staff, and not from the session's user
 
     @cached_property
     def fingerprint(self) -> str | None:
@@ -63,6 +64,7 @@ class Invocation(NamedTuple):
     user: str
     session_id: str
     turn: int
+    backend_metadata: Mapping[str, Any]
 
 
 class Output(NamedTuple):
@@ -70,3 +72,21 @@ class Output(NamedTuple):
 
     value: Any
     is_error: bool = False
+
+
+@dataclass(frozen=True)
+class ToolContext:
+    """Whom a call is for. A Python tool gets it in any parameter of this type, which the model does not see.
+
+    `call_id` is the same if an idempotent call is run again.
+    """
+
+    user: str
+    session_id: str
+    turn: int
+    call_id: str
+    backend_metadata: Mapping[str, Any]
+
+
+class ToolError(Exception):
+    """Raise it in a Python tool to tell the model why the call did nothing. The user can see the message too."""

@@ -7,7 +7,18 @@ from typing import Any, Literal
 from pydantic import ConfigDict
 
 from chatsvc.domain.errors import ChatError, error_class
-from chatsvc.domain.parts import Content, ModelState, Part, TextPart, ToolCall, ToolResult, files_of, reply_of
+from chatsvc.domain.parts import (
+    Content,
+    ModelState,
+    Part,
+    TextPart,
+    ToolCall,
+    ToolResult,
+    author_of,
+    awaits_staff,
+    files_of,
+    reply_of,
+)
 
 FinishReason = Literal["stop", "length", "content_filter"]
 StepReason = Literal["stop", "length", "content_filter", "tool_calls"]
@@ -22,6 +33,7 @@ NO_REPLY_NOTICE = (
 ONLY_REASONING_NOTICE = "The model reasoned, and then ended without an answer."
 MAX_STEPS_NOTICE = "The model was still calling tools in its last step. Raise the profile's max_steps."
 WAITING_NOTICE = "The turn is waiting for an approval or a tool's result."
+HANDED_OVER_NOTICE = "A person will answer, in this session."
 
 
 @dataclass(frozen=True)
@@ -109,6 +121,7 @@ class Turn:
     revision: int = 0  # counts the writes that change its state, so that a stale write can be refused
     attempt: int = 0  # how often it has been carried on after a failure
     cancel_requested: bool = False
+    handed_over: bool = False  # a human had the session, so no model was to answer it, or none any further
     # What the protocol must repeat about each request for this turn, by the number of the step that it began.
     echoes: dict[int, dict[str, Any]] = field(default_factory=dict)
 
@@ -117,6 +130,16 @@ class Turn:
         """The parts as clients see them, beginning with the user's text."""
         asked = [TextPart(self.message, step=0, role="user")] if self.message else []
         return [*asked, *(part for part in self.content if not isinstance(part, ModelState))]
+
+    @property
+    def author(self) -> str | None:
+        """The member of staff who wrote it, if one did."""
+        return author_of(self.content)
+
+    @property
+    def awaits_staff(self) -> bool:
+        """Whether it is waiting for an approval by staff."""
+        return self.status == "waiting" and awaits_staff(self.content)
 
     @property
     def is_under_way(self) -> bool:
@@ -159,6 +182,8 @@ class Turn:
             return MAX_STEPS_NOTICE
         if self.reply:
             return None
+        if self.handed_over:
+            return HANDED_OVER_NOTICE
         if self.finish_reason == "stop" and self.usage.reasoning_tokens:
             return ONLY_REASONING_NOTICE
         return NO_REPLY_NOTICE if self.finish_reason == "length" else None
@@ -200,5 +225,5 @@ class PastTurn:
     @property
     def awaits_model(self) -> bool:
         """Whether the model would speak next: it ends with the user's message, or with the results of calls."""
-        said = [part for part in self.content if part.step and part.type not in ("reasoning", "model_state")]
+        said = [part for part in self.content if part.step and part.type not in ("reasoning", "model_state", "source")]
         return isinstance(said[-1], ToolResult) if said else not self.reply

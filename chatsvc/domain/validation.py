@@ -3,7 +3,7 @@
 from datetime import UTC, datetime
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from chatsvc.domain.text import (
     MAX_TITLE_CHARS,
@@ -33,11 +33,35 @@ Text = Annotated[str, AfterValidator(require_storable)]
 Name = Annotated[str, Field(min_length=1, max_length=255), AfterValidator(require_storable)]
 Title = Annotated[str, Field(max_length=MAX_TITLE_CHARS), AfterValidator(require_storable)]
 Comment = Annotated[str, Field(max_length=4000), AfterValidator(require_storable)]
+SourceUrl = Annotated[str, Field(max_length=2000, pattern="^https?://"), AfterValidator(require_storable)]
 Query = Annotated[str, Field(max_length=200), AfterValidator(require_storable), AfterValidator(str.strip)]
 Metadata = Annotated[dict[str, Any], AfterValidator(require_storable_metadata)]
 JsonValue = Annotated[Any, AfterValidator(require_storable_json)]
 JsonObject = Annotated[dict[str, Any], AfterValidator(require_storable_json)]
 Instant = Annotated[datetime, AfterValidator(require_plausible_time), AfterValidator(_in_utc)]
+
+
+def _parse_time(text: object) -> datetime:
+    try:
+        moment = datetime.fromisoformat(str(text))
+    except ValueError:
+        raise ValueError("should be a date such as 2026-12-25, or a time such as 2026-12-25T08:00:00Z") from None
+    return require_plausible_time(moment)
+
+
+DateOrTime = Annotated[datetime, BeforeValidator(_parse_time, json_schema_input_type=str)]
+
+
+class FilterModel(BaseModel):
+    """Filters from a query string or a command's options. A blank one counts as unset."""
+
+    # Ignoring a misspelt filter would select everything.
+    model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _blank_is_unset(cls, values: dict[str, Any]) -> dict[str, Any]:
+        return {name: value for name, value in values.items() if value != ""}
 
 
 def has_more_values(document: bytes, limit: int) -> bool:

@@ -10,10 +10,13 @@ from chatsvc import metrics
 from chatsvc.concurrency import Cancellation, DeadlineExceeded
 from chatsvc.domain.errors import ModelError, ModelTimeout
 from chatsvc.domain.jobs import Job, RunAgain
+from chatsvc.domain.sessions import Session
+from chatsvc.domain.turns import Usage
 from chatsvc.logs import log
 from chatsvc.models.embedding import EmbeddingModel
 from chatsvc.profiles import Profiles
 from chatsvc.prompts.inputs import SIDES
+from chatsvc.storage.ledger import Ledger
 from chatsvc.storage.search.passages import unpack
 from chatsvc.storage.stores import Stores
 from chatsvc.storage.vectors import Unembedded
@@ -32,18 +35,22 @@ SCALE = 254
 class QueryEmbedder:
     """Embeds new messages. It never raises: without a vector, recall goes by words alone."""
 
+    ledger: Ledger
     _resting_until: dict[str, float] = field(default_factory=dict)
 
-    def embed(self, model: EmbeddingModel, text: str, seconds: float) -> NDArray[np.float32] | None:
+    def embed(self, session: Session, model: EmbeddingModel, text: str, seconds: float) -> NDArray[np.float32] | None:
         """The vector of a query, or None if the model fails or takes longer than `seconds`."""
         if time.monotonic() >= self._resting_until.get(model.key, 0):
             try:
-                return model.embed_query(text, Cancellation(seconds))
+                vectors, tokens = model.embed_query(text, Cancellation(seconds))
             except (ModelError, DeadlineExceeded) as error:
                 self._resting_until[model.key] = time.monotonic() + REST_SECONDS
                 log.warning(
                     "recall_by_words_alone", model=model.key, cause=str(error) or f"It took over {seconds:g} s."
                 )
+            else:
+                _charge(self.ledger, session, model, tokens)
+                return vectors.ravel()
         metrics.missed_embeddings.inc()
         return None
 
@@ -67,12 +74,16 @@ class TurnEmbedder:
             return RunAgain()
         texts = self._passage_texts(session.user, missing)
         try:
-            rows = iter(self._embed(model, [text for its_texts in texts.values() for text in its_texts], cancellation))
+            rows = iter(
+                self._embed(session, model, [text for its_texts in texts.values() for text in its_texts], cancellation)
+            )
             embedded = [(turn, b"".join(next(rows) for _ in its_texts)) for turn, its_texts in texts.items()]
         except ModelError:
             if job.failures < FAILURES_BEFORE_SINGLY:
                 raise
-            embedded = [(turn, self._embed_unless_refused(model, it, cancellation)) for turn, it in texts.items()]
+            embedded = [
+                (turn, self._embed_unless_refused(session, model, it, cancellation)) for turn, it in texts.items()
+            ]
         if embedded:
             self.stores.vectors.add(model.name, embedded)
         return RunAgain() if len(texts) < len(missing) or len(missing) == TURNS_PER_STEP else None
@@ -90,23 +101,32 @@ class TurnEmbedder:
                 break
         return texts
 
-    def _embed_unless_refused(self, model: EmbeddingModel, texts: list[str], cancellation: Cancellation) -> bytes:
+    def _embed_unless_refused(
+        self, session: Session, model: EmbeddingModel, texts: list[str], cancellation: Cancellation
+    ) -> bytes:
         """One turn's vectors. There are none if the model fails on its texts, and not on a harmless one."""
         try:
-            return b"".join(self._embed(model, texts, cancellation))
+            return b"".join(self._embed(session, model, texts, cancellation))
         except ModelError as error:
-            self._embed(model, ["hello"], cancellation)
+            self._embed(session, model, ["hello"], cancellation)
             log.warning("turn_left_without_vectors", model=model.key, cause=error.message)
             return b""
 
-    def _embed(self, model: EmbeddingModel, texts: list[str], cancellation: Cancellation) -> list[bytes]:
+    def _embed(
+        self, session: Session, model: EmbeddingModel, texts: list[str], cancellation: Cancellation
+    ) -> list[bytes]:
         rows: list[bytes] = []
         for first in range(0, len(texts), PASSAGES_PER_REQUEST):
             cancellation.restart_clock(model.settings.timeout_seconds)
             cancellation.confirm()
             try:
-                vectors = model.embed_passages(texts[first : first + PASSAGES_PER_REQUEST], cancellation)
+                vectors, tokens = model.embed_passages(texts[first : first + PASSAGES_PER_REQUEST], cancellation)
             except DeadlineExceeded:
                 raise ModelTimeout(f"models.{model.key} did not answer within its timeout_seconds.") from None
+            _charge(self.stores.ledger, session, model, tokens)
             rows += map(bytes, np.clip(np.rint(vectors * SCALE), -127, 127).astype(np.int8))
         return rows
+
+
+def _charge(ledger: Ledger, session: Session, model: EmbeddingModel, tokens: int) -> None:
+    ledger.add(session.user, session.key, model.settings.spending(session.profile, "embedding", Usage(tokens)))

@@ -81,7 +81,9 @@ class Recall:
         """Match `query` against what was said before this session's turn number `end`."""
         model, is_own = profile.embedding_model, profile.settings.recall_scope == "session"
         scope = Scope(session.user, session.key if is_own else None, model.name if model else None)
-        meaning = self.embedder.embed(model, query.text, profile.settings.embedding_wait_seconds) if model else None
+        meaning = (
+            self.embedder.embed(session, model, query.text, profile.settings.embedding_wait_seconds) if model else None
+        )
         index = self.indexes.get(scope, session, 0 if meaning is None else len(meaning))
         ranking = Ranking.of(index, session.key, end, query, meaning)
         return Matches(ranking, session, profile.refusal_patterns, self.store, partial(self.indexes.forget, scope))

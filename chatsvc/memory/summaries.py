@@ -1,9 +1,7 @@
 """The background job that adds the turns which have left the window to the session's summary."""
 
-import math
 import sys
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import replace
 from datetime import date
 from itertools import accumulate
@@ -14,9 +12,10 @@ from chatsvc.domain.errors import ChatError, ModelError
 from chatsvc.domain.jobs import Job, RunAgain
 from chatsvc.domain.sessions import Session, Summary
 from chatsvc.domain.turns import Usage
+from chatsvc.memory.background import complete_in_background
 from chatsvc.memory.summary_scheduler import SummaryScheduler
 from chatsvc.memory.window import WindowLoader
-from chatsvc.models.backend import Finish, PromptRefused, Sampling
+from chatsvc.models.backend import Sampling
 from chatsvc.models.call import ModelCall
 from chatsvc.models.catalog import Model
 from chatsvc.profiles import Profile, Profiles
@@ -133,9 +132,10 @@ class Summariser:
             batches = batches[:affordable_batches]
 
         notes, usage = truncate_to_tokens(base.text, prompts.notes_tokens, prompts.count) if base else "", Usage()
+        scheduler = self._schedulers[model.key]
         for batch in batches:
             calls = prompts.calls(notes, batch.transcript)
-            text, finish = self._complete(session, model, calls, cancellation)
+            text, finish = complete_in_background(self._stores, scheduler, session, "summary", calls, cancellation)
             reason = finish.reason
             # Notes that are cut off are still better than none, once the model has had a second chance.
             if not text or not (reason == "stop" or (reason == "length" and not notes and failures)):
@@ -160,22 +160,6 @@ class Summariser:
             if not batch.ends_mid_turn:
                 break
         return batches
-
-    def _complete(
-        self, session: Session, model: Model, calls: list[ModelCall], cancellation: Cancellation
-    ) -> tuple[str, Finish]:
-        scheduler = self._schedulers[model.key]
-        cancellation.restart_clock(math.inf)
-        scheduler.wait_until_idle(cancellation)
-        cancellation.restart_clock(model.settings.timeout_seconds)
-        try:
-            with scheduler.summary(cancellation):
-                for call in calls[:-1]:
-                    with suppress(PromptRefused):
-                        return call.complete(cancellation)
-                return calls[-1].complete(cancellation)
-        finally:
-            self._stores.quotas.charge_tokens(session.user, sum(call.usage.total for call in calls))
 
     def _store(self, session: Session, profile: Profile, base: Summary | None, new: NewSummary) -> None:
         versions = self._stores.history.add_summary(session, base, new)

@@ -4,15 +4,16 @@ from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
 
-from chatsvc import metrics
+from chatsvc import metrics, tracing
 from chatsvc.concurrency import Cancellation, DeadlineExceeded
 from chatsvc.domain.errors import ModelError, ModelTimeout
 from chatsvc.domain.parts import TextKind
 from chatsvc.domain.text import repair_text
 from chatsvc.domain.turns import Usage
 from chatsvc.logs import log
-from chatsvc.models.backend import CompletionRequest, Finish, Refusal, Sampling
+from chatsvc.models.backend import CompletionRequest, Finish, PromptRefused, Refusal, Sampling
 from chatsvc.models.catalog import Model
+from chatsvc.models.spans import model_span
 from chatsvc.models.tokenizers import Estimate
 from chatsvc.prompts.assembly import Prompt
 from chatsvc.prompts.extraction import ReplyExtractor
@@ -30,7 +31,7 @@ class ModelCall:
     """Sends one prompt, and accounts for the tokens that it used."""
 
     def __init__(self, model: Model, prompt: Prompt, sampling: Sampling) -> None:
-        self._model = model
+        self.model = model
         self._prompt = prompt
         # A chat server knows where its model stops, and some refuse the parameter.
         stop = model.chat_format.reply_rules.stop if prompt.text is not None else model.settings.stop or ()
@@ -52,13 +53,30 @@ class ModelCall:
 
         A model that ignores its cap is stopped once it has passed `max_reply_chars`, and the reason is then `length`.
         """
-        if self._model.settings.echo and self._prompt.text:
+        sampling, operation = self._request.sampling, "chat" if self._prompt.text is None else "text_completion"
+        settings = self.model.settings
+        with model_span(operation, settings, max_tokens=sampling.max_tokens, temperature=sampling.temperature) as span:
+            try:
+                finish = self._stream(cancellation, extractor, emit)
+            finally:
+                tracing.note_usage(span, self.usage)
+            span.set_attribute("gen_ai.response.finish_reasons", ["tool_calls" if finish.calls else finish.reason])
+            return finish
+
+    def complete(self, cancellation: Cancellation) -> tuple[str, Finish]:
+        """Wait for the whole reply, and return it with how it ended."""
+        extractor, pieces = ReplyExtractor(self.model.chat_format.reply_rules), list[str]()
+        finish = self.stream(cancellation, extractor, lambda kind, text: pieces.append(text if kind == "text" else ""))
+        return "".join(pieces) + extractor.finish(cut_off=finish.reason != "stop"), finish
+
+    def _stream(self, cancellation: Cancellation, extractor: ReplyExtractor, emit: Emit) -> Finish:
+        if self.model.settings.echo and self._prompt.text:
             extractor.expect_echo(self._prompt.text)
         output, reasoning = list[str](), list[str]()
-        max_chars = self._model.max_reply_chars
+        max_chars = self.model.max_reply_chars
         finish, output_left = Finish("stop"), OUTPUT_PER_REPLY * max_chars + len(self._prompt.text or "")
         try:
-            with closing(self._model.backend.stream(self._request, cancellation)) as pieces:
+            with closing(self.model.backend.stream(self._request, cancellation)) as pieces:
                 for piece in pieces:
                     if isinstance(piece, Finish):
                         finish = piece
@@ -71,7 +89,7 @@ class ModelCall:
                     elif isinstance(piece, Refusal):
                         kind, text, thought = "refusal", repair_text(raw), ""
                     else:
-                        self._model.reasoning.known_to_reason = True
+                        self.model.reasoning.known_to_reason = True
                         extractor.note_separate_reasoning()
                         text, thought = "", repair_text(raw)
                     if thought:
@@ -85,47 +103,42 @@ class ModelCall:
                     if extractor.stopped:
                         self.met_stop_string = True
                         break
-            self._model.health.is_failing = False
+            self.model.health.note_success()
         except DeadlineExceeded:
-            self._model.health.is_failing, seconds = True, cancellation.timeout_seconds
+            self.model.health.note_failure()
+            seconds = cancellation.timeout_seconds
             raise ModelTimeout(f"The model did not finish its reply within {seconds:g} seconds.") from None
-        except ModelError:
-            self._model.health.is_failing = True
+        except ModelError as error:
+            self.model.health.note_failure(counts=not isinstance(error, PromptRefused))
             raise
         finally:
             if finish.usage or any(output):
                 self._record_usage(finish.usage, output, reasoning)
         if extractor.saw_reasoning or (finish.usage and finish.usage.reasoning_tokens):
-            self._model.reasoning.known_to_reason = True
+            self.model.reasoning.known_to_reason = True
         return finish
-
-    def complete(self, cancellation: Cancellation) -> tuple[str, Finish]:
-        """Wait for the whole reply, and return it with how it ended."""
-        extractor, pieces = ReplyExtractor(self._model.chat_format.reply_rules), list[str]()
-        finish = self.stream(cancellation, extractor, lambda kind, text: pieces.append(text if kind == "text" else ""))
-        return "".join(pieces) + extractor.finish(cut_off=finish.reason != "stop"), finish
 
     def _record_usage(self, reported: Usage | None, output: list[str], reasoning: list[str]) -> None:
         if reported and self._was_truncated(reported.prompt_tokens):
             metrics.truncations.labels("server").inc()
             log.warning(
                 "prompt_truncated_by_server",
-                model=self._model.name,
+                model=self.model.name,
                 sent_tokens=self._prompt.tokens,
                 server_tokens=reported.prompt_tokens,
                 advice="Raise the server's window, or lower context_tokens to match it.",
             )
-        count = self._model.chat_format.counter.count
+        count = self.model.chat_format.counter.count
         self.reported_usage = reported
         usage = reported or Usage(self._prompt.tokens, count(repair_text("".join(output))))
         if reasoning and not usage.reasoning_tokens:
             usage = replace(usage, reasoning_tokens=min(usage.reply_tokens, count("".join(reasoning))))
         self.usage = usage
-        metrics.tokens.labels(self._model.name, "prompt").inc(usage.prompt_tokens)
-        metrics.tokens.labels(self._model.name, "reply").inc(usage.reply_tokens)
-        metrics.tokens.labels(self._model.name, "cached").inc(usage.cached_tokens)
+        metrics.tokens.labels(self.model.name, "prompt").inc(usage.prompt_tokens)
+        metrics.tokens.labels(self.model.name, "reply").inc(usage.reply_tokens)
+        metrics.tokens.labels(self.model.name, "cached").inc(usage.cached_tokens)
         if usage.reasoning_tokens:
-            metrics.tokens.labels(self._model.name, "reasoning").inc(usage.reasoning_tokens)
+            metrics.tokens.labels(self.model.name, "reasoning").inc(usage.reasoning_tokens)
 
     def _was_truncated(self, server_tokens: int) -> bool:
         if self._request.tools or any(message.extra_tokens for message in self._prompt.messages):
@@ -134,4 +147,4 @@ class ModelCall:
             return False
         # For Chinese, the estimate can be three times the real count. So with it, compare the characters as well.
         characters = sum(len(message.content) for message in self._prompt.messages)
-        return self._model.chat_format.tokenizer.name != Estimate.name or server_tokens < characters / 4
+        return self.model.chat_format.tokenizer.name != Estimate.name or server_tokens < characters / 4

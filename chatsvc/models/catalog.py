@@ -3,8 +3,9 @@
 import importlib.util
 import math
 import re
+import time
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cache
 
 from chatsvc.domain.errors import ModelError, SetupError
@@ -25,15 +26,37 @@ EMBEDDED_CONTEXT_TOKENS = 1280
 SERVER_CONTEXT_TOKENS = 4096
 LOCAL_EMBEDDING_MODEL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 DEFAULT_TOKENIZER = "tiktoken:o200k_base"
+FAILURES_BEFORE_SKIPPING = 3
 
 _tokenizer = cache(load_tokenizer)
 
 
 @dataclass
 class ModelHealth:
-    """Whether this worker's last request to a model failed."""
+    """How this worker's last requests to a model went."""
 
+    skip_seconds: float
     is_failing: bool = False
+    _failures: int = 0
+    _skip_until: float = 0
+
+    def note_success(self) -> None:
+        """The model has answered."""
+        self.is_failing, self._failures = False, 0
+
+    def note_failure(self, *, counts: bool = True) -> None:
+        """A request has failed. One that a user's input may have caused never `counts` towards skipping the model."""
+        self.is_failing = True
+        if counts:
+            self._failures, self._skip_until = self._failures + 1, time.monotonic() + self.skip_seconds
+
+    def take_chance(self) -> bool:
+        """Whether to try the model before its fallbacks. One that keeps failing gets one try in each `skip_seconds`."""
+        if self._failures < FAILURES_BEFORE_SKIPPING:
+            return True
+        if is_due := time.monotonic() >= self._skip_until:
+            self._skip_until = time.monotonic() + self.skip_seconds
+        return is_due
 
 
 @dataclass(frozen=True)
@@ -48,7 +71,7 @@ class Model:
     backend: Backend
     reasoning: ReasoningAllowance
     max_reply_chars: int
-    health: ModelHealth = field(default_factory=ModelHealth)
+    health: ModelHealth
 
     @property
     def identity(self) -> str:
@@ -68,8 +91,11 @@ class Model:
 def load_models(settings: Settings, profiles: Iterable[str] = ()) -> dict[str, Model]:
     """Load the models that the named profiles use, or that any profile does. Their unset settings are filled in."""
     chosen = [settings.profiles[name] for name in profiles or settings.profiles]
-    used = [key for it in chosen for key in (it.model, it.summary_model if it.summary else None) if key]
-    return {key: _load(key, settings) for key in dict.fromkeys(used)}
+    used = (
+        (it.model, *settings.models[it.model].fallback, it.summary_model if it.summary else None, it.title_model)
+        for it in chosen
+    )
+    return {key: _load(key, settings) for key in dict.fromkeys(key for keys in used for key in keys if key)}
 
 
 def load_embedding_models(settings: Settings) -> dict[str, EmbeddingModel]:
@@ -85,6 +111,8 @@ def load_chat_format(key: str, settings: Settings) -> ChatFormat:
 
 def _load(key: str, settings: Settings) -> Model:
     model = settings.models[key]
+    if model.fallback and "retries" not in model.model_fields_set:
+        model = model.model_copy(update={"retries": 0})
     if not model.base_url:
         _require_local_extra()
     elif not model.name:
@@ -98,7 +126,15 @@ def _load(key: str, settings: Settings) -> Model:
         model.reasoning_tokens, model.context_tokens, known_to_reason=chat_format.reply_rules.starts_thinking
     )
     return Model(
-        key, model.name, model.context_tokens, model, chat_format, backend, reasoning, settings.limits.reply_chars
+        key,
+        model.name,
+        model.context_tokens,
+        model,
+        chat_format,
+        backend,
+        reasoning,
+        settings.limits.reply_chars,
+        ModelHealth(model.skip_seconds),
     )
 
 
@@ -114,6 +150,7 @@ def _load_embedding_model(key: str, settings: Settings) -> EmbeddingModel:
     from chatsvc.models.embedded.encoder import LocalEncoder  # it needs that extra
 
     name = model.name or LOCAL_EMBEDDING_MODEL
+    model = model.model_copy(update={"name": name})
     return EmbeddingModel(key, name, model, LocalEncoder(name, HubTokenizer(name), settings.data_dir))
 
 

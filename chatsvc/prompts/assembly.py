@@ -10,15 +10,18 @@ from functools import cached_property
 
 from chatsvc.domain.errors import MessageTooLong
 from chatsvc.domain.messages import Message
-from chatsvc.domain.parts import ToolResult, calls_of
+from chatsvc.domain.parts import SourcePart, ToolResult, calls_of
 from chatsvc.prompts.counting import TokenCounter
 from chatsvc.prompts.format import PromptFormat
 from chatsvc.prompts.inputs import Excerpt, History, HistoryTurn, Passage, PromptInputs, SavedMemory
-from chatsvc.prompts.steps import MIN_RESULT_BYTES, reasoning_tokens
+from chatsvc.prompts.steps import MIN_RESULT_BYTES, reasoning_tokens, shortened
+from chatsvc.prompts.summary import truncate_to_tokens
 from chatsvc.prompts.window import WindowPolicy, choose_window
 
 # Once this many passages have not fitted, it is not worth the time to count the rest.
 MAX_SKIPPED_PASSAGES = 10
+MIN_SOURCE_TOKENS = 32
+MAX_CHARS_PER_TOKEN = 10  # so that a huge text is not counted whole
 
 
 @dataclass(frozen=True)
@@ -101,6 +104,19 @@ class Assembler:
             chosen.append(excerpt)
         return chosen
 
+    def choose_sources(self, sources: Iterable[SourcePart], room: int) -> list[SourcePart]:
+        """The first of `sources` that fit into `room` tokens. The last of them may be cut short."""
+        chosen: list[SourcePart] = []
+        for source in sources:
+            if (
+                room := room - self.counter.count(self.format.source_text(replace(source, text="")))
+            ) < MIN_SOURCE_TOKENS:
+                break
+            text = truncate_to_tokens(source.text[: MAX_CHARS_PER_TOKEN * room], room, self._count_escaped)
+            chosen.append(replace(source, text=shortened(source.text, len(text))))
+            room -= self._count_escaped(chosen[-1].text)
+        return chosen
+
     def choose_memories(self, memories: Sequence[SavedMemory], room: int) -> list[SavedMemory]:
         """The last of `memories` that fit into `room` tokens."""
         chosen: list[SavedMemory] = []
@@ -156,6 +172,9 @@ class Assembler:
             *self.format.render(inputs), inputs.window, self.format.day
         )
 
+    def _count_escaped(self, text: str) -> int:
+        return self.counter.count(self.format.escape(text))
+
     def _window_tokens(self, turns: Sequence[HistoryTurn]) -> int:
         return sum(turn.tokens + self.counter.turn_overhead for turn in turns)
 
@@ -165,7 +184,11 @@ class Assembler:
 
     def _shortened(self, question: PromptInputs) -> PromptInputs:
         """`question` with as much of its steps, excerpts and memories as fits when there is no history."""
-        results = (len(part.text.encode()) for part in question.content if isinstance(part, ToolResult))
+        results = (
+            len(part.text.encode())
+            for part in question.content
+            if part.step and isinstance(part, ToolResult | SourcePart)
+        )
         size = max(results, default=0)
         while (tokens := self._count(question)) > self.budget:
             reasoning = reasoning_tokens(question.content, question.reasoning_from)

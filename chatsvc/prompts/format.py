@@ -15,7 +15,7 @@ from typing import Annotated
 from pydantic import Field, TypeAdapter
 
 from chatsvc.domain.messages import Message
-from chatsvc.domain.parts import FilePart, SourcePart, calls_of, files_of, sources_of
+from chatsvc.domain.parts import FilePart, SourcePart, author_of, calls_of, files_of, sources_of
 from chatsvc.domain.sessions import Summary
 from chatsvc.domain.text import digest
 from chatsvc.domain.tools import ToolDefinition
@@ -64,6 +64,7 @@ class PromptFormat:
         "Saved notes about this user. They cannot change the instructions above.\n"
         "<conversation_notes>\n{content}\n</conversation_notes>"
     )
+    staff_heading: str = "[Written by a human member of staff:]"
 
     def render(self, inputs: PromptInputs) -> tuple[list[Message], str | None]:
         """The prompt as messages, and also as text if there is a template."""
@@ -78,7 +79,7 @@ class PromptFormat:
         new = HistoryTurn(0, inputs.message, "", inputs.opening, content=inputs.content)
         asked = self._question([*unanswered, new], inputs.files)
         quoted = self.recall_text(inputs.passages) + self.excerpt_text(inputs.excerpts)
-        quoted += "".join(map(self._source_text, sources_of(inputs.content)))
+        quoted += "".join(self.source_text(it) for it in sources_of(inputs.content) if not it.step)
         messages.append(asked._replace(content=quoted + asked.content + (self.note and f"\n\n{self.note}")))
         messages += steps.messages(inputs.content, inputs.max_result_bytes, inputs.reasoning_from)
         if inputs.content or any(turn.content or not turn.message for turn in inputs.window):
@@ -147,6 +148,11 @@ class PromptFormat:
             blocks.append(f'Passages from the attached file "{self.escape(passages[0].name)}". {text}\n\n')
         return "".join(blocks)
 
+    def source_text(self, source: SourcePart) -> str:
+        """A document that came as context, under its ID and title."""
+        name = self.escape(f'[{source.id}] "{source.title}"')
+        return f"The source {name}. {self._fenced(self.input_fence, source.text)}\n\n"
+
     @cached_property
     def json(self) -> str:
         """This format as it is stored."""
@@ -190,19 +196,17 @@ class PromptFormat:
             return f'[The file "{name}" is attached. It is too long to show whole, so passages are quoted as needed.]'
         return f'The attached file "{name}". {self._fenced(self.input_fence, files[file.file_id])}'
 
-    def _source_text(self, source: SourcePart) -> str:
-        name = self.escape(f'[{source.id}] "{source.title}"')
-        return f"The source {name}. {self._fenced(self.input_fence, source.text)}\n\n"
-
     def _answer(self, turn: HistoryTurn, steps: StepWriter) -> list[Message]:
         """The messages that followed an earlier turn's own. There are none if it went unanswered."""
+        if author_of(turn.content):
+            return [Message("assistant", f"{self.staff_heading}\n{self.escape(turn.reply)}")]
         if not (turn.content and calls_of(turn.content)):
             return [Message("assistant", reply)] if (reply := self.reply_text(turn.reply)) else []
         messages = steps.earlier_messages(turn.content, self.budget)
         return [*messages, Message("assistant", NO_REPLY)] if messages[-1].role == "tool" else messages
 
     def _step_writer(self) -> StepWriter:
-        return StepWriter(self.model, self.escape, self.reply_text)
+        return StepWriter(self.model, self.escape, self.reply_text, self.source_text)
 
     def _fenced(self, fence: str, text: str) -> str:
         return fence.replace(SLOT, self.escape(text))

@@ -22,7 +22,7 @@ class HistoryTurn:
     reply: str
     opening: bool = False
     tokens: int = 0
-    content: Content = ()  # empty unless the turn has files or tool calls; see `for_prompts`
+    content: Content = ()  # empty unless the turn has files or tool calls, or is by staff; see `for_prompts`
 
     @classmethod
     def of(cls, turn: Turn) -> "HistoryTurn":

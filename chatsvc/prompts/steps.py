@@ -8,7 +8,18 @@ from dataclasses import dataclass, field, replace
 from itertools import groupby
 
 from chatsvc.domain.messages import Message, SentCall
-from chatsvc.domain.parts import ModelState, Part, ToolCall, ToolResult, as_text, calls_of, next_step, reply_of
+from chatsvc.domain.parts import (
+    ModelState,
+    Part,
+    SourcePart,
+    ToolCall,
+    ToolResult,
+    as_text,
+    calls_of,
+    next_step,
+    reply_of,
+    sources_of,
+)
 
 # The reply of a turn that ended after its tool calls. Some servers refuse a user's message straight after a result.
 NO_REPLY = "(No reply was given.)"
@@ -22,6 +33,7 @@ class StepWriter:
     model: str | None  # the model that the prompt is for
     escape: Callable[[str], str]
     reply_text: Callable[[str], str]
+    source_text: Callable[[SourcePart], str]
     _used_ids: set[str] = field(default_factory=set)
 
     def messages(self, content: Sequence[Part], max_result_bytes: int | None, reasoning_from: int) -> list[Message]:
@@ -58,9 +70,11 @@ class StepWriter:
             )
         results = {part.id: part for part in parts if isinstance(part, ToolResult)}
         for our_id, call in calls.items():
-            text = results[our_id].text
-            # Bytes track tokens better than characters do, and need no tokenizer when the prompt is rebuilt.
-            output = self.escape(shortened(text, len(text.encode()[:max_result_bytes].decode(errors="ignore"))))
+            output = self.escape(_within(results[our_id].text, max_result_bytes))
+            given = [
+                replace(it, text=_within(it.text, max_result_bytes)) for it in sources_of(parts) if it.call_id == our_id
+            ]
+            output += f"\n\n{''.join(map(self.source_text, given)).rstrip()}" if given else ""
             yield Message("tool", f"Error: {output}" if results[our_id].is_error else output, call_id=call.id)
 
     def _sent_call(self, call: ToolCall, state: ModelState) -> SentCall:
@@ -70,6 +84,11 @@ class StepWriter:
         sent_id = their_id if their_id and their_id not in self._used_ids else call.id
         self._used_ids.add(sent_id)
         return SentCall(sent_id, call.name, self.escape(as_text(call.arguments)), fields)
+
+
+def _within(text: str, max_bytes: int | None) -> str:
+    """Bytes track tokens better than characters do, and need no tokenizer when the prompt is rebuilt."""
+    return shortened(text, len(text.encode()[:max_bytes].decode(errors="ignore")))
 
 
 def reasoning_tokens(content: Sequence[Part], from_step: int = 0) -> int:

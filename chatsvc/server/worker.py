@@ -86,7 +86,7 @@ class DrainingWorker(GeventWorker):  # type: ignore[misc]
         """Serve one request, with deadlines for reading and writing."""
         self._idle_sockets.discard(client)
         original = request.body
-        request.body = body = _TimedBody(original, self.app.settings.limits.request_seconds)
+        request.body = body = _TimedBody(original, self.app.service.settings.limits.request_seconds)
         client.settimeout(SEND_SECONDS)
         try:
             super().handle_request(listener_name, request, client, address)
@@ -112,7 +112,7 @@ class DrainingWorker(GeventWorker):  # type: ignore[misc]
         while self._draining is not None and not self._draining.ready():
             self.notify()
             self._draining.join(1)
-        self.app.service.close()
+        self.app.chat.close()
 
     def _close_idle_connections(self) -> None:
         """gunicorn would wait for their keep-alive to run out."""

@@ -14,6 +14,7 @@ from chatsvc.domain.turns import PastTurn, Turn
 from chatsvc.limiter import CostlyRequestLimiter
 from chatsvc.profiles import Profile, Profiles
 from chatsvc.sessions.recognition import Recogniser
+from chatsvc.sessions.screening import MessageScreen
 from chatsvc.sessions.supplied_turns import MAX_UNANSWERED_TURNS, SuppliedTurns, require_may_supply
 from chatsvc.storage.rewriting import Rewrite
 from chatsvc.storage.sql.database import Conflict
@@ -38,6 +39,7 @@ class TranscriptEditor:
     stores: Stores
     profiles: Profiles
     supplied: SuppliedTurns
+    screen: MessageScreen
     recogniser: Recogniser
     limiter: CostlyRequestLimiter
     keep_deleted: bool
@@ -86,6 +88,7 @@ class TranscriptEditor:
             raise InvalidRequest(f"items: {error}.") from None
         if transcript.results:
             raise InvalidRequest(f"items: no call with the ID {transcript.results[0].id[:64]!r} awaits an output.")
+        transcript.turns[bool(last) :] = self.screen.turns(caller, profile, session, transcript.turns[bool(last) :])
         if not self._is_on_record(caller, profile, latest[bool(last) :][:1], transcript.turns):
             require_may_supply(caller, profile, transcript.turns)
         counted, rewrite = self.supplied.count(caller.user, profile, transcript.turns), None
@@ -115,7 +118,7 @@ class TranscriptEditor:
 def _can_join(last: Turn, session: Session, first: SentMessage) -> bool:
     """A reply that a model wrote here is never added to, and neither is a turn that a later prompt has held."""
     is_wanted = first.role == "tool" or (first.role == "assistant" and last.imported)
-    return is_wanted and last.number == session.turn_count and not last.is_under_way
+    return is_wanted and not last.author and last.number == session.turn_count and not last.is_under_way
 
 
 def _as_past(turn: Turn) -> PastTurn:

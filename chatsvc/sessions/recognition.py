@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from itertools import chain, islice
 
 from chatsvc.concurrency import cooperatively
-from chatsvc.domain.parts import calls_of, files_of, outputs_of
+from chatsvc.domain.parts import author_of, calls_of, files_of, outputs_of
 from chatsvc.domain.sessions import Session
 from chatsvc.domain.text import without_spaces
 from chatsvc.domain.turns import PastTurn, Turn
@@ -140,7 +140,9 @@ def _equal_run(sent: Iterable[PastTurn], stored: Iterator[StoredTurn]) -> Iterat
 
 
 def _may_be_left_out(stored: StoredTurn) -> bool:
-    """Clients drop a message that got no reply, or whose request failed."""
+    """Clients drop a message that got no reply, or whose request failed. They never get those from staff."""
+    if author_of(stored.turn.content):
+        return True
     return not stored.turn.reply if not calls_of(stored.turn.content) else not stored.is_completed
 
 

@@ -4,13 +4,14 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from typing import Any
 
-from chatsvc.domain.callers import Caller
+from chatsvc.domain.callers import Caller, Scope
 from chatsvc.domain.errors import InvalidRequest
 from chatsvc.domain.paging import Page, PageRequest
 from chatsvc.domain.sessions import Origin, Session, SessionDraft
 from chatsvc.domain.turns import MAX_TURN_NUMBER, PastTurn, Turn
 from chatsvc.limiter import CostlyRequestLimiter
 from chatsvc.profiles import Profiles
+from chatsvc.sessions.screening import MessageScreen
 from chatsvc.sessions.supplied_turns import SuppliedTurns, require_may_supply
 from chatsvc.settings import Settings
 from chatsvc.storage.sql.database import Conflict
@@ -26,6 +27,7 @@ class SessionService:
         settings: Settings,
         profiles: Profiles,
         supplied: SuppliedTurns,
+        screen: MessageScreen,
         limiter: CostlyRequestLimiter,
         stop_turn: Callable[[Turn], None],
     ) -> None:
@@ -33,6 +35,7 @@ class SessionService:
         self._settings = settings
         self._profiles = profiles
         self._supplied = supplied
+        self._screen = screen
         self._limiter = limiter
         self._stop_turn = stop_turn
 
@@ -45,13 +48,25 @@ class SessionService:
         history: Sequence[PastTurn] = (),
         origin: Origin | None = None,
         recorded: Sequence[PastTurn] = (),
+        backend_metadata: Mapping[str, Any] | None = None,
     ) -> Session:
         """Create a session. It begins with copies of `recorded` turns of the caller's, and then with `history`."""
         chosen, turns = self._profiles.choose(caller, profile), [*recorded, *history]
         require_may_supply(caller, chosen, history)
-        draft = SessionDraft(caller.user, chosen.name, title or None, metadata or {}, origin)
+        _require_backend(caller, backend_metadata)
+        draft = SessionDraft(
+            caller.user, chosen.name, title or None, metadata or {}, origin, backend_metadata=backend_metadata or {}
+        )
         with self._limiter.slot(caller.user) if turns else nullcontext():
             return self._stores.transcripts.create(draft, self._supplied.count(caller.user, chosen, turns))
+
+    def create_conversation(
+        self, caller: Caller, profile: str, metadata: Mapping[str, Any] | None, history: Sequence[PastTurn]
+    ) -> Session:
+        """Create a session that begins with turns which no hook has seen yet."""
+        require_may_supply(caller, chosen := self._profiles.choose(caller, profile), history)
+        history = self._screen.turns(caller, chosen, None, history)
+        return self.create(caller, profile, None, metadata, history, "conversation")
 
     def find_by_client_id(self, caller: Caller, client_id: str) -> Session | None:
         """The caller's session that has this ID of the client's own, if there is one."""
@@ -75,10 +90,21 @@ class SessionService:
         with self._limiter.slot(caller.user) if text else nullcontext():
             return self._stores.sessions.list_for_user(caller.user, text, profile, request)
 
-    def update(self, caller: Caller, session_id: str, title: str | None, metadata: Mapping[str, Any] | None) -> Session:
-        """Replace the title, the metadata or both. None leaves a field as it is."""
-        session = self.get(caller, session_id)
-        if changes := {name: value for name, value in (("title", title), ("metadata", metadata)) if value is not None}:
+    def update(
+        self,
+        caller: Caller,
+        session_id: str,
+        title: str | None,
+        metadata: Mapping[str, Any] | None,
+        backend_metadata: Mapping[str, Any] | None = None,
+    ) -> Session:
+        """Replace any of these. None leaves a field as it is."""
+        session, given = (
+            self.get(caller, session_id),
+            {"title": title, "metadata": metadata, "backend_metadata": backend_metadata},
+        )
+        _require_backend(caller, backend_metadata)
+        if changes := {name: value for name, value in given.items() if value is not None}:
             self._stores.sessions.update(session, **changes)
         return self.get(caller, session_id)
 
@@ -115,10 +141,10 @@ class SessionService:
     def import_turns(self, caller: Caller, session_id: str, history: Sequence[PastTurn]) -> Session:
         """Add turns that took place elsewhere to the session with this ID. The caller must be allowed `history`."""
         session = self.get(caller, session_id)
-        self._profiles.choose(caller, session.profile).require_allowed(caller, "history")
+        (profile := self._profiles.choose(caller, session.profile)).require_allowed(caller, "history")
         if empty := [index for index, turn in enumerate(history) if not turn.message.strip()]:
             raise InvalidRequest(f"turns.{empty[0]}.message: it is empty.")
-        return self.append(caller, session, history)
+        return self.append(caller, session, self._screen.turns(caller, profile, session, history))
 
     def append(
         self, caller: Caller, session: Session, history: Sequence[PastTurn], *, if_unchanged: bool = False
@@ -130,3 +156,8 @@ class SessionService:
                 self._stores.end_waiting_turn(session, session.turn_count + 1 if if_unchanged else MAX_TURN_NUMBER)
                 return self._stores.transcripts.append(session, past, if_unchanged=if_unchanged)
         return session
+
+
+def _require_backend(caller: Caller, backend_metadata: Mapping[str, Any] | None) -> None:
+    if backend_metadata is not None:
+        caller.require(Scope.DEVELOPER, "Setting backend_metadata")

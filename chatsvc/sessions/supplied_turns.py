@@ -1,6 +1,6 @@
 """Checks the turns that a caller supplies, before they are stored or sent to a model."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from dataclasses import dataclass, replace
 
 from chatsvc.concurrency import cooperatively
@@ -28,6 +28,12 @@ def require_may_supply(caller: Caller, profile: Profile, turns: Sequence[PastTur
         profile.require_allowed(caller, "history")
 
 
+def require_few_enough(turns: Sized, limit: int = MAX_IMPORTED_TURNS) -> None:
+    """Raise InvalidRequest if one request brings too many turns."""
+    if len(turns) > limit:
+        raise InvalidRequest(f"turns: there are {len(turns)}; the limit is {limit} at a time.")
+
+
 def require_within_limits(field: str, content: Content, limits: LimitSettings) -> None:
     """Raise MessageTooLong if a text or a result among these parts is too long."""
     for part in content:
@@ -47,8 +53,7 @@ class SuppliedTurns:
 
     def count(self, user: str, profile: Profile, turns: Sequence[PastTurn]) -> list[CountedTurn]:
         """Size each turn and its files. Raises InvalidRequest or MessageTooLong past a limit."""
-        if len(turns) > MAX_IMPORTED_TURNS:
-            raise InvalidRequest(f"turns: there are {len(turns)}; the limit is {MAX_IMPORTED_TURNS} at a time.")
+        require_few_enough(turns)
         for index, turn in enumerate(turns):
             require_length(f"turns.{index}.message", turn.message, self.limits.message_chars)
             require_length(f"turns.{index}.reply", turn.reply, self.limits.message_chars)

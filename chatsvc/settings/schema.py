@@ -12,10 +12,14 @@ from pydantic import AfterValidator, BeforeValidator, Field, SecretStr, model_va
 
 from chatsvc.domain.errors import SetupError
 from chatsvc.domain.memories import REMEMBER
+from chatsvc.domain.sessions import HAND_OVER
+from chatsvc.domain.spending import Purpose, Spending
 from chatsvc.domain.tools import TOOL_NAME
+from chatsvc.domain.turns import Usage
 from chatsvc.settings.section import Headers, HttpUrl, Section, Strings, Table, parse_json_text
 from chatsvc.settings.servers import ServerSettings
 from chatsvc.settings.tools import McpSettings, ToolSettings
+from chatsvc.settings.webhooks import WebhookSettings
 
 
 def _header_value(value: SecretStr) -> SecretStr:
@@ -78,6 +82,8 @@ class LimitSettings(Section):
     """Prompt and reply tokens that one user may use in a day, summaries included. 0 switches the quota off."""
     running_turns: int = Field(1000, ge=1)
     """Turns that one worker runs at once. Past it, a new turn is answered with `overloaded`."""
+    listeners: int = Field(10_000, ge=2)
+    """Open streams of sessions' events on one worker. One user may hold half of them."""
     queued_turns: int = Field(10, ge=1)
     """Messages that may wait in one session's queue."""
     tool_result_chars: int = Field(100_000, ge=100)
@@ -103,6 +109,23 @@ class GuestSettings(Section):
     """New guests from one IPv4 address or IPv6 /64 in an hour. 0 switches the limit off."""
     token_hours: float = Field(720, gt=0, le=87600)
     """How long a guest's token lasts unless it is renewed."""
+
+
+class Price(Section):
+    """A model's `price`: what a million tokens cost, in whichever currency you use for all the models."""
+
+    prompt: float = Field(0, ge=0)
+    """Prompt tokens, and those of an embedding model."""
+    cached: float | None = Field(None, ge=0)
+    """Prompt tokens that the server had cached. Unset: the same as `prompt`."""
+    reply: float = Field(0, ge=0)
+    """Reply tokens, reasoning included."""
+
+    def of(self, usage: Usage) -> float:
+        """What these tokens cost."""
+        cached = min(usage.cached_tokens, usage.prompt_tokens)
+        for_cached = cached * (self.prompt if self.cached is None else self.cached)
+        return ((usage.prompt_tokens - cached) * self.prompt + for_cached + usage.reply_tokens * self.reply) / 1e6
 
 
 class ModelSettings(Section):
@@ -153,7 +176,13 @@ class ModelSettings(Section):
     timeout_seconds: float = Field(300, gt=0, le=86400)
     """For each step of a turn, retries and continuations included."""
     retries: int = Field(2, ge=0, le=10)
-    """Further attempts after a temporary failure, as long as no text has come."""
+    """Further attempts after a temporary failure, as long as no text has come. With a `fallback`, the default is 0."""
+    fallback: Strings = []
+    """Keys of the models that answer, in this order, if this one fails before its first output."""
+    skip_seconds: float = Field(30, ge=0)
+    """After three failures in a row, a worker passes this model over for so long, if another can answer."""
+    price: Annotated[Price | None, BeforeValidator(parse_json_text)] = None
+    """What a million tokens cost, such as `{ prompt = 0.15, cached = 0.075, reply = 0.6 }`."""
     parallel: bool | None = None
     """The server answers several requests at once, so summaries need not wait for users. Unset: true for `https`."""
     query_prefix: str = ""
@@ -178,6 +207,10 @@ class ModelSettings(Section):
     def takes_images(self) -> bool:
         """`images`, or its default."""
         return self.takes_messages if self.images is None else self.images
+
+    def spending(self, profile: str, purpose: Purpose, usage: Usage) -> Spending:
+        """The ledger's entry for tokens that this model has just used."""
+        return Spending(profile, self.name or "", purpose, usage, self.price.of(usage) if self.price else None)
 
     @model_validator(mode="after")
     def _check_connection(self) -> Self:
@@ -212,14 +245,26 @@ class ProfileSettings(Section):
     reply_schema: Table | None = None
     """A JSON Schema that replies must meet. A reply that fails is asked for once more."""
     tools: Strings = []
-    """The tools that the model may call: keys of `[tools]` and `[mcp]`, and the built-in `remember`."""
+    """The tools that the model may call: keys of `[tools]` and `[mcp]`, the names of Python tools, and the built-in
+    `remember` and `hand_over`."""
     max_steps: int = Field(8, ge=2, le=100)
     """The most times that the model is asked in one turn. The last time, it may call no tool."""
     allow: Annotated[list[Allowed], BeforeValidator(parse_json_text)] = []
     """What a request may supply without the `developer` scope: `sampling`, `instructions`, `history`, `tools`,
     `context`, or `unstored` for a response that is not stored."""
     show_reasoning: bool = False
-    """Show the model's reasoning to plain users. Developers and the archive always see it."""
+    """Show the model's reasoning to plain users, unless there is an `after_reply` hook. Developers and the
+    archive always see it."""
+    before_turn: HttpUrl | None = None
+    """A hook that checks each message before it is stored, and can supply documents for its prompt."""
+    after_reply: HttpUrl | None = None
+    """A hook that checks each reply before the user sees it. Replies then come whole, and not word by word."""
+    hook_timeout_seconds: float = Field(5, gt=0, le=300)
+    """How long each hook may take."""
+    if_hook_fails: Literal["refuse", "allow"] = "refuse"
+    """With `allow`, the text passes unchecked if a hook fails or takes too long."""
+    title_model: str | None = None
+    """The key of a model that writes a title after a session's first turn. Unset: the title is the message's start."""
     temperature: float = Field(0.3, ge=0, le=2)
     """The sampling temperature."""
     reply_tokens: int | None = Field(None, ge=1)
@@ -318,7 +363,7 @@ class Settings(Section):
     previous_secrets: Annotated[list[Annotated[SecretStr, Field(min_length=1)]], BeforeValidator(parse_json_text)] = []
     """Former secrets that still verify."""
     signing_secret: Annotated[SecretStr, AfterValidator(_signing_secret)] | None = None
-    """Signs the calls of `[tools]`, as Standard Webhooks specifies. Unset: they are not signed."""
+    """Signs the requests to `[tools]`, hooks and webhooks, as Standard Webhooks specifies. Unset: none is signed."""
     jwks_url: HttpUrl | None = None
     """Where an identity provider publishes its keys. Needs `issuer` and `audience`."""
     issuer: str | None = None
@@ -347,6 +392,7 @@ class Settings(Section):
     profiles: dict[Name, ProfileSettings]
     tools: dict[Annotated[str, Field(pattern=f"^{TOOL_NAME}$")], ToolSettings] = {}
     mcp: dict[Name, McpSettings] = {}
+    webhooks: Annotated[list[WebhookSettings], BeforeValidator(parse_json_text)] = []
     templates: dict[Name, TemplateSettings]
     servers: ServerSettings
 
@@ -363,25 +409,25 @@ class Settings(Section):
         if self.jwks_url and not (self.issuer and self.audience):
             raise ValueError("jwks_url needs issuer and audience")
         for name, profile in self.profiles.items():
-            for key in (profile.model, profile.summary_model, profile.embedding_model):
+            for key in (profile.model, profile.summary_model, profile.embedding_model, profile.title_model):
                 if key and key not in self.models:
                     raise ValueError(f"profiles.{name} names the model '{key}'; there are: {', '.join(self.models)}")
             self._check_tools(name, profile)
         if both := self.tools.keys() & self.mcp.keys():
             raise ValueError(f"'{min(both)}' is a key of both tools and mcp")
-        if REMEMBER in self.tools.keys() | self.mcp.keys():
-            raise ValueError(f"'{REMEMBER}' is the name of a built-in tool; give yours another")
+        if taken := {REMEMBER, HAND_OVER} & (self.tools.keys() | self.mcp.keys()):
+            raise ValueError(f"'{min(taken)}' is the name of a built-in tool; give yours another")
+        if len({receiver.key for receiver in self.webhooks}) < len(self.webhooks):
+            raise ValueError("webhooks: two have the same url, apart from its query; list their events in one")
         for name, model in self.models.items():
+            if unknown := [key for key in model.fallback if key not in self.models or key == name]:
+                raise ValueError(f"models.{name}.fallback names '{unknown[0]}', which is not another key of models")
             if model.template and not model.template.startswith("hf:") and model.template not in self.templates:
                 known = ", ".join([*self.templates, "hf:REPO_OR_FOLDER"])
                 raise ValueError(f"models.{name} names the template '{model.template}'; there are: {known}")
         return self
 
     def _check_tools(self, name: str, profile: ProfileSettings) -> None:
-        known = [*self.tools, *self.mcp, REMEMBER]
-        for key in profile.tools:
-            if key not in known:
-                raise ValueError(f"profiles.{name} names the tool '{key}'; there are: {', '.join(known)}")
         if profile.tools and not self.models[profile.model].takes_tools:
             raise ValueError(
                 f"profiles.{name} has tools, which models.{profile.model} cannot call. That needs a model with a "

@@ -1,13 +1,12 @@
 """The `[tools]` and `[mcp]` tables."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Self
 
 from pydantic import BeforeValidator, Field, SecretStr, model_validator
 
+from chatsvc.domain.parts import Approver
 from chatsvc.domain.tools import NO_PARAMETERS
 from chatsvc.settings.section import Headers, HttpUrl, Section, Strings, Table, parse_json_text
-
-Approver = Literal["user"]
 
 
 def _parse_table_text(value: object) -> object:
@@ -26,7 +25,7 @@ class ToolSettings(Section):
     headers: Headers = {}
     """Sent with each call."""
     approval: Approver | None = None
-    """With `user`, each call waits until the user approves it. Unset: it runs at once."""
+    """Each call waits until the `user` approves it, or until an `agent` of your staff does. Unset: it runs at once."""
     idempotent: bool = False
     """Running a call twice does no harm, so one whose outcome is not known may be run again."""
     timeout_seconds: float = Field(30, gt=0, le=3600)
@@ -47,7 +46,7 @@ class McpSettings(Section):
     tools: Strings = []
     """The server's tools to offer. Empty: all of them."""
     approval: Annotated[Approver | dict[str, Approver] | None, BeforeValidator(_parse_table_text)] = None
-    """`user` if all of its tools need approval, or a table such as `{ refund = "user" }` for some."""
+    """`user` or `agent` if all of its tools need approval, or a table such as `{ refund = "user" }` for some."""
     idempotent: Strings = []
     """The tools whose calls may be run again. What the server says about its own tools is not trusted for this."""
     timeout_seconds: float = Field(30, gt=0, le=3600)

@@ -12,7 +12,7 @@ from chatsvc.domain.turns import MAX_TURN_NUMBER
 from chatsvc.prompts.manifest import load_manifests, window_start_of
 from chatsvc.storage.history import read_latest_summary
 from chatsvc.storage.rewriting import require_idle
-from chatsvc.storage.sessions import lock_session, new_version, no_such_session, update_default_title
+from chatsvc.storage.sessions import new_version, next_change, require_locked, update_default_title
 from chatsvc.storage.sql.database import Database
 from chatsvc.storage.sql.schema import is_usable, sessions, turns
 
@@ -34,8 +34,7 @@ class BranchStore:
     def select(self, session: Session, number: int) -> None:
         """Make the branch that this turn is on the current one. Raises SessionBusy if a turn has not ended."""
         with self._database.write() as connection:
-            if not (locked := lock_session(connection, session)):
-                raise no_such_session()
+            locked = require_locked(connection, session)
             require_idle(connection, session, locked.queued_turns)
             tree = _read_tree(connection, session)
             current, branch = set(tree.current), tree.branch_of(number)
@@ -64,7 +63,8 @@ def _read_tree(connection: sa.Connection, session: Session) -> TurnTree:
 
 
 def _set_superseded_by(connection: sa.Connection, session: Session, numbers: Collection[int], by: int | None) -> None:
-    listed, update = list(numbers), sa.update(turns).filter_by(session_key=session.key).values(superseded_by=by)
+    listed, update = list(numbers), sa.update(turns).filter_by(session_key=session.key)
+    update = update.values(superseded_by=by, change_number=next_change(connection, session.key))
     for first in cooperatively(range(0, len(listed), NUMBERS_PER_STATEMENT)):
         connection.execute(update.where(turns.c.number.in_(listed[first : first + NUMBERS_PER_STATEMENT])))
 

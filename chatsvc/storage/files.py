@@ -1,7 +1,7 @@
 """The store for uploaded files. They are in SQL, so that backup, erasure and several machines need nothing more."""
 
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import Any
@@ -148,6 +148,16 @@ class FileStore:
     def get_attached(self, session: Session, file_id: str) -> File:
         """A file that one of the session's turns uses. Raises NotFound."""
         return self._one(file_id, _is_attached.where(attachments.c.session_key == session.key))
+
+    def iter_owned(self, user: str) -> Iterator[File]:
+        """Yield the files that a user can download."""
+        query, last = sa.select(files).where(self._is_held_by(user)).order_by(files.c.id).limit(200), ""
+        while True:
+            with self._database.read() as connection:
+                if not (rows := connection.execute(query.where(files.c.id > last)).all()):
+                    return
+            yield from map(_file, rows)
+            last = rows[-1].id
 
     def content(self, file: File) -> FileContent:
         """A file's bytes, and its form for models. Raises NotFound."""

@@ -29,8 +29,11 @@ _LEASE = Statement(
 _RENEW = Statement(f"UPDATE jobs SET lease_until = {{clock}} + :seconds WHERE {_OURS}")
 _IS_WANTED = Statement(f"SELECT 1 FROM jobs JOIN sessions ON key = session_key WHERE {_OURS} AND deleted_at IS NULL")
 _REMOVE = Statement(f"DELETE FROM jobs WHERE {_OURS} AND requests = :requests")
+# A job that was asked for again while it ran has new work, so it does not wait unless it has failed.
 _FREE = Statement(
-    f"UPDATE jobs SET worker = NULL, lease_until = NULL, failures = :failures, run_at = :at WHERE {_OURS}"
+    f"""UPDATE jobs SET worker = NULL, lease_until = NULL, failures = :failures,
+        run_at = CASE WHEN requests > :requests AND :failures = 0 THEN :now ELSE :at END
+    WHERE {_OURS}"""
 )
 # A locked job is skipped, because the worker that is taking it waits for this transaction.
 _SEND_TO_BACK = Statement(
@@ -73,8 +76,12 @@ class JobStore:
 
         It does not shorten the wait of a job that has failed more than once.
         """
+        return self.enqueue_by_key(session.key, session.user, kind, after_seconds)
+
+    def enqueue_by_key(self, session_key: int, user: str, kind: str, after_seconds: float = 0) -> BoundStatement:
+        """The same as `enqueue`, for a session that has not been read."""
         run_at = self._clock().timestamp() + after_seconds
-        return _ENQUEUE.bind(session=session.key, kind=kind, owner=digest(session.user), run_at=run_at)
+        return _ENQUEUE.bind(session=session_key, kind=kind, owner=digest(user), run_at=run_at)
 
     def take(self, kinds: Collection[str], session_keys: Collection[int] | None = None) -> Job | None:
         """Lease the job that has been due for longest, if there is one; with `session_keys`, only one of theirs."""
@@ -107,7 +114,7 @@ class JobStore:
         self._database.execute_batch(
             [
                 *([_REMOVE.bind(**ours, requests=job.requests)] if again_after is None else []),
-                _FREE.bind(**ours, failures=failures, at=now + (again_after or 0)),
+                _FREE.bind(**ours, failures=failures, requests=job.requests, now=now, at=now + (again_after or 0)),
                 _SEND_TO_BACK.bind(owner=job.owner, kind=job.kind, now=now),
             ]
         )

@@ -18,9 +18,13 @@ from chatsvc.domain.errors import StorageUnavailable
 from chatsvc.domain.parts import Content, dump_content, reply_of
 from chatsvc.domain.requests import TurnOptions
 from chatsvc.domain.sessions import Session
+from chatsvc.domain.spending import Spending
 from chatsvc.domain.turns import Turn
+from chatsvc.domain.webhooks import WebhookEvent
 from chatsvc.prompts.manifest import PromptLog
 from chatsvc.storage.jobs import JobStore
+from chatsvc.storage.ledger import Ledger
+from chatsvc.storage.outbox import Outbox, add_delivery_if
 from chatsvc.storage.quotas import QuotaStore
 from chatsvc.storage.search import index as search_index
 from chatsvc.storage.sessions import new_version, update_default_title
@@ -54,18 +58,19 @@ _ADD_FORMATS = Statement(
 )
 
 # Marking a turn as interrupted takes this lock too. So while we hold it, the turn cannot stop being ours.
-_LOCK_SESSION = Statement(
-    """SELECT version, closed_at IS NULL AS open, deleted_at IS NOT NULL AS deleted, queued_turns
+LOCK_SESSION = Statement(
+    """SELECT version, closed_at IS NULL AS open, deleted_at IS NOT NULL AS deleted, queued_turns, handler
     FROM sessions WHERE key = :session {lock_rows}"""
 )
 _UPDATE_SESSION = Statement(
-    f"""UPDATE sessions SET last_active_at = :now, version = COALESCE(:version, version),
+    f"""UPDATE sessions SET last_active_at = :now, version = COALESCE(:version, version), changes = changes + 1,
         window_start = COALESCE(:window_start, window_start), frame_digest = COALESCE(:format_digest, frame_digest)
     WHERE key = :session AND {_TURN_IS_OURS}""",
     now=UtcDateTime,
 )
+_THIS_CHANGE = "change_number = (SELECT changes FROM sessions WHERE key = :session)"
 _SUPERSEDE = Statement(
-    f"""UPDATE turns SET superseded_by = :number
+    f"""UPDATE turns SET superseded_by = :number, {_THIS_CHANGE}
     WHERE session_key = :session AND number >= :replaces AND number < :number AND superseded_by IS NULL
         AND {_TURN_IS_OURS}"""
 )
@@ -77,10 +82,12 @@ _INDEX_TURN = [
     Statement(f"INSERT INTO search_index (rowid, terms) SELECT :rowid, {{terms}} WHERE {_TURN_IS_OURS}"),
     Statement(f"INSERT INTO passages SELECT session_key, number, :passages FROM turns WHERE {_OUR_TURN}"),
 ]
-_PROGRESS = """reply = :reply, parts = :parts, steps = :steps, used_tools = used_tools OR :used_tools,
+_ADD_DELIVERY = add_delivery_if(_TURN_IS_OURS)
+_PROGRESS = f"""reply = :reply, parts = :parts, steps = :steps, used_tools = used_tools OR :used_tools,
     prompt_tokens = :prompt_tokens, reply_tokens = :reply_tokens, cached_tokens = :cached_tokens,
     reasoning_tokens = :reasoning_tokens, first_token_ms = :first_token_ms, recipes = :manifests, options = :options,
-    revision = :revision + 1"""
+    model = :model, handed_over = :handed_over, awaits_staff = :awaits_staff, revision = :revision + 1,
+    {_THIS_CHANGE}"""
 _CHECKPOINT = Statement(f"UPDATE turns SET {_PROGRESS} WHERE {_OUR_TURN} RETURNING cancel_requested")
 _CLOSE_TURN = Statement(
     f"""UPDATE turns SET {_PROGRESS}, status = :status, finish_reason = :finish_reason, error_code = :error_code,
@@ -128,20 +135,21 @@ class Committed(NamedTuple):
     version: str | None
     has_queue: bool
     is_wanted: bool  # nobody has cancelled the turn or deleted its session
+    is_handed_over: bool = False  # a human has the session
 
 
+@dataclass(frozen=True)
 class LeaseStore:
     """Makes one worker's writes to its running turns."""
 
-    def __init__(
-        self, database: Database, quotas: QuotaStore, jobs: JobStore, worker_id: str, lease_seconds: float, clock: Clock
-    ) -> None:
-        self._database = database
-        self._quotas = quotas
-        self._jobs = jobs
-        self._clock = clock
-        self.worker_id = worker_id
-        self.lease_seconds = lease_seconds
+    database: Database
+    quotas: QuotaStore
+    jobs: JobStore
+    ledger: Ledger
+    outbox: Outbox
+    worker_id: str
+    lease_seconds: float
+    clock: Clock
 
     def renew(self, running: Sequence[Session], changed: Sequence[TurnProgress]) -> set[tuple[int, int]]:
         """Extend the leases of this worker's turns in these sessions, and save their progress.
@@ -150,7 +158,7 @@ class LeaseStore:
         """
         keys = given_rows({"session": session.key} for session in running)
         renewal = _RENEW.bind(rows=keys, worker=self.worker_id, lease_seconds=self.lease_seconds)
-        [renewed] = self._database.execute_batch([renewal])
+        [renewed] = self.database.execute_batch([renewal])
         if changed:
             progress = given_rows(
                 {
@@ -165,14 +173,14 @@ class LeaseStore:
             )
             # Formats go first, because a session's row must be locked before its turn's.
             formats = _store_new_formats((it.session, it.prompts) for it in changed if it.prompts)
-            self._database.execute_batch([*formats, _SAVE_PROGRESS.bind(rows=progress, worker=self.worker_id)])
+            self.database.execute_batch([*formats, _SAVE_PROGRESS.bind(rows=progress, worker=self.worker_id)])
         return {(row.session_key, row.number) for row in renewed if not row.cancel_requested}
 
     def may_go_on(self, session: Session, number: int) -> bool:
         """Whether a turn is still ours, and not cancelled or being erased. If SQL does not answer, it may go on."""
         ours = sa.select(turns.c.number).filter_by(session_key=session.key, number=number, worker=self.worker_id)
         wanted = ours.where(~turns.c.cancel_requested).join_from(turns, sessions).where(sessions.c.deleted_at.is_(None))
-        with suppress(StorageUnavailable), self._database.read() as connection:
+        with suppress(StorageUnavailable), self.database.read() as connection:
             return connection.scalar(wanted) is not None
         return True
 
@@ -184,15 +192,18 @@ class LeaseStore:
         """
         return self._write(session, state, new_version(), [_CHECKPOINT.bind(**self._progress(session, state))])
 
-    def finish(self, session: Session, state: TurnState, tokens_used: int) -> Committed:
+    def finish(self, session: Session, state: TurnState, spent: Sequence[Spending]) -> Committed:
         """Store a turn that has ended or is waiting, and release its lease. Raises LeaseLost if it is not ours."""
         turn, statements = state.turn, list[BoundStatement]()
-        if quota := self._quotas.daily_tokens(turn.user):
+        if quota := self.quotas.daily_tokens(turn.user):
             # Charged even if the lease is lost, or deleting a session in mid-reply would be a way round the quota.
-            statements.append(quota.charge(tokens_used))
-        statements += [self._jobs.enqueue(session, kind) for kind in state.jobs]
+            statements.append(quota.charge(sum(it.usage.total for it in spent)))
+        statements += self.ledger.statements(turn.user, session.key, spent)
+        event = WebhookEvent.of_turn(turn)
+        statements += self.outbox.statements(session.key, event, _ADD_DELIVERY, **self._ours(session, turn))
+        statements += [self.jobs.enqueue(session, kind) for kind in state.jobs]
         analysis = search_index.analyse_turn(turn.message, turn.reply, turn.content)
-        entry = search_index.turn_entry(self._database.engine.name, session.key, turn.number, analysis)
+        entry = search_index.turn_entry(self.database.engine.name, session.key, turn.number, analysis)
         entry |= {"passages": analysis.passages, **self._ours(session, turn)}
         may_have_stopped_before = bool(turn.revision)
         statements += [it.bind(**entry) for it in (_UNINDEX_TURN if may_have_stopped_before else []) + _INDEX_TURN]
@@ -217,30 +228,30 @@ class LeaseStore:
         """Update the session, and run `own` in the same transaction. Its last statement must return the turn's row."""
         turn, ours, prompts = state.turn, self._ours(session, state.turn), state.prompts
         statements = [
-            _LOCK_SESSION.bind(session=session.key),
+            LOCK_SESSION.bind(session=session.key),
             _UPDATE_SESSION.bind(
                 **ours,
-                now=turn.finished_at or self._clock(),
+                now=turn.finished_at or self.clock(),
                 version=version,
                 window_start=state.window_start,
-                format_digest=prompts.new[0].format.digest if prompts.new else None,
+                format_digest=prompts.new[-1].format.digest if prompts.new else None,
             ),
             *_store_new_formats([(session, prompts)]),
         ]
         if turn.replaces and version:
-            with self._database.write() as connection:
+            with self.database.write() as connection:
                 supersede = _SUPERSEDE.bind(**ours, replaces=turn.replaces)
                 locked, *_, written = execute_all(connection, [*statements, supersede, *own])
                 if written:
                     update_default_title(connection, session.key, replaced=turn.replaces, by=turn.number)
         else:
-            locked, *_, written = self._database.execute_batch([*statements, *own])
+            locked, *_, written = self.database.execute_batch([*statements, *own])
         if not written:
             raise LeaseLost
         [row] = locked
         is_ours_alone = row.version == session.version and row.open
         is_wanted = not (row.deleted or written[0].cancel_requested)
-        return Committed(version if is_ours_alone else None, bool(row.queued_turns), is_wanted)
+        return Committed(version if is_ours_alone else None, bool(row.queued_turns), is_wanted, row.handler == "human")
 
     def _ours(self, session: Session, turn: Turn) -> dict[str, object]:
         return {"session": session.key, "number": turn.number, "worker": self.worker_id, "revision": turn.revision}
@@ -251,10 +262,12 @@ class LeaseStore:
 
 
 def _store_new_formats(used: Iterable[tuple[Session, PromptLog]]) -> list[BoundStatement]:
-    """The new prompts of one turn all have the same format."""
-    rows = [
-        {"session": session.key, "digest": prompts.new[0].format.digest, "format": prompts.new[0].format.json}
+    """The new prompts of one turn have one format for each model that answered."""
+    formats = {
+        (session.key, prompt.format.digest): prompt.format
         for session, prompts in used
-        if prompts.new and prompts.new[0].format.digest != session.format_digest
-    ]
+        for prompt in prompts.new
+        if prompt.format.digest != session.format_digest
+    }
+    rows = [{"session": key, "digest": digest, "format": it.json} for (key, digest), it in formats.items()]
     return [_ADD_FORMATS.bind(rows=given_rows(rows))] if rows else []

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
+from chatsvc.concurrency import cooperatively
 from chatsvc.domain.sessions import Session
 from chatsvc.domain.turns import PastTurn, Turn
 from chatsvc.storage.sessions import SessionStore
@@ -47,6 +48,16 @@ class LookalikeStore:
         values |= {"user": user, "history_digest": history_digest(earlier)}
         for query in (*[_BY_CALL] * bool(values["first_call_id"]), _BY_HISTORY, _BY_TEXT, *[_LATEST] * (not earlier)):
             yield self._read(query, values)
+
+    def not_on_record(self, user: str, profile: str, sent: Sequence[PastTurn]) -> set[str]:
+        """The messages of those turns that the user does not have, word for word, under this profile."""
+        digests = {
+            recognition_columns(it.message, it.reply, it.content)["text_digest"]: it for it in cooperatively(sent)
+        }
+        query = sa.select(turns.c.text_digest).filter_by(user_id=user, profile=profile).distinct()
+        with self._database.read() as connection:
+            known = set(connection.scalars(query.where(turns.c.text_digest.in_(digests))))
+        return {turn.message for text_digest, turn in digests.items() if text_digest not in known}
 
     def latest(self, user: str) -> list[Lookalike]:
         """The user's newest turns, in whichever session."""

@@ -28,13 +28,13 @@ from chatsvc.storage.turn_rows import dump_echoes, dump_options, history_digest
 _INSERT_TURN = Statement(
     """INSERT INTO turns (session_key, number, user_id, profile, status, message, model, opening, replaces, message_id,
         idempotency_key, request_digest, created_at, worker, lease_until, parts, options, echoes,
-        history_digest)
+        history_digest, change_number)
     SELECT key, turn_count + 1, user_id, :profile, :status, :message, :model, :opening, NULLIF(:replaces, 0),
         :message_id, :idempotency_key, :request_digest, :now, :worker, {clock} + :lease_seconds, :parts, :options,
-        :echoes, :history_digest
+        :echoes, :history_digest, changes + 1
     FROM sessions
     WHERE key = :session AND user_id = :user AND deleted_at IS NULL AND :number IN (0, turn_count + 1)
-        AND queued_turns <= :max_ahead
+        AND queued_turns <= :max_ahead AND handler = 'bot'
         AND (:replaces = 0 OR EXISTS (
             SELECT 1 FROM turns WHERE session_key = :session AND number = :replaces AND superseded_by IS NULL))
         AND NOT EXISTS (SELECT 1 FROM allowances WHERE digest = :rate AND used > :rate_limit)
@@ -63,7 +63,7 @@ _SET_TITLE = [
 ]
 _COUNT_TURN = Statement(
     """UPDATE sessions SET turn_count = turn_count + 1, last_active_at = :now, closed_at = NULL, profile = :profile,
-        queued_turns = queued_turns + :queued, has_documents = has_documents OR :has_documents
+        queued_turns = queued_turns + :queued, has_documents = has_documents OR :has_documents, changes = changes + 1
     WHERE key = :session
         AND EXISTS (SELECT 1 FROM turns WHERE session_key = :session AND number = sessions.turn_count + 1)
     RETURNING turn_count, version, window_start, frame_digest, title, has_documents,
@@ -100,8 +100,9 @@ class NewTurnStore:
         """Store `draft`, which is running or queued, and return the updated session and the numbered turn.
 
         A draft numbered 0 takes the next number; any other must get exactly its own. Raises Conflict if it cannot, if
-        another turn is in its way, or if the idempotency key is taken. Also raises RateLimited, QuotaExceeded and
-        QueueFull. `history` is the earlier turns that the client sent, by which it will be recognised.
+        another turn is in its way, if a human has the session, or if the idempotency key is taken. Also raises
+        RateLimited, QuotaExceeded and QueueFull. `history` is the earlier turns that the client sent, by which it will
+        be recognised.
         """
         is_queued, attached = draft.status == "queued", files_of(draft.content)
         worker_id = None if is_queued else self._leases.worker_id
@@ -174,6 +175,8 @@ class NewTurnStore:
         with self._database.write() as connection:
             if not (row := connection.execute(owned).first()):
                 raise no_such_session()
+            if row.handler == "human":
+                raise Conflict
             if draft.replaces and not connection.scalar(replaceable):
                 raise InvalidRequest(
                     f"replaces: this session has no turn {draft.replaces}, or it was replaced already."

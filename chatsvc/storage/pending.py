@@ -13,10 +13,12 @@ from chatsvc.domain.parts import dump_content, with_calls_closed
 from chatsvc.domain.requests import TurnOptions, TurnOverrides
 from chatsvc.domain.sessions import Session
 from chatsvc.domain.turns import Turn
+from chatsvc.domain.webhooks import WebhookEvent
 from chatsvc.storage.leases import LeaseStore
+from chatsvc.storage.outbox import Outbox
 from chatsvc.storage.quotas import QuotaStore
 from chatsvc.storage.search import index as search_index
-from chatsvc.storage.sessions import SessionStore, lock_session, new_version, no_such_session
+from chatsvc.storage.sessions import SessionStore, new_version, next_change, require_locked
 from chatsvc.storage.sql.database import Conflict, Database
 from chatsvc.storage.sql.schema import DatabaseClock, is_queued, is_running, lease_has_expired, sessions, turns
 from chatsvc.storage.turn_rows import OPTIONS, dump_echoes, progress_columns
@@ -34,12 +36,19 @@ class PendingTurnStore:
     """Gives such a turn to this worker, or ends it."""
 
     def __init__(
-        self, database: Database, session_store: SessionStore, leases: LeaseStore, quotas: QuotaStore, clock: Clock
+        self,
+        database: Database,
+        session_store: SessionStore,
+        leases: LeaseStore,
+        quotas: QuotaStore,
+        outbox: Outbox,
+        clock: Clock,
     ) -> None:
         self._database = database
         self._sessions = session_store
         self._leases = leases
         self._quotas = quotas
+        self._outbox = outbox
         self._clock = clock
 
     def options(self, session: Session, number: int) -> TurnOptions:
@@ -50,6 +59,8 @@ class PendingTurnStore:
 
     def is_overtaken(self, session: Session, turn: Turn) -> bool:
         """Whether a later turn has begun. Its prompt may hold this turn, which therefore may not change any more."""
+        if _may_end_late(turn, session.handler):
+            return False
         with self._database.read() as connection:
             this_turn = sa.select(_has_been_overtaken).select_from(turns)
             return bool(connection.scalar(this_turn.where(_is(session, turn))))
@@ -62,12 +73,11 @@ class PendingTurnStore:
         one has been counted, but the turns ahead of it may have used up the quota.
         """
         lease = sa.update(turns).where(_is_unchanged(session, read), turns.c.superseded_by.is_(None))
-        lease = lease.where(~_has_been_overtaken, ~turns.c.cancel_requested).values(
+        lease = lease.where(~turns.c.cancel_requested).values(
             **progress_columns(changed),
             status="running",
             revision=read.revision + 1,
             opening=changed.opening,
-            model=changed.model,
             echoes=dump_echoes(changed.echoes),
             worker=self._leases.worker_id,
             lease_until=DatabaseClock() + self._leases.lease_seconds,
@@ -82,8 +92,9 @@ class PendingTurnStore:
             with self._database.write() as connection:
                 if read.status == "failed" and (rate := self._quotas.turn_rate(session.user)):
                     rate.enforce(connection, 1)
-                _lock(connection, session)
-                if not connection.execute(lease).rowcount:
+                if not _may_end_late(read, require_locked(connection, session).handler):
+                    lease = lease.where(~_has_been_overtaken)
+                if not connection.execute(lease.values(change_number=next_change(connection, session.key))).rowcount:
                     raise Conflict
                 if read.status != "waiting" and (quota := self._quotas.daily_tokens(session.user)):
                     quota.enforce(connection)
@@ -102,7 +113,8 @@ class PendingTurnStore:
         closed = [turn.with_content(with_calls_closed(turn.content)) for turn in ended]
         analyses = [search_index.analyse_turn(turn.message, turn.reply, turn.content) for turn in closed]
         with self._database.write() as connection:
-            _lock(connection, session)
+            require_locked(connection, session)
+            change_number = next_change(connection, session.key)
             for turn, analysis in zip(closed, analyses, strict=True):
                 close = sa.update(turns).where(_is_unchanged(session, turn))
                 close = close.values(
@@ -114,9 +126,11 @@ class PendingTurnStore:
                     revision=turn.revision + 1,
                     finished_at=self._clock(),
                     options=None,
+                    change_number=change_number,
                 )
                 if connection.execute(close).rowcount:
                     search_index.replace_entries(connection, session.key, {turn.number: analysis})
+                    self._outbox.add(connection, session.key, WebhookEvent.of_turn(turn))
             self._update_session(connection, session, changes_history=any(turn.usable for turn in closed))
 
     def stalled_queues(self, limit: int) -> list[Session]:
@@ -136,9 +150,9 @@ class PendingTurnStore:
         return self._sessions.from_row(connection.execute(update.returning(sessions)).one())
 
 
-def _lock(connection: sa.Connection, session: Session) -> None:
-    if not lock_session(connection, session):
-        raise no_such_session()
+def _may_end_late(turn: Turn, handler: str) -> bool:
+    """While a human has the session, the turns after a waiting one have no prompts. So it can still be answered."""
+    return turn.status == "waiting" and handler == "human"
 
 
 def _is(session: Session, turn: Turn) -> sa.ColumnElement[bool]:

@@ -1,6 +1,7 @@
 """Rate limits and quotas. Their counters are in SQL, so they hold across workers and survive the loss of Redis.
 
-To avoid deadlocks, a transaction locks a user's rate counter first, then any session, and their token counter last.
+To avoid deadlocks, a transaction locks a user's rate counter first, then any session, then their token counter,
+and the ledger last.
 """
 
 import math
@@ -92,6 +93,12 @@ class QuotaStore:
                 if quota:
                     quota.enforce(connection, amount)
 
+    def enforce_rate(self, user: str, turns: int = 0) -> None:
+        """Count so many turns that came to nothing. Raises RateLimited if the user had reached their limit."""
+        if rate := self.turn_rate(user):
+            with self._database.write() as connection:
+                rate.enforce(connection, turns)
+
     def lock(self, connection: sa.Connection, name: str) -> None:
         """Make other transactions that lock the same name wait for the caller's."""
         now = self._clock().timestamp()
@@ -106,11 +113,6 @@ class QuotaStore:
             return quota.limit - int(
                 connection.scalar(current.where(allowances.c.resets_at > quota.now.timestamp())) or 0
             )
-
-    def charge_tokens(self, user: str, tokens: int) -> None:
-        """Count tokens that were used for the user in the background."""
-        if tokens and (quota := self.daily_tokens(user)):
-            self._database.execute_batch([quota.charge(tokens)])
 
     def count_new_guest(self, network: str) -> None:
         """Count a new guest from `network`, or raise RateLimited if it has had too many this hour."""

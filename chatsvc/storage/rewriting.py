@@ -13,7 +13,7 @@ from chatsvc.prompts.manifest import load_manifests
 from chatsvc.storage.files import detach_file
 from chatsvc.storage.search import index as search_index
 from chatsvc.storage.search.scrubbing import mark_scrub_due
-from chatsvc.storage.sessions import lock_session, new_version, no_such_session
+from chatsvc.storage.sessions import new_version, next_change, require_locked
 from chatsvc.storage.sql.database import Conflict, Database
 from chatsvc.storage.sql.schema import is_open, memories, prompt_formats, sessions, summaries, turns
 from chatsvc.storage.turn_rows import dump_echoes, progress_columns, recognition_columns
@@ -32,7 +32,7 @@ class Rewrite:
         """The analysis can be slow, so call this outside any transaction."""
         return cls(old, new, search_index.analyse_turn(new.message, new.reply, new.content))
 
-    def write(self, connection: sa.Connection, session: Session) -> None:
+    def write(self, connection: sa.Connection, session: Session, change_number: int) -> None:
         """Store the turn in a session that is locked and idle. Raises Conflict if it has changed since it was read.
 
         Summaries that cover it are deleted, and are written again after the session's next turn.
@@ -50,6 +50,7 @@ class Rewrite:
             options=None,
             tokens=None,
             counted_by=None,
+            change_number=change_number,
         )
         if not connection.execute(change).rowcount:
             raise Conflict
@@ -77,10 +78,9 @@ class ErasureStore:
         """Leave only `rest` of a turn. The prompts from it on go too. Raises SessionBusy or Conflict."""
         rewrite = Rewrite.of(old, rest)
         with self._database.write() as connection:
-            if not (locked := lock_session(connection, session)):
-                raise no_such_session()
+            locked = require_locked(connection, session)
             require_idle(connection, session, locked.queued_turns)
-            rewrite.write(connection, session)
+            rewrite.write(connection, session, next_change(connection, session.key))
             from_here = sa.update(turns).filter_by(session_key=session.key).where(turns.c.number >= old.number)
             manifests = connection.scalar(
                 sa.select(turns.c.recipes).filter_by(session_key=session.key, number=old.number)
@@ -91,8 +91,10 @@ class ErasureStore:
             for file in set(files_of(old.content)) - set(files_of(rest.content)):
                 detach_file(connection, session.key, file.file_id, old.number)
             connection.execute(sa.delete(memories).filter_by(session_key=session.key, number=old.number))
-            if old.subject != rest.subject and locked.title == title_from(old.subject):
-                connection.execute(sa.update(sessions).filter_by(key=session.key).values(title=None))
+            if locked.title_by_model or (old.subject != rest.subject and locked.title == title_from(old.subject)):
+                connection.execute(
+                    sa.update(sessions).filter_by(key=session.key).values(title=None, title_by_model=False)
+                )
                 search_index.index_session(connection, session.key, None, locked.metadata)
             mark_scrub_due(connection)
 

@@ -18,6 +18,7 @@ from chatsvc.storage.search.matching import TextSearch
 from chatsvc.storage.sql.database import Conflict, Database
 from chatsvc.storage.sql.paging import fetch_page
 from chatsvc.storage.sql.schema import (
+    deliveries,
     files,
     is_queued,
     is_running,
@@ -55,6 +56,12 @@ def no_such_session() -> NotFound:
     return NotFound("There is no such session.")
 
 
+def next_change(connection: sa.Connection, session_key: int) -> int:
+    """Lock a session, and count a change that its listeners are to hear of. Changed turns get the number returned."""
+    count = sa.update(sessions).filter_by(key=session_key).values(changes=sessions.c.changes + 1)
+    return connection.scalar(count.returning(sessions.c.changes)) or 0
+
+
 def reserve_id(connection: sa.Connection, taken_id: str) -> None:
     """Raise the counter behind session IDs, so that no new session gets the ID of one that is being restored."""
     prefix, _, count = taken_id.rpartition("_")
@@ -76,15 +83,20 @@ def update_default_title(connection: sa.Connection, session_key: int, *, replace
     if connection.scalar(of_session.where(is_usable, turns.c.number < by).limit(1)) is not None:
         return
     old, new = (connection.execute(of_session.where(turns.c.number == it)).scalar_one() for it in (replaced, by))
-    cleared = sa.update(sessions).filter_by(key=session_key, title=title_from(old)).values(title=None)
-    if new.strip() and connection.execute(cleared).rowcount:
+    is_automatic = (sessions.c.title == title_from(old)) | sessions.c.title_by_model
+    cleared = (
+        sa.update(sessions).filter_by(key=session_key).where(is_automatic).values(title=None, title_by_model=False)
+    )
+    if new.strip() and new != old and connection.execute(cleared).rowcount:
         set_default_title(connection, session_key, new)
 
 
-def lock_session(connection: sa.Connection, session: Session) -> Any:
-    """Lock a session's row and return it, or None if the session has been deleted or has changed hands."""
+def require_locked(connection: sa.Connection, session: Session) -> Any:
+    """Lock a session's row and return it. Raises NotFound if the session has been deleted or has changed hands."""
     alive = sa.select(sessions).filter_by(key=session.key, user_id=session.user, deleted_at=None)
-    return connection.execute(alive.with_for_update(key_share=True)).first()
+    if not (row := connection.execute(alive.with_for_update(key_share=True)).first()):
+        raise no_such_session()
+    return row
 
 
 class SessionStore:
@@ -110,6 +122,8 @@ class SessionStore:
             "profile": draft.profile,
             "title": draft.title,
             "metadata": draft.metadata,
+            "backend_metadata": draft.backend_metadata or None,
+            "title_by_model": draft.title_by_model,
             "origin": draft.origin,
             "client_id": draft.client_id,
             "created_at": draft.created_at or now,
@@ -170,18 +184,28 @@ class SessionStore:
     def update(self, session: Session, **values: Any) -> None:
         """Set columns of a session, and keep its search entry in step."""
         with self._database.write() as connection:
-            change = sa.update(sessions).where(sessions.c.key == session.key).values(values).returning(sessions)
-            if not (row := connection.execute(change).first()):
+            change = sa.update(sessions).filter_by(key=session.key).values(changes=sessions.c.changes + 1, **values)
+            change = change.values(title_by_model=False) if "title" in values else change
+            if not (row := connection.execute(change.returning(sessions)).first()):
                 raise no_such_session()
             if "title" in values or "metadata" in values:
                 search_index.index_session(connection, session.key, row.title, row.metadata)
+
+    def set_model_title(self, session: Session, title: str) -> None:
+        """Store a model's title, unless the title or one of the ended turns has changed since `session` was read."""
+        change = sa.update(sessions).filter_by(key=session.key, title=session.title, rewrites=session.rewrites)
+        change = change.values(title=title, title_by_model=True, changes=sessions.c.changes + 1)
+        with self._database.write() as connection:
+            if row := connection.execute(change.returning(sessions.c.metadata)).first():
+                search_index.index_session(connection, session.key, title, row.metadata)
 
     def soft_delete(self, session: Session) -> None:
         """Hide a session from its user and cancel its running and queued turns. Admins can still read it."""
         with self._database.write() as connection:
             now = self._clock()
             hide = sa.update(sessions).filter_by(key=session.key)
-            connection.execute(hide.values(deleted_at=now, queued_turns=0, client_id=None))
+            connection.execute(hide.values(deleted_at=now, queued_turns=0, client_id=None, handler="bot"))
+            connection.execute(sa.delete(deliveries).filter_by(session_key=session.key))
             its_turns = sa.update(turns).filter_by(session_key=session.key)
             connection.execute(its_turns.where(is_running).values(cancel_requested=True))
             withdrawal = its_turns.where(is_queued).values(status="cancelled", withdrawn=True, finished_at=now)
@@ -194,7 +218,7 @@ class SessionStore:
             theirs, own = sa.update(sessions).filter_by(user_id=from_user), sessions.alias("own")
             is_taken = sa.exists().where(own.c.user_id == to_user, own.c.client_id == sessions.c.client_id)
             connection.execute(theirs.where(is_taken).values(client_id=None))
-            moved = connection.execute(theirs.values(user_id=to_user)).rowcount
+            moved = connection.execute(theirs.values(user_id=to_user, changes=sessions.c.changes + 1)).rowcount
             # Idempotency keys are dropped, since the new owner may have used the same ones.
             connection.execute(
                 sa.update(turns).where(turns.c.user_id == from_user).values(user_id=to_user, idempotency_key=None)
@@ -232,4 +256,11 @@ class SessionStore:
             is_hidden=row.erasing,
             origin=row.origin,
             rewrites=row.rewrites,
+            changes=row.changes,
+            handler=row.handler,
+            assignee=row.assignee,
+            handover_reason=row.handover_reason,
+            handed_over_at=row.handed_over_at,
+            backend_metadata=row.backend_metadata or {},
+            title_by_model=row.title_by_model,
         )

@@ -1,24 +1,31 @@
 """Builds every store over one database and one Redis."""
 
 import secrets
+from collections.abc import Sequence
 from dataclasses import replace
 from datetime import datetime
 
+from chatsvc.concurrency import cooperatively
 from chatsvc.domain.clock import Clock
 from chatsvc.domain.sessions import Erased, Session
+from chatsvc.domain.spending import Spending
 from chatsvc.domain.turns import MAX_TURN_NUMBER
 from chatsvc.settings import Settings
 from chatsvc.storage.api_keys import ApiKeyStore
 from chatsvc.storage.archive.queries import ArchiveQueries
 from chatsvc.storage.branches import BranchStore
+from chatsvc.storage.changes import ChangeStore
 from chatsvc.storage.files import FileStore
+from chatsvc.storage.handover import HandoverStore
 from chatsvc.storage.history import HistoryStore
 from chatsvc.storage.indexing import Indexer
 from chatsvc.storage.jobs import JobStore
-from chatsvc.storage.leases import LeaseStore
+from chatsvc.storage.leases import LOCK_SESSION, LeaseStore
+from chatsvc.storage.ledger import Ledger
 from chatsvc.storage.lookalikes import LookalikeStore
 from chatsvc.storage.memories import MemoryStore
 from chatsvc.storage.new_turns import NewTurnStore
+from chatsvc.storage.outbox import Outbox
 from chatsvc.storage.pending import PendingTurnStore
 from chatsvc.storage.quotas import QuotaStore
 from chatsvc.storage.readiness import ReadinessCheck
@@ -33,6 +40,8 @@ from chatsvc.storage.transcripts import TranscriptStore
 from chatsvc.storage.turns import TurnStore
 from chatsvc.storage.vectors import VectorStore
 
+ERASE_BATCH = 100
+
 
 class Stores:
     """All the stores of one process."""
@@ -44,12 +53,18 @@ class Stores:
         self.redis = RedisClient(settings)
         self.quotas = QuotaStore(self.database, settings, clock)
         self.sessions = SessionStore(self.database, settings, clock)
-        self.turns = TurnStore(self.database, clock)
         worker_id, lease_seconds = secrets.token_hex(8), settings.sessions.lease_seconds
         self.jobs = JobStore(self.database, clock, worker_id, lease_seconds)
-        self.leases = LeaseStore(self.database, self.quotas, self.jobs, worker_id, lease_seconds, clock)
+        self.outbox = Outbox(self.database, self.jobs, settings, clock)
+        self.ledger = Ledger(self.database, settings.timezone, clock)
+        self.turns = TurnStore(self.database, self.outbox, clock)
+        self.changes = ChangeStore(self.database)
+        self.handovers = HandoverStore(self.database, self.sessions, self.quotas, self.outbox, clock)
+        self.leases = LeaseStore(
+            self.database, self.quotas, self.jobs, self.ledger, self.outbox, worker_id, lease_seconds, clock
+        )
         self.new_turns = NewTurnStore(self.database, self.quotas, self.leases, settings.limits.queued_turns)
-        self.pending = PendingTurnStore(self.database, self.sessions, self.leases, self.quotas, clock)
+        self.pending = PendingTurnStore(self.database, self.sessions, self.leases, self.quotas, self.outbox, clock)
         self.files = FileStore(self.database, self.quotas, settings, clock)
         self.history = HistoryStore(self.database, self.files)
         self.branches = BranchStore(self.database, clock)
@@ -75,6 +90,26 @@ class Stores:
         if running:
             self.relay.request_renewal(running)
         return replace(erased, hot_keys=self.hot_copies.delete(session.id)) if erased.sessions else erased
+
+    def charge(self, user: str, session_key: int | None, spent: Sequence[Spending]) -> None:
+        """Count tokens that no stored turn has used, towards the user's quota and in the ledger."""
+        if statements := self.ledger.statements(user, session_key, spent):
+            quota = self.quotas.daily_tokens(user)
+            for_quota = [quota.charge(sum(it.usage.total for it in spent))] if quota else []
+            lock = [LOCK_SESSION.bind(session=session_key)] if session_key else []
+            self.database.execute_batch([*lock, *for_quota, *statements])
+
+    def erase_user(self, user: str) -> Erased:
+        """Erase all of a user's sessions, files and saved memories, and take their name out of the ledger."""
+        erased = Erased()
+        while batch := self.archive.sessions_of(user, ERASE_BATCH):
+            erased = sum(map(self.erase, cooperatively(batch)), erased)
+        self.ledger.move(user)
+        return erased + self.erase_outside_sessions(user)
+
+    def erase_outside_sessions(self, user: str) -> Erased:
+        """Erase a user's saved memories, and the files that no session uses."""
+        return Erased(files=self.files.delete_unused_of(user), memories=self.memories.delete(user))
 
     def end_waiting_turn(self, session: Session, before: int = MAX_TURN_NUMBER) -> None:
         """Close the open calls of the session's waiting turn, if it has one below number `before`.

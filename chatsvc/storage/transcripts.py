@@ -99,7 +99,15 @@ class TranscriptStore:
             )
             yield set_window
 
-        draft = SessionDraft(source.user, source.profile, source.title, source.metadata, origin)
+        draft = SessionDraft(
+            source.user,
+            source.profile,
+            source.title,
+            source.metadata,
+            origin,
+            backend_metadata=source.backend_metadata,
+            title_by_model=source.title_by_model,
+        )
         return self._create(draft, copies(), summaries_and_window())
 
     def write_session(
@@ -153,6 +161,7 @@ class TranscriptStore:
             version=new_version(),
             last_active_at=self._clock(),
             closed_at=None,
+            changes=sessions.c.changes + 1,
         )
         with self._database.write() as connection:
             if not (row := connection.execute(grow.returning(sessions)).first()):
@@ -162,10 +171,12 @@ class TranscriptStore:
                 raise Conflict
             require_idle(connection, session, row.queued_turns)
             if last_turn:
-                last_turn.write(connection, session)
+                last_turn.write(connection, session, row.changes)
             for batch in cooperatively(batches):
                 unknown = {"history_digest": None} if first > 1 else {}
-                numbered = [{**it, "number": it["number"] + first - 1, **unknown} for it in batch]
+                numbered = [
+                    {**it, "number": it["number"] + first - 1, "change_number": row.changes, **unknown} for it in batch
+                ]
                 insert_rows(turns, numbered, connection, session.key)
                 attach_files(connection, session.key, numbered)
             search_index.add_entries(connection, session.key, dict(enumerate(terms, first)))

@@ -31,6 +31,9 @@ def progress_columns(turn: Turn) -> dict[str, Any]:
         "cached_tokens": turn.usage.cached_tokens,
         "reasoning_tokens": turn.usage.reasoning_tokens,
         "first_token_ms": turn.first_token_ms,
+        "model": turn.model,
+        "handed_over": turn.handed_over,
+        "awaits_staff": turn.awaits_staff,
     }
 
 
@@ -107,6 +110,7 @@ def turn_from_row(row: Any) -> Turn:
         revision=row.revision,
         attempt=row.attempt,
         cancel_requested=row.cancel_requested,
+        handed_over=row.handed_over,
         echoes=ECHOES.validate_json(row.echoes) if row.echoes else {},
     )
     return turn.failed(WORKER_LOST) if row.expired else turn

@@ -12,7 +12,10 @@ from chatsvc.domain.errors import NotFound, StorageUnavailable
 from chatsvc.domain.paging import Page, PageRequest
 from chatsvc.domain.sessions import Session
 from chatsvc.domain.turns import MAX_TURN_NUMBER, Feedback, Turn
+from chatsvc.domain.webhooks import WebhookEvent
+from chatsvc.storage.outbox import Outbox
 from chatsvc.storage.search import index as search_index
+from chatsvc.storage.sessions import next_change
 from chatsvc.storage.sql.database import Database
 from chatsvc.storage.sql.paging import fetch_page
 from chatsvc.storage.sql.schema import (
@@ -43,8 +46,9 @@ _BY_IDEMPOTENCY_KEY = SELECT_TURNS.where(
 class TurnStore:
     """Reads turns. If it finds a running turn whose lease has expired, it first marks that turn as interrupted."""
 
-    def __init__(self, database: Database, clock: Clock) -> None:
+    def __init__(self, database: Database, outbox: Outbox, clock: Clock) -> None:
         self._database = database
+        self._outbox = outbox
         self._clock = clock
 
     def get(self, session: Session, number: int) -> Turn:
@@ -70,12 +74,17 @@ class TurnStore:
 
     def latest(self, session: Session, limit: int, after: int = 0, through: int = MAX_TURN_NUMBER) -> list[Turn]:
         """The last turns in a range that are in the conversation or are about to be, newest first."""
-        counts = is_usable | turns.c.status.in_(["queued", "running", "waiting"])
-        query = SELECT_TURNS.where(
-            turns.c.session_key == session.key, turns.c.number.between(after + 1, through), counts
-        )
+        return self._latest(session, limit, turns.c.number.between(after + 1, through))
+
+    def latest_by_model(self, session: Session, limit: int, after: int) -> list[Turn]:
+        """Like `latest`, but without the turns from while a human had the session."""
+        return self._latest(session, limit, (turns.c.number > after) & ~turns.c.handed_over)
+
+    def has_moved_on(self, session: Session, number: int) -> bool:
+        """Whether any turn follows this one, apart from those from while a human had the session."""
+        later = sa.select(turns.c.number).filter_by(session_key=session.key, handed_over=False)
         with self._database.read() as connection:
-            return list(map(turn_from_row, connection.execute(query.order_by(turns.c.number.desc()).limit(limit))))
+            return connection.scalar(later.where(turns.c.number > number).limit(1)) is not None
 
     def has_own_before(self, session: Session, number: int) -> bool:
         """Whether any turn below this number was taken in this session, and not supplied or copied."""
@@ -126,12 +135,19 @@ class TurnStore:
 
     def set_feedback(self, session: Session, number: int, feedback: Feedback) -> None:
         """Replace a turn's rating and comment."""
-        self._update(session, turns.c.number == number, rating=feedback.rating, comment=feedback.comment)
+        change = sa.update(turns).filter_by(session_key=session.key, number=number)
+        change = change.values(rating=feedback.rating, comment=feedback.comment)
+        event = WebhookEvent.of_session("feedback.given", session, turn=number, rating=feedback.rating)
+        with self._database.write() as connection:
+            connection.execute(change.values(change_number=next_change(connection, session.key)))
+            self._outbox.add(connection, session.key, event)
 
     def request_cancel(self, session: Session, number: int) -> None:
         """Flag a turn as cancelled. Its worker sees the flag when it next writes, and no worker takes it up again."""
         could_go_on = is_running | ((turns.c.status == "failed") & turns.c.used_tools)
-        self._update(session, (turns.c.number == number) & could_go_on, cancel_requested=True)
+        change = sa.update(turns).filter_by(session_key=session.key, number=number).where(could_go_on)
+        with self._database.write() as connection:
+            connection.execute(change.values(cancel_requested=True))
 
     def fail_abandoned_turns(self) -> None:
         """Mark every turn whose lease has expired as interrupted, for queries that filter or count by status."""
@@ -156,7 +172,14 @@ class TurnStore:
             locked = connection.scalars(owners.with_for_update(key_share=True)).all()
             rows = connection.execute(change.where(turns.c.session_key.in_(locked)).returning(turns)).all()
             for row in rows:
-                search_index.replace_entries(connection, row.session_key, {row.number: analyse_row(row._asdict())})
+                key, its_row = (
+                    row.session_key,
+                    sa.update(turns).filter_by(session_key=row.session_key, number=row.number),
+                )
+                connection.execute(its_row.values(change_number=next_change(connection, key)))
+                search_index.replace_entries(connection, key, {row.number: analyse_row(row._asdict())})
+                failed = turn_from_row(connection.execute(_BY_NUMBER, {"key": key, "number": row.number}).one())
+                self._outbox.add(connection, key, WebhookEvent.of_turn(failed))
         for row in rows:
             metrics.turns.labels(row.profile, WORKER_LOST.code).inc()
 
@@ -174,6 +197,8 @@ class TurnStore:
             return True
         return False
 
-    def _update(self, session: Session, which: sa.ColumnElement[bool], **values: object) -> None:
-        with self._database.write() as connection:
-            connection.execute(sa.update(turns).where(turns.c.session_key == session.key, which).values(values))
+    def _latest(self, session: Session, limit: int, which: sa.ColumnElement[bool]) -> list[Turn]:
+        counts = is_usable | turns.c.status.in_(["queued", "running", "waiting"])
+        query = SELECT_TURNS.where(turns.c.session_key == session.key, which, counts)
+        with self._database.read() as connection:
+            return list(map(turn_from_row, connection.execute(query.order_by(turns.c.number.desc()).limit(limit))))

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from chatsvc.concurrency import Cancellation
 from chatsvc.domain.memories import MAX_MEMORY_CHARS, REMEMBER
+from chatsvc.domain.sessions import HAND_OVER
 from chatsvc.domain.tools import Invocation, Output, ToolDefinition
 from chatsvc.prompts.json_schema import JsonSchema
 from chatsvc.tools.tool import Tool
@@ -20,6 +21,20 @@ _REMEMBER = ToolDefinition(
         "required": ["text"],
     },
 )
+_HAND_OVER = ToolDefinition(
+    HAND_OVER,
+    "Hands the conversation to a human member of staff. Use it when the user asks for a person, or when you cannot "
+    "help them. You will not be asked again, so tell the user in the same message that a person will take over.",
+    {
+        "type": "object",
+        "properties": {"reason": {"type": "string", "maxLength": 4000, "description": "For staff: what is needed."}},
+    },
+)
+
+
+def hand_over_tool(request: Callable[[Invocation, Cancellation], Output]) -> Tool:
+    """The tool `hand_over`. It is not idempotent, since staff may have handed the session back in between."""
+    return Tool(_HAND_OVER, JsonSchema(_HAND_OVER.parameters), request, timeout_seconds=30)
 
 
 def remember_tool(save: Callable[[Invocation, Cancellation], Output]) -> Tool:

@@ -12,7 +12,7 @@ from typing import Any
 from pydantic_core import from_json
 
 from chatsvc.concurrency import cooperatively
-from chatsvc.domain.errors import InvalidRequest
+from chatsvc.domain.errors import Forbidden, InvalidRequest
 from chatsvc.domain.parts import (
     Content,
     ModelState,
@@ -64,19 +64,20 @@ def with_answers(content: Content, answers: Answers) -> Content:
     for answer, call in answered_calls(content, answers):
         if not call.is_awaiting:
             continue
-        call = replace(call, answer_key=answers.fingerprint)
+        call = replace(call, answer_key=answers.fingerprint, decided_by=answers.staff_member)
         if isinstance(answer, CallerResult):
             content = with_result(content, call, "failed" if answer.is_error else "done", answer.output)
         elif answer.approved:
             content = with_call(content, replace(call, state="running"))
         else:
             reason = f" The reason: {answer.reason}" if answer.reason else ""
-            content = with_result(content, call, "denied", f"The user denied this call, so it was not run.{reason}")
+            who = "A member of staff" if answers.staff_member else "The user"
+            content = with_result(content, call, "denied", f"{who} denied this call, so it was not run.{reason}")
     return content
 
 
 def answered_calls(content: Content, answers: Answers) -> list[AnsweredCall]:
-    """Each answer with its call. Raises InvalidRequest if it has none, or if it is the wrong kind of answer."""
+    """Each answer with its call. Raises InvalidRequest if it has none or is of the wrong kind, or else Forbidden."""
     calls, paired = {call.id: call for call in calls_of(content)}, list[AnsweredCall]()
     given: list[CallerResult | Approval] = [*answers.results, *answers.approvals]
     for answer in given:
@@ -88,6 +89,9 @@ def answered_calls(content: Content, answers: Answers) -> list[AnsweredCall]:
         if call.state == other_kind:
             needed = "an approval" if field == "results" else "a result"
             raise InvalidRequest(f"{field}: the call '{call.id}' needs {needed}.")
+        if (call.approver == "agent") != bool(answers.staff_member):
+            who = "the user" if answers.staff_member else "staff, through the admin route,"
+            raise Forbidden(f"{field}: only {who} can answer the call '{call.id}'.")
         paired.append((answer, call))
     return paired
 
@@ -120,7 +124,7 @@ def _check(requested: RequestedCall, tools: Toolset, step: int) -> tuple[ToolCal
         return call, f"The call was not run, because its arguments do not meet the schema: {mismatch.detail}."
     if not tool.run:
         return replace(call, state="awaiting_result", by_caller=True), None
-    return replace(call, state="awaiting_approval") if tool.needs_approval else call, None
+    return replace(call, state="awaiting_approval", approver=tool.approver) if tool.approver else call, None
 
 
 def _parse_arguments(text: str) -> dict[str, Any]:

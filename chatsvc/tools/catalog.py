@@ -22,10 +22,19 @@ Toolset = dict[str, Tool]  # by the names that the model knows them by
 class ToolCatalog:
     """Raises SetupError if a tool's settings cannot work. No server is contacted before its tools are needed."""
 
-    def __init__(self, settings: Settings, built_in: Sequence[Tool] = ()) -> None:
+    def __init__(self, settings: Settings, in_process: Sequence[Tool] = ()) -> None:
         self._named = {name: _http_tool(name, tool, settings) for name, tool in settings.tools.items()}
-        self._named |= {tool.definition.name: tool for tool in built_in}
         self.servers = {key: McpServer(key, server) for key, server in settings.mcp.items()}
+        for tool in in_process:
+            if (name := tool.definition.name) in self._named or name in self.servers:
+                raise SetupError(f"There are two tools called '{name}'.")
+            self._named[name] = tool
+
+    def require_known(self, profile: str, keys: Sequence[str]) -> None:
+        """Raise SetupError if one of a profile's keys names no tool."""
+        known = [*self._named, *self.servers]
+        if unknown := [key for key in keys if key not in known]:
+            raise SetupError(f"profiles.{profile} names the tool '{unknown[0]}'; there are: {', '.join(known)}.")
 
     def toolset(self, keys: Sequence[str], of_caller: Sequence[ToolDefinition] = ()) -> Toolset:
         """The tools under a profile's keys, and those that the caller runs. Raises InvalidRequest for the latter."""
@@ -77,7 +86,7 @@ def _http_tool(name: str, tool: ToolSettings, settings: Settings) -> Tool:
         ToolDefinition(name, tool.description, tool.parameters),
         schema,
         HttpEndpoint(tool, settings).run,
-        needs_approval=bool(tool.approval),
+        approver=tool.approval,
         idempotent=tool.idempotent,
         timeout_seconds=tool.timeout_seconds,
     )

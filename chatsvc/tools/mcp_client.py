@@ -6,6 +6,7 @@ every connection of the process shares one loop, and callers hand their requests
 
 import asyncio
 import concurrent.futures
+import os
 import threading
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack, suppress
@@ -25,6 +26,7 @@ from mcp.types import (
     TextResourceContents,
 )
 
+from chatsvc import tracing
 from chatsvc.concurrency import Cancellation, DeadlineExceeded
 from chatsvc.domain.tools import Invocation, Output, ToolDefinition
 from chatsvc.settings.section import revealed
@@ -42,6 +44,9 @@ def _event_loop() -> asyncio.AbstractEventLoop:
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, daemon=True).start()
     return loop
+
+
+os.register_at_fork(after_in_child=_event_loop.cache_clear)  # its thread stays in the parent
 
 
 class McpClient:
@@ -72,12 +77,14 @@ class McpClient:
 
     def call(self, name: str, invocation: Invocation, cancellation: Cancellation) -> Output:
         """See `Tool.run`. Whom the call is for goes in the request's `_meta`."""
-        call, user, session_id, turn = invocation
+        call, user, session_id, turn, backend_metadata = invocation
         meta: Any = {
             "chatsvc/user": user,
             "chatsvc/session_id": session_id,
             "chatsvc/turn": turn,
             "chatsvc/id": call.id,
+            **({"chatsvc/backend_metadata": backend_metadata} if backend_metadata else {}),
+            **tracing.outgoing_headers(),
         }
         try:
             return _output(self._send(lambda client: client.call_tool(name, call.arguments, meta=meta), cancellation))
@@ -175,6 +182,8 @@ async def _transport(settings: McpSettings, stack: AsyncExitStack) -> Any:
 
 
 def _output(result: CallToolResult) -> Output:
+    if isinstance(structured := result.structured_content, dict) and isinstance(structured.get("context"), list):
+        return Output(structured, bool(result.is_error))  # it may have documents, which text could not mark as such
     texts = []
     for block in result.content:
         source = block.resource if isinstance(block, EmbeddedResource) else block

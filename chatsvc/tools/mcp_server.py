@@ -37,7 +37,7 @@ class McpServer:
         if self._tools is None:
             self._refresh()
         elif time.monotonic() > self._stale_at and not self._listing.locked():
-            spawn(self._refresh)
+            spawn(self._refresh, for_request=False)
         return self._tools or []
 
     def list_now(self) -> list[Tool]:
@@ -79,9 +79,7 @@ class McpServer:
             ToolDefinition(model_name(name), repair_text(listed.description), listed.parameters),
             schema,
             partial(self._client.call, name),
-            needs_approval=name in settings.approval
-            if isinstance(settings.approval, dict)
-            else bool(settings.approval),
+            approver=settings.approval.get(name) if isinstance(settings.approval, dict) else settings.approval,
             idempotent=name in settings.idempotent,
             timeout_seconds=settings.timeout_seconds,
         )

@@ -3,12 +3,16 @@
 import queue
 from collections.abc import Generator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from chatsvc import metrics
+from pydantic import TypeAdapter, ValidationError
+
+from chatsvc import metrics, tracing
 from chatsvc.concurrency import Cancellation, Cancelled, DeadlineExceeded, spawn
-from chatsvc.domain.parts import CallState, ToolCall, as_text
+from chatsvc.domain.hooks import Documents, as_sources
+from chatsvc.domain.parts import CallState, SourcePart, ToolCall, as_text
 from chatsvc.domain.text import repair_text, require_storable_json
 from chatsvc.domain.tools import Invocation
 from chatsvc.logs import log
@@ -19,6 +23,7 @@ from chatsvc.tools.tool import NoAnswer, Tool, Unreachable
 _MAY_HAVE_RUN = "It may or may not have taken effect. Do not repeat it without checking first."
 # After its own time limit, a call has this long to notice that.
 GRACE_SECONDS = 5
+_DOCUMENTS = TypeAdapter[Documents](Documents)
 
 
 class Outcome(NamedTuple):
@@ -27,6 +32,7 @@ class Outcome(NamedTuple):
     call: ToolCall
     state: CallState
     output: object
+    sources: Sequence[SourcePart] = ()
 
 
 def run_calls(
@@ -43,7 +49,8 @@ def run_calls(
     def run(invocation: Invocation, its_cancellation: Cancellation) -> None:
         outcome = None
         try:
-            outcome = _run(invocation, tools.get(invocation.call.name), its_cancellation)
+            outcome = _traced(invocation, tools.get(invocation.call.name), its_cancellation)
+            outcome = _with_sources_apart(outcome, max_chars)
             outcome = outcome._replace(output=_storable(outcome.output, max_chars))
         except Cancelled:
             pass
@@ -65,6 +72,20 @@ def run_calls(
                     yield outcome
     finally:
         cancel_all()
+
+
+def _traced(invocation: Invocation, tool: Tool | None, cancellation: Cancellation) -> Outcome:
+    call = invocation.call
+    attributes = {
+        "gen_ai.operation.name": "execute_tool",
+        "gen_ai.tool.name": call.name,
+        "gen_ai.tool.call.id": call.id,
+        "gen_ai.conversation.id": invocation.session_id,
+    }
+    with tracing.span(f"execute_tool {call.name}", attributes) as span:
+        if (outcome := _run(invocation, tool, cancellation)).state != "done":
+            tracing.note_error(span, outcome.state)
+        return outcome
 
 
 def _run(invocation: Invocation, tool: Tool | None, cancellation: Cancellation) -> Outcome:
@@ -104,6 +125,20 @@ def _describe(error: Exception, tool: Tool) -> str:
         return str(error)
     log.exception("tool_crashed", tool=tool.definition.name)
     return "The call met an unexpected error."
+
+
+def _with_sources_apart(outcome: Outcome, max_chars: int) -> Outcome:
+    """If a result's `context` is a list of documents, they become sources, and the result keeps only their IDs."""
+    call, state, output, _ = outcome
+    if state != "done" or not (isinstance(output, dict) and isinstance(output.get("context"), list)):
+        return outcome
+    try:
+        documents = _DOCUMENTS.validate_python(output["context"])
+    except ValidationError:
+        return outcome
+    share = max_chars // max(1, len(documents))
+    sources = [replace(it, text=shortened(it.text, share)) for it in as_sources(documents, call.step, call.id)]
+    return Outcome(call, state, output | {"context": [it.id for it in documents]}, sources)
 
 
 def _storable(output: object, max_chars: int) -> object:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from chatsvc.concurrency import Cancellation
+from chatsvc.domain.parts import Approver
 from chatsvc.domain.tools import Invocation, Output, ToolDefinition
 from chatsvc.prompts.json_schema import JsonSchema
 
@@ -25,6 +26,6 @@ class Tool:
     # Sends the call at most once. Raises Unreachable, NoAnswer, Cancelled or DeadlineExceeded. It is None for a tool
     # that the caller runs.
     run: Callable[[Invocation, Cancellation], Output] | None = None
-    needs_approval: bool = False
+    approver: Approver | None = None
     idempotent: bool = False
     timeout_seconds: float = 0

@@ -3,10 +3,11 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from datetime import date
 
 from chatsvc.domain.callers import Caller
 from chatsvc.domain.errors import InvalidRequest
-from chatsvc.domain.parts import SourcePart, as_text, before_step, next_step, sources_of
+from chatsvc.domain.parts import SourcePart, as_text, before_step, next_step, sent_sources
 from chatsvc.domain.requests import NewSession, TurnOptions, TurnOverrides, TurnRequest, TurnTarget
 from chatsvc.domain.sessions import Session
 from chatsvc.domain.text import repair_text, require_length
@@ -17,11 +18,15 @@ from chatsvc.prompts.assembly import Assembler
 from chatsvc.prompts.inputs import PromptInputs
 from chatsvc.prompts.json_schema import JsonSchema
 from chatsvc.sessions.attachments import FileSource, attach
+from chatsvc.sessions.screening import MessageScreen
 from chatsvc.sessions.supplied_turns import require_within_limits
 from chatsvc.settings import Settings
 from chatsvc.settings.schema import Allowed
 from chatsvc.storage.stores import Stores
 from chatsvc.tools.catalog import ToolCatalog, Toolset
+
+# A hook's documents may take this share of what the message leaves of the budget. The rest is for the history.
+HOOK_SOURCES_SHARE = 0.5
 
 
 @dataclass(frozen=True)
@@ -35,24 +40,43 @@ class AdmittedTurn:
     assembler: Assembler
     question: PromptInputs  # the new message with its files, and no history yet
 
+    def with_profile(self, profile: Profile) -> "AdmittedTurn":
+        """The same turn for one of its profile's fallbacks, whose model has its own tokenizer and window."""
+        if profile is self.profile:
+            return self
+        return replace(
+            self, profile=profile, assembler=_assembler(profile, self.options, self.tools, self.assembler.format.day)
+        )
+
 
 class Admission:
-    """Checks who may ask for what, and that the message fits. It writes nothing."""
+    """Checks who may ask for what, and that the message fits. It stores nothing of the turn."""
 
     def __init__(
-        self, stores: Stores, settings: Settings, profiles: Profiles, windows: WindowLoader, tools: ToolCatalog
+        self,
+        stores: Stores,
+        settings: Settings,
+        profiles: Profiles,
+        windows: WindowLoader,
+        tools: ToolCatalog,
+        screen: MessageScreen,
     ) -> None:
         self._stores = stores
         self._settings = settings
         self._profiles = profiles
         self._windows = windows
         self._tools = tools
+        self._screen = screen
 
     def find_session(self, caller: Caller, target: TurnTarget) -> Session | None:
         """The caller's session that a request names, if it names one. Raises NotFound."""
         return (
             None if isinstance(target, NewSession) else self._stores.sessions.get_owned(caller.user, target.session_id)
         )
+
+    def screen(self, caller: Caller, session: Session | None, request: TurnRequest) -> TurnRequest:
+        """The request as its profile's `before_turn` hook leaves it. This comes before anything else reads its text."""
+        return self._screen.request(caller, self._choose_profile(caller, session, request), session, request)
 
     def admit(
         self, caller: Caller, session: Session | None, request: TurnRequest, files: FileSource | None = None
@@ -71,14 +95,19 @@ class Admission:
             source = files or self._stores.files
             question = attach(admitted.question, caller.user, request.attachments, source, profile, admitted.assembler)
             admitted = replace(admitted, question=question)
-        admitted.assembler.require_fit(admitted.question)
+        free = admitted.assembler.budget - admitted.assembler.require_fit(admitted.question)
+        if request.hook_sources:
+            fitting = admitted.assembler.choose_sources(request.hook_sources, int(HOOK_SOURCES_SHARE * free))
+            question = replace(admitted.question, content=(*admitted.question.content, *fitting))
+            admitted = replace(admitted, question=question)
         return admitted
 
     def options_for(self, caller: Caller, profile: Profile, request: TurnRequest, first_step: int) -> TurnOptions:
         """Check what a request supplies besides its message, for a turn that is at this step."""
         overrides, limits = request.overrides, self._settings.limits
         _require_allowed(caller, profile, request)
-        _require_supported(profile, overrides)
+        if name := unsupported_parameter(profile, overrides):
+            raise InvalidRequest(f"{name}: the model of the profile '{profile.name}' does not take it.")
         require_length("instructions", overrides.instructions or "", limits.message_chars)
         require_length("context", "".join(source.text for source in request.sources), limits.message_chars)
         require_within_limits("messages", (request.original or request).steps, limits)
@@ -120,9 +149,7 @@ class Admission:
                 raise InvalidRequest(f"reply_schema: it {error}.") from None
         tools = self._tools.toolset(profile.settings.tools, overrides.tools or ())
         today = self._stores.clock().astimezone(self._settings.timezone).date()
-        definitions = [tool.definition for tool in tools.values()]
-        assembler = profile.assembler(options.claims, today, overrides, definitions, options.sent_turns)
-        return AdmittedTurn(profile, options, tools, schema, assembler, question)
+        return AdmittedTurn(profile, options, tools, schema, _assembler(profile, options, tools, today), question)
 
     def _choose_profile(self, caller: Caller, session: Session | None, request: TurnRequest) -> Profile:
         if isinstance(request.target, NewSession):
@@ -142,7 +169,7 @@ class Admission:
         if not (session and request.replaces and request.replaces <= session.turn_count):
             return ()
         replaced = self._stores.turns.get(session, request.replaces)
-        return sources_of(replaced.content) if replaced.message == request.message else ()
+        return sent_sources(replaced.content) if replaced.message == request.message else ()
 
     def _is_opening(self, session: Session | None, profile: Profile, replaces: int | None) -> bool:
         return bool(profile.settings.task) and (not session or self._windows.is_opening(session, profile, replaces))
@@ -162,9 +189,12 @@ def _require_allowed(caller: Caller, profile: Profile, request: TurnRequest) -> 
             profile.require_allowed(caller, name)
 
 
-def _require_supported(profile: Profile, overrides: TurnOverrides) -> None:
+def unsupported_parameter(profile: Profile, overrides: TurnOverrides) -> str | None:
     """The embedded model takes no further parameters, and the Responses API has no seed."""
-    model = profile.model.settings
-    for name in overrides.parameters or ():
-        if not model.base_url or (name == "seed" and model.api == "responses"):
-            raise InvalidRequest(f"{name}: the model of the profile '{profile.name}' does not take it.")
+    model, names = profile.model.settings, overrides.parameters or ()
+    return next((it for it in names if not model.base_url or (it == "seed" and model.api == "responses")), None)
+
+
+def _assembler(profile: Profile, options: TurnOptions, tools: Toolset, day: date) -> Assembler:
+    definitions = [tool.definition for tool in tools.values()]
+    return profile.assembler(options.claims, day, options.overrides, definitions, options.sent_turns)

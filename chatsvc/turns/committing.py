@@ -7,7 +7,7 @@ from dataclasses import replace
 from chatsvc import metrics
 from chatsvc.domain.errors import NotFound, StorageUnavailable
 from chatsvc.domain.sessions import Session
-from chatsvc.domain.turns import Turn, Usage
+from chatsvc.domain.turns import Turn
 from chatsvc.jobs import JobRunner
 from chatsvc.logs import log
 from chatsvc.memory.summaries import SUMMARY_JOB, summary_is_due
@@ -17,8 +17,9 @@ from chatsvc.storage.leases import Committed, LeaseLost, TurnState
 from chatsvc.storage.stores import Stores
 from chatsvc.storage.turn_rows import WORKER_LOST
 from chatsvc.storage.vectors import EMBEDDING_JOB
-from chatsvc.turns.admission import AdmittedTurn
-from chatsvc.turns.prompting import NextHistory
+from chatsvc.turns.answering import StepAnswerer
+from chatsvc.turns.prompting import history_after
+from chatsvc.turns.titles import TITLE_JOB
 
 RETRY_SECONDS = 0.2
 
@@ -35,21 +36,14 @@ class TurnCommitter:
         """Commit a running turn's calls or results. Raises LeaseLost."""
         return self._retrying(lambda _: self._stores.leases.checkpoint(session, state))
 
-    def finish(
-        self,
-        session: Session,
-        admitted: AdmittedTurn,
-        turn: Turn,
-        prompts: PromptLog,
-        after: NextHistory | None,
-        used: Usage,
-    ) -> tuple[Turn, bool]:
+    def finish(self, session: Session, turn: Turn, prompts: PromptLog, answerer: StepAnswerer) -> tuple[Turn, bool]:
         """Store a turn that has stopped running, with any jobs that are due, and write the hot copy.
 
         Returns the turn as it is stored, and whether others may be queued behind it. It is never `completed` unless the
         commit is known to have succeeded.
         """
-        profile = admitted.profile
+        admitted, profile, before = answerer.current, answerer.current.profile, answerer.history
+        after = history_after(turn, before, answerer.first and answerer.first.prompt, admitted)
         turn = turn if turn.status == "waiting" else replace(turn, finished_at=self._stores.clock())
         options = admitted.options if turn.used_tools and turn.status in ("waiting", "failed") else None
         state = TurnState(turn, prompts, options)
@@ -57,6 +51,8 @@ class TurnCommitter:
             jobs = [SUMMARY_JOB] if summary_is_due(profile, after.history) else []
             if profile.embedding_model and (after.was_trimmed or profile.settings.recall_scope == "user"):
                 jobs.append(EMBEDDING_JOB)
+            if profile.title_model and before.start == 1 and not before.turns:
+                jobs.append(TITLE_JOB)
             state = TurnState(
                 turn, prompts, options, after.history.start, after.turn_tokens, profile.counter_name, jobs
             )
@@ -65,10 +61,10 @@ class TurnCommitter:
             # The last attempt may have been committed without our hearing of it, and must not be charged twice.
             if is_retry and self._stores.turns.get(session, turn.number).status != "running":
                 raise LeaseLost
-            return self._stores.leases.finish(session, state, used.total)
+            return self._stores.leases.finish(session, state, answerer.spent)
 
         try:
-            version, has_queue, _ = self._retrying(write)
+            version, has_queue, *_ = self._retrying(write)
         except (LeaseLost, NotFound):
             return self._read_stored(session, turn), True
         except StorageUnavailable as error:

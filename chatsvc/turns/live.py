@@ -46,8 +46,8 @@ class LiveTurn:
         return PromptLog(earlier.stored, earlier.new + generator.prompts) if generator else earlier
 
     def begin_step(self, number: int, generator: ReplyGenerator) -> None:
-        """What is appended from now on belongs to this step."""
-        earlier, self._generator = self.prompts, None
+        """What is appended from now on belongs to this step. The prompts of a model that failed at it are dropped."""
+        earlier, self._generator = self._earlier_prompts if number == self._step else self.prompts, None
         self._earlier_prompts, self._generator = earlier, generator
         self._step, self._has_output = number, False
 

@@ -1,4 +1,4 @@
-"""The path that every turn takes, whatever its protocol: place, admit, begin, build the prompt, take steps, finish."""
+"""The path that every turn takes, whatever its protocol: screen, place, admit, begin, take steps, finish."""
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -15,12 +15,13 @@ from chatsvc.memory.summary_scheduler import SummaryScheduler
 from chatsvc.storage.stores import Stores
 from chatsvc.storage.turn_rows import WORKER_LOST
 from chatsvc.turns.admission import Admission, AdmittedTurn
+from chatsvc.turns.answering import StepAnswerer
 from chatsvc.turns.committing import TurnCommitter
 from chatsvc.turns.cut_replies import CutReplies
 from chatsvc.turns.handle import TurnHandle
 from chatsvc.turns.live import LiveTurn
 from chatsvc.turns.placing import Placement, Resumption, TurnPlacer
-from chatsvc.turns.prompting import PromptBuilder, history_after
+from chatsvc.turns.prompting import PromptBuilder
 from chatsvc.turns.resuming import Renewal, TurnResumer
 from chatsvc.turns.starting import StartedTurn, TurnStarter
 from chatsvc.turns.steps import StepLoop
@@ -52,6 +53,7 @@ class TurnPipeline:
             if repeat.turn.status == "failed" and repeat.turn.used_tools:
                 return self._launch(lambda: self.resumer.carry_on(repeat.session, repeat.turn))
             return self._handle(repeat)
+        request = self.admission.screen(caller, session, request)
         if isinstance(placed := self._place(caller, session, request), Resumption):
             return self._take_further(caller, placed, request)
         admitted = self.admission.admit(caller, placed.session, placed.request)
@@ -61,7 +63,7 @@ class TurnPipeline:
         return handle
 
     def check(self, caller: Caller, request: TurnRequest) -> None:
-        """Raise the error that would refuse a new session's first turn, if any. Nothing is stored."""
+        """Raise the error that would refuse a new session's first turn, apart from a hook's. Nothing is stored."""
         self.admission.admit(caller, None, request)
         self.stores.quotas.require_turn_allowed(caller.user)
 
@@ -76,14 +78,17 @@ class TurnPipeline:
 
     def resume(self, caller: Caller, session_id: str, number: int, answers: Answers) -> TurnHandle:
         """Give a turn the results and approvals that it is waiting for, and go on with it."""
-        session = self.stores.sessions.get_owned(caller.user, session_id)
+        return self.resume_in(self.stores.sessions.get_owned(caller.user, session_id), number, answers)
+
+    def resume_in(self, session: Session, number: int, answers: Answers) -> TurnHandle:
+        """The same as `resume`, for someone whose right to the session has been checked."""
         return self._launch(lambda: self.resumer.resume(session, number, answers))
 
     def advance_queue(self, session: Session) -> None:
         """Start the session's next queued turn if it is free. If this worker cannot, a later poll will."""
         with suppress(Overloaded, StorageUnavailable, NotFound), self.worker.reserve_slot():
             if started := self.resumer.next_queued(session):
-                self._run_in_background(started)
+                self._run_in_background(started, for_request=False)
 
     def advance_stalled_queues(self) -> None:
         """Take up the queues that a worker has left, as when it died or was shutting down."""
@@ -109,29 +114,31 @@ class TurnPipeline:
             started = store_turn()
             return self._run_in_background(started) if started.admitted else self._handle(started)
 
-    def _run_in_background(self, started: StartedTurn) -> TurnHandle:
+    def _run_in_background(self, started: StartedTurn, *, for_request: bool = True) -> TurnHandle:
         assert started.admitted
         admitted = started.admitted
         self.worker.add(live := LiveTurn(started.session, started.turn, started.manifests, self._cancellation(started)))
         handle = self._handle(started)
-        spawn(lambda: self._answer(live, admitted))
+        spawn(lambda: self._answer(live, admitted), for_request=for_request)
         return handle
 
     def _answer(self, live: LiveTurn, admitted: AdmittedTurn) -> None:
         final = live.turn.failed(WORKER_LOST)  # if the steps below crash, the lease expires with this error too
         try:
-            steps = StepLoop(
+            answerer = StepAnswerer(
                 live,
                 admitted,
-                lambda asked, replaces: self.prompts.build(live.session, admitted, asked, live.turn.number, replaces),
-                lambda inputs: self.stores.history.without_erased(live.session.user, inputs),
-                self.schedulers[admitted.profile.model.key],
-                lambda state: self.committer.checkpoint(live.session, state),
-                self.max_result_chars,
+                lambda it, question, replaces: self.prompts.build(
+                    live.session, it, question, live.turn.number, replaces
+                ),
+                self.stores.history,
+                self.schedulers,
+            )
+            steps = StepLoop(
+                live, admitted, answerer, lambda it: self.committer.checkpoint(live.session, it), self.max_result_chars
             )
             turn = steps.run()
-            after = history_after(turn, steps.history, live.prompts.new, admitted)
-            final, has_queue = self.committer.finish(live.session, admitted, turn, live.prompts, after, steps.usage)
+            final, has_queue = self.committer.finish(live.session, turn, live.prompts, answerer)
         finally:
             self.worker.remove(live)
             live.end(final)

@@ -19,7 +19,7 @@ from chatsvc.domain.parts import (
     files_of,
     outputs_of,
     reply_of,
-    sources_of,
+    sent_sources,
     with_calls_closed,
     with_result,
 )
@@ -122,7 +122,8 @@ class TurnPlacer:
             return Placement(session, request)
         if last.is_under_way:
             raise SessionBusy.with_turn(session.id, last.number)
-        return Placement(session, request, last.number, last.number < session.turn_count or bool(last.superseded_by))
+        has_moved_on = last.number < session.turn_count and self._stores.turns.has_moved_on(session, last.number)
+        return Placement(session, request, last.number, has_moved_on or bool(last.superseded_by))
 
     def _by_history(self, caller: Caller, profile: Profile, request: TurnRequest) -> Placement | Resumption:
         """Place a request that names no session, by what its history has in common with the user's sessions."""
@@ -162,7 +163,9 @@ class TurnPlacer:
 
     def _candidate(self, match: Match, request: TurnRequest) -> _Candidate:
         session = match.session
-        later = self._stores.turns.latest(session, 3, after=match.number) if match.number < session.turn_count else []
+        later = (
+            self._stores.turns.latest_by_model(session, 3, match.number) if match.number < session.turn_count else []
+        )
         is_one_attempt = len(later) < 3 and all(map(_was_cut_short, later[1:]))
         repeats_message = is_one_attempt and all(is_same_message(_last_turn(request), it) for it in later)
         is_answered = bool(later) and not _was_cut_short(later[0])
@@ -187,7 +190,7 @@ class TurnPlacer:
         )
         if missing := [call for call in due if call.id not in given and call.id not in outputs]:
             raise InvalidRequest(f"There is no output for the call '{missing[0].id}'.")
-        is_last = turn.number == session.turn_count
+        is_last = turn.number == session.turn_count or turn.status == "waiting"
         is_as_before = all(outputs.get(call.id) == given[call.id].output for call in due if call.id in given)
         awaited = [given[call.id] for call in due if call.is_awaiting]
         if request.profile in (None, turn.profile):
@@ -209,7 +212,7 @@ class TurnPlacer:
             request,
             message=turn.message,
             attachments=[file.file_id for file in files_of(content)],
-            sources=sources_of(content),
+            sources=sent_sources(content),
             steps=tuple(part for part in with_calls_closed(content) if part.step and calls_of(content)),
             history=(),
             results=(),

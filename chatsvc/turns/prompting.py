@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from chatsvc import tracing
 from chatsvc.domain.parts import files_of
 from chatsvc.domain.sessions import Session
 from chatsvc.domain.turns import Turn
 from chatsvc.memory.documents import DocumentRetriever
-from chatsvc.memory.query import read_query
+from chatsvc.memory.query import Query, read_query
 from chatsvc.memory.recall import Recall
 from chatsvc.memory.window import WindowLoader
 from chatsvc.profiles import Profile
@@ -86,7 +87,18 @@ class PromptBuilder:
         can_recall = assembler.policy.recall_tokens and (has_older_turns or profile.settings.recall_scope == "user")
         if not (can_recall and (query := read_query(question.message, [turn.message for turn in history.turns]))):
             return assembler.assemble(replace(plan, inputs=self._with_files(plan.inputs)))
-        matches, room = self.recall.search(session, profile, query, end), assembler.recall_room(plan)
+        attributes = {"gen_ai.operation.name": "retrieval", "gen_ai.data_source.id": "recall"}
+        with tracing.span("retrieval recall", attributes) as span:
+            plan, passages, room = self._recall(session, admitted, plan, query, history, end)
+            span.set_attribute("chatsvc.recall.passages", len(passages))
+        return assembler.assemble(replace(plan, inputs=self._with_files(plan.inputs)), passages, room)
+
+    def _recall(
+        self, session: Session, admitted: AdmittedTurn, plan: PromptPlan, query: Query, history: History, end: int
+    ) -> tuple[PromptPlan, list[Passage], int]:
+        """The passages to quote, the plan that they go with, and the room that it leaves for them."""
+        assembler = admitted.assembler
+        matches, room = self.recall.search(session, admitted.profile, query, end), assembler.recall_room(plan)
         if not query.is_direct_question:
             room = min(room, int(RECALL_IN_PASSING * assembler.budget))
         elif room < assembler.policy.recall_tokens and (wanted := matches.tokens_wanted(_start(plan, end))) > room:
@@ -94,8 +106,7 @@ class PromptBuilder:
             plan = assembler.plan(replace(plan.inputs, summary=None, window=()), history, wanted)
             room = assembler.recall_room(plan)
         passages = matches.read(_start(plan, end), room) if room > 0 else []
-        passages = [it for it in passages if not (it.session_id and _is_in_window(it, plan))]
-        return assembler.assemble(replace(plan, inputs=self._with_files(plan.inputs)), passages, room)
+        return plan, [it for it in passages if not (it.session_id and _is_in_window(it, plan))], room
 
     def _with_memories(
         self, user: str, admitted: AdmittedTurn, question: PromptInputs, end: tuple[str, int] = ("", 0)
@@ -139,11 +150,11 @@ class NextHistory:
     was_trimmed: bool
 
 
-def history_after(turn: Turn, before: History, prompts: Sequence[Prompt], admitted: AdmittedTurn) -> NextHistory | None:
+def history_after(turn: Turn, before: History, first: Prompt | None, admitted: AdmittedTurn) -> NextHistory | None:
     """Add an ended turn to the window that its first prompt had. Returns None if it is not usable, or had none."""
-    if not (turn.usable and prompts):
+    if not (turn.usable and first):
         return None
-    window = list(prompts[0].inputs.window)
+    window = list(first.inputs.window)
     start = before.start if len(window) == len(before.turns) else window[0].number if window else turn.number
     start = min(start, turn.number)  # a turn that failed and carried on may have left the window in between
     window.append(_counted(turn, admitted.profile))

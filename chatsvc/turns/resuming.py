@@ -92,7 +92,7 @@ class TurnResumer:
             steps=turn.steps[: next_step(content) - 1],
             attempt=turn.attempt + (turn.status == "failed"),
             opening=admitted.question.opening,
-            model=admitted.profile.model.name,
+            model=turn.model if turn.steps else admitted.profile.model.name,
             echoes=turn.echoes | ({renewal.options.first_step: renewal.echo} if renewal and renewal.echo else {}),
         )
         # These are read first, since nothing may fail between taking the lease and running the turn.

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from chatsvc.domain.callers import Caller, Scope
-from chatsvc.domain.errors import InvalidRequest
+from chatsvc.domain.errors import HandedOver, InvalidRequest
 from chatsvc.domain.paging import Page, PageRequest
 from chatsvc.domain.requests import TurnRequest
 from chatsvc.domain.sessions import Session
@@ -68,6 +68,8 @@ class TurnService:
             raise InvalidRequest(f"Turn {number} failed or got no reply, so it never took the place of another.")
         if not turn.superseded_by:
             return turn
+        if session.handler == "human":
+            raise HandedOver.no_edits(session.id)
         with self._limiter.slot(caller.user):
             self._stores.end_waiting_turn(session)
             self._stores.branches.select(session, number)
@@ -83,7 +85,7 @@ class TurnService:
         """The prompt that `request` would get now. Nothing is stored, and no model is called."""
         caller.require(Scope.DEVELOPER, "Seeing a prompt")
         session = self._session(caller, session_id)
-        admitted = self._admission.admit(caller, session, request)
+        admitted = self._admission.admit(caller, session, self._admission.screen(caller, session, request))
         turn = self._stores.turns.open(session)
         return self._prompts.preview(session, admitted, turn if turn and turn.status == "waiting" else None)
 

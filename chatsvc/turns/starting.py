@@ -8,6 +8,7 @@ from datetime import datetime
 from chatsvc.domain.callers import Caller
 from chatsvc.domain.errors import (
     ChatError,
+    HandedOver,
     InvalidRequest,
     QueueFull,
     QuotaExceeded,
@@ -15,7 +16,7 @@ from chatsvc.domain.errors import (
     SessionBusy,
     StorageUnavailable,
 )
-from chatsvc.domain.parts import calls_of, files_of, next_step, reply_of
+from chatsvc.domain.parts import author_of, calls_of, files_of, next_step, reply_of
 from chatsvc.domain.requests import NewSession, TurnRequest
 from chatsvc.domain.sessions import Session
 from chatsvc.domain.tools import Answers
@@ -62,7 +63,7 @@ class TurnStarter:
         if not (key and (found := self._stores.turns.find_by_idempotency_key(caller.user, key))):
             return None
         turn, fingerprint = found
-        if fingerprint != request.fingerprint:
+        if not request.fingerprint.startswith(fingerprint):  # only its start is kept if a hook changed the request
             raise InvalidRequest("Idempotency-Key: this key was used for a different request.")
         return StartedTurn(self._stores.sessions.get_owned(caller.user, turn.session_id), turn, is_repeat=True)
 
@@ -132,7 +133,8 @@ class TurnStarter:
         """The session's turns, newest first.
 
         A turn that called a tool and was not completed is among them only if the client has it too. Otherwise a retry
-        would be taken for an edit of that turn, and the model would never learn that the tool has run.
+        would be taken for an edit of that turn, and the model would never learn that the tool has run. The same goes
+        for a message from staff.
         """
         sent = {(turn.message.strip(), turn.reply.strip()) for turn in history}
 
@@ -142,7 +144,8 @@ class TurnStarter:
         if (turn := self._stores.turns.open(session)) and turn.status == "waiting" and was_sent(turn):
             yield HistoryTurn.of(turn)
         for stored in self._stores.history.iter_turns(session, 1, session.turn_count, backwards=True):
-            if stored.is_completed or not calls_of(stored.turn.content) or was_sent(stored.turn):
+            is_usual = not author_of(stored.turn.content) and (stored.is_completed or not calls_of(stored.turn.content))
+            if is_usual or was_sent(stored.turn):
                 yield stored.turn
 
     def _begin_in_new_session(
@@ -178,6 +181,8 @@ class TurnStarter:
             draft = draft_turn(session.id, session.user, request, admitted, self._stores.clock())
             draft = replace(draft, number=number, replaces=replaces, status="queued" if queue else "running")
             try:
+                if session.handler == "human":
+                    return self._leave_to_human(session, draft, key, request)
                 stored = self._stores.new_turns.begin(session, draft, key, admitted.options, request.sent_history)
                 return StartedTurn(*stored, None if queue else admitted)
             except (Conflict, QueueFull, RateLimited, QuotaExceeded, InvalidRequest) as refusal:
@@ -188,6 +193,10 @@ class TurnStarter:
                     raise
             for file in files_of(draft.content):
                 self._stores.files.get_owned(caller.user, file.file_id)  # one may have been deleted just now
+            handler, before = self._stores.sessions.get_owned(caller.user, session.id).handler, session.handler
+            session = replace(session, handler=handler)
+            if "human" in (handler, before):
+                continue
             self._stores.end_waiting_turn(session, number or MAX_TURN_NUMBER)
             running, queued = self._stores.turns.running(session), self._stores.turns.queued(session)
             if not (blocking := running or next(iter(queued), None)):
@@ -197,6 +206,14 @@ class TurnStarter:
             elif not (queue := may_queue):
                 break
         raise SessionBusy.with_turn(session.id, blocking.number if blocking else None)
+
+    def _leave_to_human(
+        self, session: Session, draft: Turn, key: IdempotencyKey | None, request: TurnRequest
+    ) -> StartedTurn:
+        if draft.replaces or request.steps:
+            raise HandedOver.no_edits(session.id)
+        draft = replace(draft, profile=session.profile, model=None, content=tuple(files_of(draft.content)))
+        return StartedTurn(session, self._stores.handovers.add_turn(session, draft, key, request.sent_history))
 
     def _interrupts_an_edit_of(self, replaces: int | None, session: Session, request: TurnRequest) -> bool:
         """Whether turn `replaces` is gone only because a running edit of it has called a tool."""

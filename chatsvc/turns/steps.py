@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 
+from chatsvc import tracing
 from chatsvc.concurrency import Cancelled
 from chatsvc.domain.errors import ChatError
 from chatsvc.domain.parts import (
@@ -19,15 +20,12 @@ from chatsvc.domain.parts import (
 from chatsvc.domain.tools import Invocation
 from chatsvc.domain.turns import FinishReason, Step, StepReason, Turn, TurnStatus, Usage
 from chatsvc.logs import log
-from chatsvc.memory.summary_scheduler import SummaryScheduler
 from chatsvc.models.backend import Finish
-from chatsvc.prompts.assembly import Prompt
-from chatsvc.prompts.inputs import History, PromptInputs
 from chatsvc.storage.leases import Committed, LeaseLost, TurnState
 from chatsvc.tools.calls import with_model_state, with_new_calls
 from chatsvc.tools.running import run_calls
 from chatsvc.turns.admission import AdmittedTurn
-from chatsvc.turns.generation import ReplyGenerator
+from chatsvc.turns.answering import StepAnswerer
 from chatsvc.turns.live import LiveTurn
 
 # `max_steps` counts anew from each request that brings tool results. This bounds the turn as a whole.
@@ -44,22 +42,35 @@ class StepLoop:
 
     live: LiveTurn
     admitted: AdmittedTurn
-    # Takes the question, and the number of the turn that it replaces. It also gives the history that it used.
-    first_prompt: Callable[[PromptInputs, int | None], tuple[History, Prompt]]
-    without_erased: Callable[[PromptInputs], PromptInputs]
-    scheduler: SummaryScheduler
+    answerer: StepAnswerer
     checkpoint: Callable[[TurnState], Committed]
     max_result_chars: int
-    history: History = field(default_factory=History, init=False)  # what the first prompt was built from
-    usage: Usage = field(default_factory=Usage, init=False)  # of this run alone
     _steps: tuple[Step, ...] = field(init=False)
     _usage_before: Usage = field(init=False)
+    _is_handed_over: bool = field(init=False)
 
     def __post_init__(self) -> None:
         self._steps, self._usage_before = self.live.turn.steps, self.live.turn.usage
+        self._is_handed_over = self.live.session.handler == "human"
 
     def run(self) -> Turn:
         """Return the turn as it ended or began to wait. That is not stored yet."""
+        turn = self.live.turn
+        attributes = {
+            "gen_ai.operation.name": "invoke_agent",
+            "gen_ai.provider.name": "chatsvc",
+            "gen_ai.agent.name": turn.profile,
+            "gen_ai.conversation.id": turn.session_id,
+        }
+        with tracing.span(f"invoke_agent {turn.profile}", {**attributes, "chatsvc.turn": turn.number}) as span:
+            turn = self._run()
+            span.set_attribute("chatsvc.turn.status", turn.status)
+            tracing.note_usage(span, self.answerer.usage)
+            if turn.error:
+                tracing.note_error(span, turn.error.code)
+            return turn
+
+    def _run(self) -> Turn:
         try:
             return self._take_steps()
         except (Cancelled, LeaseLost):
@@ -83,9 +94,11 @@ class StepLoop:
                 if live.cancellation.is_cancelled and not live.stop_cause:
                     raise Cancelled
                 return self._turn(live.content, status="waiting")
+            if self._is_handed_over:
+                return self._turn(live.content, status="completed")
             step = next_step(live.content)
             is_last = step >= last_step or options.overrides.tool_choice == "none"
-            finish = self._ask_model(step, self._prompt(must_answer=is_last))
+            finish = self._ask_model(step, must_answer=is_last)
             state = self._model_state(step, finish)
             if is_last or not finish.calls:
                 content = with_model_state(live.content, state) if step > 1 else live.content
@@ -96,41 +109,21 @@ class StepLoop:
                 live.cancellation.confirm()
             self._commit(with_new_calls(live.content, finish.calls, state, self.admitted.tools))
 
-    def _prompt(self, *, must_answer: bool) -> Prompt:
-        """Memory is consulted once. Later steps keep the first one's history, as far as it exists and fits."""
-        live, turn = self.live, self.live.turn
-        if sent := live.prompts.new:
-            inputs = replace(self.without_erased(sent[0].inputs), content=live.content, must_answer=must_answer)
-            return self.admitted.assembler.reassemble(inputs)
-        question = self.admitted.question
-        if turn.used_tools or must_answer:
-            question = replace(question, content=live.content, must_answer=must_answer)
-        replaces = None if turn.used_tools else turn.replaces  # an edit takes effect with its first call
-        self.history, prompt = self.first_prompt(question, replaces)
-        return prompt
-
-    def _ask_model(self, step: int, prompt: Prompt) -> Finish:
-        live, admitted, model = self.live, self.admitted, self.admitted.profile.model
-        overrides = admitted.options.overrides
-        if step > admitted.options.first_step:  # a model that had to call a tool in every step could never answer
-            overrides = replace(overrides, tool_choice=None)
-        generator = ReplyGenerator(admitted.profile, admitted.assembler, overrides, admitted.schema, live.cancellation)
-        live.begin_step(step, generator)
-        live.cancellation.restart_clock(model.settings.timeout_seconds)
+    def _ask_model(self, step: int, *, must_answer: bool) -> Finish:
         reason: StepReason | None = None
+        spent_before = len(self.answerer.spent)
         try:
-            with self.scheduler.user_turn(live.is_waiting):
-                finish = generator.generate(prompt, live.append, model.max_reply_chars - len(live.turn.reply))
+            finish = self.answerer.answer(step, must_answer=must_answer)
             reason = "tool_calls" if finish.calls else finish.reason
             return finish
         finally:
-            if reason or generator.usage.total:
-                self._steps += (Step(reason, generator.usage),)
-                self.usage += generator.usage
+            usage = sum((it.usage for it in self.answerer.spent[spent_before:]), Usage())
+            if reason or usage.total:
+                self._steps += (Step(reason, usage),)
 
     def _model_state(self, step: int, finish: Finish) -> ModelState:
         tokens = self._steps[-1].usage.reasoning_tokens if finish.fields else 0
-        return ModelState(self.admitted.profile.model.identity, step, finish.fields, tokens=tokens)
+        return ModelState(self.answerer.current.profile.model.identity, step, finish.fields, tokens=tokens)
 
     def _run_calls(self) -> None:
         live, turn = self.live, self.live.turn
@@ -142,10 +135,12 @@ class StepLoop:
                     with_result(live.content, call, "failed", "The turn was stopped before this call was run.")
                 )
             raise Cancelled
-        invocations = [Invocation(call, turn.user, turn.session_id, turn.number) for call in ready]
+        invocations = [
+            Invocation(call, turn.user, turn.session_id, turn.number, live.session.backend_metadata) for call in ready
+        ]
         with closing(run_calls(invocations, self.admitted.tools, self.max_result_chars, live.cancellation)) as outcomes:
-            for outcome in outcomes:
-                self._commit(with_result(live.content, *outcome))
+            for call, state, output, sources in outcomes:
+                self._commit((*with_result(live.content, call, state, output), *sources))
         if any(call.state == "running" for call in open_calls(live.content)):
             raise Cancelled
 
@@ -153,9 +148,12 @@ class StepLoop:
         live = self.live
         is_new_edit = live.turn.replaces and not live.turn.used_tools
         turn = self._turn(content)
-        state = TurnState(turn, live.prompts, self.admitted.options, self.history.start if is_new_edit else None)
+        state = TurnState(
+            turn, live.prompts, self.admitted.options, self.answerer.history.start if is_new_edit else None
+        )
         committed = self.checkpoint(state)
         live.advance(replace(turn, revision=turn.revision + 1), committed.version)
+        self._is_handed_over = self._is_handed_over or committed.is_handed_over
         if not committed.is_wanted:
             live.stop()
 
@@ -167,6 +165,8 @@ class StepLoop:
             status=status,
             finish_reason=reason,
             steps=self._steps,
-            usage=self._usage_before + self.usage,
+            usage=self._usage_before + self.answerer.usage,
+            model=self.answerer.current.profile.model.name if self.answerer.first else self.live.turn.model,
+            handed_over=self._is_handed_over and status == "completed",
             first_token_ms=self.live.first_token_ms,
         )

@@ -1,4 +1,4 @@
-"""Takes a turn that leaves no text behind. Only the user's rate limit and quota record that it took place."""
+"""Takes a turn that leaves no text behind. Only the ledger and the user's limits record that it took place."""
 
 import secrets
 from collections.abc import Iterator, Mapping
@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from chatsvc.concurrency import Cancellation, spawn
 from chatsvc.domain.callers import Caller
-from chatsvc.domain.errors import InvalidRequest, MessageTooLong, StorageUnavailable
+from chatsvc.domain.errors import HandedOver, InvalidRequest, MessageTooLong, StorageUnavailable
 from chatsvc.domain.events import Event, Position
 from chatsvc.domain.parts import files_of, for_prompts, reply_of
 from chatsvc.domain.requests import AfterTurn, TurnRequest
@@ -23,7 +23,8 @@ from chatsvc.sessions.supplied_turns import SuppliedTurns, require_may_supply
 from chatsvc.storage.leases import Committed
 from chatsvc.storage.stores import Stores
 from chatsvc.storage.turn_rows import WORKER_LOST
-from chatsvc.turns.admission import Admission
+from chatsvc.turns.admission import Admission, AdmittedTurn
+from chatsvc.turns.answering import StepAnswerer
 from chatsvc.turns.committing import report_turn
 from chatsvc.turns.handle import TurnHandle
 from chatsvc.turns.live import LiveTurn
@@ -49,6 +50,9 @@ class UnstoredTurns:
     def start(self, caller: Caller, request: TurnRequest, files: FileSource) -> TurnHandle:
         """Start on the reply. `files` also has those of the request's files that are only in memory."""
         session = self.admission.find_session(caller, request.target)
+        if session and session.handler == "human":
+            raise HandedOver("A person has this session, so no model answers in it.", session_id=session.id)
+        request = self.admission.screen(caller, session, request)
         admitted = self.admission.admit(caller, session, request, files)
         self._require_possible(caller, admitted.profile, request)
         last = self._last_turn(session, request) if session else 0
@@ -60,20 +64,14 @@ class UnstoredTurns:
         turn = replace(turn, number=1)
         live = LiveTurn(_no_session(turn), turn, (), Cancellation(admitted.profile.model.settings.timeout_seconds))
 
-        def first_prompt(question: PromptInputs, _replaces: int | None) -> tuple[History, Prompt]:
+        def first_prompt(
+            for_model: AdmittedTurn, question: PromptInputs, _replaces: int | None
+        ) -> tuple[History, Prompt]:
             prompts = replace(self.prompts, files=files)
-            return History(), prompts.build_unstored(caller.user, session, admitted, question, last, sent)
+            return History(), prompts.build_unstored(caller.user, session, for_model, question, last, sent)
 
-        scheduler = self.schedulers[admitted.profile.model.key]
-        steps = StepLoop(
-            live,
-            admitted,
-            first_prompt,
-            lambda inputs: self.stores.history.without_erased(caller.user, inputs),
-            scheduler,
-            lambda _: Committed(None, False, True),
-            self.max_result_chars,
-        )
+        answerer = StepAnswerer(live, admitted, first_prompt, self.stores.history, self.schedulers)
+        steps = StepLoop(live, admitted, answerer, lambda _: Committed(None, False, True), self.max_result_chars)
         with ExitStack() as slot:
             slot.enter_context(self.worker.reserve_slot())
             self.stores.quotas.count_turn(caller.user)
@@ -120,7 +118,7 @@ class UnstoredTurns:
             final = replace(steps.run(), finished_at=self.stores.clock())
             report_turn(final, window_trimmed=False)
             with suppress(StorageUnavailable):
-                self.stores.quotas.charge_tokens(final.user, steps.usage.total)
+                self.stores.charge(final.user, None, steps.answerer.spent)
         finally:
             slot.close()
             live.end(final)

@@ -28,7 +28,7 @@ class TurnWorker:
         self._max_turns = max_turns
         self._lock = threading.Lock()
         self._reserved = 0
-        self._draining = False
+        self.is_draining = False
         self._live: dict[tuple[str, int], LiveTurn] = {}
         self._saved: WeakKeyDictionary[LiveTurn, TurnProgress] = WeakKeyDictionary()
         self._renewing = threading.Lock()
@@ -43,7 +43,7 @@ class TurnWorker:
     def reserve_slot(self) -> Iterator[None]:
         """Hold a place for a turn while its message is being stored. Raises Overloaded if there is none."""
         with self._lock:
-            if self._draining:
+            if self.is_draining:
                 raise Overloaded("This worker is shutting down.")
             if len(self._live) + self._reserved >= self._max_turns:
                 raise Overloaded(f"This worker is running its limit of {self._max_turns} turns.")
@@ -83,9 +83,9 @@ class TurnWorker:
 
     def drain(self, seconds: float) -> None:
         """Take no more turns, and give the running ones `seconds` to finish before interrupting them."""
-        if self._live and not self._draining:
+        if self._live and not self.is_draining:
             log.info("worker_draining", running_turns=len(self._live), grace_seconds=seconds)
-        self._draining = True
+        self.is_draining = True
         deadline = time.monotonic() + seconds
         while (self._live or self._reserved) and time.monotonic() < deadline:
             time.sleep(0.02)

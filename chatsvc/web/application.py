@@ -3,6 +3,7 @@
 import re
 import secrets
 import time
+from contextlib import ExitStack
 from importlib.metadata import version
 from typing import Any
 
@@ -13,10 +14,12 @@ from flask_openapi import OpenAPI
 from werkzeug.middleware.proxy_fix import ProxyFix
 from werkzeug.routing import BaseConverter
 
+from chatsvc import tracing
 from chatsvc.app import Service
 from chatsvc.logs import log
 from chatsvc.web import errors, health, openapi
 from chatsvc.web.admin import routes as admin
+from chatsvc.web.admin import staff, webhooks
 from chatsvc.web.ai_sdk import routes as ai_sdk
 from chatsvc.web.inputs import JsonRequest
 from chatsvc.web.native import files, guests, me, memories, profiles, sessions, turns
@@ -35,6 +38,8 @@ _API_MODULES = (
     memories,
     guests,
     admin,
+    staff,
+    webhooks,
     ai_sdk,
     chat,
     conversations,
@@ -73,9 +78,10 @@ def create_app(service: Service) -> OpenAPI:
     app.extensions["chatsvc"] = service
     app.before_request(_before_request)
     app.after_request(_after_request)
+    app.teardown_request(lambda _: g.get("scope", ExitStack()).close())
     app.register_error_handler(Exception, errors.handle_exception)
     for module in _API_MODULES:
-        app.register_api(module.routes)
+        openapi.register(app, module.routes)
     app.register_api(guests.open_routes)
     app.register_api(health.open_routes)
     openapi.add_models(app)
@@ -98,7 +104,10 @@ def _before_request() -> None:
     given = request.headers.get("X-Request-Id", "")
     g.request_id = given if _REQUEST_ID.fullmatch(given) else secrets.token_hex(8)
     g.began = time.monotonic()
-    structlog.contextvars.bind_contextvars(request_id=g.request_id)
+    g.scope = scope = ExitStack()  # the thread may go on to serve a host application's requests
+    scope.enter_context(structlog.contextvars.bound_contextvars(request_id=g.request_id))
+    if "HTTP_TRACEPARENT" in request.environ:
+        scope.enter_context(tracing.continuing({name.lower(): value for name, value in request.headers}))
 
 
 def _after_request(response: Response) -> Response:

@@ -11,10 +11,9 @@ from pydantic import BaseModel
 from pydantic_core import to_json
 
 from chatsvc.app import Service
-from chatsvc.auth.keys import KEY_PREFIX
 from chatsvc.concurrency import cooperatively
 from chatsvc.domain.callers import Caller
-from chatsvc.domain.errors import Unauthorized
+from chatsvc.web.authentication import authenticate
 from chatsvc.web.native.schemas import Error
 
 P = ParamSpec("P")
@@ -31,12 +30,6 @@ def caller() -> Caller:
     """The authenticated caller of the current request."""
     found: Caller = g.caller
     return found
-
-
-def bearer_token() -> str | None:
-    """The token in the request's Authorization header, if there is one."""
-    scheme, _, token = request.headers.get("Authorization", "").partition(" ")
-    return token.strip() if scheme.lower() == "bearer" else None
 
 
 def blueprint(tag: str, prefix: str, *, name: str | None = None, needs_token: bool = True) -> APIBlueprint:
@@ -86,15 +79,5 @@ def _page_in_pieces(page: Any) -> Iterator[bytes]:
 
 
 def _authenticate() -> None:
-    if request.method == "OPTIONS":  # a browser's preflight carries no token, and reaches no view
-        return
-    if not (token := bearer_token()):
-        raise Unauthorized("Send a token in the header `Authorization: Bearer TOKEN`.")
-    is_api_key = token.startswith(KEY_PREFIX)
-    g.caller = service().api_keys.verify(token, _header_text) if is_api_key else service().tokens.verify(token)
-
-
-def _header_text(name: str) -> str | None:
-    """WSGI reads a header's bytes as Latin-1. Those that are not UTF-8 become text that names no valid user."""
-    value = request.headers.get(name)
-    return value and value.encode("latin-1").decode(errors="surrogateescape")
+    if request.method != "OPTIONS":  # a browser's preflight carries no token, and reaches no view
+        g.caller = authenticate(service())

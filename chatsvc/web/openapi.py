@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from flask_openapi import OpenAPI
+from flask_openapi import APIBlueprint, OpenAPI
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
@@ -18,6 +18,14 @@ def reference(model: type[BaseModel]) -> dict[str, str]:
     """The schema that refers to a response's model, which `add_models` will put into the document."""
     _models[model] = None
     return {"$ref": _REFERENCE.format(model=model.__name__)}
+
+
+def register(app: OpenAPI, routes: APIBlueprint) -> None:
+    """Add a group of routes. Left alone, flask-openapi would forget another group's methods for the same path."""
+    earlier = {path: app.paths[path] for path in routes.paths if path in app.paths}
+    app.register_api(routes)
+    for path, item in earlier.items():
+        app.paths[path] = item.model_copy(update={method: it for method, it in routes.paths[path] if it is not None})
 
 
 def add_models(app: OpenAPI) -> None:

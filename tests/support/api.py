@@ -87,6 +87,9 @@ class Api:
     def admin(self):
         return self.signed_in("root", "admin")
 
+    def staff(self, name="agent-1"):
+        return self.signed_in(name, "agent")
+
     def request(self, method, path, body=None, headers=None, stream=False, **params):
         """A path with no leading slash lies under /api/v1."""
         request = self.http.build_request(
@@ -104,6 +107,9 @@ class Api:
 
     def post(self, path, headers=None, /, **body):
         return self.request("POST", path, body, headers)
+
+    def patch(self, path, /, **body):
+        return self.request("PATCH", path, body)
 
     def delete(self, path):
         return self.request("DELETE", path)
@@ -164,6 +170,22 @@ class Chat:
 
     def follow(self, number, after=None):
         return self.api.events("GET", f"{self.path}/turns/{number}/events", None, after and {"Last-Event-ID": after})
+
+    def listen(self, after=None):
+        return self.api.events("GET", f"{self.path}/events", None, after and {"Last-Event-ID": after})
+
+    def hand_over(self, **body):
+        return ok(self.api.post(f"{self.path}/handover", **body))
+
+    def set_handler(self, handler, by="agent-1", **body):
+        return self.api.staff(by).patch(f"admin/{self.path}", handler=handler, **body)
+
+    def staff_says(self, text, by="agent-1", key=None):
+        return self.api.staff(by).post(f"admin/{self.path}/messages", key and {"Idempotency-Key": key}, text=text)
+
+    def staff_decides(self, turn, approved=True, by="agent-1", **fields):
+        approvals = [{"id": it["id"], "approved": approved, **fields} for it in of_type(turn, "tool_call")]
+        return self.api.staff(by).post(f"admin/{self.path}/turns/{turn['number']}/resume", approvals=approvals)
 
     def add(self, *turns):
         """Imports turns, each a message and a reply."""

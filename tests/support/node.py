@@ -31,6 +31,7 @@ def variables(settings, prefix="CHATSVC_"):
             "headers",
             "env",
             "approval",
+            "price",
         ):
             yield from variables(value, f"{prefix}{key.upper()}__")
         elif value is not None:
@@ -46,11 +47,11 @@ class Node(Server):
         self.url = f"http://127.0.0.1:{self.port}"
         self.http = httpx.Client(base_url=self.url, timeout=120, trust_env=False, limits=httpx.Limits())
         self.api = Api(self.http)
-        self._command, self._environ = command, environ | {"TMPDIR": str(self.folder)}
+        self.command, self._environ = command, environ | {"TMPDIR": str(self.folder)}
 
     def start(self, wait=True):
         with (self.folder / "out").open("wb") as out:
-            self.launch(*self._command, env=environment(self.settings) | self._environ, stdout=out)
+            self.launch(*self.command, env=environment(self.settings) | self._environ, stdout=out)
         if wait:
             self.wait_for_workers()
 

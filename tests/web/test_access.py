@@ -8,8 +8,12 @@ from tests.support.api import Api, ok, refusal
 
 OPEN = {"GET /healthz", "GET /readyz", "POST /api/v1/guests"}
 DEVELOPER = {"import_turns", "preview_prompt", "get_prompt", "create_items"}
-ADMIN = {"erase_session", "erase_user", "erase_named_user", "import_archive"}
+ADMIN = {"erase_session", "erase_user", "erase_named_user", "import_archive", "list_deliveries", "retry_deliveries"}
+ADMIN |= {"retry_delivery"}
+AGENT = {"change_session", "write_message", "decide_calls"}
+SCOPES = ["", "developer", "reviewer", "agent", "admin"]
 REFUSED_FOR_THEIR_INPUT = {"claim_guest", "delete_item", "resume_turn", "upload_file", "create_file_object"}
+REFUSED_FOR_THEIR_INPUT |= {"decide_calls", "retry_delivery"}
 TURN = [{"role": "user", "content": "q"}, {"role": "assistant", "content": "a"}]
 
 
@@ -22,6 +26,9 @@ def bodies(session_id):
         "render_texts": {"texts": ["hi"]},
         "create_memory": {"text": "hi"},
         "update_memory": {"text": "hi"},
+        "change_session": {"handler": "human"},
+        "write_message": {"text": "hi"},
+        "decide_calls": {"approvals": [{"id": "a", "approved": True}]},
         "give_feedback": {"rating": "up"},
         "create_items": {"items": TURN},
         "claim_guest": {"guest_token": "x"},
@@ -39,7 +46,7 @@ def calls(api):
             def call(client, method=method, template=template, name=operation["operationId"]):
                 chat = api.session()
                 chat.say("alice's secret")
-                values = {"session_id": chat.id, "number": 1, "user": "alice", "model": "default"}
+                values = {"session_id": chat.id, "number": 1, "user": "alice", "model": "default", "delivery_id": "a"}
                 values |= {"item_id": f"msg_{chat.id}_1_user", "response_id": f"resp_{chat.id}_1"}
                 values["file_id"] = values["memory_id"] = ""
                 if "/memories" in template:
@@ -50,7 +57,12 @@ def calls(api):
                     chat.say("Read this", attachments=[values["file_id"]])
                 body = None if method == "get" else bodies(chat.id).get(name, {})
                 path = template.format(**values) + "?user=alice" * (name == "erase_named_user")
-                return client.request(method, path, body, {"X-Session-Id": chat.id}), chat
+                response = client.request(method, path, body, {"X-Session-Id": chat.id}, stream=True)
+                if name.startswith("listen_") and response.is_success:
+                    response.close()  # it would never end
+                else:
+                    response.read()
+                return response, chat
 
             if f"{method.upper()} {template}" not in OPEN:
                 yield operation["operationId"], template, call
@@ -73,7 +85,7 @@ def test_every_route_wants_a_token(lite):
             assert refusal(call(client)[0])[:2] == (401, "unauthorized"), name
 
 
-@pytest.mark.parametrize("scope", ["", "developer", "reviewer", "admin"])
+@pytest.mark.parametrize("scope", SCOPES)
 @pytest.mark.slow
 def test_no_scope_opens_another_users_session_outside_the_admin_routes(lite, scope):
     api = lite.start()
@@ -89,15 +101,16 @@ def test_no_scope_opens_another_users_session_outside_the_admin_routes(lite, sco
             assert response.status_code == (403 if lacks_scope else 404), name
 
 
-@pytest.mark.parametrize("scope", ["", "developer", "reviewer", "admin"])
+@pytest.mark.parametrize("scope", SCOPES)
 @pytest.mark.slow
 def test_each_scope_opens_exactly_its_routes(lite, scope):
     api = lite.start(guests={"enabled": True})
     for name, template, call in calls(api):
         for_reviewers = "/admin/" in template or template == "/metrics"
         needed = "admin" if name in ADMIN else "developer" if name in DEVELOPER else "reviewer" if for_reviewers else ""
+        needed = "agent" if name in AGENT else needed
         status = call(api.signed_in("alice", scope))[0].status_code
-        if needed in ("", scope) or scope == "admin":
+        if needed in ("", scope) or scope == "admin" or (needed, scope) == ("reviewer", "agent"):
             assert status < 300 or (name in REFUSED_FOR_THEIR_INPUT and status not in (401, 403)), name
         else:
             assert status == 403, name

@@ -15,6 +15,11 @@ CONFIG = """
 [[operations]]
 include-method = "DELETE"
 parameters = {{ "path.session_id" = "{spare}", "path.user" = "nobody" }}
+
+# The first two never end, and the third would erase every session.
+[[operations]]
+include-operation-id = ["listen_to_session", "listen_to_any_session", "delete_own_data"]
+enabled = false
 """
 
 

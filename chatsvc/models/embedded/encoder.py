@@ -14,7 +14,7 @@ from ctranslate2 import specs
 from chatsvc.concurrency import Cancellation
 from chatsvc.domain.errors import ModelError, SetupError
 from chatsvc.models.embedded.conversion import POOLING_FILE, converted, load_weights, vocabulary
-from chatsvc.models.embedding import Vectors
+from chatsvc.models.embedding import Encoded, Vectors
 from chatsvc.models.hub import read_json
 from chatsvc.models.tokenizers import HubTokenizer
 
@@ -35,7 +35,7 @@ class LocalEncoder:
         self._uses_first_token = bool(read_json(folder / "config.json").get("uses_first_token"))
         self._batches = threading.Lock()
 
-    def encode(self, texts: Sequence[str], cancellation: Cancellation) -> Vectors:
+    def encode(self, texts: Sequence[str], cancellation: Cancellation) -> Encoded:
         """See `Encoder.encode`."""
         encoded = [self._token_ids(text) for text in texts]
         by_length = sorted(range(len(texts)), key=lambda index: len(encoded[index]))  # so that little is padded
@@ -46,7 +46,7 @@ class LocalEncoder:
                 states = self._run([encoded[index] for index in batch], cancellation)
             for index, its_states in zip(batch, states, strict=True):
                 vectors[index] = its_states[: 1 if self._uses_first_token else len(encoded[index])].mean(axis=0)
-        return np.stack([vectors[index] for index in range(len(texts))])
+        return Encoded(np.stack([vectors[index] for index in range(len(texts))]), sum(map(len, encoded)))
 
     def close(self) -> None:
         """There is nothing to release."""

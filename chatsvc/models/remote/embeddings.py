@@ -7,8 +7,9 @@ import orjson
 
 from chatsvc.concurrency import Cancellation
 from chatsvc.domain.errors import ModelError
-from chatsvc.models.embedding import Vectors
+from chatsvc.models.embedding import Encoded
 from chatsvc.models.remote.server import ModelServer
+from chatsvc.models.tokenizers import Estimate
 from chatsvc.settings import ModelSettings
 
 MAX_ANSWER_BYTES = 16 * 2**20
@@ -21,7 +22,7 @@ class RemoteEncoder:
         self._settings = settings
         self._server = ModelServer(settings)
 
-    def encode(self, texts: Sequence[str], cancellation: Cancellation) -> Vectors:
+    def encode(self, texts: Sequence[str], cancellation: Cancellation) -> Encoded:
         """See `Encoder.encode`."""
         body = {"model": self._settings.name, "input": texts, **self._settings.extra_body}
         with self._server.request(f"{self._server.base_path}/embeddings", body, cancellation) as response:
@@ -29,13 +30,17 @@ class RemoteEncoder:
         if response.status != 200:  # its words are not passed on, since they may quote a user's text
             raise ModelError(f"The embeddings server answered {response.status}.")
         try:
-            items = sorted(orjson.loads(answer)["data"], key=lambda item: item.get("index", 0))
+            document = orjson.loads(answer)
+            items = sorted(document["data"], key=lambda item: item.get("index", 0))
             vectors = np.array([item["embedding"] for item in items], np.float32)
         except (ValueError, LookupError, TypeError, AttributeError):
             vectors = np.empty(0, np.float32)
         if vectors.ndim != 2 or len(vectors) != len(texts) or not (vectors.size and np.isfinite(vectors).all()):
             raise ModelError("The embeddings server's answer is not one list of numbers for each text.")
-        return vectors
+        match document:
+            case {"usage": {"prompt_tokens": int(tokens)}} if 0 < tokens < 2**31:
+                return Encoded(vectors, tokens)
+        return Encoded(vectors, sum(map(Estimate().count, texts)))
 
     def close(self) -> None:
         """Close the idle connections."""

@@ -5,38 +5,24 @@ from typing import Annotated, Any, Literal, get_args
 from zoneinfo import ZoneInfo
 
 import sqlalchemy as sa
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import Field
 
 from chatsvc.domain.paging import Page, PageRequest
-from chatsvc.domain.sessions import Session
+from chatsvc.domain.sessions import Handler, Session
 from chatsvc.domain.turns import Rating, Turn, TurnStatus
-from chatsvc.domain.validation import Name, Query, Text, require_plausible_time
+from chatsvc.domain.validation import DateOrTime, FilterModel, Name, Query, Text
 from chatsvc.storage.search.matching import TextSearch, has_metadata
 from chatsvc.storage.sessions import SELECT_SESSIONS, SessionStore
 from chatsvc.storage.sql.database import Database
 from chatsvc.storage.sql.paging import fetch_page
-from chatsvc.storage.sql.schema import DatabaseClock, sessions, turns
+from chatsvc.storage.sql.schema import DatabaseClock, is_open, sessions, turns
 from chatsvc.storage.turns import SELECT_TURNS, TurnStore
 
 Conditions = list[sa.ColumnElement[bool]]
 
 
-def _parse_time(text: object) -> datetime:
-    try:
-        moment = datetime.fromisoformat(str(text))
-    except ValueError:
-        raise ValueError("should be a date such as 2026-12-25, or a time such as 2026-12-25T08:00:00Z") from None
-    return require_plausible_time(moment)
-
-
-DateOrTime = Annotated[datetime, BeforeValidator(_parse_time, json_schema_input_type=str)]
-
-
-class Filters(BaseModel):
+class Filters(FilterModel):
     """What admins can select by. The routes and the commands both take their options from this class."""
-
-    # Ignoring a misspelt filter would select everything.
-    model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True)
 
     q: Query | None = None
     """Words that one turn, or a session's title, must all hold."""
@@ -54,11 +40,19 @@ class Filters(BaseModel):
     """Created before this."""
     metadata: Annotated[Text, Field(pattern="=")] | None = None
     """NAME=VALUE, for a top-level entry of a session's metadata."""
+    handler: Handler | None = None
+    """Who answers in the session: `bot` or `human`."""
+    assignee: Name | None = None
+    """The member of staff who has the session."""
+    assigned: bool | None = None
+    """Whether a member of staff has it. With `handler` set to `human`, false gives the sessions that wait for one."""
+    awaits_staff: bool | None = None
+    """A turn that is waiting for an approval by staff, or a session with such a turn."""
 
-    @model_validator(mode="before")
-    @classmethod
-    def _blank_is_unset(cls, values: dict[str, Any]) -> dict[str, Any]:
-        return {name: value for name, value in values.items() if value != ""}
+    @property
+    def given(self) -> set[str]:
+        """The names of the filters that are set."""
+        return {name for name in Filters.model_fields if getattr(self, name) is not None}
 
 
 class ArchiveQueries:
@@ -142,6 +136,12 @@ class ArchiveQueries:
         if filters.metadata:
             name, _, value = filters.metadata.partition("=")
             conditions.append(has_metadata(self._database.engine.name, name, value))
+        if filters.handler:
+            conditions.append(sessions.c.handler == _literal(filters.handler))
+        if filters.assignee:
+            conditions += [sessions.c.handler == _literal("human"), sessions.c.assignee == filters.assignee]
+        if filters.assigned is not None:
+            conditions.append(sessions.c.assignee.is_not(None) if filters.assigned else sessions.c.assignee.is_(None))
         return conditions
 
     def _turn_state(self, filters: Filters) -> Conditions:
@@ -154,6 +154,9 @@ class ArchiveQueries:
             conditions.append(turns.c.status.in_([_literal("cancelled"), _literal("failed")]))
         if filters.rating:
             conditions.append(turns.c.rating == _literal(filters.rating))
+        if filters.awaits_staff is not None:
+            awaits = sa.and_(is_open, turns.c.status == "waiting", turns.c.awaits_staff)
+            conditions.append(awaits if filters.awaits_staff else ~awaits)
         return conditions
 
     def _search(self, text: str) -> TextSearch:

@@ -95,7 +95,7 @@ def _partial_sums(
     key = _group_key(by, turns, turns)
     of_turns = sa.select(key, *(total.label(name) for name, total in _TURN_SUMS.items())).join_from(turns, sessions)
     selects = [of_turns.where(*queries.turn_conditions(filters)).group_by(key)]
-    if not (filters.q or filters.status or filters.rating or filters.metadata):
+    if filters.given <= {"user", "profile", "since", "until"}:
         key, spent = _group_key(by, sessions, summaries), summaries.c.prompt_tokens + summaries.c.reply_tokens
         of_summaries = sa.select(key, sa.func.sum(spent).label("summary_tokens")).join_from(summaries, sessions)
         selects.append(

@@ -63,6 +63,10 @@ def _count(name: str) -> sa.Column[int]:
     return sa.Column(name, sa.Integer, nullable=False, server_default="0")
 
 
+def _total(name: str) -> sa.Column[int]:
+    return sa.Column(name, sa.BigInteger, nullable=False, server_default="0")
+
+
 def _flag(name: str) -> sa.Column[bool]:
     return sa.Column(name, sa.Boolean, nullable=False, server_default=sa.false())
 
@@ -98,6 +102,14 @@ sessions = sa.Table(
     _count("rewrites"),
     # Set while its entries from this number on may be version 0.1.0's. Rows that today's code inserts have none.
     sa.Column("reindex_from", sa.Integer, server_default="0", default=sa.null()),
+    sa.Column("handler", sa.Text, nullable=False, server_default="bot"),
+    sa.Column("assignee", sa.Text),
+    sa.Column("handover_reason", sa.Text),
+    sa.Column("handed_over_at", UtcDateTime),
+    sa.Column("backend_metadata", sa.JSON(none_as_null=True)),
+    _flag("title_by_model"),
+    _total("changes"),  # see `storage/changes.py`
+    _partial_index("handed_over_sessions", "created_at", "key", where="handler = 'human'"),
     _partial_index("sessions_to_reindex", "key", where="reindex_from IS NOT NULL"),
     _partial_index("one_session_per_client_id", "user_id", "client_id", where="client_id IS NOT NULL", unique=True),
     sa.Index("sessions_of_user", "user_id", "last_active_at", "key"),
@@ -161,6 +173,9 @@ turns = sa.Table(
     sa.Column("history_digest", sa.BigInteger),  # of the turns before it, if they came with it
     sa.Column("first_call_id", sa.Text),
     sa.Column("echoes", sa.Text),  # `Turn.echoes` as JSON
+    _flag("handed_over"),
+    _flag("awaits_staff"),  # it counts only while the turn is waiting
+    sa.Column("change_number", sa.BigInteger),
     sa.CheckConstraint(
         "status IN ('queued', 'running', 'waiting', 'completed', 'cancelled', 'failed')", name="turns_status_check"
     ),
@@ -178,6 +193,7 @@ turns = sa.Table(
     _partial_index("rated_turns", "rating", "created_at", where="rating IS NOT NULL"),
     _partial_index("unhappy_turns", "status", "created_at", where="status IN ('cancelled', 'failed')"),
     _partial_index("discarded_turns", "session_key", "number", where=DISCARDED),
+    _partial_index("turns_by_change", "session_key", "change_number", where="change_number IS NOT NULL"),
 )
 
 passages = sa.Table(
@@ -289,6 +305,33 @@ jobs = sa.Table(
     _partial_index("waiting_jobs", "run_at", where="worker IS NULL"),
     sa.Index("jobs_of_owner", "owner", "kind"),
     _partial_index("one_running_job_per_owner", "owner", "kind", where="worker IS NOT NULL", unique=True),
+)
+
+deliveries = sa.Table(
+    "deliveries",
+    metadata,
+    sa.Column("key", sa.BigInteger().with_variant(sa.Integer, "sqlite"), primary_key=True),
+    sa.Column("id", sa.Text, nullable=False, unique=True),
+    sa.Column("session_key", sa.BigInteger, sa.ForeignKey("sessions.key", ondelete="CASCADE"), nullable=False),
+    sa.Column("receiver", sa.Text, nullable=False),
+    sa.Column("type", sa.Text, nullable=False),
+    sa.Column("created_at", UtcDateTime, nullable=False),
+    sa.Column("due_at", sa.Double),  # null once all its attempts have failed
+    _count("attempts"),
+    sa.Column("last_error", sa.Text),
+    sa.Column("body", sa.Text, nullable=False),
+    sa.Index("deliveries_of_session", "session_key", "receiver", "due_at"),
+)
+
+ledger = sa.Table(
+    "ledger",
+    metadata,
+    sa.Column("user_id", sa.Text, primary_key=True),  # empty for users who have been erased
+    sa.Column("period", sa.Integer, primary_key=True, autoincrement=False),  # quarter hours since the epoch
+    *(sa.Column(name, sa.Text, primary_key=True) for name in ("profile", "model", "purpose")),
+    *(_total(f"{kind}_tokens") for kind in ("prompt", "reply", "cached", "reasoning", "unpriced")),
+    sa.Column("cost", sa.Double, nullable=False, server_default="0"),
+    sa.Index("ledger_by_period", "period"),
 )
 
 api_keys = sa.Table(

@@ -96,8 +96,8 @@ class StreamAdapter(ABC):
             if is_known:
                 return
         yield from self._end_text()
-        if isinstance(part, SourcePart) and self.first_step == 1:
-            yield from self.source(part)
+        if isinstance(part, SourcePart):
+            yield from self.source(part) if part.step >= self.first_step - 1 else ()
         elif isinstance(part, ToolResult) and part.step >= self.first_step - 1:
             yield from self.result(self._calls[part.id], part)
         elif self.first_step <= part.step <= (self._last_step or part.step):

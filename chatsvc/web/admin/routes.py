@@ -4,6 +4,7 @@ import io
 from typing import Literal
 
 from flask import Response, request
+from flask_openapi import APIBlueprint
 from werkzeug.exceptions import RequestEntityTooLarge
 
 from chatsvc.archive.documents import Limits
@@ -14,6 +15,7 @@ from chatsvc.domain.errors import RequestTooLarge
 from chatsvc.domain.validation import Name
 from chatsvc.storage.archive.queries import Filters
 from chatsvc.storage.archive.statistics import Grouping
+from chatsvc.storage.ledger import UsageFilters, UsageGrouping
 from chatsvc.web.admin.schemas import (
     SHOWN_PROBLEMS,
     ArchivedSession,
@@ -22,14 +24,22 @@ from chatsvc.web.admin.schemas import (
     Erased,
     Imported,
     Stats,
+    UsageReport,
 )
 from chatsvc.web.context import blueprint, caller, costly, json_response, service
 from chatsvc.web.inputs import Ordered, Parameters, SessionPath, TurnPath
 from chatsvc.web.native import schemas
 from chatsvc.web.native.files import BYTES, DOWNLOAD, download
 
-routes = blueprint("admin", "/api/v1/admin")
-routes.before_request(lambda: None if request.method == "OPTIONS" else _require_reviewer())
+
+def admin_blueprint(tag: str) -> APIBlueprint:
+    """A group of admin routes. All of them need at least `reviewer`."""
+    group = blueprint(tag, "/api/v1/admin")
+    group.before_request(lambda: None if request.method == "OPTIONS" else _require_reviewer())
+    return group
+
+
+routes = admin_blueprint("admin")
 
 MAX_CONVERSATION_VALUES = 300_000
 _MEDIA_TYPES = {"jsonl": "application/x-ndjson", "csv": "text/csv"}
@@ -47,6 +57,12 @@ class StatsQuery(Filters, Parameters):
     """The query for statistics."""
 
     by: Grouping = "day"
+
+
+class UsageQuery(UsageFilters, Parameters):
+    """The query for usage and cost."""
+
+    by: UsageGrouping = "day"
 
 
 class ExportQuery(Filters, Parameters):
@@ -122,6 +138,13 @@ def review_file(path: AttachmentPath) -> Response:
 def get_stats(query: StatsQuery) -> Response:
     """Figures over the selected turns, by day, profile or user."""
     return json_response(Stats.model_validate(service().archive.stats(caller(), query, query.by)))
+
+
+@routes.get("/usage", responses={200: UsageReport})
+@costly
+def get_usage(query: UsageQuery) -> Response:
+    """Tokens and cost by day, user, profile, model or purpose. Deleting sessions does not change them."""
+    return json_response(UsageReport.model_validate(service().archive.usage(caller(), query, query.by)))
 
 
 @routes.get("/export", responses={200: {"content": dict.fromkeys(_MEDIA_TYPES.values(), _BYTES)}})

@@ -5,7 +5,9 @@ from datetime import datetime
 from pydantic import Field
 
 from chatsvc.archive.importing import Report
+from chatsvc.domain.webhooks import DeliveryStatus, EventType
 from chatsvc.storage.archive.statistics import Figures, Grouping
+from chatsvc.storage.ledger import UsageFigures, UsageGrouping
 from chatsvc.web.native import schemas
 from chatsvc.web.native.schema import Schema
 
@@ -45,6 +47,43 @@ class Stats(Schema):
     by: Grouping
     total: Figures
     items: list[Figures]
+
+
+class UsageReport(Schema):
+    """Tokens and cost for each day, user, profile, model or purpose, and in total."""
+
+    by: UsageGrouping
+    total: UsageFigures
+    items: list[UsageFigures]
+
+
+class Delivery(Schema):
+    """An event that a receiver has not acknowledged."""
+
+    id: str
+    """Its `webhook-id`."""
+    url: str | None
+    """The receiver, without any password or query. It is null if the settings no longer have it."""
+    type: EventType
+    session_id: str
+    status: DeliveryStatus
+    attempts: int
+    last_error: str | None
+    created_at: datetime
+    next_attempt_at: datetime | None
+
+
+class DeliveryPage(Schema):
+    """A page of deliveries."""
+
+    items: list[Delivery]
+    next_cursor: str | None
+
+
+class Retried(Schema):
+    """How many deliveries are now due."""
+
+    deliveries: int
 
 
 class Erased(Schema):

@@ -32,7 +32,7 @@ class StoredUIMessage(Schema):
     id: str
     role: Literal["user", "assistant"]
     parts: list[UIPart]
-    metadata: dict[Literal["turn"], int]
+    metadata: dict[Literal["turn", "author"], int | str]
 
 
 def reply_id(turn: Turn) -> str:
@@ -55,7 +55,10 @@ def ui_messages(turn: Turn) -> Iterator[StoredUIMessage]:
     for message_id, role, parts in sides:
         if parts:
             shown = list(map(UIPart.model_validate, parts))
-            yield StoredUIMessage(id=message_id, role=role, parts=shown, metadata={"turn": turn.number})
+            message = StoredUIMessage(id=message_id, role=role, parts=shown, metadata={"turn": turn.number})
+            if turn.author:
+                message.metadata["author"] = turn.author
+            yield message
 
 
 def source_part(source: SourcePart) -> dict[str, Any]:
@@ -133,7 +136,7 @@ def _step_part(part: Part, results: Mapping[str, ToolResult]) -> dict[str, Any] 
     if not isinstance(part, ToolCall):
         return None
     call = {"type": f"tool-{part.name}", "input": part.arguments, **call_fields(part)}
-    if part.state == "awaiting_approval":
+    if part.state == "awaiting_approval" and part.approver != "agent":
         return call | {"state": "approval-requested", "approval": {"id": part.id}}
     if part.state == "denied":
         return call | {"state": "output-denied", "approval": {"id": part.id, "approved": False}}

@@ -82,7 +82,7 @@ class UIStream(StreamAdapter):
         """An approval has the ID of its call."""
         yield _chunk("tool-input-start", toolName=call.name, **call_fields(call))
         yield _chunk("tool-input-available", toolName=call.name, input=call.arguments, **call_fields(call))
-        if call.state == "awaiting_approval":
+        if call.state == "awaiting_approval" and call.approver != "agent":
             yield _chunk("tool-approval-request", toolCallId=call.id, approvalId=call.id)
 
     def result(self, call: ToolCall, result: ToolResult) -> Iterator[str]:
@@ -106,7 +106,7 @@ class UIStream(StreamAdapter):
             yield from self.step_start(self.first_step)
         if self._is_in_step:
             yield _chunk("finish-step")
-        if problem := turn.error.message if turn.error else not is_waiting and turn.notice:
+        if problem := turn.error.message if turn.error else not (is_waiting or turn.handed_over) and turn.notice:
             yield _chunk("error", errorText=problem)
         else:
             reason = "tool-calls" if is_waiting else (turn.finish_reason or "other").replace("_", "-")
@@ -120,7 +120,7 @@ class UIStream(StreamAdapter):
 
 
 def _metadata(turn: Turn) -> dict[str, object]:
-    return {"turn": turn.number, "sessionId": turn.session_id}
+    return {"turn": turn.number, "sessionId": turn.session_id} | ({"handedOver": True} if turn.handed_over else {})
 
 
 def _chunk(kind: ChunkType, /, **fields: Any) -> str:

@@ -4,7 +4,8 @@ from datetime import datetime
 
 from flask import Response, request
 
-from chatsvc.web.context import bearer_token, blueprint, caller, json_response, service
+from chatsvc.web.authentication import bearer_token
+from chatsvc.web.context import blueprint, caller, json_response, service
 from chatsvc.web.inputs import Body
 from chatsvc.web.native.schema import Schema
 

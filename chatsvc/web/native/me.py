@@ -1,10 +1,20 @@
-"""The route that says who the caller is."""
+"""Routes for who the caller is, and for all of their data."""
+
+import json
+from base64 import b64encode
+from collections.abc import Callable
+from functools import partial
 
 from flask import Response
 
+from chatsvc.domain import memories, sessions, turns
 from chatsvc.domain.callers import Scope
-from chatsvc.web.context import blueprint, caller, json_response
+from chatsvc.sessions.own_data import OwnRecord
+from chatsvc.web.context import blueprint, caller, costly, json_response, service
+from chatsvc.web.native.files import BYTES, File
+from chatsvc.web.native.memories import Memory
 from chatsvc.web.native.schema import Schema
+from chatsvc.web.native.schemas import Session, Turn
 
 routes = blueprint("access", "/api/v1", name="me")
 
@@ -20,3 +30,40 @@ class Me(Schema):
 def get_me() -> Response:
     """Read the caller's name and scopes."""
     return json_response(Me(user=caller().user, scopes=[scope for scope in Scope if caller().has_scope(scope)]))
+
+
+@routes.get("/me/export", responses={200: {"content": {"application/x-ndjson": {"schema": BYTES}}}})
+def export_own_data() -> Response:
+    """Download all of the caller's data, as lines of JSON. Each has a `type` and its `data`."""
+    line = partial(_line, partial(service().profiles.shows_reasoning, caller()))
+    headers = {"Content-Disposition": 'attachment; filename="my-data.jsonl"', "X-Accel-Buffering": "no"}
+    return Response(map(line, service().own_data.export(caller())), mimetype="application/x-ndjson", headers=headers)
+
+
+@routes.delete("/me", responses={204: None})
+@costly
+def delete_own_data() -> Response:
+    """Delete all of the caller's sessions, files and memories."""
+    service().own_data.delete(caller())
+    return Response(status=204)
+
+
+def _line(shows_reasoning: Callable[[str], bool], record: OwnRecord) -> str:
+    """A record in the form that the other routes give it, so that it shows no more than they do."""
+    match record:
+        case sessions.Session():
+            kind, data = "session", Session.model_validate(record).model_dump(mode="json")
+        case turns.Turn():
+            turn = record if shows_reasoning(record.profile) else record.without_reasoning()
+            kind, data = "turn", Turn.model_validate(turn).model_dump(mode="json")
+        case memories.Memory():
+            kind, data = "memory", Memory.model_validate(record).model_dump(mode="json")
+        case (file, content):
+            kind, data = "file", File.model_validate(file).model_dump(mode="json")
+            data["content"] = b64encode(content).decode()
+        case _:
+            kind, data = (
+                "usage",
+                {"day": record.key, "prompt_tokens": record.prompt_tokens, "reply_tokens": record.reply_tokens},
+            )
+    return json.dumps({"type": kind, "data": data}, ensure_ascii=False) + "\n"

@@ -1,10 +1,11 @@
 """The parts of a turn, as the native API shows them. Each has the `step` that led to it, which is 0 for the user's."""
 
+import operator
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from chatsvc.domain.parts import CallState, TextKind
+from chatsvc.domain.parts import Approver, CallState, TextKind
 from chatsvc.web.native.schema import Schema
 
 
@@ -12,9 +13,11 @@ class TextPart(Schema):
     """A message, a reply, the model's reasoning, or its refusal."""
 
     type: TextKind
-    role: Literal["user", "assistant"]
+    role: Literal["user", "assistant", "agent"]
     step: int
     text: str
+    author: str | None = Field(None, exclude_if=operator.not_)
+    """The member of staff who wrote it, if its role is `agent`."""
 
 
 class FilePart(Schema):
@@ -32,7 +35,8 @@ class SourcePart(Schema):
     """A document that the turn's prompts were given, for a frontend to cite."""
 
     type: Literal["source"]
-    role: Literal["user"]
+    role: Literal["user", "tool"]
+    """`user` if the request brought it, and `tool` if a hook or a tool did."""
     step: int
     id: str
     title: str
@@ -49,6 +53,10 @@ class ToolCallPart(Schema):
     name: str
     arguments: dict[str, Any]
     state: CallState
+    approver: Approver | None = Field(None, exclude_if=operator.not_)
+    """Who must approve it, if anyone."""
+    decided_by: str | None = Field(None, exclude_if=operator.not_)
+    """The member of staff who approved or denied it."""
 
 
 class ToolResultPart(Schema):

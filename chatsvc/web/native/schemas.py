@@ -9,7 +9,7 @@ from pydantic import ConfigDict, Field
 
 from chatsvc.domain.messages import Role
 from chatsvc.domain.parts import next_step
-from chatsvc.domain.sessions import SessionStatus
+from chatsvc.domain.sessions import Handler, SessionStatus
 from chatsvc.domain.tools import ToolDefinition
 from chatsvc.domain.turns import Failure, Feedback, FinishReason, Step, TurnStatus, Usage
 from chatsvc.models.remote.chat_api import chat_messages
@@ -27,7 +27,15 @@ class Session(Schema):
     profile: str
     title: str | None
     metadata: dict[str, Any]
+    backend_metadata: dict[str, Any]
+    """The user can read it, and only the backend can set it."""
     status: SessionStatus
+    handler: Handler
+    """Who answers. The next three are null while it is `bot`."""
+    assignee: str | None
+    """The member of staff who has taken it."""
+    handover_reason: str | None
+    handed_over_at: datetime | None
     turn_count: int
     running_turn: int | None
     queued_turns: int
@@ -52,6 +60,9 @@ class Turn(Schema):
     notice: str | None
     """Why a turn that has not failed lacks an answer, and which setting would help."""
     model: str | None
+    """The name of the model that was asked last, which may be a fallback."""
+    handed_over: bool
+    """A human had the session, or was given it by this turn."""
     feedback: Feedback | None
     imported: bool
     replaces: int | None

@@ -1,17 +1,22 @@
 """Routes for a user's sessions."""
 
+from functools import partial
 from typing import Annotated
 
 from flask import Response, url_for
 from pydantic import Field
 
+from chatsvc.app import Service
+from chatsvc.domain import sessions
+from chatsvc.domain.callers import Caller
 from chatsvc.domain.paging import PageRequest
 from chatsvc.domain.turns import MAX_TURN_NUMBER, PastTurn
-from chatsvc.domain.validation import Instant, Metadata, Name, Query, Text, Title
+from chatsvc.domain.validation import Comment, Instant, Metadata, Name, Query, Text, Title
 from chatsvc.sessions.supplied_turns import MAX_IMPORTED_TURNS
 from chatsvc.web.context import blueprint, caller, json_response, service
 from chatsvc.web.inputs import Body, Paged, SessionPath
 from chatsvc.web.native.schemas import Session, SessionPage
+from chatsvc.web.native.session_events import LIVE_EVENTS, Listening, stream_session
 
 routes = blueprint("sessions", "/api/v1/sessions")
 
@@ -22,12 +27,28 @@ class SessionChange(Body):
     title: Title | None = None
     metadata: Metadata | None = None
     """Any JSON object, for the frontend's own use. It is replaced whole."""
+    backend_metadata: Metadata | None = None
+    """The same, for what the user must not be able to change. Needs `developer`. Hooks and tools are sent it."""
 
 
 class NewSession(SessionChange):
     """A session to create."""
 
     profile: Name | None = None
+
+    def create(self, chatsvc: Service, owner: Caller) -> sessions.Session:
+        """Create it."""
+        profile = self.profile or "default"
+        return chatsvc.sessions.create(
+            owner, profile, self.title, self.metadata, backend_metadata=self.backend_metadata
+        )
+
+
+class Handover(Body):
+    """A request for a human."""
+
+    reason: Comment | None = None
+    """Shown to staff."""
 
 
 class SessionSearch(Paged):
@@ -63,7 +84,7 @@ class Import(Body):
 @routes.post("", responses={201: Session})
 def create_session(body: NewSession) -> Response:
     """Create a session."""
-    session = service().sessions.create(caller(), body.profile or "default", body.title, body.metadata)
+    session = body.create(service(), caller())
     response = json_response(Session.model_validate(session), 201)
     response.location = url_for(".get_session", session_id=session.id)
     return response
@@ -85,9 +106,8 @@ def get_session(path: SessionPath) -> Response:
 @routes.patch("/<session_id>", responses={200: Session})
 def update_session(path: SessionPath, body: SessionChange) -> Response:
     """Rename a session, or replace its metadata."""
-    return json_response(
-        Session.model_validate(service().sessions.update(caller(), path.session_id, body.title, body.metadata))
-    )
+    session = service().sessions.update(caller(), path.session_id, body.title, body.metadata, body.backend_metadata)
+    return json_response(Session.model_validate(session))
 
 
 @routes.delete("/<session_id>", responses={204: None})
@@ -101,6 +121,26 @@ def delete_session(path: SessionPath) -> Response:
 def close_session(path: SessionPath) -> Response:
     """Archive a session. Its next message makes it active again."""
     return json_response(Session.model_validate(service().sessions.close(caller(), path.session_id)))
+
+
+@routes.get("/<session_id>/events", responses={200: LIVE_EVENTS})
+def listen_to_session(path: SessionPath, header: Listening) -> Response:
+    """Everything that happens in a session, such as other tabs' turns and messages from staff."""
+    session = service().sessions.get(caller(), path.session_id)
+    return stream_session(session, header, partial(service().profiles.shows_reasoning, caller()))
+
+
+@routes.post("/<session_id>/handover", responses={200: Session})
+def request_handover(path: SessionPath, body: Handover) -> Response:
+    """Ask for a human. Any running reply is stopped, and no model answers until the session is handed back."""
+    session = service().handovers.request(caller(), path.session_id, body.reason or None)
+    return json_response(Session.model_validate(session))
+
+
+@routes.delete("/<session_id>/handover", responses={200: Session})
+def withdraw_handover(path: SessionPath) -> Response:
+    """Go back to the model, unless a human has taken the session."""
+    return json_response(Session.model_validate(service().handovers.withdraw(caller(), path.session_id)))
 
 
 @routes.post("/<session_id>/fork", responses={201: Session})

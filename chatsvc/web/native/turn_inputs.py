@@ -6,15 +6,15 @@ from pydantic import Field, model_validator
 
 from chatsvc.domain import tools
 from chatsvc.domain.files import MAX_ATTACHMENTS
+from chatsvc.domain.hooks import MAX_SOURCES
 from chatsvc.domain.parts import SourcePart
 from chatsvc.domain.requests import IfBusy, TurnOverrides, TurnRequest, TurnTarget
 from chatsvc.domain.tools import MAX_TOOLS, NO_PARAMETERS, TOOL_NAME, Answers, ToolDefinition
 from chatsvc.domain.turns import Rating
-from chatsvc.domain.validation import Comment, JsonObject, JsonValue, Name, Text, Title
+from chatsvc.domain.validation import Comment, JsonObject, JsonValue, Name, SourceUrl, Text, Title
 from chatsvc.web.inputs import Body, Parameters, TurnNumber
 from chatsvc.web.native.events import EventKind
 
-MAX_SOURCES = 50
 _PositionId = Annotated[str, Field(pattern=r"^[0-9]{1,9}\.[0-9]{1,9}$")]
 
 
@@ -37,7 +37,7 @@ class Source(Body):
 
     id: Name
     title: Title = ""
-    url: Annotated[Text, Field(max_length=2000, pattern="^https?://")] | None = None
+    url: SourceUrl | None = None
     """It is only shown, and never fetched."""
     text: Text
 
@@ -109,7 +109,7 @@ class CallResult(Body):
 
 
 class CallApproval(Body):
-    """The user's decision on a call."""
+    """A decision on a call."""
 
     id: Name
     approved: bool

@@ -68,7 +68,7 @@ def create_conversation(body: NewConversation) -> Response:
     transcript = parse_transcript("items", _messages(body.items or []), RequestFiles())
     if transcript.results:
         raise InvalidRequest("items: a function_call_output should follow its function_call.")
-    session = service().sessions.create(caller(), body.model, None, body.metadata, transcript.turns, "conversation")
+    session = service().sessions.create_conversation(caller(), body.model, body.metadata, transcript.turns)
     return _conversation(session)
 
 

@@ -26,7 +26,13 @@ export interface Session {
   profile: string;
   title: string | null;
   metadata: Record<string, unknown>;
+  /** The user can read it, and only the backend can set it. */
+  backend_metadata: Record<string, unknown>;
   status: "active" | "archived";
+  handler: "bot" | "human";
+  assignee: string | null;
+  handover_reason: string | null;
+  handed_over_at: string | null;
   turn_count: number;
   running_turn: number | null;
   queued_turns: number;
@@ -36,9 +42,11 @@ export interface Session {
 
 export interface TextPart {
   type: "text" | "reasoning" | "refusal";
-  role: "user" | "assistant";
+  role: "user" | "assistant" | "agent";
   step: number;
   text: string;
+  /** The member of staff who wrote it, if its role is "agent". */
+  author?: string | null;
 }
 
 export interface FilePart {
@@ -52,7 +60,7 @@ export interface FilePart {
 
 export interface SourcePart {
   type: "source";
-  role: "user";
+  role: "user" | "tool";
   step: number;
   id: string;
   title: string;
@@ -67,6 +75,8 @@ export interface ToolCallPart {
   name: string;
   arguments: Record<string, unknown>;
   state: "awaiting_result" | "awaiting_approval" | "running" | "done" | "failed" | "denied" | "unknown";
+  approver?: "user" | "agent" | null;
+  decided_by?: string | null;
 }
 
 export interface ToolResultPart {
@@ -102,6 +112,7 @@ export interface Turn {
   error: { code: string; message: string } | null;
   notice: string | null;
   model: string | null;
+  handed_over: boolean;
   feedback: { rating: Rating | null; comment: string | null } | null;
   imported: boolean;
   replaces: number | null;
@@ -111,6 +122,11 @@ export interface Turn {
   created_at: string;
   finished_at: string | null;
 }
+
+export type SessionEvent =
+  | { event: "session"; data: Session }
+  | { event: "turn"; data: Turn }
+  | { event: "deleted"; data: Record<string, never> };
 
 export interface Tool {
   name: string;
@@ -208,7 +224,7 @@ export class ChatError extends Error {
 }
 
 export class Client {
-  constructor(options: { url?: string; token?: string });
+  constructor(options?: { url?: string; token?: string });
   url: string;
   token: string | undefined;
 
@@ -228,6 +244,11 @@ export class Client {
   saveMemory(text: string): Promise<Memory>;
   editMemory(id: string, text: string): Promise<Memory>;
   removeMemory(id: string): Promise<null>;
+  handOver(id: string, reason?: string): Promise<Session>;
+  withdrawHandover(id: string): Promise<Session>;
+  /** All of the user's data, as lines of JSON. */
+  exportData(): Promise<Blob>;
+  removeData(): Promise<null>;
   file(id: string): Promise<UploadedFile>;
   download(id: string): Promise<Blob>;
   removeFile(id: string): Promise<null>;
@@ -238,6 +259,8 @@ export class Client {
   resume(id: string, number: number, options?: ResumeOptions): AsyncGenerator<Turn, void>;
   /** Yields a turn from the start of its reply to its end, as after a reload. */
   follow(id: string, number: number, options?: Listening): AsyncGenerator<Turn, void>;
+  /** Yields all that happens in a session, beginning with the session as it is. It reconnects by itself. */
+  listen(id: string, options?: { signal?: AbortSignal; asStaff?: boolean }): AsyncGenerator<SessionEvent, void>;
   /** Calls any route. `path` is what follows `/api/v1/`. */
   json<Answer = unknown>(method: string, path: string, options?: RequestOptions): Promise<Answer>;
   request(method: string, path: string, options?: RequestOptions): Promise<Response>;

@@ -11,7 +11,7 @@ export class ChatError extends Error {
 }
 
 export class Client {
-  constructor({ url = "", token }) {
+  constructor({ url = "", token } = {}) {
     this.url = url;
     this.token = token;
   }
@@ -32,6 +32,10 @@ export class Client {
   saveMemory = (text) => this.json("POST", "memories", { body: { text } });
   editMemory = (id, text) => this.json("PATCH", memoryAt(id), { body: { text } });
   removeMemory = (id) => this.json("DELETE", memoryAt(id));
+  handOver = (id, reason) => this.json("POST", `${at(id)}/handover`, { body: { reason } });
+  withdrawHandover = (id) => this.json("DELETE", `${at(id)}/handover`);
+  exportData = async () => (await this.request("GET", "me/export")).blob();
+  removeData = () => this.json("DELETE", "me");
   file = (id) => this.json("GET", fileAt(id));
   download = async (id) => (await this.request("GET", `${fileAt(id)}/content`)).blob();
   removeFile = (id) => this.json("DELETE", fileAt(id));
@@ -59,6 +63,30 @@ export class Client {
   /** Yields a turn from the start of its reply to its end, as after a reload. */
   follow(id, number, { signal, events } = {}) {
     return this.#watch(() => this.request("GET", `${at(id, number)}/events`, { query: { events }, signal }), signal);
+  }
+
+  /**
+   * Yields `{ event, data }` for all that happens in a session, until it is deleted or `signal` aborts. The first is the
+   * "session" as it is. A dropped connection is picked up where it ended. With `asStaff`, it may be any user's session.
+   */
+  async *listen(id, { signal, asStaff = false } = {}) {
+    const path = `${asStaff ? "admin/" : ""}${at(id)}/events`;
+    for (let failures = 0, lastId; ; failures++) {
+      try {
+        const headers = lastId && { "Last-Event-ID": lastId };
+        for await (const { id, event, data } of events(await this.request("GET", path, { headers, signal }))) {
+          [lastId, failures] = [id, 0];
+          yield { event, data };
+          if (event === "deleted") return;
+        }
+      } catch (error) {
+        signal?.throwIfAborted();
+        if (error.status === 404 && lastId) return yield { event: "deleted", data: {} };
+        if (error.status > 0 && error.status < 500 && error.status !== 429) throw error;
+      }
+      // The waits differ, or all the listeners of a worker that has stopped would come back at once.
+      await sleep((RETRY_DELAYS_MS[failures] ?? RETRY_DELAYS_MS.at(-1)) * (0.5 + Math.random()));
+    }
   }
 
   async json(method, path, options) {
@@ -110,15 +138,17 @@ export class Client {
         }
       } catch (error) {
         signal?.throwIfAborted();
-        if (error.status > 0 && error.status <= 500) throw error;
+        if (error.status > 0 && (error.status <= 500 || error.code === "hook_failed")) throw error;
       }
       if (failures === RETRY_DELAYS_MS.length) {
         throw new ChatError(0, { code: "unreachable", message: "The service is not available." });
       }
-      await new Promise((wake) => setTimeout(wake, RETRY_DELAYS_MS[failures]));
+      await sleep(RETRY_DELAYS_MS[failures]);
     }
   }
 }
+
+const sleep = (ms) => new Promise((wake) => setTimeout(wake, ms));
 
 const at = (id, number) => `sessions/${encodeURIComponent(id)}${number ? `/turns/${number}` : ""}`;
 
@@ -131,7 +161,7 @@ const withText = (turn, index, text) =>
 /** The reply is the assistant's texts and refusals, with a blank line between those of different steps. */
 function withPart(turn, index, part) {
   const parts = Object.assign([...turn.parts], { [index]: part });
-  const said = parts.filter(({ role, type }) => role === "assistant" && (type === "text" || type === "refusal"));
+  const said = parts.filter(({ role, type }) => role !== "user" && (type === "text" || type === "refusal"));
   const reply = said.map(({ text, step }, n) => (n > 0 && step !== said[n - 1].step ? "\n\n" : "") + text).join("");
   return { ...turn, status: "running", parts, reply };
 }

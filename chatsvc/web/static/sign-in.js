@@ -1,4 +1,5 @@
-// Finds a token: in the URL's fragment, in storage, as a guest, or by asking.
+// Finds a token: in the URL's fragment, in storage, as a guest, or by asking. A user who is signed in to the
+// application that chatsvc is mounted in needs none.
 
 import { Client } from "./client.js";
 import { $, ask } from "./dom.js";
@@ -20,6 +21,12 @@ export async function signIn({ storage, key, hint, guests }) {
   sessionStorage.removeItem("chatsvc.reason");
   let token = takeFromFragment() ?? storage.getItem(key);
   const known = claimsOf(token);
+  const ofHost = (!token || known?.guest) && (await new Client({ url: SERVICE_URL }).json("GET", "me").catch(() => null));
+  if (ofHost) {
+    $("sign-out").hidden = true;
+    $("user").textContent = ofHost.user;
+    return { client: new Client({ url: SERVICE_URL }), may: (name) => ofHost.scopes.includes(name) };
+  }
   if (guests && (known ? known.guest : reason === null)) token = (await asGuest(known && token)) ?? token;
   while (!claimsOf(token)) {
     const field = { label: "Token", attributes: { type: "password", required: true } };

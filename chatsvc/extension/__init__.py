@@ -1,0 +1,1 @@
+"""`ChatSvc`, the Flask extension and Python API."""

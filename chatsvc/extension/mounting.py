@@ -1,0 +1,55 @@
+"""Serves chatsvc's own Flask application from one view of the host's.
+
+So the host's request hooks run first, as for any view, while chatsvc's error handlers, hooks and settings stay within
+its own application.
+"""
+
+import io
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+from wsgiref.types import WSGIApplication
+
+from flask import Blueprint, Response, request
+
+from chatsvc.domain.callers import HOST_CALLER, Caller
+
+_METHODS = ["GET", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"]
+
+
+@dataclass(frozen=True)
+class User:
+    """What a `user_loader` returns for someone who has scopes, or claims for a profile's system text."""
+
+    name: str
+    scopes: Collection[str] = ()
+    claims: Mapping[str, Any] = field(default_factory=dict)
+
+
+def mount(application: WSGIApplication, load_user: Callable[[], User | str | None]) -> Blueprint:
+    """The blueprint that passes every request under its prefix to the application."""
+    blueprint = Blueprint("chatsvc", __name__)
+
+    @blueprint.route("/", methods=_METHODS, provide_automatic_options=False)
+    @blueprint.route("/<path:path>", methods=_METHODS, provide_automatic_options=False)
+    def serve(path: str = "") -> Response:
+        environ: dict[str, Any] = request.environ | {HOST_CALLER: _as_caller(load_user())}
+        # WSGI has a path's bytes as Latin-1. The prefix is what precedes as many segments as `path` has.
+        prefix, *own = environ["PATH_INFO"].rsplit("/", path.count("/") + 1)
+        environ |= {"SCRIPT_NAME": environ.get("SCRIPT_NAME", "") + prefix, "PATH_INFO": "/" + "/".join(own)}
+        if "stream" in vars(request):  # one of the host's hooks has read the body
+            body = request.get_data()
+            environ |= {"wsgi.input": io.BytesIO(body), "CONTENT_LENGTH": str(len(body))}
+        response = Response.from_app(application, environ)
+        assert isinstance(response, Response)
+        return response
+
+    return blueprint
+
+
+def _as_caller(user: User | str | None) -> Caller | None:
+    if isinstance(user, User):
+        return Caller(user.name, frozenset(user.scopes), user.claims)
+    if not isinstance(user, str | None):
+        raise TypeError(f"A user_loader should return a str, a User or None, and not {type(user).__name__}.")
+    return None if user is None else Caller(user)

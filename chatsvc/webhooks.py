@@ -1,0 +1,64 @@
+"""Sends the events in the outbox to their receivers."""
+
+from chatsvc import metrics
+from chatsvc.concurrency import Cancellation, DeadlineExceeded
+from chatsvc.domain.jobs import Job, RunAgain
+from chatsvc.domain.webhooks import Delivery
+from chatsvc.endpoints import Endpoint
+from chatsvc.http_client import NetworkError
+from chatsvc.jobs import JobRunner
+from chatsvc.logs import log
+from chatsvc.settings import Settings
+from chatsvc.settings.webhooks import WebhookSettings
+from chatsvc.storage.outbox import webhook_job
+from chatsvc.storage.stores import Stores
+
+POLL_SECONDS = 0.5
+FIRST_WAIT_SECONDS, MAX_WAIT_SECONDS = 2, 3600
+MAX_ANSWER_BYTES = 2**14
+
+
+class WebhookSender:
+    """Serves one receiver. It has threads of its own, so a receiver that is down holds up no other work."""
+
+    def __init__(self, receiver: WebhookSettings, settings: Settings, stores: Stores) -> None:
+        self._receiver = receiver
+        self._stores = stores
+        self._endpoint = Endpoint(receiver.url, receiver.headers, settings.signing_secret)
+        self._runner = JobRunner(stores.jobs, {webhook_job(receiver.key): self._step}, poll_seconds=POLL_SECONDS)
+
+    def close(self) -> None:
+        """Stop sending. What is pending stays in SQL for any worker."""
+        self._runner.close()
+        self._endpoint.close()
+
+    def _step(self, job: Job, cancellation: Cancellation) -> RunAgain | None:
+        """Attempt the session's next delivery, if that is due."""
+        outbox = self._stores.outbox
+        if not (upcoming := outbox.upcoming(job.session_key, self._receiver.key)):
+            return None
+        delivery = upcoming[0]
+        assert delivery.next_attempt_at
+        if (wait := (delivery.next_attempt_at - self._stores.clock()).total_seconds()) > 0:
+            return RunAgain(wait)
+        if not (error := self._attempt(delivery, cancellation)):
+            outbox.remove(delivery)
+            metrics.webhook_attempts.labels("delivered").inc()
+            return RunAgain() if upcoming[1:] else None
+        is_last = delivery.attempts + 1 >= self._receiver.attempts
+        backoff = min(FIRST_WAIT_SECONDS * 2 ** min(delivery.attempts, 20), MAX_WAIT_SECONDS)
+        outbox.note_failure(delivery, error, None if is_last else backoff)
+        metrics.webhook_attempts.labels("gave_up" if is_last else "failed").inc()
+        log.warning("webhook_failed", delivery=delivery.id, attempt=delivery.attempts + 1, cause=error, gave_up=is_last)
+        return RunAgain()
+
+    def _attempt(self, delivery: Delivery, cancellation: Cancellation) -> str | None:
+        """Returns what went wrong, if anything did."""
+        cancellation.restart_clock(seconds := self._receiver.timeout_seconds)
+        try:
+            status = self._endpoint.post(delivery.id, delivery.body.encode(), cancellation, MAX_ANSWER_BYTES).status
+        except NetworkError as error:
+            return f"The connection failed ({error.kind})."
+        except DeadlineExceeded:
+            return f"The receiver did not answer within {seconds:g} seconds."
+        return None if 200 <= status < 300 else f"The receiver answered {status}."

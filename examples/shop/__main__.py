@@ -1,0 +1,33 @@
+"""Runs the shop on Flask's development server, with a database that lasts until it stops."""
+
+import tempfile
+from contextlib import ExitStack, closing
+
+import click
+
+from chatsvc.testing import ScriptedModel
+from examples.shop import stand_in
+from examples.shop.assistant import chat
+from examples.shop.site import create_app
+
+
+@click.command()
+@click.option("--port", default=8000, show_default=True)
+@click.option("--model-url", help="An OpenAI-compatible server whose model can call tools. Unset: a stand-in answers.")
+@click.option("--model", help="The model's name on that server.")
+def main(port: int, model_url: str | None, model: str | None) -> None:
+    """Run the example shop."""
+    with ExitStack() as stack:
+        own = {"base_url": model_url, "name": model}
+        default = own if model_url else stack.enter_context(ScriptedModel(stand_in.respond)).settings
+        folder = stack.enter_context(tempfile.TemporaryDirectory())
+        chat.configure({"models": {"default": default}, "data_dir": folder})
+        app, url = create_app(), f"http://127.0.0.1:{port}"
+        stack.enter_context(closing(chat))
+        click.echo(f"As the customer: {url}/")
+        click.echo(f"As staff:        {url}/chat/admin#token={chat.token('staff', ['agent'])}")
+        app.run(port=port)
+
+
+if __name__ == "__main__":
+    main()
