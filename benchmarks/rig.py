@@ -76,6 +76,9 @@ class Line:
     def send(self, path, document):
         self._socket.sendall(self.request(path, document))
 
+    def get(self, path):
+        self._socket.sendall(f"GET {path} HTTP/1.1\r\n{self._head}\r\n".encode())
+
     def read_until(self, marker, times):
         """Reads a stream up to `marker`, noting in `times` when each block came."""
         received = bytearray()

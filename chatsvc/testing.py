@@ -13,6 +13,8 @@ from typing import Any, Self
 from chatsvc.extension.core import ChatSvc
 from chatsvc.prompts.summary import SUMMARY_INSTRUCTIONS, TITLE_INSTRUCTIONS
 
+__all__ = ["Call", "Failure", "ScriptedModel", "scripted"]
+
 Messages = list[dict[str, Any]]
 
 

@@ -4,7 +4,7 @@ from typing import ClassVar
 
 
 class ChatError(Exception):
-    """The base of all expected errors. Each subclass has a stable `code` and an HTTP `status`."""
+    """The base of all expected errors. Each has a stable `code`, an HTTP `status` and a `message`."""
 
     code: ClassVar[str] = "internal_error"
     status: ClassVar[int] = 500

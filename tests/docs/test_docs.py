@@ -71,3 +71,19 @@ def test_nginx_passes_deltas_on_as_they_come(lite, model, documented):
         next(event for event in events if event.id == str(len("Once upon")))
         held.release()
         assert text_of(events) == " a time."
+
+
+def test_the_tutorials_code_is_that_of_the_example_and_its_tests():
+    source = "".join(
+        file.read_text() for folder in ("examples/shop", "tests/examples") for file in (ROOT / folder).glob("*.py")
+    )
+    shown = blocks("python", ROOT / "docs/tutorial.md")
+    assert (len(shown) > 5, [block for block in shown if block not in source]) == (True, [])
+
+
+def test_the_python_guides_example_runs(lite, tmp_path):
+    (tmp_path / "chatsvc.toml").write_text("")
+    [example] = blocks("python", ROOT / "docs/guides/python.md")
+    env = environment(lite.settings())
+    run = subprocess.run([COMMAND[0], "-c", example], env=env, cwd=tmp_path, capture_output=True, text=True, timeout=60)
+    assert (run.stdout, run.stderr) == ("re: Tell me more.", "")

@@ -83,3 +83,12 @@ def test_a_stream_that_began_on_the_release_resumes_from_each_of_its_events(upgr
             rest = list(stream)
         assert text_of([*events[:index], *rest]) == done["reply"]
         assert differences(done, rest[-1].data) == []
+
+
+@pytest.mark.parametrize("source", ["sqlite file", "postgresql dump"])
+def test_the_ledger_begins_with_the_tokens_that_the_release_had_stored(upgrade, source):
+    admin = upgrade(source)[1].api.admin
+    for by in ("day", "user"):
+        stats, usage = (admin.get(f"admin/{route}", by=by).json()["items"] for route in ("stats", "usage"))
+        stored = {it["key"]: it["prompt_tokens"] + it["reply_tokens"] + it["summary_tokens"] for it in stats}
+        assert {it["key"]: it["unpriced_tokens"] for it in usage} == {key: it for key, it in stored.items() if it} != {}

@@ -1,4 +1,4 @@
-// Takes client.js through files, parts, approvals, the queue, versions and memories, and prints what it saw.
+// Takes client.js through files, parts, approvals, the queue, versions, memories and live events, and prints what it saw.
 
 import { Client } from "./client.mjs";
 
@@ -24,6 +24,14 @@ const [kept, dropped] = [await client.saveMemory("Likes tea."), await client.sav
 await client.editMemory(kept.id, "Likes green tea.");
 await client.removeMemory(dropped.id);
 
+const heard = [];
+const other = await client.createSession();
+for await (const { event, data } of client.listen(other.id)) {
+  heard.push(`${event} ${data.handler ?? ""}`);
+  if (data.handler === "bot") await client.handOver(other.id, "Help");
+  if (data.handler === "human") await client.remove(other.id);
+}
+
 console.log(
   JSON.stringify({
     file: [(await client.file(file.id)).name, await (await client.download(file.id)).text()],
@@ -31,6 +39,7 @@ console.log(
     // In each stream: the turn as the client built it, and as the last event gave it.
     streams: [asked, resumed, followed].map((turns) => turns.slice(-2)),
     versions,
+    heard,
     memories: (await client.memories()).items.map((memory) => memory.text),
     current: (await client.turns(id)).items.map((turn) => turn.number),
   }),
