@@ -112,7 +112,7 @@ class Service:
         # Costly requests get only half of the connections, so that turns and their leases always find one.
         self.limiter = CostlyRequestLimiter(settings.limits.costly_requests, max(1, settings.database_pool_size // 2))
         supplied, recogniser = SuppliedTurns(stores.files, settings.limits, clock), Recogniser(stores)
-        screen = MessageScreen(stores, settings.limits)
+        screen = MessageScreen(stores, settings.limits, self.tokens.keyed_digest)
         self.sessions = SessionService(stores, settings, profiles, supplied, screen, self.limiter, worker.stop)
         keep_deleted = settings.sessions.keep_deleted
         self.editor = TranscriptEditor(stores, profiles, supplied, screen, recogniser, self.limiter, keep_deleted)
@@ -128,7 +128,7 @@ class Service:
             placer=TurnPlacer(stores, profiles, recogniser),
             cut_replies=CutReplies(stores, worker),
             admission=admission,
-            starter=TurnStarter(stores, self.sessions, worker),
+            starter=TurnStarter(stores, self.sessions, screen, worker),
             resumer=TurnResumer(stores, settings, admission, worker),
             worker=worker,
             prompts=prompts,
@@ -137,7 +137,9 @@ class Service:
             stores=stores,
             max_result_chars=settings.limits.tool_result_chars,
         )
-        self.handovers: HandoverService = HandoverService(stores, worker, self.pipeline, settings.limits.message_chars)
+        self.handovers: HandoverService = HandoverService(
+            stores, profiles, screen, worker, self.pipeline, settings.limits.message_chars
+        )
         self.unstored = UnstoredTurns(
             admission, supplied, recogniser, worker, prompts, schedulers, stores, settings.limits.tool_result_chars
         )

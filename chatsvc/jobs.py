@@ -107,8 +107,11 @@ class JobRunner:
         except (Cancelled, NotFound):
             outcome, delay, failures = "cancelled", 0.0 if self._store.is_wanted(job) else None, job.failures
         except Exception as error:
-            known, failures = isinstance(error, ChatError), job.failures + 1
-            log.warning(f"{job.kind}_failed", session_id=job.session_id, cause=known and str(error), exc_info=not known)
+            failures = job.failures + 1
+            if isinstance(error, ChatError):
+                log.warning(f"{job.kind}_failed", session_id=job.session_id, cause=error.message)
+            else:
+                log.exception(f"{job.kind}_failed", session_id=job.session_id)
             backoff = min(FIRST_BACKOFF_SECONDS * 2.0**job.failures, MAX_BACKOFF_SECONDS)
             outcome, delay = "failed", backoff if failures < MAX_FAILURES else None
         else:

@@ -85,8 +85,12 @@ class _Logger:
     def __init__(self, name: str, configured: object) -> None:
         self._configured = configured
         render = structlog.processors.LogfmtRenderer(key_order=["event"])
-        processors: list[Processor] = [structlog.contextvars.merge_contextvars, _replace_exception_with_stack, render]
+        processors: list[Processor] = [structlog.contextvars.merge_contextvars, render]
         self._standard = structlog.wrap_logger(logging.getLogger(name), processors, _UNFILTERED)
+
+    def exception(self, event: str, **fields: object) -> None:
+        """The exception's message is taken out here, since a host's structlog would write it."""
+        self.error(event, **_replace_exception_with_stack(None, "", {**fields, "exc_info": True}))
 
     def __getattr__(self, method: str) -> Any:
         return getattr(self._configured if structlog.is_configured() else self._standard, method)
@@ -94,5 +98,7 @@ class _Logger:
 
 _UNFILTERED = structlog.make_filtering_bound_logger(logging.NOTSET)
 log = cast(FilteringBoundLogger, _Logger("chatsvc", structlog.get_logger("chatsvc")))
-# Audit lines are always written, whatever `log_level` says.
+# Audit lines are always passed on, whatever `log_level` or the level of a host's root logger says.
+if not (_standard_audit := logging.getLogger("chatsvc.audit")).level:
+    _standard_audit.setLevel(logging.INFO)
 audit = cast(FilteringBoundLogger, _Logger("chatsvc.audit", structlog.wrap_logger(None, wrapper_class=_UNFILTERED)))

@@ -64,7 +64,9 @@ def logged(monkeypatch):
     structlog.configure(processors=[structlog.processors.format_exc_info, capture])
     yield capture.entries
     logging.getLogger().handlers.clear()
-    crashes = [entry["exception"] for entry in capture.entries if "exception" in entry]
+    crashes = [
+        "\n".join([*entry.get("stack", ()), entry["exception"]]) for entry in capture.entries if "exception" in entry
+    ]
     assert not crashes, "\n".join(crashes)
 
 

@@ -5,6 +5,7 @@ import re
 import pytest
 from standardwebhooks import Webhook
 
+from chatsvc.domain.requests import ExistingSession, TurnRequest
 from tests.support.api import Chat, of_type, ok, refusal, states, text_of
 from tests.support.model import Held, calls, says, thinks
 from tests.support.receiver import SIGNING_SECRET
@@ -50,6 +51,11 @@ WAYS_IN = {
     "conversation": lambda chat, text: chat.api.post("/v1/conversations", items=[user(text)]),
     "items": lambda chat, text: chat.api.post(f"/v1/conversations/{chat.id}/items", items=[user(text)]),
     "ai-sdk": lambda chat, text: chat.api.post("ai-sdk/chat", id="own", messages=[user(text)]),
+    "reason": lambda chat, text: chat.api.post(f"sessions/{chat.api.session().id}/handover", reason=text),
+    "another profile": lambda chat, text: (
+        chat.hand_over()
+        and chat.api.post("/v1/chat/completions", {"X-Session-Id": chat.id}, model="creative", messages=[user(text)])
+    ),
     "to a human": lambda chat, text: chat.hand_over() and chat.send(text),
 }
 
@@ -84,7 +90,9 @@ def test_a_hook_is_told_whom_the_text_is_from_in_a_signed_request(stack, before)
         1,
         "卡号 [card]",
     )
-    assert [len(digest) for (digest,) in stack.sql("SELECT request_digest FROM turns")] == [2]
+    assert refusal(chat.send(f"卡号 {CARD[::-1]}", key="k"))[0] == 422
+    guess = TurnRequest(ExistingSession(chat.id), f"卡号 {CARD}").fingerprint
+    assert guess not in everything_stored(stack)
 
 
 def test_a_resent_history_is_recognised_and_never_brings_back_what_the_hook_took_out(stack, before, model):
@@ -133,8 +141,8 @@ def test_blocked_messages_count_towards_the_rate_limit(lite, before):
 
 
 def test_a_reply_is_checked_whole_before_any_of_it_is_streamed_or_stored(stack, after, model):
-    model.script(says("Your card is 41111111", "11111111."), thinks(CARD, "Fine."))
-    chat = stack.start(profile={"show_reasoning": True}).signed_in("bob").session()
+    model.script(says("Your card is ", CARD, finish="length"), says("."), thinks(CARD, "Fine."))
+    chat = stack.start(profile={"show_reasoning": True, "continuations": 1}).signed_in("bob").session()
     with chat.stream("Which card?") as events:
         assert text_of(events) == "Your card is [card]."
     assert (after.bodies[0]["hook"], CARD in everything_stored(stack)) == ("after_reply", False)

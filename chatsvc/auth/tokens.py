@@ -1,5 +1,6 @@
 """Issues and verifies JWTs."""
 
+import hmac
 import os
 import secrets
 import tempfile
@@ -63,6 +64,10 @@ class Tokens:
         if not is_valid_user(claims["sub"]):
             raise Unauthorized(f"The token is not valid: `sub` should be 1 to {MAX_USER_CHARS} characters of text.")
         return Caller(claims["sub"], frozenset(scopes), claims)
+
+    def keyed_digest(self, text: str) -> str:
+        """A digest that only someone with the secret can make."""
+        return hmac.digest(self._secrets[0].encode(), f"digest {text}".encode(), "sha256").hex()[:32]
 
     def _decode(self, token: str) -> tuple[dict[str, Any], list[str]]:
         """A token's claims and its scopes."""

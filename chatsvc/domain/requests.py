@@ -88,7 +88,7 @@ class TurnRequest:
     echo: dict[str, Any] | None = None  # see `Turn.echoes`
     original: "TurnRequest | None" = None  # the request as it was sent, if this one has been derived from it
     hook_sources: Sequence[SourcePart] = ()  # the prompt gets as many of these as fit
-    fingerprint_as_sent: str | None = None  # set once a hook has been through its messages
+    fingerprint_as_sent: str | None = None  # set if its messages have been changed since
 
     @property
     def has_message(self) -> bool:

@@ -11,6 +11,8 @@ from typing import Any
 from wsgiref.types import WSGIApplication
 
 from flask import Blueprint, Response, request
+from werkzeug.datastructures import CombinedMultiDict
+from werkzeug.test import encode_multipart
 
 from chatsvc.domain.callers import HOST_CALLER, Caller
 
@@ -38,13 +40,23 @@ def mount(application: WSGIApplication, load_user: Callable[[], User | str | Non
         prefix, *own = environ["PATH_INFO"].rsplit("/", path.count("/") + 1)
         environ |= {"SCRIPT_NAME": environ.get("SCRIPT_NAME", "") + prefix, "PATH_INFO": "/" + "/".join(own)}
         if "stream" in vars(request):  # one of the host's hooks has read the body
-            body = request.get_data()
-            environ |= {"wsgi.input": io.BytesIO(body), "CONTENT_LENGTH": str(len(body))}
+            content_type, body = _body_again()
+            environ |= {"wsgi.input": io.BytesIO(body), "CONTENT_LENGTH": str(len(body)), "CONTENT_TYPE": content_type}
         response = Response.from_app(application, environ)
         assert isinstance(response, Response)
         return response
 
     return blueprint
+
+
+def _body_again() -> tuple[str, bytes]:
+    """The request's content type and body. Of a form that has been parsed, Flask keeps only the fields."""
+    if (body := request.get_data()) or not request.files:
+        return request.content_type or "", body
+    for _, file in request.files.items(multi=True):
+        file.stream.seek(0)
+    boundary, body = encode_multipart(CombinedMultiDict[str, Any]([request.form, request.files]))
+    return f"multipart/form-data; boundary={boundary}", body
 
 
 def _as_caller(user: User | str | None) -> Caller | None:

@@ -187,7 +187,7 @@ class Assembler:
         results = (
             len(part.text.encode())
             for part in question.content
-            if part.step and isinstance(part, ToolResult | SourcePart)
+            if isinstance(part, ToolResult | SourcePart) and part.role == "tool"
         )
         size = max(results, default=0)
         while (tokens := self._count(question)) > self.budget:

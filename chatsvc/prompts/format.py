@@ -22,7 +22,7 @@ from chatsvc.domain.tools import ToolDefinition
 from chatsvc.prompts.inputs import Excerpt, HistoryTurn, Passage, PromptInputs, SavedMemory
 from chatsvc.prompts.markers import escape_markers
 from chatsvc.prompts.refusals import without_refusals
-from chatsvc.prompts.steps import NO_REPLY, StepWriter, without_tool_roles
+from chatsvc.prompts.steps import NO_REPLY, StepWriter, source_within, without_tool_roles
 from chatsvc.prompts.templates import SLOT, Template, fold_system
 
 # Stands for the user where the assistant speaks first, because many templates insist that the user does.
@@ -79,7 +79,11 @@ class PromptFormat:
         new = HistoryTurn(0, inputs.message, "", inputs.opening, content=inputs.content)
         asked = self._question([*unanswered, new], inputs.files)
         quoted = self.recall_text(inputs.passages) + self.excerpt_text(inputs.excerpts)
-        quoted += "".join(self.source_text(it) for it in sources_of(inputs.content) if not it.step)
+        quoted += "".join(
+            self.source_text(source_within(it, inputs.max_result_bytes))
+            for it in sources_of(inputs.content)
+            if not it.step
+        )
         messages.append(asked._replace(content=quoted + asked.content + (self.note and f"\n\n{self.note}")))
         messages += steps.messages(inputs.content, inputs.max_result_bytes, inputs.reasoning_from)
         if inputs.content or any(turn.content or not turn.message for turn in inputs.window):

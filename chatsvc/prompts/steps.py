@@ -71,9 +71,7 @@ class StepWriter:
         results = {part.id: part for part in parts if isinstance(part, ToolResult)}
         for our_id, call in calls.items():
             output = self.escape(_within(results[our_id].text, max_result_bytes))
-            given = [
-                replace(it, text=_within(it.text, max_result_bytes)) for it in sources_of(parts) if it.call_id == our_id
-            ]
+            given = [source_within(it, max_result_bytes) for it in sources_of(parts) if it.call_id == our_id]
             output += f"\n\n{''.join(map(self.source_text, given)).rstrip()}" if given else ""
             yield Message("tool", f"Error: {output}" if results[our_id].is_error else output, call_id=call.id)
 
@@ -84,6 +82,11 @@ class StepWriter:
         sent_id = their_id if their_id and their_id not in self._used_ids else call.id
         self._used_ids.add(sent_id)
         return SentCall(sent_id, call.name, self.escape(as_text(call.arguments)), fields)
+
+
+def source_within(source: SourcePart, max_bytes: int | None) -> SourcePart:
+    """A hook's or a tool's document is shortened as a result is. One that the request brought stays whole."""
+    return replace(source, text=_within(source.text, max_bytes)) if source.role == "tool" else source
 
 
 def _within(text: str, max_bytes: int | None) -> str:

@@ -34,21 +34,28 @@ def attach(
     source: FileSource,
     profile: Profile,
     assembler: Assembler,
+    *,
+    for_human: bool = False,
 ) -> PromptInputs:
-    """`question` with a part for each file. Raises InvalidRequest if the profile's model cannot take one of them."""
+    """`question` with a part for each file. Raises InvalidRequest if the profile's model cannot take one of them.
+
+    A message `for_human` may have any file. Later prompts only name its images, if the model cannot read them.
+    """
     if len(file_ids) > MAX_ATTACHMENTS:
         raise InvalidRequest(f"attachments: a message has {len(file_ids)}; the limit is {MAX_ATTACHMENTS}.")
     try:
         files = [source.get_owned(user, file_id) for file_id in dict.fromkeys(file_ids)]
     except NotFound:
         raise NotFound("attachments: there is no such file. An upload that is not used expires.") from None
+    parts = [_part(file, profile) for file in files]
+    if for_human:
+        return _with_parts(question, parts)
     images = [file for file in files if file.width]
     if images and not profile.model.settings.takes_images:
         raise InvalidRequest(
             f"attachments: '{images[0].name}' is an image, and the model of the profile '{profile.name}' cannot read "
             f"images. See models.{profile.model.key}.images in the settings."
         )
-    parts = [_part(file, profile) for file in files]
     room = WHOLE_DOCUMENTS_SHARE * (assembler.budget - assembler.require_fit(_with_parts(question, parts)))
     texts = {}
     for index, part in enumerate(parts):

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from itertools import chain, islice
 
 from chatsvc.concurrency import cooperatively
-from chatsvc.domain.parts import author_of, calls_of, files_of, outputs_of
+from chatsvc.domain.parts import Part, TextPart, author_of, calls_of, files_of, outputs_of, reply_of
 from chatsvc.domain.sessions import Session
 from chatsvc.domain.text import without_spaces
 from chatsvc.domain.turns import PastTurn, Turn
@@ -62,6 +62,24 @@ class Recogniser:
         usable = [it for it in found.values() if it.is_whole or len(it.turns) == len(history)]
         best = max(((len(it.turns), it.is_whole) for it in usable), default=None)
         return [it for it in usable if (len(it.turns), it.is_whole) == best]
+
+    def without_staff_messages(self, user: str, history: Sequence[PastTurn]) -> Sequence[PastTurn]:
+        """A client that shows a message from staff sends it back as the assistant's. The record has it already."""
+        if not (written := set(map(without_spaces, self._stores.lookalikes.staff_messages(user)))):
+            return history
+
+        def is_staffs(part: Part) -> bool:
+            return isinstance(part, TextPart) and without_spaces(part.text) in written
+
+        # A model may happen to have said the same.
+        suspects = [turn for turn in cooperatively(history) if any(map(is_staffs, turn.content))]
+        mixed, kept = self._stores.lookalikes.not_on_record(user, None, suspects), []
+        for turn in cooperatively(history):
+            if turn.message in mixed or not turn.message:
+                content = tuple(part for part in turn.content if not is_staffs(part))
+                turn = replace(turn, content=content, reply=reply_of(content))
+            kept += [turn] if turn.message or turn.content else []
+        return kept
 
     def _lookups(self, user: str, history: Sequence[PastTurn]) -> Iterator[tuple[int, list[Lookalike]]]:
         exchanges = (index for index in reversed(range(len(history))) if _is_exchange(history[index]))
@@ -140,7 +158,7 @@ def _equal_run(sent: Iterable[PastTurn], stored: Iterator[StoredTurn]) -> Iterat
 
 
 def _may_be_left_out(stored: StoredTurn) -> bool:
-    """Clients drop a message that got no reply, or whose request failed. They never get those from staff."""
+    """Clients drop a message that got no reply, or whose request failed. Those from staff have been taken out."""
     if author_of(stored.turn.content):
         return True
     return not stored.turn.reply if not calls_of(stored.turn.content) else not stored.is_completed

@@ -1,6 +1,6 @@
 """Has a profile's `before_turn` hook check users' messages, by whichever way they come, before they are stored."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from chatsvc.domain.callers import Caller
@@ -17,16 +17,16 @@ from chatsvc.storage.stores import Stores
 
 # Each takes a call of the hook, so only a caller who may supply history can send more messages that are not on record.
 MAX_UNRECORDED_MESSAGES = 100
-# A request's whole fingerprint would let anyone who reads the database confirm a guess at a text that was replaced.
-SHORT_FINGERPRINT_CHARS = 2
+_KEYED = "keyed:"
 
 
 @dataclass(frozen=True)
 class MessageScreen:
-    """Both methods raise Blocked, HookFailed or RateLimited. With no hook, they return what they were given."""
+    """A check raises Blocked, HookFailed or RateLimited. With no hook, it returns what it was given."""
 
     stores: Stores
     limits: LimitSettings
+    keyed_digest: Callable[[str], str]  # one that cannot be made without the service's secret
 
     def request(self, caller: Caller, profile: Profile, session: Session | None, request: TurnRequest) -> TurnRequest:
         """The request as the hook leaves it, with any documents that the hook supplies.
@@ -47,7 +47,7 @@ class MessageScreen:
             message=verdict.text if isinstance(verdict, Replace) else request.message,
             history=_as_checked(request.history, earlier),
             hook_sources=as_sources(verdict.context),
-            fingerprint_as_sent=request.fingerprint[: SHORT_FINGERPRINT_CHARS if is_changed else None],
+            fingerprint_as_sent=self._hidden(request.fingerprint) if is_changed else request.fingerprint,
         )
 
     def turns(
@@ -61,6 +61,14 @@ class MessageScreen:
         if block := next((it for it in verdicts.values() if isinstance(it, Block)), None):
             raise self._refusal(caller, block)
         return _as_checked(turns, verdicts)
+
+    def has_fingerprint(self, request: TurnRequest, stored: str) -> bool:
+        """Whether a request is the one that was stored with this fingerprint, even if a hook changed that one."""
+        return stored == (self._hidden(request.fingerprint) if stored.startswith(_KEYED) else request.fingerprint)
+
+    def _hidden(self, fingerprint: str) -> str:
+        """A plain fingerprint would let whoever reads the database confirm a guess at a text that was replaced."""
+        return fingerprint if fingerprint.startswith(_KEYED) else _KEYED + self.keyed_digest(fingerprint)
 
     def _check_unrecorded(
         self, caller: Caller, profile: Profile, session: Session | None, turns: Sequence[PastTurn]

@@ -24,7 +24,11 @@ from chatsvc.storage.turns import SELECT_TURNS
 
 
 class HandoverStore:
-    """Each method is one transaction, which locks the session. It raises NotFound if that has been deleted."""
+    """Each method is one transaction, which locks the session. It raises NotFound if that has been deleted.
+
+    One that acts for someone raises AlreadyAssigned if a different member of staff has the session, unless it is given
+    `force`.
+    """
 
     def __init__(
         self, database: Database, session_store: SessionStore, quotas: QuotaStore, outbox: Outbox, clock: Clock
@@ -43,30 +47,29 @@ class HandoverStore:
                 self._update(connection, session, "handover.requested", handover_reason=reason)
 
     def assign(self, session: Session, assignee: str | None, actor: str, *, force: bool) -> None:
-        """Give a session to a member of staff, or with no `assignee`, have it wait for one.
-
-        Raises AlreadyAssigned if it is taken from someone other than the `actor`, unless `force` is set.
-        """
+        """Give a session to a member of staff, or with no `assignee`, have it wait for one."""
         with self._database.write() as connection:
             row = require_locked(connection, session)
-            if row.assignee not in (None, assignee, actor) and not force:
-                raise AlreadyAssigned(
-                    f"{row.assignee} has this session. To take it from them, send force: true.", session_id=session.id
-                )
+            if row.assignee != assignee:
+                _require_not_taken(row, actor, force)
             self._assign(connection, session, row, assignee)
 
-    def hand_back(self, session: Session, *, only_if_unassigned: bool = False) -> None:
-        """Give a session back to the model. Raises AlreadyAssigned for `only_if_unassigned`."""
+    def hand_back(self, session: Session, staff_member: str | None, *, force: bool = False) -> None:
+        """Give a session back to the model. With no `staff_member`, it is its user who asks."""
         with self._database.write() as connection:
-            row = require_locked(connection, session)
-            if row.assignee and only_if_unassigned:
-                raise AlreadyAssigned("A person has taken this session already.", session_id=session.id)
+            _require_not_taken(row := require_locked(connection, session), staff_member, force)
             if row.handler == "human":
                 cleared = dict.fromkeys(("assignee", "handover_reason", "handed_over_at"))
                 self._update(connection, session, "handover.ended", handler="bot", **cleared)
 
     def add_turn(
-        self, session: Session, draft: Turn, key: IdempotencyKey | None, history: Sequence[PastTurn] = ()
+        self,
+        session: Session,
+        draft: Turn,
+        key: IdempotencyKey | None,
+        history: Sequence[PastTurn] = (),
+        *,
+        force: bool = False,
     ) -> Turn:
         """Store a message of the user's or of staff as a completed turn. Writing gives staff a session that is free.
 
@@ -80,6 +83,7 @@ class HandoverStore:
                     rate.enforce(connection, 1)
                 row = require_locked(connection, session)
                 if draft.author:
+                    _require_not_taken(row, draft.author, force)
                     self._assign(connection, session, row, row.assignee or draft.author)
                 elif row.handler != "human":
                     raise Conflict
@@ -166,3 +170,9 @@ class HandoverStore:
             .filter_by(key=session.key)
             .values(turn_count=turn.number, version=new_version(), last_active_at=turn.created_at, closed_at=None)
         )
+
+
+def _require_not_taken(row: Any, staff_member: str | None, force: bool) -> None:
+    if row.assignee not in (None, staff_member) and not force:
+        advice = " To go ahead all the same, send force: true." if staff_member else ""
+        raise AlreadyAssigned(f"{row.assignee} has this session.{advice}", session_id=row.id)

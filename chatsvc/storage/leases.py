@@ -23,7 +23,7 @@ from chatsvc.domain.turns import Turn
 from chatsvc.domain.webhooks import WebhookEvent
 from chatsvc.prompts.manifest import PromptLog
 from chatsvc.storage.jobs import JobStore
-from chatsvc.storage.ledger import Ledger
+from chatsvc.storage.ledger import Ledger, add_entry_if
 from chatsvc.storage.outbox import Outbox, add_delivery_if
 from chatsvc.storage.quotas import QuotaStore
 from chatsvc.storage.search import index as search_index
@@ -82,6 +82,7 @@ _INDEX_TURN = [
     Statement(f"INSERT INTO search_index (rowid, terms) SELECT :rowid, {{terms}} WHERE {_TURN_IS_OURS}"),
     Statement(f"INSERT INTO passages SELECT session_key, number, :passages FROM turns WHERE {_OUR_TURN}"),
 ]
+_CHARGE_ONCE = add_entry_if(f"EXISTS (SELECT 1 FROM turns WHERE {_OUR_TURN} AND revision = :revision)")
 _ADD_DELIVERY = add_delivery_if(_TURN_IS_OURS)
 _PROGRESS = f"""reply = :reply, parts = :parts, steps = :steps, used_tools = used_tools OR :used_tools,
     prompt_tokens = :prompt_tokens, reply_tokens = :reply_tokens, cached_tokens = :cached_tokens,
@@ -89,11 +90,12 @@ _PROGRESS = f"""reply = :reply, parts = :parts, steps = :steps, used_tools = use
     model = :model, handed_over = :handed_over, awaits_staff = :awaits_staff, revision = :revision + 1,
     {_THIS_CHANGE}"""
 _CHECKPOINT = Statement(f"UPDATE turns SET {_PROGRESS} WHERE {_OUR_TURN} RETURNING cancel_requested")
+# A turn that has come to wait has stopped anyway. The flag would keep anyone from ever resuming it.
 _CLOSE_TURN = Statement(
     f"""UPDATE turns SET {_PROGRESS}, status = :status, finish_reason = :finish_reason, error_code = :error_code,
         error_message = :error_message, withdrawn = :withdrawn, finished_at = :finished_at, tokens = :tokens,
         counted_by = :counted_by, text_digest = :text_digest, first_call_id = :first_call_id, worker = NULL,
-        lease_until = NULL
+        lease_until = NULL, cancel_requested = cancel_requested AND :status <> 'waiting'
     WHERE {_OUR_TURN} RETURNING cancel_requested""",
     finished_at=UtcDateTime,
 )
@@ -125,6 +127,7 @@ class TurnState:
     tokens: int | None = None  # the size of the turn in later prompts
     counted_by: str | None = None  # the name of the counter that gave `tokens`
     jobs: Sequence[str] = ()  # the kinds of background job that the turn makes necessary
+    spent: Sequence[Spending] = ()  # since its last write
 
 
 class Committed(NamedTuple):
@@ -190,15 +193,19 @@ class LeaseStore:
         From its first call on, a turn counts whatever becomes of it. So an edit takes effect here, and any hot copy is
         made stale. Raises LeaseLost if the turn is no longer ours.
         """
-        return self._write(session, state, new_version(), [_CHECKPOINT.bind(**self._progress(session, state))])
+        ours = self._ours(session, state.turn)
+        charges = self.ledger.statements(session.user, session.key, state.spent, _CHARGE_ONCE, **ours)
+        return self._write(
+            session, state, new_version(), [*charges, _CHECKPOINT.bind(**self._progress(session, state))]
+        )
 
-    def finish(self, session: Session, state: TurnState, spent: Sequence[Spending]) -> Committed:
+    def finish(self, session: Session, state: TurnState, tokens_used: int) -> Committed:
         """Store a turn that has ended or is waiting, and release its lease. Raises LeaseLost if it is not ours."""
         turn, statements = state.turn, list[BoundStatement]()
         if quota := self.quotas.daily_tokens(turn.user):
             # Charged even if the lease is lost, or deleting a session in mid-reply would be a way round the quota.
-            statements.append(quota.charge(sum(it.usage.total for it in spent)))
-        statements += self.ledger.statements(turn.user, session.key, spent)
+            statements.append(quota.charge(tokens_used))
+        statements += self.ledger.statements(turn.user, session.key, state.spent)
         event = WebhookEvent.of_turn(turn)
         statements += self.outbox.statements(session.key, event, _ADD_DELIVERY, **self._ours(session, turn))
         statements += [self.jobs.enqueue(session, kind) for kind in state.jobs]

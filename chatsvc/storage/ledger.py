@@ -31,24 +31,26 @@ UsageGrouping = Literal["day", "user", "profile", "model", "purpose"]
 _AMOUNTS = ("prompt_tokens", "reply_tokens", "cached_tokens", "reasoning_tokens", "unpriced_tokens", "cost")
 
 
-def _add_for(user: str) -> Statement:
+# Work can end after its session was deleted. If that was because its user was erased, it must not bring the name back.
+_NAME_UNLESS_ERASED = """COALESCE(
+    (SELECT user_id FROM sessions WHERE key = :session AND NOT erasing {lock_rows}),
+    (SELECT user_id FROM sessions WHERE user_id = :user_id AND NOT erasing LIMIT 1),
+    (SELECT user_id FROM ledger WHERE user_id = :user_id LIMIT 1 {lock_rows}),
+    '')"""
+
+
+def add_entry_if(condition: str, user: str = _NAME_UNLESS_ERASED) -> Statement:
+    """The statement that adds an entry if this SQL condition holds."""
     return Statement(
         f"""INSERT INTO ledger (user_id, period, profile, model, purpose, {", ".join(_AMOUNTS)})
-        VALUES ({user}, :period, :profile, :model, :purpose, {", ".join(f":{name}" for name in _AMOUNTS)})
+        SELECT {user}, :period, :profile, :model, :purpose, {", ".join(f":{name}" for name in _AMOUNTS)}
+        WHERE {condition}
         ON CONFLICT (user_id, period, profile, model, purpose) DO UPDATE SET
             {", ".join(f"{name} = ledger.{name} + excluded.{name}" for name in _AMOUNTS)}"""
     )
 
 
-_ADD = _add_for(":user_id")
-# Work can end after its session was deleted. If that was because its user was erased, it must not bring the name back.
-_ADD_FOR_SESSION = _add_for(
-    """COALESCE(
-        (SELECT user_id FROM sessions WHERE key = :session AND NOT erasing {lock_rows}),
-        (SELECT user_id FROM sessions WHERE user_id = :user_id AND NOT erasing LIMIT 1),
-        (SELECT user_id FROM ledger WHERE user_id = :user_id LIMIT 1 {lock_rows}),
-        '')"""
-)
+_ADD, _ADD_UNDER_NAME = add_entry_if("TRUE"), add_entry_if("TRUE", ":user_id")
 
 
 class UsageFilters(FilterModel):
@@ -101,26 +103,16 @@ class Ledger:
         self._timezone = timezone
         self._clock = clock
 
-    def statements(self, user: str, session_key: int | None, spent: Iterable[Spending]) -> list[BoundStatement]:
-        """What adds these entries. `session_key` is None for a turn that is not stored."""
-        return [
-            (_ADD_FOR_SESSION if session_key else _ADD).bind(
-                user_id=user,
-                session=session_key,
-                period=int(self._clock().timestamp() // PERIOD_SECONDS),
-                profile=it.profile,
-                model=it.model,
-                purpose=it.purpose,
-                prompt_tokens=it.usage.prompt_tokens,
-                reply_tokens=it.usage.reply_tokens,
-                cached_tokens=it.usage.cached_tokens,
-                reasoning_tokens=it.usage.reasoning_tokens,
-                unpriced_tokens=it.usage.total if it.cost is None else 0,
-                cost=it.cost or 0.0,
-            )
-            for it in spent
-            if it.usage.total
-        ]
+    def statements(
+        self, user: str, session_key: int | None, spent: Iterable[Spending], add: Statement = _ADD, **values: object
+    ) -> list[BoundStatement]:
+        """What adds these entries. `session_key` is None for an unstored turn. `values` fill `add`'s condition."""
+        own = values | {"session": session_key or 0}
+        return [add.bind(**own, **self._row(user, it)) for it in spent if it.usage.total]
+
+    def open_entry(self, user: str, nothing: Spending) -> None:
+        """Add an empty entry for a turn that has no session. If it is gone when the turn ends, the user was erased."""
+        self._database.execute_batch([_ADD_UNDER_NAME.bind(**self._row(user, nothing))])
 
     def add(self, user: str, session_key: int | None, *spent: Spending) -> None:
         """Add entries in a transaction of their own. If the database is down they are lost, and the work goes on."""
@@ -138,7 +130,7 @@ class Ledger:
                 if not (rows := sorted(connection.execute(take), key=tuple)):
                     return
                 moved = [row._asdict() | {"user_id": to_user} for row in rows]
-                connection.execute(_ADD.by_dialect[connection.dialect.name], moved)
+                connection.execute(_ADD_UNDER_NAME.by_dialect[connection.dialect.name], moved)
             pause()
 
     def report(self, by: UsageGrouping, filters: UsageFilters) -> UsageReport:
@@ -163,6 +155,21 @@ class Ledger:
         if by != "day":
             items.sort(key=lambda it: (it.cost, it.prompt_tokens + it.reply_tokens), reverse=True)
         return UsageReport(by, _figures(None, rows), items)
+
+    def _row(self, user: str, spent: Spending) -> dict[str, object]:
+        return {
+            "user_id": user,
+            "period": int(self._clock().timestamp() // PERIOD_SECONDS),
+            "profile": spent.profile,
+            "model": spent.model,
+            "purpose": spent.purpose,
+            "prompt_tokens": spent.usage.prompt_tokens,
+            "reply_tokens": spent.usage.reply_tokens,
+            "cached_tokens": spent.usage.cached_tokens,
+            "reasoning_tokens": spent.usage.reasoning_tokens,
+            "unpriced_tokens": spent.usage.total if spent.cost is None else 0,
+            "cost": spent.cost or 0.0,
+        }
 
     def _day_of(self, period: int) -> str:
         return str(datetime.fromtimestamp(period * PERIOD_SECONDS, self._timezone).date())

@@ -16,6 +16,7 @@ from chatsvc.storage.turn_rows import history_digest, recognition_columns, turn_
 from chatsvc.storage.turns import SELECT_TURNS
 
 MAX_LOOKALIKES = 16
+MAX_STAFF_MESSAGES = 500
 
 _OF_USER = SELECT_TURNS.where(turns.c.user_id == sa.bindparam("user"), sessions.c.deleted_at.is_(None))
 _OF_USER = _OF_USER.add_columns(*(column.label(f"its_{column.name}") for column in sessions.c)).limit(MAX_LOOKALIKES)
@@ -24,6 +25,13 @@ _LATEST = _OF_USER.order_by(_NEWEST)
 _BY_CALL = _OF_USER.where(turns.c.first_call_id == sa.bindparam("first_call_id")).order_by(_NEWEST)
 _BY_TEXT = _OF_USER.where(turns.c.text_digest == sa.bindparam("text_digest"))
 _BY_HISTORY = _BY_TEXT.where(turns.c.history_digest == sa.bindparam("history_digest")).order_by(_NEWEST)
+_FROM_STAFF = (
+    sa.select(turns.c.reply)
+    .where(turns.c.user_id == sa.bindparam("user"), turns.c.message == "", turns.c.model.is_(None))
+    .where(sa.text("handed_over"))  # written as in its partial index
+    .order_by(_NEWEST)
+    .limit(MAX_STAFF_MESSAGES)
+)
 
 
 class Lookalike(NamedTuple):
@@ -49,15 +57,21 @@ class LookalikeStore:
         for query in (*[_BY_CALL] * bool(values["first_call_id"]), _BY_HISTORY, _BY_TEXT, *[_LATEST] * (not earlier)):
             yield self._read(query, values)
 
-    def not_on_record(self, user: str, profile: str, sent: Sequence[PastTurn]) -> set[str]:
-        """The messages of those turns that the user does not have, word for word, under this profile."""
+    def not_on_record(self, user: str, profile: str | None, sent: Sequence[PastTurn]) -> set[str]:
+        """The messages of those turns that the user does not have, word for word, under this profile or under any."""
         digests = {
             recognition_columns(it.message, it.reply, it.content)["text_digest"]: it for it in cooperatively(sent)
         }
-        query = sa.select(turns.c.text_digest).filter_by(user_id=user, profile=profile).distinct()
+        query = sa.select(turns.c.text_digest).filter_by(user_id=user).distinct()
+        query = query.filter_by(profile=profile) if profile else query
         with self._database.read() as connection:
             known = set(connection.scalars(query.where(turns.c.text_digest.in_(digests))))
         return {turn.message for text_digest, turn in digests.items() if text_digest not in known}
+
+    def staff_messages(self, user: str) -> list[str]:
+        """The texts that staff have lately written to the user."""
+        with self._database.read() as connection:
+            return list(connection.scalars(_FROM_STAFF, {"user": user}))
 
     def latest(self, user: str) -> list[Lookalike]:
         """The user's newest turns, in whichever session."""

@@ -76,7 +76,11 @@ class Admission:
 
     def screen(self, caller: Caller, session: Session | None, request: TurnRequest) -> TurnRequest:
         """The request as its profile's `before_turn` hook leaves it. This comes before anything else reads its text."""
-        return self._screen.request(caller, self._choose_profile(caller, session, request), session, request)
+        profile = self._choose_profile(caller, session, request)
+        # The request may name another profile, and its text still end up under the session's.
+        if session and session.profile != profile.name and (own := self._profiles.get(session.profile)):
+            request = replace(self._screen.request(caller, own, session, request), hook_sources=())
+        return self._screen.request(caller, profile, session, request)
 
     def admit(
         self, caller: Caller, session: Session | None, request: TurnRequest, files: FileSource | None = None
@@ -91,10 +95,21 @@ class Admission:
         is_opening = not has_earlier and self._is_opening(session, profile, request.replaces)
         sources = request.sources or self._sources_to_keep(session, request)
         admitted = self._prepare(profile, options, PromptInputs(request.message, is_opening, content=(*sources,)))
+        for_human = bool(session and session.handler == "human")
         if request.attachments:
             source = files or self._stores.files
-            question = attach(admitted.question, caller.user, request.attachments, source, profile, admitted.assembler)
+            question = attach(
+                admitted.question,
+                caller.user,
+                request.attachments,
+                source,
+                profile,
+                admitted.assembler,
+                for_human=for_human,
+            )
             admitted = replace(admitted, question=question)
+        if for_human:  # what a model cannot take is left out of its later prompts
+            return admitted
         free = admitted.assembler.budget - admitted.assembler.require_fit(admitted.question)
         if request.hook_sources:
             fitting = admitted.assembler.choose_sources(request.hook_sources, int(HOOK_SOURCES_SHARE * free))

@@ -41,6 +41,7 @@ class StepAnswerer:
     history: History = field(default_factory=History, init=False)
     first: FirstPrompt | None = field(default=None, init=False)  # of the model that was asked last
     spent: list[Spending] = field(default_factory=list, init=False)
+    charged: int = field(default=0, init=False)  # how many entries of `spent` are in the ledger
     _built: Prompt | None = field(default=None, init=False)
 
     @property
@@ -52,6 +53,11 @@ class StepAnswerer:
     def usage(self) -> Usage:
         """The tokens of this run so far."""
         return sum((it.usage for it in self.spent), Usage())
+
+    @property
+    def uncharged(self) -> list[Spending]:
+        """What the turn's next write is to add to the ledger."""
+        return self.spent[self.charged :]
 
     def answer(self, step: int, *, must_answer: bool) -> Finish:
         """Add a model's answer to the live turn. If every model fails, it raises the first one's error."""

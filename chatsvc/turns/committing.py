@@ -42,26 +42,34 @@ class TurnCommitter:
         Returns the turn as it is stored, and whether others may be queued behind it. It is never `completed` unless the
         commit is known to have succeeded.
         """
-        admitted, profile, before = answerer.current, answerer.current.profile, answerer.history
-        after = history_after(turn, before, answerer.first and answerer.first.prompt, admitted)
+        admitted, profile, before = answerer.asked, answerer.asked.profile, answerer.history
+        # A fallback's window may be smaller, and the session's must not shrink to it.
+        first = answerer.first.prompt if answerer.first and answerer.current is admitted else None
+        after = history_after(turn, before, first, admitted)
         turn = turn if turn.status == "waiting" else replace(turn, finished_at=self._stores.clock())
         options = admitted.options if turn.used_tools and turn.status in ("waiting", "failed") else None
-        state = TurnState(turn, prompts, options)
+        state = TurnState(turn, prompts, options, spent=answerer.uncharged)
+        if turn.usable and answerer.first:
+            is_first = before.start == 1 and not before.turns
+            jobs = [TITLE_JOB] if profile.title_model and is_first and not turn.handed_over else []
+            state = replace(state, window_start=min(before.start, turn.number), jobs=jobs)
         if after:
-            jobs = [SUMMARY_JOB] if summary_is_due(profile, after.history) else []
+            jobs = [*state.jobs, SUMMARY_JOB] if summary_is_due(profile, after.history) else list(state.jobs)
             if profile.embedding_model and (after.was_trimmed or profile.settings.recall_scope == "user"):
                 jobs.append(EMBEDDING_JOB)
-            if profile.title_model and before.start == 1 and not before.turns:
-                jobs.append(TITLE_JOB)
-            state = TurnState(
-                turn, prompts, options, after.history.start, after.turn_tokens, profile.counter_name, jobs
+            state = replace(
+                state,
+                window_start=after.history.start,
+                tokens=after.turn_tokens,
+                counted_by=profile.counter_name,
+                jobs=jobs,
             )
 
         def write(is_retry: bool) -> Committed:
             # The last attempt may have been committed without our hearing of it, and must not be charged twice.
             if is_retry and self._stores.turns.get(session, turn.number).status != "running":
                 raise LeaseLost
-            return self._stores.leases.finish(session, state, answerer.spent)
+            return self._stores.leases.finish(session, state, answerer.usage.total)
 
         try:
             version, has_queue, *_ = self._retrying(write)

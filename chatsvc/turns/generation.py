@@ -17,6 +17,7 @@ from chatsvc.prompts.assembly import Assembler, Prompt
 from chatsvc.prompts.extraction import ReplyExtractor
 from chatsvc.prompts.inputs import FollowUp
 from chatsvc.prompts.json_schema import JsonSchema
+from chatsvc.prompts.manifest import ERASED
 from chatsvc.prompts.reply_schema import SchemaViolation, check_reply
 
 # When a prompt is refused, it is tried again with these shares of its history. The last try has none at all.
@@ -133,7 +134,7 @@ class ReplyGenerator:
         prompt, allowance = next(attempts)
         refusal: PromptRefused | None = None
         while True:
-            self.prompts = (*earlier, prompt)
+            self.prompts = (*earlier, self._for_the_record(prompt))
             call = ModelCall(model, prompt, replace(self._sampling, max_tokens=self._sampling.max_tokens + allowance))
             try:
                 finish = call.stream(self._cancellation, extractor, emit)
@@ -152,6 +153,12 @@ class ReplyGenerator:
                 return finish
             finally:
                 self.usage += call.usage
+
+    def _for_the_record(self, prompt: Prompt) -> Prompt:
+        """A follow-up quotes the reply so far, which must not be stored if a hook has yet to check it."""
+        if not ((follow_up := prompt.inputs.follow_up) and self._profile.after_reply):
+            return prompt
+        return replace(prompt, inputs=replace(prompt.inputs, follow_up=replace(follow_up, reply=ERASED)))
 
     def _attempts(self, first: Prompt) -> Iterator[tuple[Prompt, int]]:
         """The prompts to try, each with its allowance for reasoning. The allowance is cut before the history is."""

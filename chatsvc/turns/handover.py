@@ -9,8 +9,10 @@ from chatsvc.domain.parts import TextPart
 from chatsvc.domain.sessions import Session
 from chatsvc.domain.text import digest, require_length
 from chatsvc.domain.tools import Answers, Invocation, Output
-from chatsvc.domain.turns import Turn
+from chatsvc.domain.turns import PastTurn, Turn
 from chatsvc.logs import audit
+from chatsvc.profiles import Profiles
+from chatsvc.sessions.screening import MessageScreen
 from chatsvc.storage.new_turns import IdempotencyKey
 from chatsvc.storage.sql.database import Conflict
 from chatsvc.storage.stores import Stores
@@ -24,6 +26,8 @@ class HandoverService:
     """When a method has given a session to a human, the reply that was running has stopped. Each is audited."""
 
     stores: Stores
+    profiles: Profiles
+    screen: MessageScreen
     worker: TurnWorker
     pipeline: TurnPipeline
     max_message_chars: int
@@ -31,6 +35,8 @@ class HandoverService:
     def request(self, caller: Caller, session_id: str, reason: str | None) -> Session:
         """Have one of the caller's sessions wait for staff. If a human has it already, nothing changes."""
         session = self.stores.sessions.get_owned(caller.user, session_id)
+        if reason and (profile := self.profiles.get(session.profile)):
+            reason = self.screen.turns(caller, profile, session, [PastTurn(reason, "")])[0].message
         self.stores.handovers.request(session, reason)
         _audit("request_handover", caller.user, session)
         return self._once_stopped(session)
@@ -38,7 +44,7 @@ class HandoverService:
     def withdraw(self, caller: Caller, session_id: str) -> Session:
         """Give one of the caller's sessions back to the model. Raises AlreadyAssigned if staff have taken it."""
         session = self.stores.sessions.get_owned(caller.user, session_id)
-        self.stores.handovers.hand_back(session, only_if_unassigned=True)
+        self.stores.handovers.hand_back(session, None)
         _audit("withdraw_handover", caller.user, session)
         return self._once_handed_back(session)
 
@@ -59,15 +65,15 @@ class HandoverService:
         _audit("assign_session", caller.user, session, assignee=assignee, forced=force)
         return self._once_stopped(session)
 
-    def hand_back(self, caller: Caller, session_id: str) -> Session:
-        """Give any session back to the model, which answers its next message."""
+    def hand_back(self, caller: Caller, session_id: str, *, force: bool) -> Session:
+        """Give any session back to the model, which answers its next message. Raises AlreadyAssigned."""
         session = self._for_staff(caller, session_id)
-        self.stores.handovers.hand_back(session)
+        self.stores.handovers.hand_back(session, caller.user, force=force)
         _audit("hand_back", caller.user, session)
         return self._once_handed_back(session)
 
-    def write(self, caller: Caller, session_id: str, text: str, idempotency_key: str | None) -> Turn:
-        """Add a message from staff to any session. If nobody has the session, its writer takes it."""
+    def write(self, caller: Caller, session_id: str, text: str, idempotency_key: str | None, *, force: bool) -> Turn:
+        """Add a message from staff to any session. If nobody has it, the writer takes it. Raises AlreadyAssigned."""
         session = self._for_staff(caller, session_id)
         require_length("text", text, self.max_message_chars)
         if not text.strip():
@@ -78,7 +84,7 @@ class HandoverService:
         own_key = idempotency_key and f"staff:{digest(f'{caller.user} {idempotency_key}')}"
         key = IdempotencyKey(own_key, digest(f"{session.id} {text}")) if own_key else None
         try:
-            turn = self.stores.handovers.add_turn(session, draft, key)
+            turn = self.stores.handovers.add_turn(session, draft, key, force=force)
         except Conflict:
             found = key and self.stores.turns.find_by_idempotency_key(session.user, key.key)
             if not (key and found and found[1] == key.fingerprint):

@@ -53,7 +53,7 @@ class TurnPipeline:
             if repeat.turn.status == "failed" and repeat.turn.used_tools:
                 return self._launch(lambda: self.resumer.carry_on(repeat.session, repeat.turn))
             return self._handle(repeat)
-        request = self.admission.screen(caller, session, request)
+        request = self.admission.screen(caller, session, self.placer.without_staff_messages(caller, request))
         if isinstance(placed := self._place(caller, session, request), Resumption):
             return self._take_further(caller, placed, request)
         admitted = self.admission.admit(caller, placed.session, placed.request)

@@ -83,6 +83,13 @@ class TurnPlacer:
         self._profiles = profiles
         self._recogniser = recogniser
 
+    def without_staff_messages(self, caller: Caller, request: TurnRequest) -> TurnRequest:
+        """The request with only the user's and the model's share of its history."""
+        history = request.history and self._recogniser.without_staff_messages(caller.user, request.history)
+        if history is request.history:
+            return request
+        return replace(request, history=history, fingerprint_as_sent=request.fingerprint)
+
     def place(self, caller: Caller, session: Session | None, request: TurnRequest) -> Placement | Resumption:
         """Place a request for the session that it names, if any. Raises InvalidRequest, Forbidden or SessionBusy."""
         if isinstance(target := request.target, NewSession):

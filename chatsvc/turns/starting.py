@@ -24,6 +24,7 @@ from chatsvc.domain.turns import MAX_TURN_NUMBER, PastTurn, Step, Turn, Usage
 from chatsvc.prompts.inputs import HistoryTurn
 from chatsvc.prompts.manifest import PromptManifest
 from chatsvc.sessions.resent_history import align_history
+from chatsvc.sessions.screening import MessageScreen
 from chatsvc.sessions.service import SessionService
 from chatsvc.sessions.supplied_turns import require_may_supply
 from chatsvc.storage.new_turns import IdempotencyKey
@@ -52,9 +53,10 @@ class StartedTurn:
 class TurnStarter:
     """Stores a message, first creating, forking or extending its session if the request calls for that."""
 
-    def __init__(self, stores: Stores, sessions: SessionService, worker: TurnWorker) -> None:
+    def __init__(self, stores: Stores, sessions: SessionService, screen: MessageScreen, worker: TurnWorker) -> None:
         self._stores = stores
         self._sessions = sessions
+        self._screen = screen
         self._worker = worker
 
     def find_repeat(self, caller: Caller, request: TurnRequest) -> StartedTurn | None:
@@ -63,7 +65,7 @@ class TurnStarter:
         if not (key and (found := self._stores.turns.find_by_idempotency_key(caller.user, key))):
             return None
         turn, fingerprint = found
-        if not request.fingerprint.startswith(fingerprint):  # only its start is kept if a hook changed the request
+        if not self._screen.has_fingerprint(request, fingerprint):
             raise InvalidRequest("Idempotency-Key: this key was used for a different request.")
         return StartedTurn(self._stores.sessions.get_owned(caller.user, turn.session_id), turn, is_repeat=True)
 

@@ -151,7 +151,8 @@ class StepLoop:
         state = TurnState(
             turn, live.prompts, self.admitted.options, self.answerer.history.start if is_new_edit else None
         )
-        committed = self.checkpoint(state)
+        committed = self.checkpoint(replace(state, spent=self.answerer.uncharged))
+        self.answerer.charged = len(self.answerer.spent)
         live.advance(replace(turn, revision=turn.revision + 1), committed.version)
         self._is_handed_over = self._is_handed_over or committed.is_handed_over
         if not committed.is_wanted:

@@ -44,7 +44,7 @@ class TitleWriter:
         """The job's one step."""
         session = self.stores.sessions.get(job.session_id)
         profile = self.profiles.get(session.profile)
-        if not (profile and profile.title_model) or job.failures >= MAX_FAILURES:
+        if not (profile and profile.title_model) or job.failures >= MAX_FAILURES or session.handler == "human":
             return None
         first = next((it.turn for it in self.stores.history.iter_turns(session, 1, session.turn_count)), None)
         if not first or session.title_by_model or session.title != title_from(_subject(first)):

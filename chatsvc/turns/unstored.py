@@ -12,7 +12,7 @@ from chatsvc.domain.events import Event, Position
 from chatsvc.domain.parts import files_of, for_prompts, reply_of
 from chatsvc.domain.requests import AfterTurn, TurnRequest
 from chatsvc.domain.sessions import Session
-from chatsvc.domain.turns import PastTurn, Turn
+from chatsvc.domain.turns import PastTurn, Turn, Usage
 from chatsvc.memory.summary_scheduler import SummaryScheduler
 from chatsvc.profiles import Profile
 from chatsvc.prompts.assembly import Prompt
@@ -75,6 +75,9 @@ class UnstoredTurns:
         with ExitStack() as slot:
             slot.enter_context(self.worker.reserve_slot())
             self.stores.quotas.count_turn(caller.user)
+            self.stores.ledger.open_entry(
+                caller.user, admitted.profile.model.settings.spending(turn.profile, "turn", Usage())
+            )
             held = slot.pop_all()
         spawn(lambda: self._answer(live, steps, held))
         return _UnstoredHandle(self.stores, self.worker, live.session, turn, live=live)

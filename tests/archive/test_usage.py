@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.support.api import Api, ok, refusal
-from tests.support.model import Held, says
+from tests.support.model import Held, calls, says
 from tests.support.servers import eventually
 
 PRICE = {"prompt": 2, "cached": 1, "reply": 10}
@@ -98,3 +98,24 @@ def test_a_guests_usage_goes_with_their_sessions(lite):
         client.session().say("Hello")
     ok(api.post("guests/claim", guest_token=guest))
     assert usage(api, "user") == {"alice": 2000}
+
+
+def test_each_step_is_counted_once_as_soon_as_it_is_committed(stack, shop, model):
+    model.script(calls(("refund", {"order": "A"}), ("look_up", {"order": "A"}), usage=USAGE))
+    hold, chat = shop.hold("refund"), stack.start().session()
+    with chat.stream("Refund") as events:
+        hold.reached.wait()
+        assert usage(chat.api, "user") == {"alice": 1000}
+        hold.release()
+        list(events)
+    assert usage(chat.api, "user") == {"alice": 2000}
+
+
+def test_an_unstored_reply_brings_no_erased_name_back(stack, model):
+    held, api = model.script(Held()), stack.start()
+    with api.events("POST", "/v1/responses", {"input": "Hi", "store": False, "stream": True}) as events:
+        held.reached.wait()
+        api.delete("me")
+        held.release()
+        list(events)
+    assert list(usage(api, "user")) == [None]

@@ -1,5 +1,6 @@
 """`ChatSvc` inside a host application."""
 
+import io
 import logging
 import sys
 import textwrap
@@ -11,6 +12,7 @@ from flask import Flask, current_app, g, request
 
 from chatsvc import User
 from chatsvc.cli import cli
+from chatsvc.domain.callers import Caller
 from chatsvc.testing import Call
 from tests.support.api import parse_events, text_of, token
 from tests.support.node import COMMAND, Node
@@ -24,6 +26,7 @@ def host(chat):
 
     @app.before_request
     def sign_in():
+        request.form.get("csrf_token")
         request.get_data()
         g.user = request.cookies.get("user")
 
@@ -40,6 +43,8 @@ def test_the_routes_and_pages_are_under_the_prefix_and_the_hosts_own_are_left_al
     assert (created.json["user"], http.get(created.location).json) == ("alice", created.json)
     stream = http.post(f"{created.location}/turns", json={"message": "Hi", "stream": True})
     assert text_of(parse_events([stream.data])) == "Hello there."
+    file = http.post("/助手/chat/api/v1/files", data={"file": (io.BytesIO(b"text"), "收据.txt")}).json
+    assert (file["name"], file["size"]) == ("收据.txt", 4)
     for path in ("", "/admin", "/static/client.js", "/openapi.json"):
         with http.get(f"/助手/chat{path}", follow_redirects=True) as page:
             assert page.status_code == 200
@@ -79,6 +84,8 @@ def test_tools_run_in_the_hosts_context_and_logs_go_to_the_hosts_handlers(chat, 
     model.script(Call("where"), "Done.")
     with caplog.at_level(logging.INFO, "chatsvc"):
         assert chat.send("alice", "Hi").parts[2].output == "host"
+    chat.start().own_data.delete(Caller("alice"))
+    assert caplog.records[-1].name == "chatsvc.audit"
     assert any(it.name == "chatsvc" and "event=turn" in it.message for it in caplog.records)
     assert (logging.getLogger().handlers, structlog.is_configured(), capsys.readouterr()) == (handlers, False, ("", ""))
 

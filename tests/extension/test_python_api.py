@@ -95,7 +95,8 @@ def test_whatever_a_tool_does_becomes_a_result(chat, model, logged):
     refused, crashed, hung, cited = results(turn)
     assert (refused, cited) == (("failed", "No such order."), ("done", {"context": ["faq"]}))
     assert (crashed[0], "secret" in crashed[1], hung[0], "timed out" in hung[1]) == ("unknown", False, "unknown", True)
-    assert "KeyError" in next(it for it in logged if it["event"] == "tool_crashed").pop("exception")
+    assert "secret" not in str(logged)
+    assert next(it for it in logged if it["event"] == "tool_crashed").pop("exception") == "KeyError"
 
 
 @pytest.mark.parametrize(("approval", "staff_member"), [("user", None), ("agent", "agent-1")])

@@ -180,8 +180,10 @@ class Chat:
     def set_handler(self, handler, by="agent-1", **body):
         return self.api.staff(by).patch(f"admin/{self.path}", handler=handler, **body)
 
-    def staff_says(self, text, by="agent-1", key=None):
-        return self.api.staff(by).post(f"admin/{self.path}/messages", key and {"Idempotency-Key": key}, text=text)
+    def staff_says(self, text, by="agent-1", key=None, **body):
+        return self.api.staff(by).post(
+            f"admin/{self.path}/messages", key and {"Idempotency-Key": key}, text=text, **body
+        )
 
     def staff_decides(self, turn, approved=True, by="agent-1", **fields):
         approvals = [{"id": it["id"], "approved": approved, **fields} for it in of_type(turn, "tool_call")]

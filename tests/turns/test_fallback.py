@@ -41,6 +41,15 @@ def test_the_prompt_is_rebuilt_for_the_fallbacks_own_window_and_template(stack, 
         True,
     )
     assert (chat.say("Again")["model"], chat.prompt(10)["messages"]) == ("scripted", model.last["messages"])
+    assert chat.prompt(10)["window"] == list(range(1, 10))
+
+
+def test_a_hooks_documents_are_shortened_for_the_fallback(lite, second, model, receiver):
+    receiver.answer = lambda _: {"action": "allow", "context": [{"id": "a", "text": "word " * 1200}]}
+    model.script(refuses(500))
+    chat = lite.start(models={"second": {"context_tokens": 1000}}, profile={"before_turn": receiver.url}).session()
+    assert (chat.say("Hello")["model"], "Shortened" in second.said[0]) == ("second", True)
+    assert chat.prompt(1)["messages"] == second.last["messages"]
 
 
 def test_a_model_that_fails_after_its_first_output_is_not_replaced(lite, second, model):

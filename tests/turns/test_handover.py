@@ -6,6 +6,7 @@ import pytest
 
 from tests.support.api import Chat, of_type, ok, read_events, refusal, states
 from tests.support.model import Held, calls, says
+from tests.support.uploads import image
 
 A = {"order": "A"}
 STAFF = "[Written by a human member of staff:]\n"
@@ -30,7 +31,9 @@ def test_a_human_takes_a_session_and_the_model_later_sees_all_that_was_said(stac
     written = ok(there.staff_says("I have sent a new kettle."))
     part = {"type": "text", "role": "agent", "step": 1, "text": written["reply"], "author": "agent-1"}
     assert (written["message"], written["parts"], chat.turn(3)["parts"]) == ("", [part], [part])
-    ok(there.staff_says("It comes on Monday.", by="agent-2"))
+    for refused in (there.staff_says("Me too.", by="agent-2"), there.set_handler("bot", "agent-2")):
+        assert refusal(refused)[:2] == (409, "already_assigned")
+    ok(there.staff_says("It comes on Monday.", by="agent-2", force=True))
     assert ok(there.set_handler("bot"))["handed_over_at"] is None
 
     chat.say("Thanks")
@@ -131,6 +134,15 @@ def test_what_needs_the_model_is_refused_and_the_quota_does_not_apply(lite, mode
     assert refusal(chat.staff_says("  "))[0] == 422
 
 
+def test_a_human_can_be_sent_what_the_model_could_not_take(lite, model):
+    chat = lite.start(model={"images": False, "context_tokens": 1000}).session()
+    chat.hand_over()
+    chat.say("word " * 3000)
+    chat.say("See this", attachments=[chat.api.upload("a.png", image("PNG"))])
+    ok(chat.set_handler("bot"))
+    assert (chat.say("Hello")["reply"], "cannot be shown to you" in str(model.said)) == ("re: Hello", True)
+
+
 @pytest.fixture
 def guarded(lite, shop):
     lite.base["tools"]["refund"] = lite.base["tools"]["refund"] | {"approval": "agent"}
@@ -164,6 +176,18 @@ def test_a_call_can_be_approved_after_both_have_written_and_no_model_is_called(s
     assert chat.prompt(4)["messages"] == model.last["messages"]
 
 
+def test_a_call_can_be_approved_if_its_turn_came_to_wait_just_as_it_was_handed_over(lite, guarded, model):
+    model.script(calls(("refund", A)))
+    chat = lite.start().session()
+    # This is what a hand-over does to a running turn. The trigger does it just after the turn's last checkpoint.
+    flag = "UPDATE turns SET cancel_requested = 1"
+    lite.sql(f"CREATE TRIGGER race AFTER INSERT ON passages BEGIN {flag}; END")
+    waiting = chat.say("Refund")
+    lite.sql("DROP TRIGGER race")
+    chat.hand_over()
+    assert states(ok(chat.staff_decides(waiting))) == ["done"]
+
+
 def test_handing_back_closes_a_call_that_later_turns_have_passed(lite, guarded, model):
     model.script(calls(("refund", A)))
     chat = lite.start().session()
@@ -174,8 +198,10 @@ def test_handing_back_closes_a_call_that_later_turns_have_passed(lite, guarded, 
 
 
 @pytest.mark.parametrize("named", [False, True])
-@pytest.mark.parametrize("keeps_unanswered", [False, True])
-def test_a_client_that_resends_its_history_stays_with_the_human(lite, model, named, keeps_unanswered):
+@pytest.mark.parametrize(
+    ("keeps_unanswered", "shows_staff"), [(False, False), (True, False), (True, True), (False, True)]
+)
+def test_a_client_that_resends_its_history_stays_with_the_human(lite, model, named, keeps_unanswered, shows_staff):
     api, messages, headers = lite.start().signed_in("bob"), [], {}
 
     def send(text):
@@ -187,11 +213,15 @@ def test_a_client_that_resends_its_history_stays_with_the_human(lite, model, nam
             del messages[-2:]
         return Chat(api, response.headers["X-Session-Id"])
 
+    def answer(text):
+        ok(chat.staff_says(text))
+        messages.extend([{"role": "assistant", "content": text}] * shows_staff)
+
     chat = send("Hello")
     headers |= {"X-Session-Id": chat.id} if named else {}
-    ok(chat.staff_says("A person here."))
+    answer("A person here.")
     assert send("Good") == chat
-    ok(chat.staff_says("Settled."))
+    answer("Settled.")
     assert (send("Bye") == chat, len(model.requests)) == (True, 1)
     ok(chat.set_handler("bot"))
     assert send("Again") == chat

@@ -25,7 +25,7 @@ class StaffChange(Body):
     assignee: Name | None = None
     """With `human`, who takes the session. Left out: the caller. Null: nobody, so that it waits for staff."""
     force: bool = False
-    """Take it even if another member of staff has it."""
+    """Go ahead even if another member of staff has it."""
     backend_metadata: Metadata | None = None
     """It is replaced whole. Needs `admin`."""
 
@@ -42,6 +42,8 @@ class StaffMessage(Body):
     """A message to the user."""
 
     text: Text
+    force: bool = False
+    """Write even if another member of staff has the session. They keep it."""
 
 
 class StaffApprovals(Body):
@@ -56,7 +58,7 @@ def change_session(path: SessionPath, body: StaffChange) -> Response:
     if body.backend_metadata is not None:
         session = service().archive.set_backend_metadata(caller(), path.session_id, body.backend_metadata)
     elif body.handler == "bot":
-        session = service().handovers.hand_back(caller(), path.session_id)
+        session = service().handovers.hand_back(caller(), path.session_id, force=body.force)
     else:
         assignee = body.assignee if "assignee" in body.model_fields_set else caller().user
         session = service().handovers.assign(caller(), path.session_id, assignee, force=body.force)
@@ -66,7 +68,7 @@ def change_session(path: SessionPath, body: StaffChange) -> Response:
 @routes.post("/sessions/<session_id>/messages", responses={201: ArchivedTurn})
 def write_message(path: SessionPath, header: Idempotent, body: StaffMessage) -> Response:
     """Write to the user. If nobody has the session, the caller takes it."""
-    turn = service().handovers.write(caller(), path.session_id, body.text, header.idempotency_key)
+    turn = service().handovers.write(caller(), path.session_id, body.text, header.idempotency_key, force=body.force)
     return json_response(ArchivedTurn.model_validate(turn), 201)
 
 

@@ -9,6 +9,11 @@ from chatsvc.domain.parts import Approver, CallState, TextKind
 from chatsvc.web.native.schema import Schema
 
 
+def _left_out_if_none() -> Any:
+    """It has no `default`, or generated clients would take the field for one that is always there."""
+    return Field(default_factory=lambda: None, exclude_if=operator.not_)
+
+
 class TextPart(Schema):
     """A message, a reply, the model's reasoning, or its refusal."""
 
@@ -16,7 +21,7 @@ class TextPart(Schema):
     role: Literal["user", "assistant", "agent"]
     step: int
     text: str
-    author: str | None = Field(None, exclude_if=operator.not_)
+    author: str | None = _left_out_if_none()
     """The member of staff who wrote it, if its role is `agent`."""
 
 
@@ -53,9 +58,9 @@ class ToolCallPart(Schema):
     name: str
     arguments: dict[str, Any]
     state: CallState
-    approver: Approver | None = Field(None, exclude_if=operator.not_)
+    approver: Approver | None = _left_out_if_none()
     """Who must approve it, if anyone."""
-    decided_by: str | None = Field(None, exclude_if=operator.not_)
+    decided_by: str | None = _left_out_if_none()
     """The member of staff who approved or denied it."""
 
 
