@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from chatsvc.archive.inbox import InboxWatcher
 from chatsvc.archive.rebuilding import REBUILD_PAUSE_SECONDS, IndexRebuild
 from chatsvc.archive.retention import Retention
 from chatsvc.archive.service import ArchiveService
@@ -118,6 +119,7 @@ class Service:
         self.editor = TranscriptEditor(stores, profiles, supplied, screen, recogniser, self.limiter, keep_deleted)
         self.own_data = OwnData(stores, self.sessions, keep_deleted)
         self.listeners = SessionListeners(stores, settings.limits.listeners, lambda: worker.is_draining)
+        self.inbox = InboxWatcher(stores, lambda: worker.is_draining)
         self.files = FileService(stores, settings)
         admission = Admission(stores, settings, profiles, windows, self.tools, screen)
         indexes = IndexCache(stores, settings)

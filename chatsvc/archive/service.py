@@ -149,4 +149,4 @@ def _authorise_and_audit(caller: Caller, action: str, **details: object) -> None
 def _for_audit(filters: Filters) -> dict[str, object]:
     """The filters, for the audit log. A search may hold someone's words, so only the fact of it is logged."""
     given = filters.model_dump(mode="json", include=set(Filters.model_fields), exclude_none=True)
-    return {"filters": given | {name: True for name in ("q", "metadata") if name in given}}
+    return {"filters": given | {name: True for name in ("q", "comment", "metadata") if name in given}}

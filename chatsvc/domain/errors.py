@@ -73,6 +73,12 @@ class SessionBusy(ChatError):
         return cls(f"{which} of this session is still running.", session_id=session_id, turn=number)
 
 
+class StaleRequest(ChatError):
+    """The session does not end with the turn that the client took to be its last."""
+
+    code, status = "stale_request", 409
+
+
 class NotWaiting(ChatError):
     """The turn cannot be resumed: it has ended, or another request has resumed it."""
 

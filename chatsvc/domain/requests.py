@@ -75,6 +75,7 @@ class TurnRequest:
     message: str
     history: Sequence[PastTurn] = ()  # earlier turns that the client sent along with the message
     replaces: int | None = None
+    last_turn: int | None = None  # if it is set, the conversation must still end with this turn
     if_busy: IfBusy = "reject"
     attachments: Sequence[str] = ()  # file IDs
     idempotency_key: str | None = None

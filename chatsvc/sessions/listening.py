@@ -30,6 +30,11 @@ MAX_STREAM_SECONDS = 900
 READERS_AT_ONCE = 2
 
 
+def stream_deadline(caller: Caller) -> float:
+    """When a stream that begins now must end, in seconds since the epoch."""
+    return min(time.time() + MAX_STREAM_SECONDS, float(caller.claims.get("exp", "inf")))
+
+
 @dataclass(eq=False)
 class _Listener:
     session: Session  # as it was last read
@@ -70,7 +75,7 @@ class SessionListeners:
         self._poll()
 
     def _events(self, caller: Caller, listener: _Listener, after: ChangeId | None) -> Iterator[SessionEvent]:
-        ends_at = min(time.time() + MAX_STREAM_SECONDS, float(caller.claims.get("exp", "inf")))
+        ends_at = stream_deadline(caller)
         try:
             with self._registered(caller.user, listener), suppress(StorageUnavailable):  # its client will reconnect
                 yield from self._changes(listener.session, after) if after else ()

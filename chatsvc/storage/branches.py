@@ -1,5 +1,6 @@
 """The store for the versions of turns: reading the tree that they form, and changing its current branch."""
 
+from collections import defaultdict
 from collections.abc import Collection
 
 import sqlalchemy as sa
@@ -14,13 +15,13 @@ from chatsvc.storage.history import read_latest_summary
 from chatsvc.storage.rewriting import require_idle
 from chatsvc.storage.sessions import new_version, next_change, require_locked, update_default_title
 from chatsvc.storage.sql.database import Database
-from chatsvc.storage.sql.schema import is_usable, sessions, turns
+from chatsvc.storage.sql.schema import is_usable, sessions, took_effect, turns
 
 NUMBERS_PER_STATEMENT = 500
 
 
 class BranchStore:
-    """Reads and selects branches. Both take time in proportion to the session's length, but read none of its text."""
+    """Reads and selects branches. Each takes time in proportion to the session's length, but reads none of its text."""
 
     def __init__(self, database: Database, clock: Clock) -> None:
         self._database = database
@@ -30,6 +31,18 @@ class BranchStore:
         """How the session's turns follow and replace each other."""
         with self._database.read() as connection:
             return _read_tree(connection, session)
+
+    def version_groups(self, session: Session) -> list[list[int]]:
+        """For each turn that another has replaced, its number and those of its other versions that can be selected."""
+        edits = sa.select(turns.c.number, turns.c.replaces, took_effect).filter_by(session_key=session.key)
+        with self._database.read() as connection:
+            rows = connection.execute(edits.where(turns.c.replaces.is_not(None)).order_by(turns.c.number)).all()
+        originals, versions = dict[int, int](), defaultdict[int, list[int]](list)
+        for number, replaces, can_be_selected in cooperatively(rows):
+            originals[number] = original = originals.get(replaces, replaces)
+            if can_be_selected:
+                versions[original].append(number)
+        return [[original, *others] for original, others in sorted(versions.items())]
 
     def select(self, session: Session, number: int) -> None:
         """Make the branch that this turn is on the current one. Raises SessionBusy if a turn has not ended."""

@@ -61,6 +61,12 @@ class TurnService:
             numbers = self._stores.branches.tree(session).versions_of(number)
         return self._stores.turns.page_of(session, numbers, request)
 
+    def version_groups(self, caller: Caller, session_id: str) -> list[list[int]]:
+        """The numbers of each turn's versions, for the turns that have several."""
+        session = self._session(caller, session_id)
+        with self._limiter.slot(caller.user):
+            return self._stores.branches.version_groups(session)
+
     def select(self, caller: Caller, session_id: str, number: int) -> Turn:
         """Make this version of a turn current again, with the turns that followed it. Raises SessionBusy."""
         session, turn = self._find(caller, session_id, number)

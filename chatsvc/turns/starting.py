@@ -14,8 +14,10 @@ from chatsvc.domain.errors import (
     QuotaExceeded,
     RateLimited,
     SessionBusy,
+    StaleRequest,
     StorageUnavailable,
 )
+from chatsvc.domain.paging import PageRequest
 from chatsvc.domain.parts import author_of, calls_of, files_of, next_step, reply_of
 from chatsvc.domain.requests import NewSession, TurnRequest
 from chatsvc.domain.sessions import Session
@@ -76,6 +78,8 @@ class TurnStarter:
         if not session:
             new = self._sessions.create(caller, profile.name, None, None, request.history, origin, placement.recorded)
             return self._begin_in_new_session(caller, new, request, admitted)
+        if request.last_turn:
+            return self._begin_after_last_turn(caller, session, request, admitted)
         if placement.after is None:
             self._close_with_results(session, request)
             if request.history:
@@ -98,6 +102,20 @@ class TurnStarter:
             if results := {it.id: it for it in request.results if it.id in awaited}:
                 answered = with_answers(turn.content, Answers(list(results.values())))
                 self._stores.pending.cancel(session, turn.with_content(answered))
+
+    def _begin_after_last_turn(
+        self, caller: Caller, session: Session, request: TurnRequest, admitted: AdmittedTurn
+    ) -> StartedTurn:
+        """Raises StaleRequest if the client has not seen the end of the conversation, which an edit would remove."""
+        last = self._stores.turns.list_for_session(session, PageRequest(1, descending=True)).items
+        if [turn.number for turn in last] == [request.last_turn]:
+            # Naming the turn's number keeps it from following one that is added in the meantime.
+            number = max(session.turn_count, last[0].number) + 1
+            return self._begin(caller, session, request, admitted, replaces=request.replaces, number=number)
+        if repeat := self.find_repeat(caller, request):
+            return repeat
+        message = f"The conversation has changed: turn {request.last_turn} is not its last. Read its turns again."
+        raise StaleRequest(message, session_id=session.id)
 
     def _begin_if_unchanged(
         self, caller: Caller, session: Session, request: TurnRequest, admitted: AdmittedTurn

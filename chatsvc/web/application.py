@@ -18,8 +18,8 @@ from chatsvc import tracing
 from chatsvc.app import Service
 from chatsvc.logs import log
 from chatsvc.web import errors, health, openapi
+from chatsvc.web.admin import importing, staff, webhooks
 from chatsvc.web.admin import routes as admin
-from chatsvc.web.admin import staff, webhooks
 from chatsvc.web.ai_sdk import routes as ai_sdk
 from chatsvc.web.inputs import JsonRequest
 from chatsvc.web.native import files, guests, me, memories, profiles, sessions, turns
@@ -38,6 +38,7 @@ _API_MODULES = (
     memories,
     guests,
     admin,
+    importing,
     staff,
     webhooks,
     ai_sdk,

@@ -28,6 +28,7 @@ def upgrade() -> None:
     _partial_index("handed_over_sessions", "sessions", ["created_at", "key"], "handler = 'human'")
     _partial_index("turns_by_change", "turns", ["session_key", "change_number"], "change_number IS NOT NULL")
     _partial_index("handed_over_turns", "turns", ["user_id", "created_at"], "handed_over")
+    _partial_index("commented_turns", "turns", ["created_at"], "comment IS NOT NULL")
     _create_deliveries()
     _create_ledger()
     _fill_ledger()

@@ -135,3 +135,13 @@ def test_an_export_spans_many_batches_in_order(lite):
     ]
     assert [json.loads(line)["id"] for line in export(api).splitlines()] == [chat.id for chat in chats]
     assert export(api, format="csv").count(b"\r\n") == 1302
+
+
+def test_an_import_streams_its_progress_and_ends_with_the_report(lite, monkeypatch):
+    monkeypatch.setattr("chatsvc.web.admin.importing.PROGRESS_SECONDS", 0)
+    admin, line = lite.start().admin, b'{"user": "bob", "messages": [{"role": "user", "content": "q"}]}\n'
+    with admin.events("POST", "admin/import?stream=true", line * 2 + b"{") as stream:
+        events = list(stream)
+    seen = [(it.name, it.data["counts"]["imported"], len(it.data["problems"])) for it in events]
+    assert seen == [("progress", 0, 0), ("progress", 1, 0), ("progress", 2, 0), ("progress", 2, 1), ("done", 2, 1)]
+    assert (events[0].data["share"], events[-1].data["share"]) == (0, 1)

@@ -127,3 +127,28 @@ def test_reads_exports_and_erasures_leave_an_audit_line_without_text(lite):
     assert [line["actor"] for line in node.events("audit")] == ["rita"] * 7 + ["root"] * 2
     assert node.events("audit")[-2]["session_id"] == chat.id
     assert "private" not in node.log
+
+
+@pytest.mark.parametrize(
+    ("filters", "numbers"),
+    [
+        ({"active_since": "2026-12-25", "rating": "down"}, [2]),
+        ({"active_until": "2026-12-25"}, [1]),
+        ({"since": "2026-12-20", "q": "pear", "rating": "down"}, [2]),
+        ({"q": "apple", "rating": "down"}, []),
+        ({"comment": "TOO 100% 短"}, [2]),
+        ({"comment": "_"}, []),
+        ({"session_id": "alice_20261220_001"}, [1, 2]),
+        ({"session_id": "alice_20261220_002"}, []),
+    ],
+)
+def test_the_sessions_that_filters_select_are_those_of_the_turns_that_they_select(stack, filters, numbers):
+    api = stack.start(timezone="Asia/Shanghai")
+    stack.clock.set("2026-12-20T00:00:00Z")
+    chat = api.session(title="Fruit").add(("apple", "a"))
+    stack.clock.set("2026-12-24T16:00:00Z")
+    chat.add(("pear", "b")).rate(2, "down", "Far too 100% 短")
+    assert [turn["number"] for turn in api.admin.all("admin/turns", order="asc", **filters)] == numbers
+    assert ok(api.admin.get("admin/stats", **filters))["total"]["turns"] == len(numbers)
+    assert len(api.admin.all("admin/sessions", **filters)) == len(numbers[:1])
+    assert api.admin.get("admin/export", **filters).text.count("\n") == len(numbers[:1])

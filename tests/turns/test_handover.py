@@ -260,3 +260,17 @@ def test_an_export_and_a_fork_keep_who_wrote_what(lite, guarded, model):
     assert ok(admin.request("POST", "admin/import", export))["problems"] == []
     assert (chat.read(), chat.turns(), len(admin.all("admin/turns", awaits_staff=True))) == (session, turns, 1)
     assert states(ok(chat.staff_decides(waiting))) == ["done"]
+
+
+def test_the_inbox_lists_the_longest_waiting_first_and_follows_changes(stack, logged):
+    api = stack.start(sessions={"keep_deleted": True})
+    second, first, deleted = (api.session() for _ in range(3))
+    for chat in (first, deleted, second):
+        chat.hand_over()
+    api.delete(deleted.path)
+    with api.staff().events("GET", "admin/inbox/events") as events:
+        assert [it["session"]["id"] for it in next(events).data["items"]] == [first.id, second.id]
+        ok(first.set_handler("bot"))
+        ok(second.set_handler("human"))
+        assert [it["session"]["assignee"] for it in next(events).data["items"]] == ["agent-1"]
+    assert [line["action"] for line in logged if "inbox" in line.get("action", "")] == ["watch_inbox"]

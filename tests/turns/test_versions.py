@@ -93,3 +93,23 @@ def test_any_series_of_edits_and_selections_agrees_with_a_plain_tree(lite, model
     for through in [None, *dice.sample(list(paths), 5)]:
         fork = Chat(chat.api, ok(chat.api.post(f"{chat.path}/fork", through=through))["id"])
         assert messages(fork) == list(map(str, paths.get(through, current)))
+
+
+def test_an_edit_is_refused_if_the_conversation_has_changed_since_its_last_turn(chat):
+    chat.add(("a", "1"), ("b", "2"))
+    assert refusal(chat.send("A", replaces=1, last_turn=1))[:2] == (409, "stale_request")
+    assert refusal(chat.send("c", last_turn=2))[:2] == (422, "invalid_request")
+    tries = [chat.say("B", key="k", replaces=2, last_turn=2, message_id="m") for _ in range(2)]
+    assert [(turn["number"], turn["message_id"]) for turn in tries] == [(3, "m")] * 2
+    ok(chat.select(2))
+    assert refusal(chat.send("A", replaces=1, last_turn=3))[:2] == (409, "stale_request")
+    assert chat.say("A", replaces=1, last_turn=2)["number"] == 4
+
+
+def test_a_sessions_version_groups_leave_out_edits_that_failed(chat, model):
+    chat.add(("a", "1"), ("b", "2"), ("c", "3"))
+    model.script(refuses(500))
+    chat.send("A", replaces=1)
+    for replaces in (3, 5, 2):
+        chat.say("again", replaces=replaces)
+    assert ok(chat.api.get(f"{chat.path}/versions"))["items"] == [[2, 7], [3, 5, 6]]

@@ -16,9 +16,9 @@ CONFIG = """
 include-method = "DELETE"
 parameters = {{ "path.session_id" = "{spare}", "path.user" = "nobody" }}
 
-# The first two never end, and the third would erase every session.
+# The first three never end, and the last would erase every session.
 [[operations]]
-include-operation-id = ["listen_to_session", "listen_to_any_session", "delete_own_data"]
+include-operation-id = ["listen_to_session", "listen_to_any_session", "listen_to_inbox", "delete_own_data"]
 enabled = false
 """
 

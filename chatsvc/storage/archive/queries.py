@@ -38,6 +38,14 @@ class Filters(FilterModel):
     """Created at or after this. A bare date is read in `timezone`."""
     until: DateOrTime | None = None
     """Created before this."""
+    active_since: DateOrTime | None = None
+    """A turn that was created at or after this, or a session with such a turn."""
+    active_until: DateOrTime | None = None
+    """A turn that was created before this, or a session with such a turn."""
+    comment: Query | None = None
+    """A turn whose feedback's comment has this text in it, or a session with such a turn."""
+    session_id: Name | None = None
+    """A session's whole ID."""
     metadata: Annotated[Text, Field(pattern="=")] | None = None
     """NAME=VALUE, for a top-level entry of a session's metadata."""
     handler: Handler | None = None
@@ -69,11 +77,18 @@ class ArchiveQueries:
     def sessions(self, filters: Filters, request: PageRequest) -> Page[Session]:
         """A page of the sessions that `filters` select, by creation time. Exact matches of a search come first."""
         query = SELECT_SESSIONS.where(*self.owner_and_date_conditions(sessions, filters), *self._session_state(filters))
-        if state := self._turn_state(filters):
-            query = query.where(sessions.c.key.in_(sa.select(turns.c.session_key).where(*state)))
+        state = self._turn_state(filters)
+
+        def has_turn(*others: sa.ColumnElement[bool]) -> sa.ColumnElement[bool]:
+            return sessions.c.key.in_(sa.select(turns.c.session_key).where(*state, *others))
+
         with self._database.snapshot() as connection:
-            search = filters.q and TextSearch(connection, filters.q)
-            ranks = search.ranks(search.in_any_entry) if search else ()
+            search, ranks = filters.q and TextSearch(connection, filters.q), Conditions()
+            if search:
+                # One turn must meet all the filters on turns, so that these are the sessions of what `turns` gives.
+                ranks = search.ranks((lambda form: has_turn(search.in_turn(form))) if state else search.in_any_entry)
+            elif state:
+                query = query.where(has_turn())
             order = [sessions.c.created_at, sessions.c.key]
             return fetch_page(connection, query, order, request, self._sessions.from_row, ranks)
 
@@ -83,6 +98,23 @@ class ArchiveQueries:
         search = filters.q and self._search(filters.q)
         order = [turns.c.created_at, turns.c.session_key, turns.c.number]
         return self._turns.page(query, order, request, search.ranks(search.in_turn) if search else ())
+
+    def handed_over(self, limit: int, *, assigned: bool) -> list[Session]:
+        """The sessions that a human has had for longest, among those that staff have taken or else have not."""
+        state = self._session_state(Filters(handler="human", assigned=assigned))
+        query = SELECT_SESSIONS.where(*state, sessions.c.deleted_at.is_(None)).order_by(sessions.c.handed_over_at)
+        with self._database.read() as connection:
+            return [self._sessions.from_row(row) for row in connection.execute(query.limit(limit))]
+
+    def awaiting_staff(self, limit: int) -> list[tuple[Session, datetime]]:
+        """The sessions whose turns have awaited an approval by staff for longest, each with when that turn began."""
+        state = self._turn_state(Filters(awaits_staff=True))
+        waiting = sa.select(turns.c.session_key, turns.c.created_at.label("since")).where(*state).subquery()
+        query = SELECT_SESSIONS.add_columns(waiting.c.since).join(waiting, waiting.c.session_key == sessions.c.key)
+        query = query.where(sessions.c.deleted_at.is_(None))
+        with self._database.read() as connection:
+            rows = connection.execute(query.order_by(waiting.c.since).limit(limit))
+            return [(self._sessions.from_row(row), row.since) for row in rows]
 
     def idle_sessions(self, since: datetime, request: PageRequest) -> Page[Session]:
         """A page of the sessions that have not been used after `since`."""
@@ -127,12 +159,22 @@ class ArchiveQueries:
             conditions.append(created_at < self._with_timezone(filters.until))
         return conditions
 
+    def activity_conditions(self, table: sa.Table, filters: Filters) -> Conditions:
+        """The filters on activity, as conditions on when the rows of `table` were created."""
+        since, until = filters.active_since, filters.active_until
+        return [
+            *([table.c.created_at >= self._with_timezone(since)] if since else []),
+            *([table.c.created_at < self._with_timezone(until)] if until else []),
+        ]
+
     def _session_state(self, filters: Filters) -> Conditions:
         conditions: Conditions = [~sessions.c.erasing]
         archived = self._sessions.is_archived()
         by_status = {"active": ~archived, "archived": archived, "deleted": sessions.c.deleted_at.is_not(None)}
         if filters.status in by_status:
             conditions.append(by_status[filters.status])
+        if filters.session_id:
+            conditions.append(sessions.c.id == filters.session_id)
         if filters.metadata:
             name, _, value = filters.metadata.partition("=")
             conditions.append(has_metadata(self._database.engine.name, name, value))
@@ -154,6 +196,9 @@ class ArchiveQueries:
             conditions.append(turns.c.status.in_([_literal("cancelled"), _literal("failed")]))
         if filters.rating:
             conditions.append(turns.c.rating == _literal(filters.rating))
+        if filters.comment:
+            conditions += [turns.c.comment.is_not(None), turns.c.comment.icontains(filters.comment, autoescape=True)]
+        conditions += self.activity_conditions(turns, filters)
         if filters.awaits_staff is not None:
             awaits = sa.and_(is_open, turns.c.status == "waiting", turns.c.awaits_staff)
             conditions.append(awaits if filters.awaits_staff else ~awaits)

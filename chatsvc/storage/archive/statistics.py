@@ -95,12 +95,11 @@ def _partial_sums(
     key = _group_key(by, turns, turns)
     of_turns = sa.select(key, *(total.label(name) for name, total in _TURN_SUMS.items())).join_from(turns, sessions)
     selects = [of_turns.where(*queries.turn_conditions(filters)).group_by(key)]
-    if filters.given <= {"user", "profile", "since", "until"}:
+    if filters.given <= {"user", "profile", "since", "until", "active_since", "active_until"}:
         key, spent = _group_key(by, sessions, summaries), summaries.c.prompt_tokens + summaries.c.reply_tokens
         of_summaries = sa.select(key, sa.func.sum(spent).label("summary_tokens")).join_from(summaries, sessions)
-        selects.append(
-            of_summaries.where(*queries.owner_and_date_conditions(sessions, filters, summaries)).group_by(key)
-        )
+        of_summaries = of_summaries.where(*queries.owner_and_date_conditions(sessions, filters, summaries))
+        selects.append(of_summaries.where(*queries.activity_conditions(summaries, filters)).group_by(key))
     for select in selects:
         with database.snapshot() as connection:
             rows = connection.execute(select).all()

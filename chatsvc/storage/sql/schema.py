@@ -191,6 +191,7 @@ turns = sa.Table(
     ),
     _partial_index("turns_by_first_call", "user_id", "first_call_id", "created_at", where="first_call_id IS NOT NULL"),
     _partial_index("rated_turns", "rating", "created_at", where="rating IS NOT NULL"),
+    _partial_index("commented_turns", "created_at", where="comment IS NOT NULL"),
     _partial_index("unhappy_turns", "status", "created_at", where="status IN ('cancelled', 'failed')"),
     _partial_index("discarded_turns", "session_key", "number", where=DISCARDED),
     _partial_index("handed_over_turns", "user_id", "created_at", where="handed_over"),

@@ -1,28 +1,21 @@
-"""Routes over the whole archive. `reviewer` reads; `admin` also imports and erases."""
+"""Routes over the whole archive. `reviewer` reads; `admin` also erases."""
 
-import io
 from typing import Literal
 
 from flask import Response, request
 from flask_openapi import APIBlueprint
-from werkzeug.exceptions import RequestEntityTooLarge
 
-from chatsvc.archive.documents import Limits
-from chatsvc.archive.importing import Report
 from chatsvc.archive.service import ExportFormat
 from chatsvc.domain.callers import Scope
-from chatsvc.domain.errors import RequestTooLarge
 from chatsvc.domain.validation import Name
 from chatsvc.storage.archive.queries import Filters
 from chatsvc.storage.archive.statistics import Grouping
 from chatsvc.storage.ledger import UsageFilters, UsageGrouping
 from chatsvc.web.admin.schemas import (
-    SHOWN_PROBLEMS,
     ArchivedSession,
     ArchivedSessionPage,
     ArchivedTurnPage,
     Erased,
-    Imported,
     Stats,
     UsageReport,
 )
@@ -41,7 +34,6 @@ def admin_blueprint(tag: str) -> APIBlueprint:
 
 routes = admin_blueprint("admin")
 
-MAX_CONVERSATION_VALUES = 300_000
 _MEDIA_TYPES = {"jsonl": "application/x-ndjson", "csv": "text/csv"}
 _BYTES = {"schema": BYTES}
 
@@ -69,14 +61,6 @@ class ExportQuery(Filters, Parameters):
     """The query for an export."""
 
     format: ExportFormat = "jsonl"
-
-
-class ImportQuery(Parameters):
-    """The options of an import."""
-
-    user: Name | None = None
-    """The owner of the conversations that name none."""
-    profile: Name = "default"
 
 
 class AttachmentPath(SessionPath):
@@ -153,25 +137,6 @@ def export_archive(query: ExportQuery) -> Response:
     headers = {"Content-Disposition": f'attachment; filename="chatsvc.{query.format}"', "X-Accel-Buffering": "no"}
     lines = service().archive.export(caller(), query, query.format)
     return Response(lines, mimetype=_MEDIA_TYPES[query.format], headers=headers)
-
-
-@routes.post("/import", responses={200: Imported}, request_body={"content": {"application/octet-stream": _BYTES}})
-@costly
-def import_archive(query: ImportQuery) -> Response:
-    """Import a file of up to `request_bytes`; `chatsvc archive import` takes any size. Needs `admin`."""
-    try:
-        report, problems, file = Report(), [], io.BytesIO(request.get_data())
-    except RequestEntityTooLarge:
-        limit = request.max_content_length
-        raise RequestTooLarge(
-            f"The body is larger than {limit} bytes. `chatsvc archive import` takes any size."
-        ) from None
-    limits = Limits(service().settings.limits.request_bytes, MAX_CONVERSATION_VALUES)
-    for outcome in service().archive.import_file(caller(), file, query.user, query.profile, limits):
-        report.add(outcome)
-        if outcome.problem and report.refused <= SHOWN_PROBLEMS:
-            problems.append(outcome.problem)
-    return json_response(Imported(counts=report, problems=problems))
 
 
 @routes.delete("/sessions/<session_id>", responses={200: Erased})

@@ -1,6 +1,7 @@
 """The responses of the admin API. `chatsvc archive --json` prints the same."""
 
 from datetime import datetime
+from typing import Literal
 
 from pydantic import Field
 
@@ -39,6 +40,30 @@ class ArchivedTurnPage(Schema):
 
     items: list[ArchivedTurn]
     next_cursor: str | None
+
+
+class InboxEntry(Schema):
+    """A session that a human has, or in which a call awaits staff."""
+
+    session: ArchivedSession
+    since: datetime
+    """When it was handed over, or else when the turn with that call began."""
+    awaits_approval: bool
+
+
+class Inbox(Schema):
+    """The sessions that need staff, the longest waiting first."""
+
+    items: list[InboxEntry]
+    has_more: bool
+    """There are more than it can hold. The filters of `/sessions` find them all."""
+
+
+class InboxEvent(Schema):
+    """The inbox as it now is."""
+
+    event: Literal["inbox"]
+    data: Inbox
 
 
 class Stats(Schema):
@@ -103,3 +128,17 @@ class Imported(Schema):
 
     counts: Report
     problems: list[str] = Field(max_length=SHOWN_PROBLEMS)
+
+
+class ImportProgress(Imported):
+    """How far an import has got."""
+
+    share: float
+    """The share of the file that has been read, from 0 to 1."""
+
+
+class ImportEvent(Schema):
+    """An event of an import. One that ends with no `done` was cut short, and can be run again."""
+
+    event: Literal["progress", "done"]
+    data: ImportProgress

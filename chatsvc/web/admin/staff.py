@@ -1,4 +1,4 @@
-"""Routes with which staff take part in users' sessions. They need `agent`, apart from the one that only listens."""
+"""Routes with which staff take part in users' sessions. They need `agent`, apart from those that only listen."""
 
 from typing import Self
 
@@ -8,8 +8,9 @@ from pydantic import Field, model_validator
 from chatsvc.domain.sessions import Handler
 from chatsvc.domain.tools import MAX_TOOLS
 from chatsvc.domain.validation import Metadata, Name, Text
+from chatsvc.web import openapi, sse
 from chatsvc.web.admin.routes import admin_blueprint
-from chatsvc.web.admin.schemas import ArchivedSession, ArchivedTurn
+from chatsvc.web.admin.schemas import ArchivedSession, ArchivedTurn, Inbox, InboxEvent
 from chatsvc.web.context import caller, json_response, service
 from chatsvc.web.inputs import Body, Idempotent, SessionPath, TurnPath
 from chatsvc.web.native.session_events import LIVE_EVENTS, Listening, stream_session
@@ -85,3 +86,12 @@ def decide_calls(path: TurnPath, header: Idempotent, body: StaffApprovals) -> Re
 def listen_to_any_session(path: SessionPath, header: Listening) -> Response:
     """Everything that happens in any session."""
     return stream_session(service().archive.session_to_listen_to(caller(), path.session_id), header, lambda _: True)
+
+
+@routes.get("/inbox/events", responses={200: openapi.stream_of(InboxEvent)})
+def listen_to_inbox() -> Response:
+    """The sessions that need staff, now and after each change."""
+    return sse.stream(
+        sse.event(Inbox.model_validate(inbox).model_dump(mode="json"), "inbox") if inbox else sse.HEARTBEAT
+        for inbox in service().inbox.watch(caller())
+    )

@@ -9,6 +9,7 @@ from flask import Response
 
 from chatsvc.domain import memories, sessions, turns
 from chatsvc.domain.callers import Scope
+from chatsvc.domain.files import MAX_ATTACHMENTS
 from chatsvc.sessions.own_data import OwnRecord
 from chatsvc.web.context import blueprint, caller, costly, json_response, service
 from chatsvc.web.native.files import BYTES, File
@@ -19,17 +20,33 @@ from chatsvc.web.native.schemas import Session, Turn
 routes = blueprint("access", "/api/v1", name="me")
 
 
+class SizeLimits(Schema):
+    """The limits that a frontend should check before it uploads anything."""
+
+    file_bytes: int
+    request_bytes: int
+    attachments: int
+    """Of one message."""
+
+
 class Me(Schema):
-    """The caller, as the service reads their token."""
+    """The caller, as the service reads their token, and the settings that their frontend needs."""
 
     user: str
     scopes: list[Scope]
+    timezone: str
+    """The zone in which the service counts days."""
+    limits: SizeLimits
 
 
 @routes.get("/me", responses={200: Me})
 def get_me() -> Response:
     """Read the caller's name and scopes."""
-    return json_response(Me(user=caller().user, scopes=[scope for scope in Scope if caller().has_scope(scope)]))
+    settings, scopes = service().settings, [scope for scope in Scope if caller().has_scope(scope)]
+    limits = SizeLimits(
+        file_bytes=settings.limits.file_bytes, request_bytes=settings.limits.request_bytes, attachments=MAX_ATTACHMENTS
+    )
+    return json_response(Me(user=caller().user, scopes=scopes, timezone=str(settings.timezone), limits=limits))
 
 
 @routes.get("/me/export", responses={200: {"content": {"application/x-ndjson": {"schema": BYTES}}}})

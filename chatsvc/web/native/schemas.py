@@ -50,6 +50,8 @@ class Turn(Schema):
     number: int
     profile: str
     message: str
+    message_id: str | None
+    """The client's own name for the message, if it gave one."""
     reply: str
     """The visible answer: the texts and refusals of all the steps."""
     parts: list[Part]
@@ -78,6 +80,12 @@ class SessionPage(Schema):
 
     items: list[Session]
     next_cursor: str | None
+
+
+class VersionGroups(Schema):
+    """For each turn that has several versions, their numbers, oldest first. An edit that failed is not among them."""
+
+    items: list[list[int]]
 
 
 class TurnPage(Schema):

@@ -1,6 +1,6 @@
 """What requests for turns carry."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 from pydantic import Field, model_validator
 
@@ -91,7 +91,17 @@ class NewTurn(Delivery, Preview):
 
     replaces: TurnNumber | None = None
     """Edit or regenerate: the prompt holds only what came before this turn."""
+    last_turn: TurnNumber | None = None
+    """The last turn that the client has listed. If the list now ends otherwise, the request is refused."""
     if_busy: IfBusy = "reject"
+    message_id: Name | None = None
+    """The client's own name for the message, by which it can tell whether the message was stored."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.last_turn and not self.replaces:
+            raise ValueError("last_turn: it goes only with replaces")
+        return self
 
 
 class Expansion(Delivery, Preview):

@@ -11,7 +11,7 @@ from chatsvc.web import openapi
 from chatsvc.web.context import blueprint, caller, json_response, service
 from chatsvc.web.inputs import Idempotent, Ordered, SessionPath, TurnPath
 from chatsvc.web.native.events import TurnEvent, shown, stream
-from chatsvc.web.native.schemas import Prompt, Turn, TurnPage
+from chatsvc.web.native.schemas import Prompt, Turn, TurnPage, VersionGroups
 from chatsvc.web.native.turn_inputs import (
     Delivery,
     EventQuery,
@@ -34,7 +34,9 @@ def take_turn(path: SessionPath, header: Idempotent, body: NewTurn) -> Response:
     request = body.to_request(
         ExistingSession(path.session_id),
         replaces=body.replaces,
+        last_turn=body.last_turn,
         if_busy=body.if_busy,
+        message_id=body.message_id,
         idempotency_key=header.idempotency_key,
     )
     return _respond(request, body)
@@ -86,6 +88,12 @@ def cancel_turn(path: TurnPath) -> Response:
 def list_versions(path: TurnPath, query: Ordered) -> Response:
     """List a turn with its edits and regenerations, oldest first."""
     return _page(service().turns.versions(caller(), path.session_id, path.number, query.page))
+
+
+@routes.get("/sessions/<session_id>/versions", responses={200: VersionGroups})
+def list_version_groups(path: SessionPath) -> Response:
+    """Find out which of a session's turns have other versions."""
+    return json_response(VersionGroups(items=service().turns.version_groups(caller(), path.session_id)))
 
 
 @routes.post(f"{_TURN}/select", responses={200: Turn})

@@ -6,12 +6,17 @@ HTML in a reply stays text. Images are not rendered, because loading one could s
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import cast
 
 from markdown_it import MarkdownIt
 from markdown_it.rules_block import StateBlock
 from markdown_it.rules_inline import StateInline
+from markdown_it.utils import OptionsDict, OptionsType
 
 from chatsvc.concurrency import TimeSlice, cooperatively
+from chatsvc.web.pages.emphasis import read_stars
+from chatsvc.web.pages.formulas import add_formulas
+from chatsvc.web.pages.highlighting import highlight, load_lexer
 
 # Each text has a time limit of its own, by its length. Ordinary Markdown takes a fraction of it.
 BASE_SECONDS, SECONDS_PER_CHAR = 0.25, 0.000015
@@ -47,10 +52,22 @@ class _TooExpensive(Exception):
     pass
 
 
+class _TimeLimit:
+    """If it runs out in the parsing, the text is not rendered. In the rendering, code and formulas are left plain."""
+
+    def __init__(self, text: str) -> None:
+        self._seconds = BASE_SECONDS + SECONDS_PER_CHAR * len(text)
+        self._time_slice = TimeSlice()
+
+    def has_time_left(self) -> bool:
+        self._time_slice.pause_if_due()
+        return self._time_slice.seconds_used <= self._seconds
+
+
 def _render(text: str) -> list[HtmlBlock]:
     if any(line.count("|") > MAX_COLUMNS for line in text.split("\n")):
         raise _TooExpensive
-    tokens = _parser.parse(text, {"time_slice": TimeSlice(), "seconds": BASE_SECONDS + SECONDS_PER_CHAR * len(text)})
+    tokens = _parser.parse(text, {"limit": _TimeLimit(text)})
     links = [child for token in tokens for child in token.children or () if child.type == "link_open"]
     if sum(len(str(value)) for link in links for value in link.attrs.values()) > MAX_ATTRIBUTE_CHARS:
         raise _TooExpensive
@@ -62,17 +79,21 @@ def _render(text: str) -> list[HtmlBlock]:
             token.attrs["class"] = str(style).replace("text-align:", "align-")
     starts = [(index, token.map[0]) for index, token in enumerate(tokens) if token.level == 0 and token.map]
     ends = [*(index for index, _ in starts[1:]), len(tokens)]
+    for token in cooperatively(it for it in tokens if it.type == "fence" and it.info.strip()):
+        load_lexer(token.info.split()[0])  # before the limit starts, since it is no fault of this text's
+    limit = _TimeLimit(text)
+    options = OptionsDict(cast(OptionsType, dict(_parser.options)))
+    options["highlight"] = lambda code, language, _: highlight(code, language, limit.has_time_left)
+    env = {"has_time_left": limit.has_time_left}
     return [
-        HtmlBlock(line, _parser.renderer.render(tokens[start:end], _parser.options, {}))
+        HtmlBlock(line, _parser.renderer.render(tokens[start:end], options, env))
         for (start, line), end in cooperatively(zip(starts, ends, strict=False))
     ]
 
 
 def _checkpoint(state: StateBlock | StateInline, *_: object) -> bool:
     """A rule that matches nothing. The parser tries it at every step, which is where the limits are enforced."""
-    time_slice: TimeSlice = state.env["time_slice"]
-    time_slice.pause_if_due()
-    if time_slice.seconds_used > state.env["seconds"] or len(state.tokens) > MAX_ELEMENTS:
+    if not state.env["limit"].has_time_left() or len(state.tokens) > MAX_ELEMENTS:
         raise _TooExpensive
     return False
 
@@ -90,3 +111,5 @@ _parser.block.ruler.before(
     "table", "checkpoint", _checkpoint, {"alt": ["paragraph", "reference", "blockquote", "list"]}
 )
 _parser.inline.ruler.before("text", "checkpoint", _checkpoint)
+_parser.inline.ruler.at("emphasis", read_stars)
+add_formulas(_parser)

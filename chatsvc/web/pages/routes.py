@@ -12,7 +12,7 @@ routes = Blueprint("pages", __name__)
 
 _SWAGGER = str(files("flask_openapi_swagger") / "templates" / "swagger")
 _POLICY = (
-    "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src 'self' data:; "
+    "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src 'self' data: blob:; "
     "base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
 )
 

@@ -104,6 +104,7 @@ export interface Turn {
   number: number;
   profile: string;
   message: string;
+  message_id: string | null;
   reply: string;
   parts: Part[];
   steps: { finish_reason: FinishReason | "tool_calls" | null; usage: Usage }[];
@@ -127,6 +128,11 @@ export type SessionEvent =
   | { event: "session"; data: Session }
   | { event: "turn"; data: Turn }
   | { event: "deleted"; data: Record<string, never> };
+
+export interface Inbox {
+  items: { session: Session; since: string; awaits_approval: boolean }[];
+  has_more: boolean;
+}
 
 export interface Tool {
   name: string;
@@ -197,6 +203,12 @@ export interface SendOptions extends Listening {
   reply_schema?: Record<string, unknown> | null;
   context?: { id: string; title?: string; url?: string | null; text: string }[];
   replaces?: number | null;
+  /** With `replaces`: the last turn that you have listed. If the list now ends otherwise, the edit is refused. */
+  last_turn?: number | null;
+  /** Your own name for the message. Its turn has it too. */
+  message_id?: string | null;
+  /** Give each try of one message the same key. Unset: a new one. */
+  idempotencyKey?: string;
   if_busy?: "reject" | "interrupt" | "enqueue";
 }
 
@@ -223,8 +235,12 @@ export class ChatError extends Error {
   turn?: number;
 }
 
+/** An ID that is fit for `idempotencyKey` and `message_id`. */
+export function randomId(): string;
+
 export class Client {
-  constructor(options?: { url?: string; token?: string });
+  /** `parse` reads every answer. Replace `JSON.parse` to keep the digits of very large numbers. */
+  constructor(options?: { url?: string; token?: string; parse?: (text: string) => unknown });
   url: string;
   token: string | undefined;
 
@@ -239,6 +255,7 @@ export class Client {
   rate(id: string, number: number, rating: Rating | null, comment?: string): Promise<Turn>;
   prompt(id: string, number: number): Promise<Prompt>;
   versions(id: string, number: number, query?: OrderedQuery): Promise<Page<Turn>>;
+  versionGroups(id: string): Promise<{ items: number[][] }>;
   select(id: string, number: number): Promise<Turn>;
   memories(): Promise<Page<Memory>>;
   saveMemory(text: string): Promise<Memory>;
@@ -261,6 +278,10 @@ export class Client {
   follow(id: string, number: number, options?: Listening): AsyncGenerator<Turn, void>;
   /** Yields all that happens in a session, beginning with the session as it is. It reconnects by itself. */
   listen(id: string, options?: { signal?: AbortSignal; asStaff?: boolean }): AsyncGenerator<SessionEvent, void>;
+  /** Yields the sessions that need staff, now and after each change. It reconnects by itself. */
+  inbox(options?: { signal?: AbortSignal }): AsyncGenerator<Inbox, void>;
+  /** Yields the events of any route that streams, over one connection. */
+  events<Data = unknown>(method: string, path: string, options?: RequestOptions): AsyncGenerator<{ id?: string; event?: string; data: Data }, void>;
   /** Calls any route. `path` is what follows `/api/v1/`. */
   json<Answer = unknown>(method: string, path: string, options?: RequestOptions): Promise<Answer>;
   request(method: string, path: string, options?: RequestOptions): Promise<Response>;

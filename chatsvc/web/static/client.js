@@ -1,6 +1,8 @@
 // A client for chatsvc's API. It has no dependencies: copy it into your own frontend.
 
 const RETRY_DELAYS_MS = [250, 500, 1000, 2000, 4000, 8000];
+// A stream has a heartbeat every 15 seconds at the least. One that is silent for this long is opened again.
+const STALL_MS = 40_000;
 
 export class ChatError extends Error {
   /** `status` is 0 when the service could not be reached. */
@@ -11,9 +13,8 @@ export class ChatError extends Error {
 }
 
 export class Client {
-  constructor({ url = "", token } = {}) {
-    this.url = url;
-    this.token = token;
+  constructor({ url = "", token, parse = JSON.parse } = {}) {
+    Object.assign(this, { url, token, parse });
   }
 
   profiles = () => this.json("GET", "profiles");
@@ -27,6 +28,7 @@ export class Client {
   rate = (id, number, rating, comment) => this.json("PUT", `${at(id, number)}/feedback`, { body: { rating, comment } });
   prompt = (id, number) => this.json("GET", `${at(id, number)}/prompt`);
   versions = (id, number, query) => this.json("GET", `${at(id, number)}/versions`, { query });
+  versionGroups = (id) => this.json("GET", `${at(id)}/versions`);
   select = (id, number) => this.json("POST", `${at(id, number)}/select`);
   memories = () => this.json("GET", "memories");
   saveMemory = (text) => this.json("POST", "memories", { body: { text } });
@@ -50,9 +52,10 @@ export class Client {
   /**
    * Sends a message and yields the turn each time it changes. Aborting stops the listening, not the reply.
    * With `events: "parts"`, the turn's `parts` grow as they are written. Otherwise only its `reply` does.
+   * To try a message again after an error, give both tries the same `idempotencyKey`, and it is stored once.
    */
-  send(id, message, { signal, ...options } = {}) {
-    return this.#post(`${at(id)}/turns`, { message, ...options }, signal);
+  send(id, message, { signal, idempotencyKey, ...options } = {}) {
+    return this.#post(`${at(id)}/turns`, { message, ...options }, signal, idempotencyKey);
   }
 
   /** Gives a waiting turn its `results` or `approvals`, and yields it as `send` does. A failed one needs neither. */
@@ -62,19 +65,86 @@ export class Client {
 
   /** Yields a turn from the start of its reply to its end, as after a reload. */
   follow(id, number, { signal, events } = {}) {
-    return this.#watch(() => this.request("GET", `${at(id, number)}/events`, { query: { events }, signal }), signal);
+    return this.#watch(() => this.events("GET", `${at(id, number)}/events`, { query: { events }, signal }), signal);
   }
 
   /**
    * Yields `{ event, data }` for all that happens in a session, until it is deleted or `signal` aborts. The first is the
    * "session" as it is. A dropped connection is picked up where it ended. With `asStaff`, it may be any user's session.
    */
-  async *listen(id, { signal, asStaff = false } = {}) {
-    const path = `${asStaff ? "admin/" : ""}${at(id)}/events`;
+  listen(id, { signal, asStaff = false } = {}) {
+    return this.#listen(`${asStaff ? "admin/" : ""}${at(id)}/events`, signal);
+  }
+
+  /** Yields the sessions that need staff, now and after each change, until `signal` aborts. */
+  async *inbox({ signal } = {}) {
+    for await (const { data } of this.#listen("admin/inbox/events", signal)) yield data;
+  }
+
+  async json(method, path, options) {
+    const response = await this.request(method, path, options);
+    if (response.status === 204) return null;
+    const text = await response.text().catch(() => null);
+    options?.signal?.throwIfAborted();
+    if (text === null) throw unreachable();
+    return this.parse(text);
+  }
+
+  /** Yields `{ id, event, data }` from any route that streams. EventSource cannot send a token, so it is read by hand. */
+  async *events(method, path, { signal, ...options } = {}) {
+    const connection = new AbortController();
+    const close = () => connection.abort();
+    const inTime = (promise) => {
+      const timer = setTimeout(close, STALL_MS);
+      return promise.finally(() => clearTimeout(timer));
+    };
+    signal?.throwIfAborted();
+    signal?.addEventListener("abort", close);
+    try {
+      const response = await inTime(this.request(method, path, { ...options, signal: connection.signal }));
+      const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+      for (let rest = "", chunk; !(chunk = await inTime(reader.read())).done; ) {
+        const blocks = (rest + chunk.value).split("\n\n");
+        rest = blocks.pop();
+        for (const block of blocks) {
+          const fields = Object.fromEntries(block.split("\n").map((line) => line.split(/: (.*)/s, 2)));
+          if (fields.data) yield { ...fields, data: this.parse(fields.data) };
+        }
+      }
+    } catch (error) {
+      signal?.throwIfAborted();
+      throw error instanceof ChatError ? error : unreachable();
+    } finally {
+      signal?.removeEventListener("abort", close);
+      close();
+    }
+  }
+
+  async request(method, path, { query = {}, body, headers, signal } = {}) {
+    const search = new URLSearchParams(Object.entries(query).filter(([, value]) => value != null && value !== ""));
+    const isJson = body && !(body instanceof FormData || body instanceof Blob);
+    const response = await fetch(`${this.url}/api/v1/${path}?${search}`, {
+      method,
+      signal,
+      body: isJson ? JSON.stringify(body) : body,
+      headers: {
+        ...(this.token && { Authorization: `Bearer ${this.token}` }),
+        ...(isJson && { "Content-Type": "application/json" }),
+        ...headers,
+      },
+    }).catch(() => null);
+    signal?.throwIfAborted();
+    if (!response) throw unreachable();
+    if (response.ok) return response;
+    const answer = await response.json().catch(() => null);
+    throw new ChatError(response.status, answer?.error ?? { message: `The service answered ${response.status}.` });
+  }
+
+  async *#listen(path, signal) {
     for (let failures = 0, lastId; ; failures++) {
       try {
         const headers = lastId && { "Last-Event-ID": lastId };
-        for await (const { id, event, data } of events(await this.request("GET", path, { headers, signal }))) {
+        for await (const { id, event, data } of this.events("GET", path, { headers, signal })) {
           [lastId, failures] = [id, 0];
           yield { event, data };
           if (event === "deleted") return;
@@ -89,44 +159,19 @@ export class Client {
     }
   }
 
-  async json(method, path, options) {
-    const response = await this.request(method, path, options);
-    return response.status === 204 ? null : response.json();
-  }
-
-  async request(method, path, { query = {}, body, headers, signal } = {}) {
-    const search = new URLSearchParams(Object.entries(query).filter(([, value]) => value != null && value !== ""));
-    const isJson = body && !(body instanceof FormData);
-    const response = await fetch(`${this.url}/api/v1/${path}?${search}`, {
-      method,
-      signal,
-      body: isJson ? JSON.stringify(body) : body,
-      headers: {
-        ...(this.token && { Authorization: `Bearer ${this.token}` }),
-        ...(isJson && { "Content-Type": "application/json" }),
-        ...headers,
-      },
-    }).catch(() => null);
-    signal?.throwIfAborted();
-    if (!response) throw new ChatError(0, { code: "unreachable", message: "The service cannot be reached." });
-    if (response.ok) return response;
-    const answer = await response.json().catch(() => null);
-    throw new ChatError(response.status, answer?.error ?? { message: `The service answered ${response.status}.` });
-  }
-
-  #post(path, body, signal) {
-    const headers = { "Idempotency-Key": crypto.getRandomValues(new Uint32Array(4)).join("-") };
-    return this.#watch(() => this.request("POST", path, { body: { stream: true, ...body }, headers, signal }), signal);
+  #post(path, body, signal, key = randomId()) {
+    const options = { body: { stream: true, ...body }, headers: { "Idempotency-Key": key }, signal };
+    return this.#watch(() => this.events("POST", path, options), signal);
   }
 
   /** A dropped connection is picked up where it ended. Before `start`, the idempotency key makes a repeat safe. */
   async *#watch(open, signal) {
     let turn, lastId;
     const resume = () =>
-      this.request("GET", `${at(turn.session_id, turn.number)}/events`, { headers: { "Last-Event-ID": lastId }, signal });
+      this.events("GET", `${at(turn.session_id, turn.number)}/events`, { headers: { "Last-Event-ID": lastId }, signal });
     for (let failures = 0; ; failures++) {
       try {
-        for await (const { id, event, data } of events(await (turn ? resume() : open()))) {
+        for await (const { id, event, data } of turn ? resume() : open()) {
           if (event === "delta") turn = { ...turn, status: "running", reply: turn.reply + data.text };
           else if (event === "part") turn = withPart(turn, data.index, data.part);
           else if (event === "part_delta") turn = withText(turn, data.index, data.text);
@@ -148,6 +193,9 @@ export class Client {
   }
 }
 
+export const randomId = () => crypto.getRandomValues(new Uint32Array(4)).join("-");
+
+const unreachable = () => new ChatError(0, { code: "unreachable", message: "The service cannot be reached." });
 const sleep = (ms) => new Promise((wake) => setTimeout(wake, ms));
 
 const at = (id, number) => `sessions/${encodeURIComponent(id)}${number ? `/turns/${number}` : ""}`;
@@ -164,21 +212,4 @@ function withPart(turn, index, part) {
   const said = parts.filter(({ role, type }) => role !== "user" && (type === "text" || type === "refusal"));
   const reply = said.map(({ text, step }, n) => (n > 0 && step !== said[n - 1].step ? "\n\n" : "") + text).join("");
   return { ...turn, status: "running", parts, reply };
-}
-
-/** EventSource cannot send a token, so the stream is read by hand. */
-async function* events(response) {
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  try {
-    for (let rest = "", chunk; !(chunk = await reader.read()).done; ) {
-      const blocks = (rest + chunk.value).split("\n\n");
-      rest = blocks.pop();
-      for (const block of blocks) {
-        const fields = Object.fromEntries(block.split("\n").map((line) => line.split(/: (.*)/s, 2)));
-        if (fields.data) yield { ...fields, data: JSON.parse(fields.data) };
-      }
-    }
-  } finally {
-    reader.cancel().catch(() => {});
-  }
 }

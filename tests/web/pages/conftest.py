@@ -1,7 +1,18 @@
+"""The tests of one file share a service with two workers, on PostgreSQL and Redis."""
+
+from contextlib import ExitStack
+from itertools import count
+from types import SimpleNamespace
+
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tests.support.servers import Missing, program
+from tests.support.api import token
+from tests.support.link import Link
+from tests.support.model import ScriptedModel
+from tests.support.node import Node
+from tests.support.servers import Missing, Redis, program
+from tests.support.shop import Shop
 
 # The browser is to talk to the service under test and to nothing else.
 OFFLINE = [
@@ -10,6 +21,7 @@ OFFLINE = [
     "--no-proxy-server",
 ]
 expect.set_options(timeout=15_000)
+_users = count(1)
 
 
 def chromium():
@@ -33,10 +45,11 @@ def visit(browser):
 
     def visit(url, **device):
         contexts.append(context := browser.new_context(**device))
+        context.set_default_timeout(15_000)
+        context.on("weberror", lambda it: problems.append(it.error.stack))
+        context.on("dialog", lambda dialog: (problems.append(dialog.message), dialog.dismiss()))
+        context.on("console", lambda line: "Content Security Policy" in line.text and problems.append(line.text))
         page = context.new_page()
-        page.on("pageerror", problems.append)
-        page.on("dialog", lambda dialog: (problems.append(dialog.message), dialog.dismiss()))
-        page.on("console", lambda line: "Content Security Policy" in line.text and problems.append(line.text))
         page.goto(url)
         return page
 
@@ -46,9 +59,71 @@ def visit(browser):
     assert problems == []
 
 
+@pytest.fixture(scope="module")
+def site(postgresql):
+    with ExitStack() as stack:
+        servers = (ScriptedModel(summaries_apart=True), Shop(), Redis(), Link(postgresql.port))
+        model, shop, redis, database = map(stack.enter_context, servers)
+        tools = shop.tools | {"waive": shop.tools["refund"] | {"approval": "agent"}}
+        scripted = {"base_url": model.url, "name": "scripted", "tokenizer": "estimate", "retries": 0}
+        settings = {
+            "workers": 2,
+            "timezone": "Asia/Shanghai",
+            "database_url": postgresql.new_database().replace(f":{postgresql.port}/", f":{database.port}/"),
+            "redis_url": redis.url,
+            "guests": {"enabled": True},
+            "limits": {"turns_per_minute": 0, "message_chars": 500, "file_bytes": 2**20},
+            "models": {"default": scripted | {"price": {"prompt": 2, "reply": 10}}},
+            "tools": tools,
+            "profiles": {"default": {"system": "Be brief.", "tools": [*tools, "hand_over"]}},
+        }
+        yield SimpleNamespace(node=stack.enter_context(Node(settings)), model=model, shop=shop, database=database)
+
+
 @pytest.fixture
-def node(lite):
-    return lite.node(limits={"message_chars": 500})
+def node(site):
+    """The service with an empty archive. Its `api` speaks for a user whom no other test has."""
+    node = site.node
+    node.user = f"user{next(_users)}"
+    node.api.token = token(node.user)
+    for user in {session["user"] for session in node.api.admin.all("admin/sessions", limit=200)}:
+        assert node.api.admin.request("DELETE", "admin/users", user=user).is_success
+    for record in (site.model.requests, site.model.scripted, site.shop.calls):
+        record.clear()
+    return node
+
+
+@pytest.fixture
+def scripted(site, node):
+    """The model of `node`."""
+    return site.model
+
+
+@pytest.fixture
+def network(node):
+    """A link between the browser and the service."""
+    with Link(node.port) as link:
+        yield link
+
+
+@pytest.fixture
+def chat_page(visit, node):
+    def open_page(chat=None, url=node.url, bearer=None, **device):
+        page = visit(f"{url}/#token={bearer or node.api.token}" + (f"&session={chat.id}" if chat else ""), **device)
+        expect(page.locator("#profile")).to_be_visible()
+        return page
+
+    return open_page
+
+
+@pytest.fixture
+def console(visit, node):
+    def open_page(place="", name="root", scope="admin", **device):
+        page = visit(f"{node.url}/admin#token={token(name, scope)}&{place}", **device)
+        expect(page.locator(".tabs")).to_be_attached()
+        return page
+
+    return open_page
 
 
 @pytest.fixture

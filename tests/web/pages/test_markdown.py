@@ -1,3 +1,5 @@
+from xml.etree import ElementTree
+
 import pytest
 
 from tests.support.api import ok, refusal
@@ -58,3 +60,58 @@ def test_a_text_that_would_expand_hugely_is_left_out_and_the_others_are_rendered
 def test_too_much_text_is_refused(render):
     assert refusal(render("a" * 100_001, "a" * 100_000))[:2] == (413, "message_too_long")
     assert refusal(render(*[""] * 201))[:2] == (422, "invalid_request")
+
+
+@pytest.mark.parametrize(
+    ("text", "html"),
+    [
+        ("**注意：**请先备份。", "<strong>注意：</strong>请先备份。"),
+        ("见**“设置”**一节，*（可选）*。", "见<strong>“设置”</strong>一节，<em>（可选）</em>。"),
+        ("2*3*4 = 24, a*b*(c+d), 2**3**2", "2*3*4 = 24, a*b*(c+d), 2**3**2"),
+        ("*so*, un**believ**able, **2*3**", "<em>so</em>, un<strong>believ</strong>able, <strong>2*3</strong>"),
+        ("$5 or $6, 5$/kg or 6$, $5-$6, $5，或者6$", "$5 or $6, 5$/kg or 6$, $5-$6, $5，或者6$"),
+        ("See \\[1\\] and `$x$`", "See [1] and <code>$x$</code>"),
+        ("$\\frac{1}{$", "<code>$\\frac{1}{$</code>"),
+        ("$\\def\\a{\\a\\a}\\a$", "<code>$\\def\\a{\\a\\a}\\a$</code>"),
+    ],
+)
+def test_stars_and_dollars_are_read_as_they_were_meant(render, text, html):
+    assert html_of(render(text)) == [f"<p>{html}</p>\n"]
+
+
+@pytest.mark.parametrize(
+    ("text", "display"),
+    [
+        ("\\(x^2\\)", "inline"),
+        ("设$x^2$为", "inline"),
+        ("$$x^2$$", "block"),
+        ("So:\n\\[\nx^2\n- y\n=\nz\n\\]", "block"),
+    ],
+)
+def test_a_formula_is_typeset(render, text, display):
+    [html] = html_of(render(text))
+    assert f'<math display="{display}"><mrow><msup><mi>x</mi><mn>2</mn></msup>' in html
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "$\\text{<img src=x onerror=alert(1)>}$",
+        "$\\text{&lt;img src=x&gt;}$",
+        "$\\href{javascript:alert(1)}{x}$",
+        '$\\style{position:fixed}{x} \\class{" onload="alert(1)}{y}$',
+        '```html" onload="alert(1)\n<img src=x>\n```',
+        "```html\n<img src=x onerror=alert(1)>\n```",
+    ],
+)
+def test_formulas_and_code_bring_no_markup_of_their_own(render, text):
+    [html] = html_of(render(text))
+    elements = list(ElementTree.fromstring(f"<div>{html}</div>").iter())
+    assert {it.tag for it in elements} <= {"div", "p", "pre", "code", "span", "math", "mrow", "mi", "mtext"}
+    assert {name for it in elements for name in it.attrib} <= {"class", "display"}
+
+
+def test_code_is_highlighted_unless_its_language_is_unknown_or_it_is_long(render):
+    known, unknown, long = html_of(render("```PY\nif 1\n```", "```xyz\nif 1\n```", "```py\n" + "if 1\n" * 5000))
+    assert '<span class="code-keyword">if</span> <span class="code-number">1</span>' in known
+    assert "<span" not in unknown + long

@@ -1,0 +1,76 @@
+"""The sessions that need staff: those that a human has, and those in which a call awaits approval by staff."""
+
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import datetime
+
+from chatsvc.domain.callers import Caller, Scope
+from chatsvc.domain.errors import StorageUnavailable
+from chatsvc.domain.sessions import Session
+from chatsvc.logs import audit
+from chatsvc.sessions.listening import HEARTBEAT_SECONDS, stream_deadline
+from chatsvc.storage.stores import Stores
+
+POLL_SECONDS = 1
+# Of each kind: waiting for staff, taken by staff, and awaiting an approval.
+MAX_SESSIONS = 200
+
+
+@dataclass(frozen=True)
+class InboxEntry:
+    """One session, and since when it has needed staff."""
+
+    session: Session
+    since: datetime
+    awaits_approval: bool
+
+
+@dataclass(frozen=True)
+class Inbox:
+    """Its entries, the longest waiting first."""
+
+    items: list[InboxEntry]
+    has_more: bool
+
+
+class InboxWatcher:
+    """All the staff on this worker share one reading of the inbox. `is_closing` ends their streams."""
+
+    def __init__(self, stores: Stores, is_closing: Callable[[], bool]) -> None:
+        self._stores = stores
+        self._is_closing = is_closing
+        self._lock = threading.Lock()
+        self._latest, self._stale_at = Inbox([], has_more=False), 0.0
+
+    def watch(self, caller: Caller) -> Iterator[Inbox | None]:
+        """The inbox now, and again whenever it has changed. None stands for a heartbeat."""
+        caller.require(Scope.REVIEWER, "Reading the archive")
+        audit.info("audit", action="watch_inbox", actor=caller.user)
+        return self._changes(self._read(), stream_deadline(caller))
+
+    def _changes(self, inbox: Inbox, ends_at: float) -> Iterator[Inbox | None]:
+        sent, sent_at = None, 0.0
+        with suppress(StorageUnavailable):  # its client will reconnect
+            while time.time() < ends_at and not self._is_closing():
+                if inbox != sent or time.monotonic() - sent_at > HEARTBEAT_SECONDS:
+                    yield inbox if inbox != sent else None
+                    sent, sent_at = inbox, time.monotonic()
+                time.sleep(POLL_SECONDS)
+                with self._lock:
+                    inbox = self._latest if time.monotonic() < self._stale_at else self._read()
+
+    def _read(self) -> Inbox:
+        began, archive = time.monotonic(), self._stores.archive
+        waiting, taken = (archive.handed_over(MAX_SESSIONS + 1, assigned=it) for it in (False, True))
+        approvals = archive.awaiting_staff(MAX_SESSIONS + 1)
+        entries = {it.id: InboxEntry(it, since, awaits_approval=True) for it, since in approvals[:MAX_SESSIONS]}
+        for session in (*waiting[:MAX_SESSIONS], *taken[:MAX_SESSIONS]):
+            since = session.handed_over_at or session.last_active_at
+            entries[session.id] = InboxEntry(session, since, awaits_approval=session.id in entries)
+        has_more = max(len(waiting), len(taken), len(approvals)) > MAX_SESSIONS
+        self._latest = Inbox(sorted(entries.values(), key=lambda it: it.since), has_more)
+        self._stale_at = began + POLL_SECONDS
+        return self._latest

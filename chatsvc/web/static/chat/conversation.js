@@ -1,0 +1,201 @@
+// The open conversation, and all that its user can do in it. A new one gets its session with its first message.
+
+import { randomId } from "../client.js";
+import { Files } from "../shared/files.js";
+import { t } from "../shared/language.js";
+import { isUnderWay } from "../shared/live-session.js";
+import { Request } from "../shared/loading.js";
+import { notify } from "../shared/page.js";
+import { scrollToEnd } from "../shared/scrolling.js";
+import { filesOf } from "../shared/turn-view.js";
+import { shownTurns, targetOf } from "./branch.js";
+import { Draft } from "./draft.js";
+import { Outbox } from "./outbox.js";
+import { StreamingSession } from "./streaming-session.js";
+
+const CREATE_TIMEOUT_MS = 30_000;
+
+export class Conversation {
+  /** Null until it has a session. */
+  live = null;
+  #controller = new AbortController();
+  #creating = null;
+  #versions = new Request(() => this.client.versionGroups(this.id));
+  #versionsReadAt = null;
+
+  /** `listeners` gives the `profile` for a new session, and is told by `onCreated`, `onSession` and `onGone`. */
+  constructor(account, id, listeners) {
+    Object.assign(this, { account, id, listeners, client: account.client });
+    this.files = new Files(this.client, "files", this.#controller.signal);
+    this.draft = new Draft(account, id ?? "new");
+    this.outbox = new Outbox(account.drafts, id ?? "new", { deliver: (it) => this.#deliver(it), takeBack: (it) => this.#takeBack(it) });
+    if (id) this.#open();
+  }
+
+  close() {
+    this.#controller.abort();
+    this.live?.close();
+  }
+
+  get session() {
+    return this.live?.session;
+  }
+
+  /** Those that are not superseded, oldest first. */
+  get turns() {
+    return this.live?.turns ?? [];
+  }
+
+  get isWithHuman() {
+    return this.session?.handler === "human";
+  }
+
+  get running() {
+    return this.turns.find((turn) => turn.status === "running");
+  }
+
+  /** Whether earlier turns can be edited, regenerated or selected now. */
+  get mayChange() {
+    return !this.isWithHuman && !this.outbox.messages.length && !this.turns.some(isUnderWay);
+  }
+
+  /** The numbers of a turn's versions, oldest first. */
+  versionsOf({ number }) {
+    return this.#versions.value?.items.find((group) => group.includes(number)) ?? [number];
+  }
+
+  /** Sends what is in the message box. If a reply is being written, it is queued behind that. */
+  sendDraft() {
+    const { text, files, id } = this.draft.value;
+    if (this.draft.isUploading) return notify(t("Wait until the files have been uploaded."));
+    if (!text.trim() && !files.length) return;
+    this.draft.change({ text: "", files: [] });
+    this.draft.uploads = [];
+    this.#send({ id: id ?? randomId(), text, files });
+  }
+
+  /** The turns that a new version of this one would take out of the conversation, beginning with the one that it replaces. */
+  displacedBy(turn) {
+    const target = targetOf(turn, this.turns);
+    return shownTurns(this.turns).filter((it) => it.number >= target && (it.number !== turn.number || it.number === target));
+  }
+
+  /** Sends a new version of a turn. `lastTurn` is where the conversation ended when the user decided on that. */
+  sendAgain(turn, text = turn.message, lastTurn = this.turns.at(-1).number) {
+    const replaces = targetOf(turn, this.turns);
+    this.#send({ id: randomId(), text, files: filesOf(turn), replaces, last_turn: lastTurn, editOf: text !== turn.message && turn.number });
+  }
+
+  /** Goes on with a turn that failed after calling a tool, so that the call is not made again. */
+  carryOn(turn) {
+    return this.#resume(turn, {});
+  }
+
+  decide(turn, call, approved) {
+    return this.#resume(turn, { approvals: [{ id: call.id, approved }] });
+  }
+
+  async cancel(turn) {
+    this.live.put(await this.client.cancel(this.id, turn.number));
+  }
+
+  async select(number) {
+    await this.client.select(this.id, number);
+    await this.live.reload();
+  }
+
+  async rate(turn, rating, comment) {
+    this.live.put(await this.client.rate(this.id, turn.number, rating, comment));
+  }
+
+  async askForPerson() {
+    await this.#create();
+    this.live.setSession(await this.client.handOver(this.id));
+  }
+
+  async withdrawRequestForPerson() {
+    this.live.setSession(await this.client.withdrawHandover(this.id));
+  }
+
+  #send(message) {
+    this.outbox.add({ ...message, profile: this.listeners.profile() });
+    scrollToEnd();
+  }
+
+  async #deliver({ id, text, files, replaces, last_turn, profile }) {
+    await this.#create(profile);
+    const body = { attachments: files.map((file) => file.file_id), replaces, last_turn, if_busy: "enqueue", message_id: id };
+    await this.live.start((options) => this.client.send(this.id, text, { ...body, ...options, idempotencyKey: id }));
+  }
+
+  #takeBack(message) {
+    const mayReopen = message.editOf && !this.draft.value.edit;
+    if (mayReopen) this.draft.change({ edit: { number: message.editOf, text: message.text } });
+    else if (message.editOf || !message.replaces) this.draft.takeBack(message);
+    if (message.replaces) this.live.reload();
+  }
+
+  #resume(turn, answers) {
+    return this.live.start((options) => this.client.resume(this.id, turn.number, { ...answers, ...options }));
+  }
+
+  async #create(profile = this.listeners.profile()) {
+    if (this.id) return;
+    const options = { body: { profile }, signal: AbortSignal.timeout(CREATE_TIMEOUT_MS) };
+    const session = await (this.#creating ??= this.client.json("POST", "sessions", options).finally(() => (this.#creating = null)));
+    if (this.id) return;
+    this.id = session.id;
+    this.draft.moveTo(this.id);
+    this.outbox.moveTo(this.id);
+    this.#open();
+    this.live.setSession(session);
+    this.listeners.onSession(session);
+    this.listeners.onCreated(this);
+  }
+
+  #open() {
+    this.live = new StreamingSession(this.client, this.id, () => this.#changed());
+    if (this.#controller.signal.aborted) this.live.close();
+  }
+
+  #changed() {
+    const { live, draft, outbox } = this;
+    if (live.isGone) return this.#leave();
+    if (live.session) this.listeners.onSession(live.session);
+    outbox.confirm(live.list.items);
+    // An earlier try may have been stored, though the last one was refused.
+    if (draft.value.id && live.list.items.some((turn) => turn.message_id === draft.value.id)) draft.change({ text: "", files: [] });
+    this.#keepEdit();
+    this.#readVersions();
+  }
+
+  /** If the turn that is being edited has left the conversation, the new text goes to the message box. */
+  #keepEdit() {
+    const { edit } = this.draft.value;
+    if (!edit || !this.live.list.isLoaded || this.turns.some((turn) => turn.number === edit.number)) return;
+    if (this.live.list.cursor && edit.number < this.turns[0]?.number) return;
+    this.draft.change({ edit: null });
+    this.draft.takeBack({ text: edit.text, files: [] });
+  }
+
+  /** Only a conversation whose numbers have gaps can have versions, and they change only when its gaps do. */
+  #readVersions() {
+    const numbers = [0, ...this.turns.map((turn) => turn.number), (this.session?.turn_count ?? 0) + 1];
+    const gaps = numbers.filter((number, index) => index > 0 && number > numbers[index - 1] + 1).join();
+    const endedEdits = this.turns.filter((turn) => turn.replaces && turn.finished_at).length;
+    if (!this.live.list.isLoaded || !gaps || `${gaps} ${endedEdits}` === this.#versionsReadAt) return;
+    this.#versionsReadAt = `${gaps} ${endedEdits}`;
+    this.#versions.load().then(() => this.#versions.error && (this.#versionsReadAt = null));
+  }
+
+  /** Whatever the user has written goes with them to a new conversation. */
+  #leave() {
+    this.close();
+    for (const message of this.outbox.messages.toReversed()) {
+      this.outbox.remove(message);
+      if (message.editOf || !message.replaces) this.draft.takeBack({ text: message.text, files: [] });
+    }
+    this.draft.moveTo("new");
+    this.listeners.onGone(this);
+  }
+}

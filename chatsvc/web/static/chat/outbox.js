@@ -1,0 +1,74 @@
+// Messages that have been sent, and that the service has not confirmed.
+//
+// Each has an ID, which is its idempotency key on every try, so it is stored once. The ID is also its turn's `message_id`,
+// by which it is recognised if only the answer was lost. It is kept in the browser until then.
+
+import { describe } from "../shared/errors.js";
+import { notify, redraw } from "../shared/page.js";
+
+export class Outbox {
+  /** Oldest first. Each has an `id`, a `text` and `files`, and an edit also has `replaces` and `last_turn`. */
+  messages;
+  isSending = false;
+  /** Why the first message is not being sent, if this tab has tried. */
+  error = null;
+
+  /**
+   * `name` is the conversation's ID, or "new". `deliver` resolves once a message is stored, and `takeBack` is given one
+   * that was refused.
+   */
+  constructor(drafts, name, { deliver, takeBack }) {
+    Object.assign(this, { drafts, name, deliver, takeBack });
+    this.messages = drafts.names(`outbox ${name} `).map((it) => drafts.get(it)).sort((a, b) => a.sentAt - b.sentAt);
+  }
+
+  add(message) {
+    this.messages.push((message = { ...message, sentAt: Date.now() }));
+    this.#keep(message, message);
+    this.sendAll();
+  }
+
+  remove(message) {
+    this.messages = this.messages.filter((it) => it !== message);
+    this.#keep(message, null);
+  }
+
+  /** Forgets the messages that are among these turns. */
+  confirm(turns) {
+    for (const message of this.messages) if (turns.some((turn) => turn.message_id === message.id)) this.remove(message);
+  }
+
+  moveTo(name) {
+    for (const message of this.messages) this.#keep(message, null);
+    this.name = name;
+    for (const message of this.messages) this.#keep(message, message);
+  }
+
+  /** Sends them in order. It goes on when the user opens another conversation, and stops at one whose fate is unknown. */
+  async sendAll() {
+    if (this.isSending) return;
+    [this.isSending, this.error] = [true, null];
+    for (let message; !this.error && (message = this.messages[0]); redraw()) {
+      try {
+        await this.deliver(message);
+        this.remove(message);
+      } catch (error) {
+        if (!this.messages.includes(message)) continue;
+        if (!wasRefused(error)) this.error = error;
+        else {
+          this.remove(message);
+          this.takeBack(message);
+          notify(describe(error), { isError: true });
+        }
+      }
+    }
+    this.isSending = false;
+    redraw();
+  }
+
+  #keep({ id }, value) {
+    this.drafts.set(`outbox ${this.name} ${id}`, value);
+  }
+}
+
+const wasRefused = ({ status, code }) => (status >= 400 && status < 500 && status !== 408) || code === "hook_failed";

@@ -1,0 +1,113 @@
+// The list of conversations, which is a menu on a phone.
+
+import { address, go, linkTo } from "../shared/address.js";
+import { ask } from "../shared/dialog.js";
+import { h } from "../shared/dom.js";
+import { titleOf } from "../shared/format.js";
+import { t } from "../shared/language.js";
+import { keyed, PagedList, started } from "../shared/loading.js";
+import { focusOn, isNarrow, redraw } from "../shared/page.js";
+import { brand, button, icon, iconButton, languageMenu, moreButton, onEscape, progressOf } from "../shared/widgets.js";
+
+const TYPING_PAUSE_MS = 200;
+
+export class Sidebar {
+  isOpen = false;
+  search = "";
+  list = null;
+  #pause;
+
+  constructor(account) {
+    Object.assign(this, { account, client: account.client });
+    this.#find();
+    // Other tabs may have added or removed some.
+    addEventListener("focus", () => this.list.load());
+  }
+
+  open() {
+    this.isOpen = true;
+    focusOn("#new");
+  }
+
+  close() {
+    this.isOpen = false;
+    focusOn("#menu");
+  }
+
+  type(text) {
+    this.search = text;
+    clearTimeout(this.#pause);
+    this.#pause = setTimeout(() => (this.#find(), redraw()), TYPING_PAUSE_MS);
+  }
+
+  /** Takes in a session's new state. One that is not listed is added only if it is newer than those that are. */
+  put(session) {
+    const { list } = this;
+    const isNewest = !this.search.trim() && list.items.every((it) => Date.parse(it.last_active_at) <= Date.parse(session.last_active_at));
+    if (isNewest && list.items[0]?.id !== session.id) list.remove(session.id);
+    if (isNewest || list.find(session.id)) list.put(session);
+  }
+
+  rename(session) {
+    const field = { label: t("Title"), value: session.title ?? "", attributes: { maxlength: 200, required: true } };
+    const action = async (title) => this.put(await this.client.rename(session.id, title));
+    return ask({ title: t("Rename this conversation"), field, confirm: t("Save"), action });
+  }
+
+  async remove(session) {
+    const text = t("“{title}” cannot be brought back.", { title: titleOf(session) });
+    const action = () => this.client.remove(session.id).catch((error) => error.status === 404 || Promise.reject(error));
+    if (!(await ask({ title: t("Delete this conversation?"), text, confirm: t("Delete"), isDangerous: true, action }))) return;
+    this.list.remove(session.id);
+    for (const kind of ["text", "outbox"]) this.account.drafts.clear(`${kind} ${session.id} `);
+    if (address().session === session.id) go({}, { replace: true });
+  }
+
+  #find() {
+    const q = this.search.trim();
+    const fetch = (cursor, signal) => this.client.json("GET", "sessions", { query: { q, cursor }, signal });
+    this.list = keyed(this.list, `q=${q}`, () => started(new PagedList(fetch, (session) => session.id)));
+  }
+}
+
+export function sidebarView(sidebar, account, { currentId, isMenuOpen }) {
+  const { list } = sidebar;
+  const close = () => isMenuOpen && sidebar.close();
+  // A link to the place that is open does not change the address, but must still close the menu.
+  const link = (place, attributes, ...children) => h("a", { href: linkTo(place), onclick: close, ...attributes }, children);
+  const item = (session) =>
+    h(
+      "li",
+      { key: session.id },
+      link({ session: session.id }, { "aria-current": session.id === currentId, dir: "auto" }, titleOf(session)),
+      iconButton("edit", t("Rename"), () => sidebar.rename(session)),
+      iconButton("trash", t("Delete"), () => sidebar.remove(session)),
+    );
+  const oninput = (event) => sidebar.type(event.target.value);
+  return [
+    h(
+      "nav",
+      { id: "sidebar", tabindex: -1, "aria-label": t("Conversations"), hidden: isNarrow() && !isMenuOpen, onkeydown: onEscape(close) },
+      h("div.top", {}, brand("p"), isMenuOpen && iconButton("close", t("Close the menu"), close)),
+      link({}, { id: "new", class: "button" }, icon("plus"), t("New conversation")),
+      h("input", { id: "search", type: "search", placeholder: t("Search"), "aria-label": t("Search"), maxlength: 200, value: sidebar.search, oninput }),
+      h(
+        "div",
+        { id: "sessions", tabindex: -1 },
+        h("ul", {}, list.items.map(item)),
+        progressOf(list),
+        moreButton(list),
+        list.isLoaded && !list.items.length && h("p.hint", {}, sidebar.search ? t("Nothing matches.") : t("No conversations yet.")),
+      ),
+      h(
+        "footer",
+        {},
+        link({ view: "data" }, {}, t("Memories and data")),
+        languageMenu(),
+        h("bdi", { id: "user", title: account.user }, account.isGuest ? t("Guest") : account.user),
+        account.signOut && button(t("Sign out"), account.signOut, { class: "quiet" }),
+      ),
+    ),
+    isMenuOpen && h("div", { id: "shade", onclick: close }),
+  ];
+}

@@ -1,0 +1,78 @@
+// The sessions that need staff, as they come and go.
+
+import { h } from "../shared/dom.js";
+import { timeSince, titleOf } from "../shared/format.js";
+import { t } from "../shared/language.js";
+import { redraw } from "../shared/page.js";
+import { badge, noticeBox, progressOf } from "../shared/widgets.js";
+import { tableView } from "./table.js";
+
+const CLOCK_MS = 10_000;
+
+export class Inbox {
+  entries = [];
+  hasMore = false;
+  isLoaded = false;
+  error = null;
+  #controller = new AbortController();
+  #clock = setInterval(redraw, CLOCK_MS); // the waiting times grow
+
+  constructor(client) {
+    this.client = client;
+    this.retry();
+  }
+
+  /** Those that nobody has taken. */
+  get waiting() {
+    return this.entries.filter(({ session }) => !session.assignee);
+  }
+
+  /** It listens in a hidden tab too, whose title then says how many are waiting. */
+  async #listen() {
+    try {
+      for await (const { items, has_more } of this.client.inbox({ signal: this.#controller.signal })) {
+        Object.assign(this, { entries: items, hasMore: has_more, isLoaded: true });
+        redraw();
+      }
+    } catch (error) {
+      this.error = error;
+      redraw();
+    }
+  }
+
+  retry() {
+    this.error = null;
+    this.#listen();
+  }
+
+  close() {
+    this.#controller.abort();
+    clearInterval(this.#clock);
+  }
+}
+
+export function inboxView(inbox, { user }) {
+  const taken = inbox.entries.filter(({ session }) => session.assignee);
+  const columns = [
+    [t("Title"), ({ session }) => titleOf(session), "text"],
+    [t("User"), ({ session }) => session.user],
+    [t("Reason"), (it) => [it.awaits_approval && badge(t("needs approval by staff"), "bad"), it.session.handover_reason], "text"],
+  ];
+  const section = (id, title, entries, last) =>
+    h(
+      "section",
+      { id },
+      h("h2", {}, title, " ", badge(String(entries.length))),
+      entries.length > 0 && tableView([...columns, last], entries, ({ session }) => ({ session: session.id })),
+    );
+  const waited = (title) => [title, ({ since }) => timeSince(since)];
+  return [
+    progressOf(inbox),
+    inbox.isLoaded && [
+      inbox.hasMore && noticeBox(t("There are more than can be listed. Those that have waited longest are shown.")),
+      section("waiting", t("Waiting"), inbox.waiting, waited(t("Waiting for"))),
+      section("mine", t("With you"), taken.filter(({ session }) => session.assignee === user), waited(t("Since the hand-over"))),
+      section("others", t("With colleagues"), taken.filter(({ session }) => session.assignee !== user), [t("Colleague"), ({ session }) => session.assignee]),
+    ],
+  ];
+}

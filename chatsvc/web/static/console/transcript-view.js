@@ -1,0 +1,136 @@
+// The panel with one session: its facts, every turn and step, and the controls for staff.
+
+import { address, go } from "../shared/address.js";
+import { ask } from "../shared/dialog.js";
+import { h } from "../shared/dom.js";
+import { count, milliseconds, titleOf, when } from "../shared/format.js";
+import { t } from "../shared/language.js";
+import { focusOn, notify } from "../shared/page.js";
+import { promptButton } from "../shared/prompt-view.js";
+import { rawButton, turnView } from "../shared/turn-view.js";
+import { button, icon, iconButton, messageBox, moreButton, noticeBox, onEscape, progressOf } from "../shared/widgets.js";
+import { sessionBadges, turnBadges } from "./results.js";
+
+const close = () => go({ ...address(), session: null, turn: null, prompt: null });
+
+/** `list` is the results that it was opened from, if there are any. */
+export function transcriptView(transcript, { list, isCovered }) {
+  const { session, account, isGone } = transcript;
+  const isFromEnd = transcript.order === "desc";
+  return h(
+    "aside.panel",
+    { id: "transcript", tabindex: -1, "aria-label": t("Transcript"), inert: isCovered, onkeydown: onEscape(close) },
+    h(
+      "header",
+      {},
+      h("h2", { dir: "auto" }, session ? titleOf(session) : transcript.id),
+      list && [stepButton(list, "previous", t("Previous result"), -1), stepButton(list, "next", t("Next result"), 1)],
+      iconButton("close", t("Close the transcript"), close, { id: "close-transcript" }),
+    ),
+    h(
+      "div.scroll",
+      { key: transcript.id, tabindex: 0, "data-follows": isFromEnd && "" },
+      isGone
+        ? noticeBox(t("This session was deleted, or does not exist."))
+        : [
+            session && factsView(transcript, list),
+            isFromEnd && moreButton(transcript.list, t("Show earlier turns")),
+            transcript.turns.map((turn) => reviewedTurnView(transcript, turn)),
+            progressOf(transcript.list),
+            !isFromEnd && moreButton(transcript.list),
+          ],
+    ),
+    session && !isGone && !session.deleted_at && account.may("agent") && staffView(transcript),
+  );
+}
+
+function stepButton(list, name, label, step) {
+  const { session, turn } = address();
+  const isOpen = (place) => place.session === session && (!place.turn || String(place.turn) === turn);
+  const index = list.items.map(list.placeOf).findIndex(isOpen) + step;
+  async function onclick() {
+    const { hash } = location;
+    if (index === list.items.length) await list.more();
+    if (list.items[index] && location.hash === hash) go({ ...address(), turn: null, prompt: null, ...list.placeOf(list.items[index]) }, { replace: true });
+  }
+  return iconButton(name, label, onclick, { "aria-disabled": index < 0 || (index === list.items.length && !list.cursor) });
+}
+
+function factsView(transcript, list) {
+  const { session, account } = transcript;
+  const metadataView = (label, value) => Object.keys(value).length > 0 && h("p.hint", {}, label, " ", h("code", {}, JSON.stringify(value)));
+  async function erase(title, wholeUser) {
+    let erased;
+    const text = t("Its turns, summaries and search entries go for good. This cannot be undone.");
+    const action = async () => (erased = await transcript.erase({ wholeUser }));
+    if (!(await ask({ title, text, confirm: t("Erase"), isDangerous: true, action }))) return;
+    close();
+    focusOn("#results");
+    notify(t("Erased: sessions {sessions}, turns {turns}, files {files}, memories {memories}.", erased));
+    await list?.load();
+  }
+  return h(
+    "div.facts",
+    {},
+    h("p.hint", {}, [session.id, session.user, session.profile].map((fact) => [h("bdi", {}, fact), " · "]), sessionBadges(session)),
+    h("p.hint", {}, t("Dates and times are in {timezone}.", account)),
+    session.handover_reason && h("p.hint", {}, t("Reason"), " ", h("q", {}, session.handover_reason)),
+    metadataView(t("Metadata"), session.metadata),
+    metadataView(t("The backend's metadata"), session.backend_metadata),
+    account.may("admin") &&
+      h(
+        "div.buttons",
+        {},
+        button(t("Erase session"), () => erase(t("Erase the session {id}?", session), false)),
+        button(t("Erase user"), () => erase(t("Erase everything of {user}?", session), true)),
+      ),
+  );
+}
+
+const tokensOf = (usage) =>
+  t("{prompt} in ({cached} cached), {reply} out", { prompt: count(usage.prompt_tokens), cached: count(usage.cached_tokens), reply: count(usage.reply_tokens) });
+
+function reviewedTurnView(transcript, turn) {
+  const { account } = transcript;
+  const facts = [
+    turn.model,
+    turn.usage.prompt_tokens && tokensOf(turn.usage),
+    turn.first_token_ms !== null && t("first token {time}", { time: milliseconds(turn.first_token_ms) }),
+    turn.model && turn.finished_at && t("took {time}", { time: milliseconds(Date.parse(turn.finished_at) - Date.parse(turn.created_at)) }),
+  ];
+  function stepView(number) {
+    const step = turn.steps[number - 1];
+    return step && h("p.hint.step", {}, [t("Step {number}", { number }), step.finish_reason, tokensOf(step.usage)].filter(Boolean).join(" · "));
+  }
+  return turnView(transcript, turn, {
+    head: h("p.hint", { class: turn.number === transcript.chosenTurn && "chosen" }, `${turn.number} · ${when(turn.created_at, account.timezone)} `, turnBadges(turn)),
+    approver: "agent",
+    decide: account.may("agent") && ((call, approved) => transcript.decide(turn, call, approved)),
+    stepView: turn.steps.length > 1 && stepView,
+    replyTools: [
+      promptButton(turn),
+      (turn.model || turn.imported) && rawButton(transcript, turn),
+      h("small", {}, facts.filter(Boolean).join(" · ")),
+      turn.feedback?.comment && h("q", { dir: "auto" }, turn.feedback.comment),
+    ],
+  });
+}
+
+function staffView(transcript) {
+  const { handler, assignee } = transcript.session;
+  const isMine = assignee === transcript.account.user;
+  const state = isMine ? t("You have this session.") : assignee ? t("{name} has this session.", { name: assignee }) : handler === "human" ? t("The user is waiting for a person.") : t("The model is answering.");
+  const take = async () => (await transcript.setHandler("human"), focusOn("#reply"));
+  return h(
+    "div.foot",
+    {},
+    noticeBox(state, {}, !isMine && button(t("Take over"), take), handler === "human" && button(t("Hand back"), () => transcript.setHandler("bot"))),
+    (handler === "human" || transcript.draft.text !== "") &&
+      h(
+        "form.composer",
+        { onsubmit: () => transcript.send() },
+        messageBox(t("Reply to the user"), transcript.draft.text, (text) => transcript.write(text), { id: "reply", placeholder: t("Reply to the user") }),
+        h("button.round.primary", { "aria-label": t("Send"), title: t("Send") }, icon("send")),
+      ),
+  );
+}

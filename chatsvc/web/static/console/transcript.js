@@ -1,0 +1,81 @@
+// The session that is open in the console, and all that staff can do in it.
+
+import { randomId } from "../client.js";
+import { ask } from "../shared/dialog.js";
+import { $ } from "../shared/dom.js";
+import { describe } from "../shared/errors.js";
+import { t } from "../shared/language.js";
+import { LiveSession } from "../shared/live-session.js";
+import { scrollToEnd } from "../shared/scrolling.js";
+
+const PAGE_SIZE = 200;
+
+export class Transcript extends LiveSession {
+  /** The turn that the address names. */
+  chosenTurn = 0;
+  #hasScrolled = false;
+
+  constructor(account, id, order) {
+    super(account.client, id, { asStaff: true, order, pageSize: PAGE_SIZE });
+    Object.assign(this, { account, onChange: () => this.#scrollToChosenTurn() });
+  }
+
+  show(number) {
+    [this.chosenTurn, this.#hasScrolled] = [number, false];
+    this.#scrollToChosenTurn();
+  }
+
+  /** The reply that is being written. Its `id` is the idempotency key, and lasts as long as its text does. */
+  get draft() {
+    return this.account.drafts.get(this.id) ?? { text: "" };
+  }
+
+  write(text) {
+    this.account.drafts.set(this.id, text ? { text, id: randomId() } : null);
+  }
+
+  /** The text stays in the box until it is stored. */
+  async send() {
+    const { text, id } = this.draft;
+    if (!text.trim()) return;
+    const headers = { "Idempotency-Key": id };
+    await this.#overColleague(async (force) => {
+      this.put(await this.client.json("POST", `${this.path}/messages`, { body: { text, force }, headers }));
+      if (this.draft.text.startsWith(text)) this.write(this.draft.text.slice(text.length));
+      scrollToEnd();
+    });
+  }
+
+  /** "human" takes the session over, and "bot" hands it back. */
+  setHandler(handler) {
+    return this.#overColleague(async (force) => this.setSession(await this.client.json("PATCH", this.path, { body: { handler, force } })));
+  }
+
+  async decide(turn, call, approved) {
+    const body = { approvals: [{ id: call.id, approved }] };
+    this.put(await this.client.json("POST", `${this.path}/turns/${turn.number}/resume`, { body }));
+  }
+
+  /** Resolves to the counts of what was erased: this session, or else all that its user has. */
+  erase({ wholeUser }) {
+    return wholeUser ? this.client.json("DELETE", "admin/users", { query: { user: this.session.user } }) : this.client.json("DELETE", this.path);
+  }
+
+  /** If a colleague has the session, `change` is forced only once the user has agreed. */
+  async #overColleague(change) {
+    try {
+      await change(false);
+    } catch (error) {
+      if (error.code !== "already_assigned") throw error;
+      await ask({ title: t("A colleague has this session."), text: describe(error), confirm: t("Go ahead"), action: () => change(true) });
+    }
+  }
+
+  async #scrollToChosenTurn() {
+    const { list, chosenTurn } = this;
+    if (!chosenTurn || this.#hasScrolled || !list.isLoaded) return;
+    this.#hasScrolled = true;
+    while (!list.find(chosenTurn) && list.cursor && !list.error) await list.more();
+    requestAnimationFrame(() => !this.signal.aborted && chosenTurn === this.chosenTurn && $(`turn-${chosenTurn}`)?.scrollIntoView());
+  }
+}

@@ -1,0 +1,37 @@
+// Attached files. A link or an `img` cannot send the token, so their bytes are fetched.
+
+import { h } from "./dom.js";
+import { redraw } from "./page.js";
+import { icon, saveFile } from "./widgets.js";
+
+export class Files {
+  #images = new Map();
+
+  /** `path` is the route under which the files are. The images are kept until `signal` aborts. */
+  constructor(client, path, signal) {
+    Object.assign(this, { client, path, signal });
+    signal.addEventListener("abort", () => this.#images.forEach((url) => url && URL.revokeObjectURL(url)));
+  }
+
+  /** A button that saves the file, and shows it if it is an image. */
+  view({ file_id, name, media_type }) {
+    const isImage = media_type.startsWith("image/");
+    const url = isImage && this.#imageUrl(file_id);
+    const onclick = async () => saveFile(await this.#content(file_id), name);
+    const content = url ? h("img", { src: url, alt: name }) : [icon("file"), h("span", {}, name)];
+    return h("button.file", { key: file_id, type: "button", class: isImage && "image", title: name, onclick }, content);
+  }
+
+  async #content(id) {
+    return (await this.client.request("GET", `${this.path}/${encodeURIComponent(id)}/content`, { signal: this.signal })).blob();
+  }
+
+  #imageUrl(id) {
+    if (!this.#images.has(id)) {
+      this.#images.set(id, null);
+      const keep = (blob) => (this.#images.set(id, URL.createObjectURL(blob)), redraw());
+      this.#content(id).then(keep, () => {}); // it is then shown by its name
+    }
+    return this.#images.get(id);
+  }
+}

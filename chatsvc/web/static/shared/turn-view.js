@@ -1,0 +1,48 @@
+// One turn, as both pages show it.
+
+import { h } from "./dom.js";
+import { describe } from "./errors.js";
+import { t } from "./language.js";
+import { replyView } from "./parts-view.js";
+import { iconButton, noticeBox } from "./widgets.js";
+
+export const filesOf = (turn) => turn.parts.filter((part) => part.type === "file");
+export const hasCalls = (turn) => turn.parts.some((part) => part.type === "tool_call");
+export const isFromStaff = (turn) => turn.parts.some((part) => part.role === "agent");
+
+/** Each page brings its own controls. `asked` takes the place of the message, and `remedies` go beside a problem. */
+export function turnView(live, turn, { head, asked, messageTools, replyTools, remedies, problem = problemOf(turn), ...options }) {
+  const { number, status } = turn;
+  const state = `${status}${turn.superseded_by ? " superseded" : ""}`;
+  return h(
+    "article.turn",
+    { key: number, id: `turn-${number}`, class: state, tabindex: -1, "aria-label": t("Turn {number}", { number }), "aria-busy": status === "running" },
+    head,
+    asked ?? messageView(live.files, turn.message, filesOf(turn), messageTools),
+    replyView(live, turn, options),
+    problem && noticeBox(problem, { isError: Boolean(turn.error) }, remedies),
+    h("div.tools", {}, replyTools),
+  );
+}
+
+export const messageView = (fileStore, text, files, tools) => [
+  files.length > 0 && h("div.files", {}, files.map((file) => fileStore.view(file))),
+  (text !== "" || files.length > 0) && h("div.asked", {}, h("div.tools", {}, tools), text !== "" && h("div.message", { dir: "auto" }, text)),
+];
+
+export function rawButton({ rawTurns }, { number }) {
+  const toggle = () => rawTurns.delete(number) || rawTurns.add(number);
+  return iconButton("raw", t("Show as stored"), toggle, { "aria-pressed": rawTurns.has(number) });
+}
+
+export function problemOf(turn) {
+  if (turn.error) return describe(turn.error);
+  if (turn.status === "queued") return t("Queued. It will be answered in its turn.");
+  if (turn.status === "waiting" || turn.handed_over) return null;
+  if (turn.status === "cancelled") return t("Stopped.");
+  if (turn.notice) return turn.notice;
+  if (turn.finish_reason === "length") return t("This reply was cut off at its length limit.");
+  if (turn.finish_reason === "content_filter") return t("The model's content filter ended this reply.");
+  const isEmpty = turn.status === "completed" && !turn.reply && !turn.imported && !hasCalls(turn);
+  return isEmpty ? t("The model answered with nothing.") : null;
+}
