@@ -147,7 +147,7 @@ def test_profile_thumbs_prompt_rename_and_delete_work_by_keyboard(chat_page, nod
 
     button(page, "Show the prompt").press("Enter")
     expect(page.locator("#prompt dd")).to_have_text([str(tokens) for tokens in chat.prompt(1)["breakdown"].values()])
-    expect(page.locator("#prompt pre").first).to_contain_text("customer support agent")
+    expect(page.locator("#prompt section pre").first).to_contain_text("customer support agent")
     page.keyboard.press("Escape")
     expect(button(page, "Show the prompt")).to_be_focused()
 

@@ -41,7 +41,7 @@ function route(place, before) {
   state.transcript = keyed(state.transcript, place.session && `${place.session} ${order}`, () => new Transcript(account, place.session, order));
   if (place.session && (place.session !== before.session || place.turn !== before.turn)) state.transcript.show(Number(place.turn));
   if (place.session && !before.session) focusOn("#close-transcript");
-  if (before.session && !place.session) focusOn(`#results a[data-place="${CSS.escape(`${before.session} ${before.turn ?? ""}`)}"]`);
+  if (before.session && !place.session && place.view === before.view) focusOn(`#results a[data-place="${CSS.escape(`${before.session} ${before.turn ?? ""}`)}"]`);
   state.prompt = promptFor(place, state.transcript, state.prompt);
 }
 

@@ -54,11 +54,11 @@ export const turnBadges = (turn) => [
 const sessionColumns = (timezone) => [
   [t("Title"), titleOf, "text"],
   [t("User"), (it) => it.user],
-  [t("Profile"), (it) => it.profile, "narrow"],
+  [t("Profile"), (it) => it.profile],
   [t("Status"), sessionBadges, "narrow"],
-  [t("Turns"), (it) => count(it.turn_count), "narrow"],
-  [t("Created"), (it) => when(it.created_at, timezone)],
-  [t("Last active"), (it) => when(it.last_active_at, timezone)],
+  [t("Turns"), (it) => count(it.turn_count)],
+  [t("Created"), (it) => when(it.created_at, timezone), "time"],
+  [t("Last active"), (it) => when(it.last_active_at, timezone), "time"],
 ];
 
 const turnColumns = (timezone, search) => [
@@ -67,7 +67,7 @@ const turnColumns = (timezone, search) => [
   [t("Comment"), (it) => it.feedback?.comment],
   [t("User"), (it) => it.user],
   [t("Status"), turnBadges, "narrow"],
-  [t("Created"), (it) => when(it.created_at, timezone)],
+  [t("Created"), (it) => when(it.created_at, timezone), "time"],
 ];
 
 /** The part of a text around the first word of the search. */

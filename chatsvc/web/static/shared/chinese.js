@@ -77,6 +77,7 @@ export const CHINESE = {
   "waiting for a result": "等待结果",
   "needs approval by staff": "需要客服批准",
   "needs the user's approval": "需要用户批准",
+  "needs your approval": "需要你的批准",
   "with a person": "人工服务",
   "cut off": "被截断",
   "imported": "已导入",

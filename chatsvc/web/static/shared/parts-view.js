@@ -48,7 +48,7 @@ function callView(turn, call, { isRaw, decide }) {
     h(
       "details",
       { open: needsApproval },
-      h("summary", {}, h("code", {}, call.name), stateBadge(call)),
+      h("summary", {}, h("code", {}, call.name), stateBadge(call, Boolean(decide))),
       h("p.hint", {}, t("Arguments")),
       shown(call.arguments),
       result && [h("p.hint", {}, result.is_error ? t("Error") : t("Result")), shown(result.output)],
@@ -61,10 +61,10 @@ function callView(turn, call, { isRaw, decide }) {
   );
 }
 
-function stateBadge({ state, approver }) {
+function stateBadge({ state, approver }, mayDecide) {
   const [name, kind] = {
     awaiting_result: [t("waiting for a result")],
-    awaiting_approval: [approver === "agent" ? t("needs approval by staff") : t("needs the user's approval")],
+    awaiting_approval: [approver === "agent" ? t("needs approval by staff") : mayDecide ? t("needs your approval") : t("needs the user's approval")],
     running: [t("running")],
     done: [t("done"), "good"],
     failed: [t("failed"), "bad"],

@@ -15,7 +15,7 @@ export function promptFor(place, live, before) {
   const fetch = (signal) => live.client.json("GET", `${live.path}/turns/${number}/prompt`, { signal });
   const prompt = keyed(before, live && number > 0 && `${live.id} ${number}`, () => Object.assign(started(new Request(fetch)), { number }));
   if (prompt && prompt !== before) focusOn("#prompt header button");
-  else if (before && !prompt) focusOn(`#show-prompt-${before.number}`);
+  else if (before && !prompt && before.key === `${live?.id} ${before.number}`) focusOn(`#show-prompt-${before.number}`);
   return prompt;
 }
 
@@ -45,19 +45,18 @@ function requestView({ tokens, budget, breakdown, window, passages, memories, su
     h("dt", {}, h(`i.part-${part}`), name, h("small", {}, notes.filter(Boolean).join(", "))),
     h("dd", {}, count(breakdown[part])),
   ];
-  const blocks = text === null ? [...tools.map(toolBlock), ...messages.map(messageBlock)] : [{ role: t("rendered text"), content: text }];
+  const blocks = text === null ? messages.map(messageBlock) : [{ role: t("rendered text"), content: text }];
   return [
     h("p.spent", {}, h("b", {}, count(tokens)), " ", t("of {budget} tokens", { budget: count(budget) })),
     h("div.budget", { "aria-hidden": true }, shares.map(([part]) => h(`span.part-${part}`, { width: `${(100 * breakdown[part]) / budget}%` }))),
     h("dl.legend", {}, shares.map(legendItem)),
+    tools.map(toolView),
     blocks.map(({ role, content }) => h("section.sent", {}, h("h3", {}, role), h("pre", {}, content))),
   ];
 }
 
-const toolBlock = ({ name, description, parameters }) => ({
-  role: t("tool definition: {name}", { name }),
-  content: `${description}\n${indented(parameters)}`.trim(),
-});
+const toolView = ({ name, description, parameters }) =>
+  h("details.sent", {}, h("summary", {}, t("tool definition: {name}", { name })), h("pre", {}, `${description}\n${indented(parameters)}`.trim()));
 
 /** A message's text, and then whatever else it has, such as its tool calls or the IDs of its images. */
 function messageBlock({ role, content, ...others }) {
