@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 from contextlib import ExitStack
@@ -28,6 +29,10 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if config.getoption("--quick") and item.get_closest_marker("slow"):
             item.add_marker(pytest.mark.skip("not in the quick tier"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # the tests import large libraries, which every collection of garbage would otherwise go through
 
 
 @pytest.fixture(scope="session", autouse=True)

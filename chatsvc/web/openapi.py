@@ -1,5 +1,7 @@
 """Describes what flask-openapi cannot: bodies that are JSON or a stream, and the events of a stream."""
 
+import json
+from functools import cache
 from typing import Any
 
 from flask_openapi import APIBlueprint, OpenAPI
@@ -30,8 +32,14 @@ def register(app: OpenAPI, routes: APIBlueprint) -> None:
 
 def add_models(app: OpenAPI) -> None:
     """Put every model that has a `reference` into the application's document."""
-    _, found = models_json_schema([(model, "serialization") for model in _models], ref_template=_REFERENCE)
-    app.components_schemas.update(found["$defs"])
+    app.components_schemas.update(json.loads(_schemas_as_json(*_models)))
+
+
+@cache
+def _schemas_as_json(*models: type[BaseModel]) -> str:
+    """Generating them takes much of the time that making an application does."""
+    _, found = models_json_schema([(model, "serialization") for model in models], ref_template=_REFERENCE)
+    return json.dumps(found["$defs"])
 
 
 def json_or_stream(whole: type[BaseModel], event: type[BaseModel]) -> dict[str, Any]:

@@ -243,6 +243,7 @@ export class Client {
   constructor(options?: { url?: string; token?: string; parse?: (text: string) => unknown });
   url: string;
   token: string | undefined;
+  parse: (text: string) => unknown;
 
   profiles(): Promise<{ items: Profile[] }>;
   sessions(query?: PageQuery & { q?: string; profile?: string }): Promise<Page<Session>>;

@@ -61,9 +61,7 @@ def test_search_review_chart_export_and_erase(console, node, scripted, hostile):
         expect(page.locator(f"#transcript {place}").first).to_contain_text("<img src=x onerror=alert(1)>")
     expect(page.locator("aside img, a[href^=javascript]")).to_have_count(0)
     page.get_by_label("Show the prompt").last.click()
-    expect(page.locator("#prompt section pre")).to_have_text(
-        [it["content"] for it in chat.prompt(3)["messages"]]
-    )
+    expect(page.locator("#prompt section pre")).to_have_text([it["content"] for it in chat.prompt(3)["messages"]])
     page.keyboard.press("Escape")
 
     for answer, left in [("Cancel", 1), ("Erase", 0)]:

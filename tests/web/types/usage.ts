@@ -57,7 +57,7 @@ type Alike<One, Other> = [One, keyof One] extends [Other, keyof Other]
     ? true
     : false
   : false;
-type Sent<Options> = Omit<Options, "signal">;
+type Sent<Options> = Omit<Options, "signal" | "idempotencyKey">;
 const agreement: [
   Alike<own.Turn, Schemas["Turn"]>,
   Alike<own.Session, Schemas["Session"]>,

@@ -57,7 +57,8 @@ export class Outbox {
         if (!wasRefused(error)) this.error = error;
         else {
           this.remove(message);
-          this.takeBack(message);
+          // Its ID is kept for the next try, in case an earlier one was stored, unless the ID may be what was refused.
+          this.takeBack(error.code === "invalid_request" ? { ...message, id: null } : message);
           notify(describe(error), { isError: true });
         }
       }

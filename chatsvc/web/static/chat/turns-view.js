@@ -14,8 +14,9 @@ import { isFailedEdit, shownTurns } from "./branch.js";
 const NEAR_TOP_PX = 120;
 
 export function turnsView(conversation, profile) {
-  const { id, live, outbox } = conversation;
-  const turns = shownTurns(conversation.turns);
+  const { id, live, outbox, mayChange, turns: current } = conversation;
+  const turns = shownTurns(current);
+  const placeOf = (turn, index) => ({ before: turns[index - 1], isLast: index === turns.length - 1, isAttempt: isFailedEdit(turn, current), mayChange });
   const isAtStart = !live || (live.list.isLoaded && !live.list.cursor);
   const onscroll = ({ target }) => live?.list.cursor && !live.list.error && target.scrollTop < NEAR_TOP_PX && live.list.more();
   return h(
@@ -27,7 +28,7 @@ export function turnsView(conversation, profile) {
       live && [(live.list.error || !outbox.messages.length) && progressOf(live.list), moreButton(live.list, t("Show earlier turns"))],
       isAtStart && !turns.length && !outbox.messages.length && openingView(profile),
       isAtStart && profile?.greeting && h("p", { id: "greeting" }, profile.greeting),
-      turns.map((turn, index) => ownTurnView(conversation, turn, turns[index - 1], turn === turns.at(-1))),
+      turns.map((turn, index) => ownTurnView(conversation, turn, placeOf(turn, index))),
       outbox.messages.map((message) => unconfirmedView(conversation, message)),
     ),
   );
@@ -35,10 +36,9 @@ export function turnsView(conversation, profile) {
 
 const openingView = (profile) => h("div.opening", {}, h("h2", {}, t("What is on your mind?")), h("p.hint", {}, profile?.description));
 
-function ownTurnView(conversation, turn, before, isLast) {
-  const { live, draft, mayChange } = conversation;
+function ownTurnView(conversation, turn, { before, isLast, isAttempt, mayChange }) {
+  const { live, draft } = conversation;
   const hasMessage = turn.message !== "" || filesOf(turn).length > 0;
-  const isAttempt = isFailedEdit(turn, conversation.turns);
   const repeatsBefore = isAttempt && before?.message === turn.message;
   // An edit that failed stands after turns that it did not replace. Once others follow it, it has no place to go back to.
   const mayEdit = mayChange && hasMessage && (isLast || !isAttempt);
