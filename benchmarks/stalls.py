@@ -160,6 +160,11 @@ def cases(api, flooding):
     for unit in ("[", "*a **a ", "[a](", "|a", "- a\n", "`a``"):
         text = unit * (99_000 // len(unit))
         yield f"markdown: {unit!r}", post("markdown", {"texts": [f"{text}\n{text.replace('a', '-')}"]})
+    for name, text in {
+        "formula": "$$" + r"\sideset{_a}{_b}{" * 99 + "}" * 99 + "$$",
+        "code": "```c\nint a" + "\n" * 19_000 + "!",
+    }.items():
+        yield f"markdown: a costly {name}", post("markdown", {"texts": [text]})
     yield "turn: the model sends 20 MB", post(f"{api.session(profile=flooding).path}/turns", {"message": "hi"})
 
     big = api.session().add(*long_turns(200))

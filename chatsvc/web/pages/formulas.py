@@ -18,9 +18,11 @@ _DISPLAYED = re.compile(rf"\\\[{_BODY}\\\]|\$\${_BODY}\$\$")
 # The conditions on a single dollar sign keep prices, as in "$5 or $6" and "5$/kg or 6$", from being read as a formula.
 _INLINE = re.compile(rf"\\\({_BODY}\\\)|(?<![0-9A-Za-z$])\$(?!\s)([^$`\n]{{1,{MAX_CHARS}}})(?<!\s)\$(?![0-9A-Za-z$])")
 _PRICE = re.compile(r"[0-9](?:[^\\]*[^\x00-\x7f]|[^\\^_=+*/<>-]* [^\\^_=+*/<>-]*$)")  # "$5 or 6$", in any language
-_CITATION = re.compile(r"[\w ,]+")  # `\[1\]` is how Markdown escapes brackets
-# A macro can expand without end.
-_DEFINITION = re.compile(r"\\(?:[a-z]*command|[a-z]*newenvironment|[gex]?def|let|DeclareMathOperator)\b")
+_CITATION = re.compile(r"\w[\w ,]*(?<! )")  # `\[1\]` is how Markdown escapes brackets
+# A macro can expand without end, and the library's work doubles with each `\sideset` that is inside another.
+_UNBOUNDED = re.compile(
+    r"\\(?:[a-z]*command|[a-z]*newenvironment|[gex]?def|let|DeclareMathOperator|sideset)(?![A-Za-z])"
+)
 # A formula can also ask for links, classes and styles, which are left out.
 _TAGS = {"math", "mfrac", "mi", "mn", "mo", "mover", "mphantom", "mroot", "mspace", "msqrt", "mstyle", "msub"}
 _TAGS |= {"msubsup", "msup", "mtable", "mtd", "mtext", "mtr", "munder", "munderover"}
@@ -70,7 +72,7 @@ def _render(_renderer: object, tokens: Sequence[Token], index: int, _options: ob
     """The formula as MathML, or else as it was written."""
     token = tokens[index]
     as_written = f"<code>{escape(token.markup)}</code>"
-    if _DEFINITION.search(token.content) or not env["has_time_left"]():
+    if _UNBOUNDED.search(token.content) or not env["has_time_left"]():
         return as_written
     try:
         return _as_html(convert_to_element(token.content, display=token.info))

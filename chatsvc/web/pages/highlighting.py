@@ -1,5 +1,6 @@
 """Marks the keywords, strings, numbers and comments in a block of code."""
 
+import re
 from collections.abc import Callable
 from functools import cache
 from html import escape
@@ -10,7 +11,8 @@ from pygments.lexers import get_lexer_by_name
 from pygments.token import Token
 
 # One step of a lexer can be neither paused nor stopped. So the code is limited, and so is the choice of lexers.
-MAX_CHARS, MAX_LINE_CHARS = 20_000, 500
+MAX_CHARS, MAX_STRETCH_CHARS = 20_000, 500
+_STRETCHES = (re.compile(r".+"), re.compile(r"\W+"))  # a line, and what stands between two words
 LANGUAGES = {
     **dict.fromkeys(("bash", "sh", "shell", "zsh"), "bash"),
     **dict.fromkeys(("javascript", "js", "jsx"), "javascript"),
@@ -49,7 +51,9 @@ def _lexer(name: str) -> Lexer:
 def highlight(code: str, language: str, has_time_left: Callable[[], bool]) -> str:
     """The code as HTML with classes such as `code-string`, or "" if it is to stay plain."""
     lexer = load_lexer(language)
-    if not lexer or len(code) > MAX_CHARS or max(map(len, code.split("\n"))) > MAX_LINE_CHARS:
+    if not lexer or len(code) > MAX_CHARS:
+        return ""
+    if any(len(stretch) > MAX_STRETCH_CHARS for pattern in _STRETCHES for stretch in pattern.findall(code)):
         return ""
     pieces = []
     for _, kind, text in lexer.get_tokens_unprocessed(code):

@@ -217,6 +217,12 @@ export interface ResumeOptions extends Listening {
   approvals?: { id: string; approved: boolean; reason?: string | null }[];
 }
 
+export interface ListenOptions {
+  signal?: AbortSignal;
+  /** It is given false when reconnecting has failed, and true once it has worked. */
+  onConnection?: (isConnected: boolean) => void;
+}
+
 export interface RequestOptions {
   query?: Record<string, string | number | boolean | null | undefined>;
   body?: object;
@@ -278,9 +284,9 @@ export class Client {
   /** Yields a turn from the start of its reply to its end, as after a reload. */
   follow(id: string, number: number, options?: Listening): AsyncGenerator<Turn, void>;
   /** Yields all that happens in a session, beginning with the session as it is. It reconnects by itself. */
-  listen(id: string, options?: { signal?: AbortSignal; asStaff?: boolean }): AsyncGenerator<SessionEvent, void>;
+  listen(id: string, options?: ListenOptions & { asStaff?: boolean }): AsyncGenerator<SessionEvent, void>;
   /** Yields the sessions that need staff, now and after each change. It reconnects by itself. */
-  inbox(options?: { signal?: AbortSignal }): AsyncGenerator<Inbox, void>;
+  inbox(options?: ListenOptions): AsyncGenerator<Inbox, void>;
   /** Yields the events of any route that streams, over one connection. */
   events<Data = unknown>(method: string, path: string, options?: RequestOptions): AsyncGenerator<{ id?: string; event?: string; data: Data }, void>;
   /** Calls any route. `path` is what follows `/api/v1/`. */

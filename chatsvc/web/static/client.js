@@ -71,14 +71,15 @@ export class Client {
   /**
    * Yields `{ event, data }` for all that happens in a session, until it is deleted or `signal` aborts. The first is the
    * "session" as it is. A dropped connection is picked up where it ended. With `asStaff`, it may be any user's session.
+   * `onConnection` is given false when reconnecting has failed, and true once it has worked.
    */
-  listen(id, { signal, asStaff = false } = {}) {
-    return this.#listen(`${asStaff ? "admin/" : ""}${at(id)}/events`, signal);
+  listen(id, { signal, asStaff = false, onConnection } = {}) {
+    return this.#listen(`${asStaff ? "admin/" : ""}${at(id)}/events`, signal, onConnection);
   }
 
   /** Yields the sessions that need staff, now and after each change, until `signal` aborts. */
-  async *inbox({ signal } = {}) {
-    for await (const { data } of this.#listen("admin/inbox/events", signal)) yield data;
+  async *inbox({ signal, onConnection } = {}) {
+    for await (const { data } of this.#listen("admin/inbox/events", signal, onConnection)) yield data;
   }
 
   async json(method, path, options) {
@@ -101,7 +102,8 @@ export class Client {
     signal?.throwIfAborted();
     signal?.addEventListener("abort", close);
     try {
-      const response = await inTime(this.request(method, path, { ...options, signal: connection.signal }));
+      const answer = this.request(method, path, { ...options, signal: connection.signal });
+      const response = await (options.body instanceof Blob ? answer : inTime(answer)); // an upload may take any time
       const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
       for (let rest = "", chunk; !(chunk = await inTime(reader.read())).done; ) {
         const blocks = (rest + chunk.value).split("\n\n");
@@ -140,11 +142,13 @@ export class Client {
     throw new ChatError(response.status, answer?.error ?? { message: `The service answered ${response.status}.` });
   }
 
-  async *#listen(path, signal) {
+  async *#listen(path, signal, onConnection) {
     for (let failures = 0, lastId; ; failures++) {
+      if (failures === 2) onConnection?.(false);
       try {
         const headers = lastId && { "Last-Event-ID": lastId };
         for await (const { id, event, data } of this.events("GET", path, { headers, signal })) {
+          if (failures >= 2) onConnection?.(true);
           [lastId, failures] = [id, 0];
           yield { event, data };
           if (event === "deleted") return;

@@ -322,3 +322,17 @@ def test_an_import_reports_what_it_did_and_a_file_too_large_is_refused(console, 
     page.get_by_label("File", exact=True).set_input_files({"name": "b.json", "mimeType": "", "buffer": large})
     button(page, "Import").click()
     expect(page.locator("#results .notice.bad")).to_contain_text("chatsvc archive import")
+
+
+def test_a_staff_reply_whose_answer_was_lost_is_stored_once_whatever_is_typed_next(console, node):
+    chat = node.api.session().add(("q", "a"))
+    page = console(f"session={chat.id}", scope="agent")
+    button(page, "Take over").click()
+    page.route("**/messages?", lambda route: (route.fetch(), route.abort()), times=1)
+    box = page.get_by_label("Reply to the user")
+    box.fill("one")
+    box.press("Enter")
+    box.fill("one two")
+    button(page.locator("#alert"), "Retry").click()
+    expect(box).to_have_value(" two")
+    assert [turn["reply"] for turn in chat.turns()] == ["a", "one"]

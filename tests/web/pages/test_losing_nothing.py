@@ -196,6 +196,10 @@ def test_signing_out_reaches_every_tab_and_a_guest_is_warned_first(visit, node):
     sign_in(page, token("张三"))
     for each in (page, tab):
         expect(each.locator("#user")).to_have_text("张三")
+    button(page, "Sign out").click()
+    expect(page.get_by_label("Token")).to_be_visible()
+    page.reload()
+    expect(page.locator("#user")).to_have_text("Guest")
 
 
 def test_a_foreign_or_deleted_conversation_gives_a_notice_and_a_new_one(chat_page, node):
@@ -223,3 +227,67 @@ def test_a_slow_answer_does_not_land_in_another_conversation(chat_page, node):
     expect_texts(page, "other", "b")
     link(page, "Slow").click()
     expect_texts(page, "q", "a", "one", "re: one")
+
+
+@pytest.mark.parametrize(("choice", "stored"), [("Retry", [1]), ("Discard", [])])
+def test_a_message_that_one_tab_has_settled_is_gone_from_the_others(chat_page, node, choice, stored):
+    page = chat_page()
+    page.route("**/sessions?", lambda route: route.abort(), times=1)
+    send(page, "one")
+    tab = second_tab(page)
+    expect(tab.locator(".unconfirmed")).to_contain_text("one")
+    button(page, choice).click()
+    for each in (tab, page):
+        expect(each.locator(".unconfirmed")).to_have_count(0)
+    tab.evaluate("dispatchEvent(new Event('online'))")
+    tab.wait_for_timeout(300)
+    assert [session["turn_count"] for session in node.api.all("sessions")] == stored
+
+
+def test_a_first_message_that_is_slow_does_not_take_the_next_conversations_draft(chat_page, node):
+    node.api.session(title="Other").add(("other", "b"))
+    page, held = chat_page(), []
+    page.route("**/sessions?", lambda route: held.append(route), times=1)
+    send(page, "first")
+    link(page, "Other").click()
+    expect_texts(page, "other", "b")
+    link(page, "New conversation").click()
+    expect(page.locator("#title")).to_have_text("New conversation")
+    page.locator("#message").fill("second topic")
+    held[0].continue_()
+    eventually(lambda: page.wait_for_timeout(10) or node.api.all("sessions")[0]["title"] == "first")
+    expect(page.locator(".unconfirmed")).to_have_count(0)
+    expect(page.locator("#message")).to_have_value("second topic")
+
+
+def test_a_conversation_that_was_left_shows_its_unsent_message_and_sends_it_later(chat_page, node):
+    page = chat_page(chat := node.api.session(title="Tea").add(("q", "a")))
+    expect_texts(page, "q", "a")
+    page.clock.install()
+    page.context.set_offline(True)
+    send(page, "one")
+    skip_ahead_until(page, button(page.locator(".unconfirmed"), "Retry"))
+    link(page, "New conversation").click()
+    expect(page.locator("#sessions")).to_contain_text("not sent")
+    page.context.set_offline(False)
+    expect(page.locator("#sessions")).not_to_contain_text("not sent")
+    assert messages(chat) == ["q", "one"]
+
+
+def test_a_dialogs_text_outlives_a_reload(chat_page):
+    page = chat_page()
+    link(page, "Memories and data").click()
+    button(page, "Add a memory").click()
+    page.get_by_role("dialog").get_by_role("textbox").fill("I like tea")
+    page.reload()
+    button(page, "Add a memory").click()
+    expect(page.get_by_role("dialog").get_by_role("textbox")).to_have_value("I like tea")
+
+
+def test_a_page_that_cannot_reconnect_says_so(chat_page, node, network):
+    page = chat_page(node.api.session().add(("q", "a")), network.url)
+    expect_texts(page, "q", "a")
+    network.cut()
+    expect(page.get_by_text("Reconnecting.")).to_be_visible()
+    network.mend()
+    expect(page.get_by_text("Reconnecting.")).to_have_count(0)

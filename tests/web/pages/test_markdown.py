@@ -68,6 +68,8 @@ def test_too_much_text_is_refused(render):
         ("**注意：**请先备份。", "<strong>注意：</strong>请先备份。"),
         ("见**“设置”**一节，*（可选）*。", "见<strong>“设置”</strong>一节，<em>（可选）</em>。"),
         ("2*3*4 = 24, a*b*(c+d), 2**3**2", "2*3*4 = 24, a*b*(c+d), 2**3**2"),
+        ("x**2 + y**2, 体积=长*宽*高，5个*3元*2天", "x**2 + y**2, 体积=长*宽*高，5个*3元*2天"),
+        ("**Step 1**(optional)，*重点*内容", "<strong>Step 1</strong>(optional)，<em>重点</em>内容"),
         ("*so*, un**believ**able, **2*3**", "<em>so</em>, un<strong>believ</strong>able, <strong>2*3</strong>"),
         ("$5 or $6, 5$/kg or 6$, $5-$6, $5，或者6$", "$5 or $6, 5$/kg or 6$, $5-$6, $5，或者6$"),
         ("See \\[1\\] and `$x$`", "See [1] and <code>$x$</code>"),
@@ -115,3 +117,13 @@ def test_code_is_highlighted_unless_its_language_is_unknown_or_it_is_long(render
     known, unknown, long = html_of(render("```PY\nif 1\n```", "```xyz\nif 1\n```", "```py\n" + "if 1\n" * 5000))
     assert '<span class="code-keyword">if</span> <span class="code-number">1</span>' in known
     assert "<span" not in unknown + long
+
+
+def test_what_would_hold_up_the_worker_stays_as_it_was_written(render):
+    nested, spaced = html_of(render("$$\\sideset{_a}{_b}{\\sideset{_a}{_b}{x}}$$", "```c\nint a" + "\n*" * 300 + "1"))
+    assert "<math" not in nested
+    assert "<span" not in spaced
+
+
+def test_escaped_brackets_are_a_formula_only_if_they_look_like_one(render):
+    assert ["<math" in it for it in html_of(render("\\[1, 2\\]", "\\[ 2x \\]"))] == [False, True]

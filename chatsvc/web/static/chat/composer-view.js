@@ -11,8 +11,9 @@ export function composerView(conversation) {
   const stop = () => (focusOn("#message"), conversation.cancel(running));
 
   function onpaste(event) {
-    // Cells that are copied from a spreadsheet come as text and as a picture of it. The text is what is meant.
-    if (!event.clipboardData.files.length || event.clipboardData.types.includes("text/rtf")) return;
+    // What is copied from a document or a spreadsheet comes as text and as a picture of it. The text is what is meant.
+    const has = (type) => event.clipboardData.types.includes(type);
+    if (!event.clipboardData.files.length || has("text/rtf") || (has("text/plain") && has("text/html"))) return;
     event.preventDefault();
     draft.attach(event.clipboardData.files);
   }

@@ -23,7 +23,10 @@ export class Conversation {
   #versions = new Request(() => this.client.versionGroups(this.id));
   #versionsReadAt = null;
 
-  /** `listeners` gives the `profile` for a new session, and is told by `onCreated`, `onSession` and `onGone`. */
+  /**
+   * `listeners` gives the `profile` for a new session, says whether one `isBeingDeleted` by this page, and is told by
+   * `onCreated`, `onSession` and `onGone`.
+   */
   constructor(account, id, listeners) {
     Object.assign(this, { account, id, listeners, client: account.client });
     this.files = new Files(this.client, "files", this.#controller.signal);
@@ -123,7 +126,8 @@ export class Conversation {
   }
 
   async #deliver({ id, text, files, replaces, last_turn, profile }) {
-    await this.#create(profile);
+    await this.#create(profile, () => this.outbox.has({ id }));
+    if (!this.outbox.has({ id })) return; // another view has sent or discarded it in the meantime
     const body = { attachments: files.map((file) => file.file_id), replaces, last_turn, if_busy: "enqueue", message_id: id };
     await this.live.start((options) => this.client.send(this.id, text, { ...body, ...options, idempotencyKey: id }));
   }
@@ -139,13 +143,16 @@ export class Conversation {
     return this.live.start((options) => this.client.resume(this.id, turn.number, { ...answers, ...options }));
   }
 
-  async #create(profile = this.listeners.profile()) {
+  async #create(profile = this.listeners.profile(), isStillWanted = () => true) {
     if (this.id) return;
     const options = { body: { profile }, signal: AbortSignal.timeout(CREATE_TIMEOUT_MS) };
     const session = await (this.#creating ??= this.client.json("POST", "sessions", options).finally(() => (this.#creating = null)));
     if (this.id) return;
+    if (!isStillWanted()) return void this.client.remove(session.id).catch(() => {});
     this.id = session.id;
-    this.draft.moveTo(this.id);
+    // If the user has left, what is in the box of a new conversation now belongs to the next one.
+    if (this.#controller.signal.aborted) this.draft = new Draft(this.account, this.id);
+    else this.draft.moveTo(this.id);
     this.outbox.moveTo(this.id);
     this.#open();
     this.live.setSession(session);
@@ -160,7 +167,7 @@ export class Conversation {
 
   #changed() {
     const { live, draft, outbox } = this;
-    if (live.isGone) return this.#leave();
+    if (live.isGone) return this.listeners.isBeingDeleted(this.id) || this.#leave();
     if (live.session) this.listeners.onSession(live.session);
     outbox.confirm(live.list.items);
     // An earlier try may have been stored, though the last one was refused.

@@ -3,15 +3,17 @@
 
 import { signIn } from "../shared/account.js";
 import { address, followAddress, go } from "../shared/address.js";
+import { connectionNotice } from "../shared/connection.js";
 import { h } from "../shared/dom.js";
 import { titleOf } from "../shared/format.js";
 import { t } from "../shared/language.js";
 import { keyed, started } from "../shared/loading.js";
-import { attempt, focusOn, isNarrow, notify, redraw, show } from "../shared/page.js";
+import { attempt, focusOn, isNarrow, notify, show } from "../shared/page.js";
 import { promptFor, promptView } from "../shared/prompt-view.js";
-import { iconButton, offlineNotice, select } from "../shared/widgets.js";
+import { iconButton, select } from "../shared/widgets.js";
 import { composerView, dropHandlers } from "./composer-view.js";
 import { Conversation } from "./conversation.js";
+import { withUnsent } from "./outbox.js";
 import { dataView, OwnData } from "./own-data.js";
 import { Sidebar, sidebarView } from "./sidebar.js";
 import { turnsView } from "./turns-view.js";
@@ -30,6 +32,7 @@ function route(place) {
 
 const listeners = {
   profile: () => profile()?.name,
+  isBeingDeleted: (id) => state.sidebar.deleting === id,
   onSession: (session) => state.sidebar.put(session),
   onCreated(conversation) {
     if (conversation !== state.conversation) return;
@@ -51,6 +54,17 @@ function profile() {
   return name && (named(name) ?? { name });
 }
 
+function sendAllUnsent() {
+  const { account, conversation } = state;
+  conversation?.outbox.sendAll();
+  for (const id of withUnsent(account.drafts)) {
+    if (id === conversation?.id) continue;
+    const other = new Conversation(account, id, listeners);
+    other.close();
+    other.outbox.sendAll();
+  }
+}
+
 function view() {
   const { account, sidebar, conversation, prompt, ownData } = state;
   const title = ownData ? t("Memories and data") : conversation.id ? (conversation.session ? titleOf(conversation.session) : "…") : t("New conversation");
@@ -68,7 +82,7 @@ function view() {
         h("h1", { id: "title", tabindex: -1, dir: "auto" }, title),
         conversation && headerControls(conversation),
       ),
-      offlineNotice(),
+      connectionNotice(),
       ownData ? dataView(ownData, () => sidebar.list.load()) : [turnsView(conversation, profile()), composerView(conversation)],
     ),
     prompt && promptView(prompt),
@@ -93,5 +107,5 @@ await attempt(async () => {
   state.sidebar = new Sidebar(state.account);
   followAddress(route);
   show(view);
-  addEventListener("online", () => (state.conversation?.outbox.sendAll(), redraw()));
+  addEventListener("online", sendAllUnsent);
 });

@@ -6,9 +6,10 @@
 import { describe } from "../shared/errors.js";
 import { notify, redraw } from "../shared/page.js";
 
+/** The IDs of the conversations that have such messages. */
+export const withUnsent = (drafts) => new Set(drafts.names("outbox ").map((name) => name.split(" ")[1]).filter((id) => id !== "new"));
+
 export class Outbox {
-  /** Oldest first. Each has an `id`, a `text` and `files`, and an edit also has `replaces` and `last_turn`. */
-  messages;
   isSending = false;
   /** Why the first message is not being sent, if this tab has tried. */
   error = null;
@@ -19,17 +20,27 @@ export class Outbox {
    */
   constructor(drafts, name, { deliver, takeBack }) {
     Object.assign(this, { drafts, name, deliver, takeBack });
-    this.messages = drafts.names(`outbox ${name} `).map((it) => drafts.get(it)).sort((a, b) => a.sentAt - b.sentAt);
+  }
+
+  /**
+   * Oldest first. Each has an `id`, a `text` and `files`, and an edit also has `replaces` and `last_turn`.
+   * They are read from the browser's storage each time, since another tab may have sent or discarded some.
+   */
+  get messages() {
+    const stored = this.drafts.names(`outbox ${this.name} `).map((it) => this.drafts.get(it));
+    return stored.filter(Boolean).sort((a, b) => a.sentAt - b.sentAt);
+  }
+
+  has({ id }) {
+    return this.messages.some((it) => it.id === id);
   }
 
   add(message) {
-    this.messages.push((message = { ...message, sentAt: Date.now() }));
-    this.#keep(message, message);
+    this.#keep(message, { ...message, sentAt: Math.max(Date.now(), (this.messages.at(-1)?.sentAt ?? 0) + 1) });
     this.sendAll();
   }
 
   remove(message) {
-    this.messages = this.messages.filter((it) => it !== message);
     this.#keep(message, null);
   }
 
@@ -39,9 +50,10 @@ export class Outbox {
   }
 
   moveTo(name) {
-    for (const message of this.messages) this.#keep(message, null);
+    const { messages } = this;
+    for (const message of messages) this.#keep(message, null);
     this.name = name;
-    for (const message of this.messages) this.#keep(message, message);
+    for (const message of messages) this.#keep(message, message);
   }
 
   /** Sends them in order. It goes on when the user opens another conversation, and stops at one whose fate is unknown. */
@@ -53,7 +65,7 @@ export class Outbox {
         await this.deliver(message);
         this.remove(message);
       } catch (error) {
-        if (!this.messages.includes(message)) continue;
+        if (!this.has(message)) continue;
         if (!wasRefused(error)) this.error = error;
         else {
           this.remove(message);

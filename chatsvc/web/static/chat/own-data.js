@@ -16,7 +16,8 @@ export class OwnData extends PagedList {
 
   /** With no `memory`, it adds one. */
   write(memory) {
-    const field = { tag: "textarea", label: t("Memory"), value: memory?.text, attributes: { required: true } };
+    const kept = { drafts: this.account.drafts, name: `memory ${memory?.id ?? "new"}` };
+    const field = { ...kept, tag: "textarea", label: t("Memory"), value: memory?.text, attributes: { required: true } };
     const action = async (text) => this.put(await (memory ? this.client.editMemory(memory.id, text) : this.client.saveMemory(text)));
     return ask({ title: memory ? t("Edit this memory") : t("Add a memory"), field, confirm: t("Save"), action });
   }

@@ -7,7 +7,8 @@ import { titleOf } from "../shared/format.js";
 import { t } from "../shared/language.js";
 import { keyed, PagedList, started } from "../shared/loading.js";
 import { focusOn, isNarrow, redraw } from "../shared/page.js";
-import { brand, button, icon, iconButton, languageMenu, moreButton, onEscape, progressOf } from "../shared/widgets.js";
+import { badge, brand, button, icon, iconButton, languageMenu, moreButton, onEscape, progressOf } from "../shared/widgets.js";
+import { withUnsent } from "./outbox.js";
 
 const TYPING_PAUSE_MS = 200;
 
@@ -15,6 +16,8 @@ export class Sidebar {
   isOpen = false;
   search = "";
   list = null;
+  /** The ID of the session that the user is deleting. */
+  deleting = null;
   #pause;
 
   constructor(account) {
@@ -56,8 +59,13 @@ export class Sidebar {
 
   async remove(session) {
     const text = t("“{title}” cannot be brought back.", { title: titleOf(session) });
-    const action = () => this.client.remove(session.id).catch((error) => error.status === 404 || Promise.reject(error));
-    if (!(await ask({ title: t("Delete this conversation?"), text, confirm: t("Delete"), isDangerous: true, action }))) return;
+    const action = () => {
+      this.deleting = session.id;
+      return this.client.remove(session.id).catch((error) => error.status === 404 || Promise.reject(error));
+    };
+    const isDeleted = await ask({ title: t("Delete this conversation?"), text, confirm: t("Delete"), isDangerous: true, action });
+    this.deleting = null;
+    if (!isDeleted) return;
     this.list.remove(session.id);
     for (const kind of ["text", "outbox"]) this.account.drafts.clear(`${kind} ${session.id} `);
     if (address().session === session.id) go({}, { replace: true });
@@ -75,11 +83,13 @@ export function sidebarView(sidebar, account, { currentId, isMenuOpen }) {
   const close = () => isMenuOpen && sidebar.close();
   // A link to the place that is open does not change the address, but must still close the menu.
   const link = (place, attributes, ...children) => h("a", { href: linkTo(place), onclick: close, ...attributes }, children);
+  const unsent = withUnsent(account.drafts);
   const item = (session) =>
     h(
       "li",
       { key: session.id },
       link({ session: session.id }, { "aria-current": session.id === currentId, dir: "auto" }, titleOf(session)),
+      session.id !== currentId && unsent.has(session.id) && badge(t("not sent"), "bad"),
       iconButton("edit", t("Rename"), () => sidebar.rename(session)),
       iconButton("trash", t("Delete"), () => sidebar.remove(session)),
     );

@@ -127,7 +127,8 @@ function ratingView(conversation, turn) {
   const { rating = null, comment = null } = turn.feedback ?? {};
   const thumb = (name, label) =>
     iconButton(name, label, () => conversation.rate(turn, rating === name ? null : name, comment), { "aria-pressed": rating === name });
-  const field = { tag: "textarea", label: t("Comment"), value: comment ?? "", attributes: { maxlength: 4000 } };
+  const kept = { drafts: conversation.account.drafts, name: `comment ${conversation.id} ${turn.number}` };
+  const field = { ...kept, tag: "textarea", label: t("Comment"), value: comment ?? "", attributes: { maxlength: 4000 } };
   const explain = () => ask({ title: t("Add a comment"), field, confirm: t("Save"), action: (text) => conversation.rate(turn, rating, text) });
   return [thumb("up", t("Good reply")), thumb("down", t("Bad reply")), (rating || comment) && iconButton("comment", t("Add a comment"), explain)];
 }

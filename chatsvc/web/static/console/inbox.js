@@ -1,5 +1,6 @@
 // The sessions that need staff, as they come and go.
 
+import { watched } from "../shared/connection.js";
 import { h } from "../shared/dom.js";
 import { timeSince, titleOf } from "../shared/format.js";
 import { t } from "../shared/language.js";
@@ -30,7 +31,7 @@ export class Inbox {
   /** It listens in a hidden tab too, whose title then says how many are waiting. */
   async #listen() {
     try {
-      for await (const { items, has_more } of this.client.inbox({ signal: this.#controller.signal })) {
+      for await (const { items, has_more } of this.client.inbox(watched(this.#controller.signal))) {
         Object.assign(this, { entries: items, hasMore: has_more, isLoaded: true });
         redraw();
       }

@@ -2,12 +2,13 @@
 
 import { signIn } from "../shared/account.js";
 import { address, followAddress, linkTo } from "../shared/address.js";
+import { connectionNotice } from "../shared/connection.js";
 import { h } from "../shared/dom.js";
 import { t } from "../shared/language.js";
 import { keyed } from "../shared/loading.js";
 import { attempt, focusOn, isNarrow, show } from "../shared/page.js";
 import { promptFor, promptView } from "../shared/prompt-view.js";
-import { brand, button, languageMenu, offlineNotice } from "../shared/widgets.js";
+import { brand, button, languageMenu } from "../shared/widgets.js";
 import { figuresFor, figuresView } from "./figures.js";
 import { FilterForm, filtersOf, filtersView, queryOf } from "./filters.js";
 import { Import, importView } from "./import.js";
@@ -62,7 +63,7 @@ function view() {
         languageMenu(),
         account.signOut && button(t("Sign out"), account.signOut, { class: "quiet" }),
       ),
-      offlineNotice(),
+      connectionNotice(),
       h(
         "div.scroll",
         {},

@@ -119,7 +119,7 @@ function reviewedTurnView(transcript, turn) {
 function staffView(transcript) {
   const { handler, assignee } = transcript.session;
   const isMine = assignee === transcript.account.user;
-  const state = isMine ? t("You have this session.") : assignee ? t("{name} has this session.", { name: assignee }) : handler === "human" ? t("The user is waiting for a person.") : t("The model is answering.");
+  const state = isMine ? t("You have this session.") : assignee ? t("{name} has this session.", { name: assignee }) : handler === "human" ? t("The user is waiting for a person.") : t("The model has this session.");
   const take = async () => (await transcript.setHandler("human"), focusOn("#reply"));
   return h(
     "div.foot",

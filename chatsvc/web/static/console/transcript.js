@@ -25,23 +25,28 @@ export class Transcript extends LiveSession {
     this.#scrollToChosenTurn();
   }
 
-  /** The reply that is being written. Its `id` is the idempotency key, and lasts as long as its text does. */
+  /** The reply that is being written. Its `sent` is the start of it that may have been stored, with the idempotency key. */
   get draft() {
     return this.account.drafts.get(this.id) ?? { text: "" };
   }
 
-  write(text) {
-    this.account.drafts.set(this.id, text ? { text, id: randomId() } : null);
+  write(text, sent = this.draft.sent) {
+    this.account.drafts.set(this.id, text ? { text, sent: sent && text.startsWith(sent.text) ? sent : null } : null);
   }
 
-  /** The text stays in the box until it is stored. */
+  /** The text stays in the box until it is stored. A second try repeats the first exactly, whatever has been added since. */
   async send() {
-    const { text, id } = this.draft;
+    const { text, id } = this.draft.sent ?? { text: this.draft.text, id: randomId() };
     if (!text.trim()) return;
     const headers = { "Idempotency-Key": id };
     await this.#overColleague(async (force) => {
-      this.put(await this.client.json("POST", `${this.path}/messages`, { body: { text, force }, headers }));
-      if (this.draft.text.startsWith(text)) this.write(this.draft.text.slice(text.length));
+      this.write(this.draft.text, { text, id });
+      const turn = await this.client.json("POST", `${this.path}/messages`, { body: { text, force }, headers }).catch((error) => {
+        if (error.status >= 400 && error.status < 500) this.write(this.draft.text, null);
+        throw error;
+      });
+      this.put(turn);
+      if (this.draft.text.startsWith(text)) this.write(this.draft.text.slice(text.length), null);
       scrollToEnd();
     });
   }

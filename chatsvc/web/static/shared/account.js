@@ -18,6 +18,7 @@ const REASON = "chatsvc.reason";
 /** Resolves to the account: what `GET /me` says, with a `client`, the user's `drafts`, `may` and `signOut`. */
 export async function signIn({ storage, key, hint, allowsGuests }) {
   const reason = sessionStorage.getItem(REASON);
+  if (reason === "") sessionStorage.removeItem(REASON); // after signing out, a reload lets a guest in as a new tab would
   const tabs = new BroadcastChannel(key);
   let token = takeTokenFromAddress() ?? storage.getItem(key);
   addEventListener("hashchange", () => address().token && location.reload());

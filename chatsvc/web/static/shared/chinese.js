@@ -39,6 +39,8 @@ export const CHINESE = {
 
   // Errors
   "You are offline.": "网络已断开。",
+  "Reconnecting. This page may be out of date.": "正在重新连接，页面内容可能不是最新的。",
+  "not sent": "未发送",
   "The service cannot be reached.": "无法连接到服务。",
   "The conversation has changed in another window, so nothing was replaced.": "对话已在其他窗口中更新，因此没有替换任何内容。",
   "Wait until the reply has ended.": "请等待当前回复结束。",
@@ -233,7 +235,7 @@ export const CHINESE = {
   "You have this session.": "此会话由你处理。",
   "{name} has this session.": "此会话由 {name} 处理。",
   "The user is waiting for a person.": "用户正在等待人工客服。",
-  "The model is answering.": "当前由模型回答。",
+  "The model has this session.": "此会话由模型接待。",
   "Take over": "接手",
   "Hand back": "交还给模型",
   "Go ahead": "仍要继续",
@@ -290,7 +292,8 @@ export const CHINESE = {
   // Import
   "Import an export of chatsvc, ChatGPT, Claude, LibreChat or Open WebUI, or any list of messages. A second run adds nothing.": "可导入 chatsvc、ChatGPT、Claude、LibreChat 或 Open WebUI 的导出文件，或任意消息列表。重复导入不会产生重复内容。",
   "File": "文件",
-  "The user for conversations that name none": "未指定用户的对话归属于",
+  "The user for conversations that name none (user)": "未指定用户的对话归属于（user）",
+  "The file has no conversations.": "文件中没有对话。",
   "The file is larger than {size}. The command “chatsvc archive import” takes any size.": "文件超过 {size}。命令“chatsvc archive import”不限大小。",
   "The import was cut short. Run it again: what is there already is skipped.": "导入已中断。请重新导入，已有的内容会被跳过。",
   "Importing…": "正在导入…",

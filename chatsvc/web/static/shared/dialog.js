@@ -10,13 +10,14 @@ import { button, noticeBox } from "./widgets.js";
  * Resolves to true once the user has confirmed and `action` has succeeded, or to false if they decline.
  *
  * `action` is given the text of the `field`. If it fails, the dialog stays open with the error and the text.
+ * A field with `drafts` keeps its text there under its `name` until the dialog is closed, in case the page is reloaded.
  * A dialog that is `required` cannot be declined. `extra` is a view for the start of its row of buttons.
  */
 export function ask({ title, text, field, confirm, action, isDangerous, isRequired, extra }) {
   const dialog = document.body.appendChild(document.createElement("dialog"));
   const opener = document.activeElement;
   const worded = (words) => (typeof words === "function" ? words() : words); // a function follows a change of language
-  let [value, error, isBusy] = [field?.value ?? "", null, false];
+  let [value, error, isBusy] = [field?.drafts?.get(field.name) ?? field?.value ?? "", null, false];
 
   async function onsubmit() {
     [error, isBusy] = [null, true];
@@ -32,7 +33,7 @@ export function ask({ title, text, field, confirm, action, isDangerous, isRequir
   }
 
   function draw() {
-    const oninput = (event) => (value = event.target.value);
+    const oninput = (event) => ((value = event.target.value), field.drafts?.set(field.name, value));
     const input = field && h(field.tag ?? "input", { autocomplete: "off", autofocus: true, ...field.attributes, value, oninput });
     dialog.ariaLabel = worded(title);
     drawInto(
@@ -63,6 +64,7 @@ export function ask({ title, text, field, confirm, action, isDangerous, isRequir
       // Escape closes any dialog. One that is at work comes back, since its outcome must be seen.
       if (dialog.returnValue !== "yes" && (isRequired || isBusy)) return dialog.showModal();
       dialog.remove();
+      field?.drafts?.set(field.name, null);
       if (document.activeElement === document.body) opener?.focus();
       resolve(dialog.returnValue === "yes");
     };

@@ -1,5 +1,6 @@
 // A session and its turns, kept current with whatever happens in it: in this tab, in another, or by staff.
 
+import { watched } from "./connection.js";
 import { Files } from "./files.js";
 import { PagedList } from "./loading.js";
 import { MarkdownCache } from "./markdown.js";
@@ -74,7 +75,7 @@ export class LiveSession {
       if (this.asStaff) this.setSession(await this.client.json("GET", this.path, { signal }));
       if (this.session?.deleted_at) return await this.reload();
       let isFirst = true;
-      for await (const { event, data } of this.client.listen(this.id, { signal, asStaff: this.asStaff })) {
+      for await (const { event, data } of this.client.listen(this.id, { ...watched(signal), asStaff: this.asStaff })) {
         if (event === "session") this.setSession(data);
         else if (event === "turn") this.put(data);
         else if (event === "deleted") this.isGone = true;

@@ -19,8 +19,6 @@ export const noticeBox = (text, { isError = false } = {}, ...buttons) =>
 
 export const brand = (tag) => h(`${tag}.brand`, {}, h("img", { src: "static/logo.svg", alt: "" }), "chatsvc");
 
-export const offlineNotice = () => h("div.offline", { role: "status" }, !navigator.onLine && t("You are offline."));
-
 /** Browsers offer the clipboard only on HTTPS and loopback. */
 export function copyButton(label, text) {
   async function copy({ currentTarget }) {
