@@ -1,19 +1,22 @@
 """The peers, each in its fastest form behind Flask, gunicorn and gevent, and the floor.
 
-All call the model through bare urllib3 without streaming, check no token, and take no lock on the session. Where a
-library can limit history by a count of messages, it does that and counts no tokens.
+All call the model through bare urllib3, check no token, and take no lock on the session. Where a library can limit
+history by a count of messages, it does that and counts no tokens. Only if the client asks for a stream do they read the
+reply as one, and then they pass each token on as it comes.
 """
 
 import asyncio
 import json
+import pkgutil
 import threading
 
 import psycopg
 import redis
 import urllib3
-from flask import Flask, request
+from flask import Flask, Response, request
 
-from benchmarks.text import TOKENS_IN, TOKENS_OUT, past
+from benchmarks.text import TOKENS_IN, TOKENS_OUT
+from benchmarks.workload import past
 
 BUDGET = 3000
 KEPT = 2 * (BUDGET // (TOKENS_IN + TOKENS_OUT + 12))
@@ -27,14 +30,37 @@ def said(*turns):
 
 
 class Peer:
+    """A subclass reads a session's `history`, and adds turns to it with `save`."""
+
     def __init__(self, database_url, redis_url, model_url):
         self.database_url, self.redis_url = database_url, redis_url
-        self._model = urllib3.connection_from_url(model_url, maxsize=32)
+        self.model = urllib3.connection_from_url(model_url, maxsize=32)
         self.set_up()
+
+    def seed(self, session, turns):
+        self.save(session, turns)
+
+    def turn(self, session, message):
+        reply = self.complete(self.history(session), message)
+        self.save(session, [(message, reply)])
+        return reply
+
+    def stream(self, session, message):
+        pieces = []
+        for piece in self.pieces(self.history(session), message):
+            pieces.append(piece)
+            yield piece
+        self.save(session, [(message, "".join(pieces))])
 
     def complete(self, history, message):
         body = {"model": "0", "messages": [SYSTEM, *history, *said([message])]}
-        return self._model.request("POST", "/v1/chat/completions", json=body).json()["choices"][0]["message"]["content"]
+        return self.model.request("POST", "/v1/chat/completions", json=body).json()["choices"][0]["message"]["content"]
+
+    def pieces(self, history, message):
+        body = {"model": "0", "stream": True, "messages": [SYSTEM, *history, *said([message])]}
+        for chunk in self.model.request("POST", "/v1/chat/completions", json=body, preload_content=False).stream():
+            if piece := json.loads(chunk.partition(b"\n")[0][6:])["choices"][0]["delta"].get("content"):
+                yield piece
 
 
 class Floor(Peer):
@@ -50,20 +76,11 @@ class Floor(Peer):
     def seed(self, session, turns):
         self.redis.set(session, json.dumps(said(*turns)[-KEPT:]))
 
-    def turn(self, session, message):
-        reply = self.complete(json.loads(self.redis.get(session)), message)
-        self.sql.execute("INSERT INTO floor (session, message, reply) VALUES (%s, %s, %s)", (session, message, reply))
-        return reply
+    def history(self, session):
+        return json.loads(self.redis.get(session))
 
-
-class StreamingFloor(Floor):
-    """The same, but it reads the reply token by token, as chatsvc always does."""
-
-    def complete(self, history, message):
-        body = {"model": "0", "stream": True, "messages": [SYSTEM, *history, *said([message])]}
-        lines = self._model.request("POST", "/v1/chat/completions", json=body).data.splitlines()
-        chunks = [json.loads(line[6:]) for line in lines if line.startswith(b"data: {")]
-        return "".join(chunk["choices"][0]["delta"].get("content", "") for chunk in chunks)
+    def save(self, session, turns):
+        self.sql.execute("INSERT INTO floor (session, message, reply) VALUES (%s, %s, %s)", (session, *turns[0]))
 
 
 class LangChain(Peer):
@@ -76,36 +93,43 @@ class LangChain(Peer):
         self.messages, self.histories = messages, {}
         self.open = lambda session: RedisChatMessageHistory(session, self.redis_url)
 
-    def history(self, session):
+    def stored(self, session):
         return self.histories.get(session) or self.histories.setdefault(session, self.open(session))
 
-    def seed(self, session, turns):
-        self.history(session).add_messages(self.messages.convert_to_messages(said(*turns)))
+    def history(self, session):
+        return self.messages.convert_to_openai_messages(self.stored(session).messages[-KEPT:])
 
-    def turn(self, session, message):
-        reply = self.complete(self.messages.convert_to_openai_messages(self.history(session).messages[-KEPT:]), message)
-        self.seed(session, [(message, reply)])
-        return reply
+    def save(self, session, turns):
+        self.stored(session).add_messages(self.messages.convert_to_messages(said(*turns)))
 
 
 class LangGraph(Peer):
     """Its PostgreSQL checkpointer, with old messages removed from the state and one checkpoint for each turn."""
 
     def set_up(self):
-        from langchain_core.messages import AIMessage, RemoveMessage, convert_to_openai_messages
         from langgraph.checkpoint.postgres import PostgresSaver
-        from langgraph.graph import START, MessagesState, StateGraph
         from psycopg_pool import ConnectionPool
 
-        def answer(state):
+        pool = ConnectionPool(self.database_url, max_size=10, kwargs={"autocommit": True}, open=True)
+        self.saver = PostgresSaver(pool)
+        self.graph = self.build_graph().compile(self.saver)
+
+    def build_graph(self):
+        from langchain_core.messages import AIMessage, RemoveMessage, convert_to_openai_messages
+        from langgraph.config import get_stream_writer
+        from langgraph.graph import START, MessagesState, StateGraph
+
+        def streamed(history, message):
+            write = get_stream_writer()
+            return "".join(write(piece) or piece for piece in self.pieces(history, message))
+
+        def answer(state, config):
             *history, asked = state["messages"]
-            reply = self.complete(convert_to_openai_messages(history), asked.content)
+            ask = streamed if config["configurable"].get("streamed") else self.complete
+            reply = ask(convert_to_openai_messages(history), asked.content)
             return {"messages": [*(RemoveMessage(id=it.id) for it in history[: 2 - KEPT]), AIMessage(reply)]}
 
-        self.saver = PostgresSaver(
-            ConnectionPool(self.database_url, max_size=10, kwargs={"autocommit": True}, open=True)
-        )
-        self.graph = StateGraph(MessagesState).add_node(answer).add_edge(START, "answer").compile(self.saver)
+        return StateGraph(MessagesState).add_node(answer).add_edge(START, "answer")
 
     def seed(self, session, turns):
         self.saver.setup()
@@ -116,6 +140,10 @@ class LangGraph(Peer):
             {"messages": said([message])}, {"configurable": {"thread_id": session}}, durability="exit"
         )
         return state["messages"][-1].content
+
+    def stream(self, session, message):
+        config = {"configurable": {"thread_id": session, "streamed": True}}
+        return self.graph.stream({"messages": said([message])}, config, stream_mode="custom", durability="exit")
 
 
 class AsyncPeer(Peer):
@@ -145,13 +173,11 @@ class AgentsSdk(AsyncPeer):
 
         return SQLAlchemySession(name, engine=self.engine, create_tables=True)
 
-    def seed(self, session, turns):
-        self.run(self.session(session).add_items(said(*turns)))
+    def history(self, session):
+        return self.run(self.session(session).get_items(KEPT))
 
-    def turn(self, session, message):
-        reply = self.complete(self.run(self.session(session).get_items(KEPT)), message)
-        self.seed(session, [(message, reply)])
-        return reply
+    def save(self, session, turns):
+        self.run(self.session(session).add_items(said(*turns)))
 
 
 class LlamaIndex(AsyncPeer):
@@ -174,11 +200,11 @@ class LlamaIndex(AsyncPeer):
             )
         self.run(memory.aput_messages(messages[-KEPT:]))
 
-    def turn(self, session, message):
-        history = [{"role": it.role.value, "content": it.content} for it in self.run(self.session(session).aget())]
-        reply = self.complete(history, message)
-        self.run(self.session(session).aput_messages(self.converted([(message, reply)])))
-        return reply
+    def history(self, session):
+        return [{"role": it.role.value, "content": it.content} for it in self.run(self.session(session).aget())]
+
+    def save(self, session, turns):
+        self.run(self.session(session).aput_messages(self.converted(turns)))
 
     def converted(self, turns):
         from llama_index.core.llms import ChatMessage
@@ -190,7 +216,7 @@ PEERS = {"LangGraph": LangGraph, "Agents SDK": AgentsSdk, "LlamaIndex": LlamaInd
 
 
 def application(name, *urls):
-    peer, app = PEERS[name](*urls), Flask(__name__)
+    peer, app = pkgutil.resolve_name(name)(*urls), Flask(__name__)
 
     @app.post("/seed/<session>")
     def seed(session):
@@ -199,6 +225,16 @@ def application(name, *urls):
 
     @app.post("/api/v1/sessions/<session>/turns")
     def turn(session):
+        if request.json.get("stream"):
+            return Response(_events(peer.stream(session, request.json["message"])), mimetype="text/event-stream")
         return {"reply": peer.turn(session, request.json["message"])}
 
     return app
+
+
+def _events(pieces):
+    reply = ""
+    for piece in pieces:
+        reply += piece
+        yield f"event: delta\ndata: {json.dumps({'text': piece})}\n\n"
+    yield f"event: done\ndata: {json.dumps({'reply': reply})}\n\n"

@@ -7,7 +7,7 @@ import resource
 import socket
 import sys
 import time
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -29,6 +29,13 @@ class ModelServer(Server):
         self.wait_until(lambda: not socket.create_connection(("127.0.0.1", self.port)).close(), [ConnectionError])
 
 
+class Rig(Stack):
+    def own_stores(self, number):
+        """The settings for a new database and for this database of Redis. Nodes that share stores share their jobs."""
+        redis_url = f"{self.base['redis_url'].removesuffix('/0')}/{number}"
+        return {"database_url": self.postgresql.new_database(), "redis_url": redis_url}
+
+
 @contextmanager
 def rig(*, postgresql=True):
     """A Stack with the shipped defaults and a 3,000-token budget, on PostgreSQL with fsync on, and Redis."""
@@ -40,7 +47,7 @@ def rig(*, postgresql=True):
     with ExitStack() as cleanup:
         model = cleanup.enter_context(ModelServer())
         wired = {"base_url": model.url, "name": "0", "tokenizer": "tiktoken:cl100k_base", "parallel": True}
-        stack = Stack(
+        stack = Rig(
             {
                 "secret": SECRET,
                 "data_dir": model.folder / "data",
@@ -50,6 +57,7 @@ def rig(*, postgresql=True):
             },
             cleanup,
         )
+        stack.model = model
         if postgresql:
             stack.postgresql, stack.redis_server = (cleanup.enter_context(it) for it in (PostgreSQL(), Redis()))
             stack.base |= {"database_url": stack.postgresql.new_database(), "redis_url": stack.redis_server.url}
@@ -101,6 +109,15 @@ def milliseconds(action, *arguments, **options):
     began = time.perf_counter()
     action(*arguments, **options)
     return 1000 * (time.perf_counter() - began)
+
+
+def cpu_seconds(process):
+    """The CPU time of a process and of all that it has started."""
+    total, parent = 0, psutil.Process(process.pid)
+    for each in (parent, *parent.children(recursive=True)):
+        with suppress(psutil.NoSuchProcess):
+            total += sum(each.cpu_times()[:4])
+    return total
 
 
 def megabytes(pid):

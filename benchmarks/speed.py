@@ -1,172 +1,132 @@
-"""Time per turn and turns per second, for chatsvc, its peers and the floor, interleaved in one run."""
+"""Time per turn, turns per second and CPU per turn, for chatsvc, its peers and the floor, interleaved in one run."""
 
-import os
 import random
-import signal
-import sys
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from functools import partial
 from statistics import median
 
-from benchmarks.peers import PEERS, Floor, StreamingFloor
-from benchmarks.rig import BARE, ROOT, Line, milliseconds, rig, table
-from benchmarks.text import TOKENS_OUT, message, past
-from tests.support.servers import Server
+from benchmarks import workload
+from benchmarks.contenders import WORKERS, Bare, Ours, Theirs
+from benchmarks.peers import PEERS, Floor
+from benchmarks.rig import BARE, cpu_seconds, milliseconds, rig, table
+from benchmarks.tool_peers import TOOL, TOOL_PEERS
 
-LENGTHS = (10, 30, 100, 1000, 10_000)
+LENGTHS = (10, 100, 1000, 10_000)
+USUAL_LENGTH = 100
 ROUNDS, TURNS_A_ROUND, LONGEST_ROUND_MS = 20, 6, 400
-# A short session is new in each round, or the turns being timed would outnumber its earlier ones.
-LONGEST_RENEWED = 100
-WORKERS, CLIENTS, LOAD_ROUNDS, LOAD_SECONDS = 2, 8, 7, 2
-MESSAGES = [message(number) for number in range(997)]
-QUIET = {"LANGSMITH_TRACING": "false", "OPENAI_AGENTS_DISABLE_TRACING": "1", "PYTHONWARNINGS": "ignore"}
+CLIENTS, LOAD_ROUNDS, LOAD_SECONDS = 8, 5, 2
+DEFAULT, OFF = "chatsvc", "chatsvc, summary and recall off"
 
 
-class Contender:
-    before_turn = None
-    turns_taken = 0
+def latencies(contenders, cases, settle=lambda: None):
+    """The median time for each contender and case. A case is a number of earlier turns, and whether to stream."""
 
-    @contextmanager
-    def connected(self, user="alice"):
-        with Line(self.port, user) as line:
-            yield lambda session, text: line.post(f"/api/v1/sessions/{session}/turns", {"message": text})["reply"]
-
-    def timed(self, take_turn, session):
-        if self.before_turn:
-            self.before_turn(session)
-        self.turns_taken += 1
-        began, reply = time.perf_counter(), take_turn(session, MESSAGES[self.turns_taken % len(MESSAGES)])
-        took = 1000 * (time.perf_counter() - began)
-        assert reply.count(" ") == TOKENS_OUT - 1
-        return took
-
-
-class Ours(Contender):
-    def __init__(self, node, before_turn=None):
-        self.node, self.port, self.before_turn = node, node.port, before_turn
-
-    def session(self, turns, user="alice"):
-        return self.node.api.signed_in(user, "developer").session().add(*past(turns)).id
-
-
-class Theirs(Contender, Server):
-    stop_signal = signal.SIGQUIT
-
-    def __init__(self, name, urls):
-        super().__init__()
-        self.name, self.urls, self.sessions = name, urls, 0
-
-    def start(self):
-        options = f"-k gevent -w {WORKERS} -b 127.0.0.1:{self.port} -t 300 --keep-alive 60 --no-control-socket".split()
-        target = f"benchmarks.peers:application{(self.name, *self.urls)!r}"
-        self.launch(sys.executable, "-m", "gunicorn", *options, target, cwd=ROOT, env=os.environ | QUIET)
-        self.wait_until(lambda: self.session(1), [ConnectionError])
-
-    def session(self, turns, user=None):
-        self.sessions += 1
-        with Line(self.port) as line:
-            line.post(f"/seed/{self.port}-{self.sessions}", {"turns": turns})
-        return f"{self.port}-{self.sessions}"
-
-
-class Bare(Contender):
-    def __init__(self, floor):
-        self.floor = floor
-
-    def session(self, turns):
-        self.floor.seed(f"floor-{turns}", past(turns))
-        return f"floor-{turns}"
-
-    @contextmanager
-    def connected(self):
-        yield self.floor.turn
-
-
-def latencies(contenders, settle):
     def for_each_round(contender, length):
-        if length > LONGEST_RENEWED:
+        if length > USUAL_LENGTH:
             return [contender.session(length)] * ROUNDS
+        # A short session is new in each round, or the turns being timed would outnumber its earlier ones.
         return [contender.session(length) for _ in range(ROUNDS)]
 
-    sessions = {(name, length): for_each_round(it, length) for length in LENGTHS for name, it in contenders.items()}
+    sessions = {(name, *case): for_each_round(it, case[0]) for case in cases for name, it in contenders.items()}
     settle()
     samples = defaultdict(list)
     for round_number in range(ROUNDS):
-        for name, length in random.Random(round_number).sample(list(sessions), len(sessions)):
-            session = sessions[name, length][round_number]
-            with contenders[name].connected() as take_turn:
+        for name, length, stream in random.Random(round_number).sample(list(sessions), len(sessions)):
+            session = sessions[name, length, stream][round_number]
+            with contenders[name].connected(stream=stream) as take_turn:
                 # The first turn warms the connection and the worker that it reached, and is not counted.
                 times = [contenders[name].timed(take_turn, session) for _ in range(2)]
                 while len(times) <= TURNS_A_ROUND and sum(times) < LONGEST_ROUND_MS:
                     times.append(contenders[name].timed(take_turn, session))
-            samples[name, length] += times[1:]
+            samples[name, length, stream] += times[1:]
     return {key: median(times) for key, times in samples.items()}
 
 
-def throughputs(contenders):
+def throughputs(stack, contenders, *, stream=False):
+    """For each contender, its turns per second, and the milliseconds of CPU that a turn takes in each process."""
+
     def client(contender, user, session):
         turns, until = 0, time.perf_counter() + LOAD_SECONDS
-        with contender.connected(user) as take_turn:
+        with contender.connected(user, stream=stream) as take_turn:
             while time.perf_counter() < until:
                 contender.timed(take_turn, session)
                 turns += 1
         return turns
 
+    def cpu(contender):
+        servers = {
+            "service": contender,
+            "PostgreSQL": stack.postgresql,
+            "Redis": stack.redis_server,
+            "model": stack.model,
+        }
+        return Counter({name: cpu_seconds(it.process) for name, it in servers.items()}, clients=time.process_time())
+
     users = [f"user{number}" for number in range(CLIENTS)]
-    sessions = {name: [it.session(100, user) for user in users] for name, it in contenders.items()}
-    rates = defaultdict(list)
+    sessions = {name: [it.session(USUAL_LENGTH, user) for user in users] for name, it in contenders.items()}
+    rounds = defaultdict(list)
     with ThreadPoolExecutor(CLIENTS) as pool:
         for _ in range(1 + LOAD_ROUNDS):
             for name, contender in contenders.items():
-                turns = []
+                turns, before = [], cpu(contender)
                 took = milliseconds(turns.extend, pool.map(partial(client, contender), users, sessions[name]))
-                rates[name].append(1000 * sum(turns) / took)
-    return {name: median(found[1:]) for name, found in rates.items()}
+                used = {process: 1000 * (now - before[process]) / sum(turns) for process, now in cpu(contender).items()}
+                rounds[name].append({"turns/s": 1000 * sum(turns) / took} | used)
+    return {name: {key: median(it[key] for it in found[1:]) for key in found[0]} for name, found in rounds.items()}
+
+
+def settle(stack, node, *database_urls):
+    """Seeding leaves summaries to make and tables to analyse, which would fall on whoever is timed next."""
+    for session in node.api.all("sessions"):
+        node.api.post(f"sessions/{session['id']}/turns", message=workload.MESSAGES[0])
+    while stack.postgresql.query("SELECT 1 FROM jobs LIMIT 1", stack.base["database_url"]):
+        time.sleep(1)
+    for url in (stack.base["database_url"], *database_urls):
+        stack.postgresql.query("VACUUM ANALYZE", url)
+    stack.postgresql.query("CHECKPOINT")
+
+
+def report_latencies(contenders, times):
+    floor = median(times["floor", length, False] for length in LENGTHS)
+    rows = []
+    for name in contenders:
+        whole = [times[name, length, False] for length in LENGTHS]
+        growth = whole[-1] / times[name, USUAL_LENGTH, False]
+        rows.append([name, *whole, median(whole) / floor, growth, times[name, USUAL_LENGTH, True]])
+    head = ["", *LENGTHS, "× floor", "10,000 ÷ 100", "streamed, at 100"]
+    table(f"Median ms per turn by earlier turns, on {workload.NAME}", head, rows)
+
+
+def report_throughputs(title, results):
+    best = max(it["turns/s"] for name, it in results.items() if name in PEERS and name != "LangChain")
+    rows = [(name, it["turns/s"] / best, *it.values()) for name, it in results.items()]
+    table(f"{title}: turns per second, and ms of CPU per turn", ["", "× fastest SQL peer", *results[DEFAULT]], rows)
 
 
 def main():
     with rig() as stack:
-        urls = stack.postgresql.new_database(), stack.base["redis_url"], stack.base["models"]["default"]["base_url"]
-        bare, defaults = stack.node(workers=WORKERS, profile=BARE), stack.node(workers=WORKERS)
-        served = {"chatsvc": Ours(bare), "chatsvc, defaults": Ours(defaults)}
-        served |= {name: stack.cleanup.enter_context(Theirs(name, urls)) for name in PEERS}
-        cold = Ours(bare, lambda session: stack.redis_server.client.delete(f"chatsvc:{{{session}}}:history"))
-        contenders = {
-            "floor": Bare(Floor(*urls)),
-            "floor, streaming": Bare(StreamingFloor(*urls)),
-            "chatsvc, cold": cold,
-        } | served
+        urls = stack.postgresql.new_database(), stack.base["redis_url"], stack.model.url
+        defaults, bare = stack.node(workers=WORKERS), stack.node(workers=WORKERS, profile=BARE, **stack.own_stores(1))
+        served = {DEFAULT: Ours(defaults), OFF: Ours(bare)}
+        served |= {name: stack.cleanup.enter_context(Theirs(peer, urls)) for name, peer in PEERS.items()}
+        cold = Ours(defaults, lambda session: stack.redis_server.client.delete(f"chatsvc:{{{session}}}:history"))
+        contenders = {"floor": Bare(Floor(*urls)), **served, "chatsvc, nothing in Redis": cold}
+        cases = [*((length, False) for length in LENGTHS), (USUAL_LENGTH, True)]
+        others = urls[0], bare.settings["database_url"]
+        report_latencies(contenders, latencies(contenders, cases, lambda: settle(stack, defaults, *others)))
+        report_throughputs("Whole replies", throughputs(stack, served))
+        report_throughputs("Streamed replies", throughputs(stack, served, stream=True))
 
-        def settle():
-            """Seeding leaves summaries to make and tables to analyse, which would fall on whoever is timed next."""
-            for session in defaults.api.all("sessions"):
-                defaults.api.post(f"sessions/{session['id']}/turns", message=MESSAGES[0])
-            made = None
-            while made != (made := defaults.api.metric("chatsvc_summaries_total")):
-                time.sleep(1)
-            for url in (urls[0], stack.base["database_url"]):
-                stack.postgresql.query("VACUUM ANALYZE", url)
-            stack.postgresql.query("CHECKPOINT")
-
-        times, rates = latencies(contenders, settle), throughputs(served)
-    floor = median(times["floor", length] for length in LENGTHS)
-    rows = [
-        [
-            name,
-            *(times[name, n] for n in LENGTHS),
-            median(times[name, n] for n in LENGTHS) / floor,
-            times[name, 10_000] / times[name, 30],
-        ]
-        for name in contenders
-    ]
-    table("Median ms per turn, by earlier turns", ["", *LENGTHS, "× floor", "10,000 ÷ 30"], rows)
-    best = max(rate for name, rate in rates.items() if name in PEERS and name != "LangChain")
-    table(
-        "Turns per second", ["", "turns/s", "× fastest SQL peer"], [(n, round(r), r / best) for n, r in rates.items()]
-    )
+        tools = {"look_up": TOOL | {"url": stack.model.url.replace("/v1", "/tool")}}
+        node = stack.node(workers=WORKERS, tools=tools, profile={"tools": list(tools)})
+        callers = {name: stack.cleanup.enter_context(Theirs(peer, urls)) for name, peer in TOOL_PEERS.items()}
+        callers = {DEFAULT: Ours(node), **callers}
+        times = latencies(callers, [(USUAL_LENGTH, False)], lambda: settle(stack, node, *others))
+        rates = throughputs(stack, callers)
+        rows = [(name, times[name, USUAL_LENGTH, False], *it.values()) for name, it in rates.items()]
+        table("One tool call in each turn", ["", "median ms", *rates[DEFAULT]], rows)
 
 
 if __name__ == "__main__":
