@@ -1,62 +1,88 @@
-"""Many replies streaming at once on two workers. The argument `2000x5` means 2,000 at 5 tokens a second."""
+"""Many replies streaming at once on two workers, with default settings.
+
+The argument `2500x5x125` means 2,500 streams at 5 tokens a second, of which 125 begin in each second.
+"""
 
 import asyncio
 import json
 import re
 import sys
+import time
 from collections import Counter
-from statistics import quantiles
+from itertools import cycle, pairwise
+from statistics import median, quantiles
 
-from benchmarks.rig import BARE, Line, rig, table
-from benchmarks.text import TOKENS_OUT, message
+from benchmarks.rig import Line, cpu_seconds, megabytes, rig, table
+from benchmarks.text import TOKENS_OUT
+from benchmarks.workload import MESSAGES, tokens
 
-ARRIVALS_PER_SECOND = 125
+
+class Stream(asyncio.Protocol):
+    """Keeps an answer's bytes, and the times of its request and of each block."""
+
+    def __init__(self):
+        self.blocks, self.times, self.ended = [], [time.monotonic()], asyncio.Event()
+
+    def data_received(self, data):
+        self.blocks.append(data)
+        self.times.append(time.monotonic())
+
+    def connection_lost(self, _error):
+        self.ended.set()
+
+    @property
+    def outcome(self):
+        answer = b"".join(self.blocks)
+        if error := re.search(rb'"code": ?"(\w+)"', answer):
+            return f"{'failed' if b'event: start' in answer else 'refused'}: {error[1].decode()}"
+        _, *deltas, done = [json.loads(data) for data in re.findall(rb"data: (.*)", answer)] or [{}, {}]
+        reply = "".join(delta["text"] for delta in deltas) if done.get("status") == "completed" else ""
+        return "whole" if reply == done.get("reply") and len(tokens(reply)) == TOKENS_OUT else "broken"
 
 
 async def follow(port, request, delay):
-    """The answer's bytes, and the times of its request and its end."""
-    loop = asyncio.get_running_loop()
     await asyncio.sleep(delay)
-    began = loop.time()
-    reader, writer = await asyncio.open_connection("127.0.0.1", port)
-    writer.write(request.replace(b"Host:", b"Connection: close\r\nHost:"))
-    answer = await reader.read()
-    writer.close()
-    return answer, began, loop.time()
+    stream = Stream()
+    transport, _ = await asyncio.get_running_loop().create_connection(lambda: stream, "127.0.0.1", port)
+    transport.write(request.replace(b"Host:", b"Connection: close\r\nHost:"))
+    await stream.ended.wait()
+    return stream
 
 
-async def all_at_once(port, requests):
-    return await asyncio.gather(*(follow(port, it, n / ARRIVALS_PER_SECOND) for n, it in enumerate(requests)))
+async def follow_all(port, requests, arrivals):
+    return await asyncio.gather(*(follow(port, it, number / arrivals) for number, it in enumerate(requests)))
 
 
-def outcome(answer):
-    if error := re.search(rb'"code": ?"(\w+)"', answer):
-        return f"{'failed' if b'event: start' in answer else 'refused'}: {error[1].decode()}"
-    _, *deltas, done = [json.loads(data) for data in re.findall(rb"data: (.*)", answer)] or [{}, {}]
-    reply = "".join(delta["text"] for delta in deltas) if done.get("status") == "completed" else ""
-    return "whole" if reply == done.get("reply") and len(reply.split()) == TOKENS_OUT else "broken"
-
-
-def measure(stack, streams, rate):
-    node = stack.node(workers=2, profile=BARE, model={"name": str(1 / rate)}, limits={"running_turns": streams})
-    requests = []
-    for number in range(streams):
+def measure(stack, count, rate, arrivals):
+    node, requests = stack.node(workers=2, model={"name": str(1 / rate)}), []
+    for number, message in zip(range(count), cycle(MESSAGES)):
         with Line(node.port, f"user{number}") as line:
             path = f"/api/v1/sessions/{line.post('/api/v1/sessions', {})['id']}/turns"
-            requests.append(line.request(path, {"message": message(number), "stream": True}))
-    results = asyncio.run(all_at_once(node.port, requests))
+            requests.append(line.request(path, {"message": message, "stream": True}))
+    cpu = cpu_seconds(node.process)
+    streams = asyncio.run(follow_all(node.port, requests, arrivals))
+    cpu, memory = cpu_seconds(node.process) - cpu, sum(map(megabytes, node.workers()))
     node.stop()
-    first_end = min(ended for *_, ended in results)
-    slowest = quantiles([ended - began for _, began, ended in results], n=100)[98]
-    together, outcomes = sum(began < first_end for _, began, _ in results), Counter(outcome(it[0]) for it in results)
-    return streams, rate, together, dict(outcomes), slowest / (TOKENS_OUT / rate)
+    taken = [it.times for it in streams if not it.outcome.startswith("refused")]
+    first_end = min(times[-1] for times in taken)
+    return (
+        f"{count} x {rate}, {arrivals} a second",
+        sum(times[0] < first_end for times in taken),
+        dict(Counter(it.outcome for it in streams)),
+        quantiles([times[-1] - times[0] for times in taken], n=100)[98] / (TOKENS_OUT / rate),
+        quantiles([it.times[1] - it.times[0] for it in streams], n=100)[98],
+        round(1000 * median(later - earlier for times in taken for earlier, later in pairwise(times))),
+        round(1000 * cpu / len(taken)),
+        round(memory),
+    )
 
 
 def main(loads):
+    head = ["streams x tokens/s", "open at once", "outcomes", "p99 duration ÷ the model's", "p99 first byte, s"]
     with rig() as stack:
         rows = (measure(stack, *map(int, load.split("x"))) for load in loads)
-        table("Streams", ["streams", "tokens/s each", "open at once", "outcomes", "p99 duration ÷ the model's"], rows)
+        table("Streams", [*head, "median gap, ms", "workers' CPU per stream, ms", "their memory, MB"], rows)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or ["1000x5", "1000x10", "2000x5", "3000x5"])
+    main(sys.argv[1:] or ["250x5x125", "1000x5x125", "2500x5x125", "3000x5x125", "6000x5x1000"])

@@ -28,7 +28,9 @@ MAX_IDLE_CONNECTIONS = 100
 # Firewalls silently drop idle connections, and a request on a dropped one would wait for its whole timeout.
 MAX_IDLE_SECONDS = 30
 READ_BYTES = 65536
-BLOCKS_PER_PAUSE = 256
+BLOCKS_PER_PAUSE, BYTES_PER_PAUSE = 256, 65536
+_CHUNK_SIZE = re.compile(rb"(0*[1-9A-Fa-f][0-9A-Fa-f]{0,7})\r\n")  # of any chunk but the last
+_NEXT_CHUNK_SIZE = re.compile(rb"\r\n" + _CHUNK_SIZE.pattern)
 # ValueError is what a TLS socket raises when it is shut down during a read.
 _NETWORK_ERRORS = (urllib3.exceptions.HTTPError, http.client.HTTPException, OSError, ValueError)
 
@@ -133,22 +135,19 @@ class HttpResponse:
         self.status = response.status
         self.headers = response.headers
         self._socket = request_socket
-        # `stream` would wait for a full buffer on a body that is not chunked.
-        self._blocks = (
-            response.read_chunked(READ_BYTES, decode_content=True)
-            if response.chunked
-            else iter(partial(response.read1, READ_BYTES, decode_content=True), b"")
-        )
+        self._blocks = iter(partial(response.read1, READ_BYTES, decode_content=True), b"")
 
     def blocks(self) -> Iterator[bytes]:
-        """Yield the body piece by piece, as it arrives."""
-        check = self._socket.cancellation.check
+        """Yield the body piece by piece. Each piece is all that has arrived since the last."""
+        check, unpaused = self._socket.cancellation.check, 0
         try:
-            for count, block in enumerate(self._blocks, 1):
-                if count % BLOCKS_PER_PAUSE == 0 or len(block) > READ_BYTES // 8:
-                    pause()  # a server that floods us never makes the read wait, so nothing else would run
+            for block in self._blocks:
                 check()
                 yield block
+                unpaused += max(len(block), BYTES_PER_PAUSE // BLOCKS_PER_PAUSE)
+                if unpaused >= BYTES_PER_PAUSE:
+                    unpaused = 0
+                    pause()  # a server that floods us never makes the read wait, so nothing else would run
         except _NETWORK_ERRORS as error:
             check()
             raise NetworkError(error) from None
@@ -204,7 +203,7 @@ class _RequestSocket:
 _current_request = contextvars.ContextVar[_RequestSocket]("request")
 
 
-class _FinalResponse(http.client.HTTPResponse):
+class _Response(http.client.HTTPResponse):
     def begin(self) -> None:
         """Skip interim responses such as 103 Early Hints. http.client skips only 100 Continue."""
         super().begin()
@@ -212,9 +211,28 @@ class _FinalResponse(http.client.HTTPResponse):
             self.headers = None  # type: ignore[assignment]
             super().begin()
 
+    def read1(self, n: int = -1) -> bytes:
+        """Take all the chunks that have arrived. http.client takes one, and a model sends a chunk for each token."""
+        if not (self.chunked and self.fp and n >= READ_BYTES):
+            return super().read1(n)
+        # `left` is what is to come of the current chunk: 0 if only its line break is, and None between two chunks.
+        arrived, at, left, pieces = self.fp.peek()[:n], 0, self.chunk_left, []
+        while True:
+            if left:
+                pieces.append(piece := arrived[at : at + left])
+                at, left = at + len(piece), left - len(piece)
+            if left or not (size := (_CHUNK_SIZE if left is None else _NEXT_CHUNK_SIZE).match(arrived, at)):
+                break  # http.client reads the last chunk, and anything unusual
+            at, left = size.end(), int(size[1], 16)
+        if left == 0 and arrived.startswith(b"\r\n", at):
+            at, left = at + 2, None
+        self.fp.read(at)
+        self.chunk_left = left
+        return b"".join(pieces) or super().read1(n)
+
 
 class _Connection(HTTPConnection):
-    response_class = _FinalResponse
+    response_class = _Response
     used_by: _RequestSocket | None = None
     last_used_at: float | None = None
 

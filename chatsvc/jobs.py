@@ -88,8 +88,10 @@ class JobRunner:
         try:
             while not self._closed:
                 wakings = self._wakings
-                if job := self._store.take(list(self._handlers), self._own_sessions and list(self._own_sessions)):
-                    self._add_thread()  # there may be more
+                if taken := self._store.take(list(self._handlers), self._own_sessions and list(self._own_sessions)):
+                    job, has_more = taken
+                    if has_more:
+                        self._add_thread()
                     self._run_step(job)
                 elif wakings == self._wakings:
                     return

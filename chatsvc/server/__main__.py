@@ -21,6 +21,9 @@ if TYPE_CHECKING:
     from chatsvc.app import Service
     from chatsvc.extension.core import ChatSvc
 
+# At the default of 700, the collector runs several times in each turn, and finds next to nothing.
+OBJECTS_PER_COLLECTION = 10_000
+
 
 class Server(BaseApplication):  # type: ignore[misc]
     """The gunicorn application, on a socket that is already listening."""
@@ -52,6 +55,7 @@ class Server(BaseApplication):  # type: ignore[misc]
         self.service = chat.start(migrate=False)
         # Objects from start-up are never freed, so spare the garbage collector from scanning them while streams wait.
         gc.freeze()
+        gc.set_threshold(OBJECTS_PER_COLLECTION)
         logs.log.info("worker_started", pid=os.getpid())
         return chat.wsgi_app
 

@@ -12,9 +12,11 @@ from types import FrameType
 from typing import Any
 
 import gevent
-from gunicorn.workers.ggevent import GeventWorker
+from gevent.server import StreamServer
+from gunicorn.workers import ggevent
 
 from chatsvc.domain.errors import RequestTimeout
+from chatsvc.pacing import pace
 from chatsvc.server.polling import EagerPoll
 
 # A body has `limits.request_seconds` to arrive, and one second more for each this many bytes that have.
@@ -24,6 +26,20 @@ READ_BYTES, READS_PER_PAUSE = 8192, 8
 DISCARD_SECONDS = 5
 # A client that takes no data for this long is disconnected.
 SEND_SECONDS = 60
+ACCEPTS_WHEN_BUSY = 50
+
+
+class _Server(StreamServer):  # type: ignore[misc]
+    """gunicorn has each of several workers accept one connection in a round of its event loop, to spread them evenly.
+
+    A busy worker's rounds are long. Connections would then wait for minutes, and not even be refused.
+    """
+
+    max_accept = 1
+
+    def do_read(self) -> Any:
+        self.max_accept = ACCEPTS_WHEN_BUSY if pace.seconds else 1
+        return super().do_read()
 
 
 class _TimedBody:
@@ -60,7 +76,7 @@ class _TimedBody:
         return False
 
 
-class DrainingWorker(GeventWorker):  # type: ignore[misc]
+class DrainingWorker(ggevent.GeventWorker):  # type: ignore[misc]
     """A gevent worker that lets its running turns finish before it exits."""
 
     def init_process(self) -> None:
@@ -72,7 +88,8 @@ class DrainingWorker(GeventWorker):  # type: ignore[misc]
     def patch(self) -> None:
         """Make the standard library cooperative. The application is loaded after this."""
         super().patch()
-        select.poll = EagerPoll  # type: ignore[misc]
+        select.poll = EagerPoll  # type: ignore[misc, assignment]
+        ggevent.StreamServer = _Server
 
     def handle(self, listener: Any, client: socket.socket, address: Any) -> None:
         """Serve one connection."""

@@ -80,7 +80,7 @@ class LimitSettings(Section):
     """Turns that one user may start in a minute. 0 switches the limit off."""
     tokens_per_day: int = Field(0, ge=0)
     """Prompt and reply tokens that one user may use in a day, summaries included. 0 switches the quota off."""
-    running_turns: int = Field(1000, ge=1)
+    running_turns: int = Field(2000, ge=1)
     """Turns that one worker runs at once. Past it, a new turn is answered with `overloaded`."""
     listeners: int = Field(10_000, ge=2)
     """Open streams of sessions' events on one worker. One user may hold half of them."""

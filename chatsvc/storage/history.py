@@ -18,26 +18,46 @@ from chatsvc.prompts.format import PromptFormat
 from chatsvc.prompts.inputs import HistoryTurn, PromptInputs
 from chatsvc.prompts.manifest import Elsewhere, PromptManifest, load_manifests
 from chatsvc.storage.files import FileStore
+from chatsvc.storage.leases import LOCK_SESSION
 from chatsvc.storage.sessions import new_version, no_such_session
 from chatsvc.storage.sql.database import Database
-from chatsvc.storage.sql.schema import is_usable, memories, prompt_formats, sessions, summaries, took_effect, turns
+from chatsvc.storage.sql.schema import (
+    IS_USABLE,
+    UtcDateTime,
+    memories,
+    prompt_formats,
+    sessions,
+    summaries,
+    took_effect,
+    turns,
+)
+from chatsvc.storage.sql.statements import Statement
 
 BATCH = 32
 TURN_COLUMNS = turns.c["number", "message", "reply", "opening", "tokens", "counted_by", "created_at", "parts", "status"]
 _OF_SESSION = sa.select(*TURN_COLUMNS).where(turns.c.session_key == sa.bindparam("key"))
-_RANGE = _OF_SESSION.where(is_usable, turns.c.number.between(sa.bindparam("first"), sa.bindparam("last"))).limit(BATCH)
-_OLDEST_FIRST, _NEWEST_FIRST = _RANGE.order_by(turns.c.number), _RANGE.order_by(turns.c.number.desc())
+_RANGE = _OF_SESSION.where(
+    sa.text(IS_USABLE), turns.c.number.between(sa.bindparam("first"), sa.bindparam("last"))
+).limit(BATCH)
+_OLDEST_FIRST, _NEWEST_FIRST = (Statement.of(_RANGE.order_by(it)) for it in (turns.c.number, turns.c.number.desc()))
 _BY_NUMBERS = _OF_SESSION.where(turns.c.number.in_(sa.bindparam("numbers", expanding=True)))
-_USABLE_BY_NUMBERS = _BY_NUMBERS.where(is_usable)
 
 # An edit supersedes every turn from some number on. So a summary is valid as long as its last turn is not superseded.
-_last_turn = (turns.c.session_key == summaries.c.session_key) & (turns.c.number == summaries.c.through)
-_VALID_SUMMARIES = (
-    sa.select(summaries)
-    .where(summaries.c.session_key == sa.bindparam("key"), summaries.c.through < sa.bindparam("before"))
-    .where(sa.select(turns.c.superseded_by).where(_last_turn).scalar_subquery().is_(None))
+_VALID_SUMMARIES = """FROM summaries WHERE session_key = :session AND through < :before
+    AND (SELECT superseded_by FROM turns WHERE turns.session_key = :session AND number = through) IS NULL
+    ORDER BY through DESC LIMIT 1"""
+_NEWEST_SUMMARY = Statement(f"SELECT through, text {_VALID_SUMMARIES}")
+_VERSION_FOR_SUMMARY = Statement(
+    f"""UPDATE sessions SET version = :version
+    WHERE key = :session AND rewrites = :rewrites AND COALESCE((SELECT through {_VALID_SUMMARIES}), 0) = :base
+        AND EXISTS (SELECT 1 FROM turns WHERE session_key = :session AND number = :through AND {IS_USABLE})"""
 )
-_NEWEST_SUMMARY = _VALID_SUMMARIES.order_by(summaries.c.through.desc()).limit(1)
+_ADD_SUMMARY = Statement(
+    """INSERT INTO summaries (session_key, through, text, model, prompt_tokens, reply_tokens, cached_tokens, created_at)
+    SELECT key, :through, :text, :model, :prompt_tokens, :reply_tokens, :cached_tokens, :created_at
+    FROM sessions WHERE key = :session AND version = :version RETURNING through""",
+    created_at=UtcDateTime,
+)
 
 
 @dataclass(frozen=True)
@@ -77,9 +97,8 @@ class HistoryStore:
     def iter_turns(self, session: Session, first: int, last: int, *, backwards: bool = False) -> Iterator[StoredTurn]:
         """Yield the usable turns in a range of numbers. They are read in batches, and no connection is held between."""
         while first <= last:
-            with self._database.read() as connection:
-                values = {"key": session.key, "first": first, "last": last}
-                rows = connection.execute(_NEWEST_FIRST if backwards else _OLDEST_FIRST, values).all()
+            query = _NEWEST_FIRST if backwards else _OLDEST_FIRST
+            rows = self._database.fetch(query.bind(key=session.key, first=first, last=last))
             yield from map(stored_turn, rows)
             if len(rows) < BATCH:
                 return
@@ -95,34 +114,33 @@ class HistoryStore:
 
     def latest_summary(self, session: Session, before: int = MAX_TURN_NUMBER) -> Summary | None:
         """The newest valid summary that ends before turn number `before`."""
-        with self._database.read() as connection:
-            return read_latest_summary(connection, session, before)
+        rows = self._database.fetch(_NEWEST_SUMMARY.bind(session=session.key, before=before))
+        return Summary(*rows[0]) if rows else None
 
     def add_summary(self, session: Session, base: Summary | None, new: NewSummary) -> VersionChange | None:
         """Store a summary that extends `base`.
 
         Returns None, having stored nothing, if `base` is no longer the latest summary or the turns have been edited.
         """
-        this_session = (sessions.c.key == session.key) & (sessions.c.rewrites == session.rewrites)
-        with self._database.write() as connection:
-            old = connection.scalar(sa.select(sessions.c.version).where(this_session).with_for_update(key_share=True))
-            last_turn = connection.execute(_USABLE_BY_NUMBERS, {"key": session.key, "numbers": [new.summary.through]})
-            if not old or not last_turn.first() or read_latest_summary(connection, session, MAX_TURN_NUMBER) != base:
-                return None
-            connection.execute(
-                sa.insert(summaries).values(
-                    session_key=session.key,
-                    through=new.summary.through,
+        values = {"session": session.key, "through": new.summary.through, "version": (version := new_version())}
+        locked, _, added = self._database.execute_batch(
+            [
+                LOCK_SESSION.bind(session=session.key),
+                _VERSION_FOR_SUMMARY.bind(
+                    **values, rewrites=session.rewrites, before=MAX_TURN_NUMBER, base=base.through if base else 0
+                ),
+                _ADD_SUMMARY.bind(
+                    **values,
                     text=new.summary.text,
                     model=new.model,
                     prompt_tokens=new.usage.prompt_tokens,
                     reply_tokens=new.usage.reply_tokens,
                     cached_tokens=new.usage.cached_tokens,
                     created_at=new.created_at,
-                )
-            )
-            connection.execute(sa.update(sessions).where(this_session).values(version=(version := new_version())))
-        return VersionChange(old, version)
+                ),
+            ]
+        )
+        return VersionChange(locked[0].version, version) if added else None
 
     def manifests(self, session: Session, number: int) -> list[PromptManifest]:
         """One manifest for each model request that a turn made."""
@@ -203,7 +221,7 @@ def _read_elsewhere(
 
 def read_latest_summary(connection: sa.Connection, session: Session, before: int) -> Summary | None:
     """The newest valid summary that ends before turn number `before`, read within the caller's transaction."""
-    row = connection.execute(_NEWEST_SUMMARY, {"key": session.key, "before": before}).first()
+    row = _NEWEST_SUMMARY.bind(session=session.key, before=before).execute(connection).first()
     return Summary(row.through, row.text) if row else None
 
 

@@ -10,8 +10,8 @@ from chatsvc.domain.jobs import Job
 from chatsvc.domain.sessions import Session
 from chatsvc.domain.text import digest
 from chatsvc.storage.sql.database import Conflict, Database
-from chatsvc.storage.sql.schema import DatabaseClock, jobs, sessions
-from chatsvc.storage.sql.statements import BoundStatement, Statement
+from chatsvc.storage.sql.schema import DatabaseClock, jobs
+from chatsvc.storage.sql.statements import BoundStatement, Statement, given_rows
 
 _ENQUEUE = Statement(
     """INSERT INTO jobs (session_key, kind, owner, run_at)
@@ -43,18 +43,14 @@ _SEND_TO_BACK = Statement(
 )
 
 CANDIDATES = 8
-_running = jobs.alias("running")
-_owner_is_busy = sa.exists().where(
-    _running.c.owner == jobs.c.owner, _running.c.kind == jobs.c.kind, _running.c.worker.is_not(None)
-)
-_DUE = (
-    sa.select(jobs.c.session_key, jobs.c.kind, sessions.c.id)
-    .join_from(jobs, sessions)
-    .where(jobs.c.worker.is_(None), jobs.c.run_at <= sa.bindparam("now"), ~_owner_is_busy)
-    .where(jobs.c.kind.in_(sa.bindparam("kinds")))
-    .order_by(jobs.c.run_at)
-    .limit(CANDIDATES)
-)
+_DUE = """SELECT session_key, kind, sessions.id FROM jobs JOIN sessions ON key = session_key
+    WHERE worker IS NULL AND run_at <= :now AND kind IN (SELECT wanted_kind FROM {given}) %s AND NOT EXISTS (
+        SELECT 1 FROM jobs AS running WHERE running.owner = jobs.owner AND running.kind = jobs.kind
+            AND running.worker IS NOT NULL)
+    ORDER BY run_at LIMIT %d"""
+_WANTED = {"wanted_kind": "text", "wanted_session": "bigint"}
+_ANY_DUE = Statement(_DUE % ("", CANDIDATES), _WANTED)
+_DUE_OF_SESSIONS = Statement(_DUE % ("AND session_key IN (SELECT wanted_session FROM {given})", CANDIDATES), _WANTED)
 _is_abandoned = jobs.c.worker.is_not(None) & (jobs.c.lease_until < DatabaseClock())
 
 
@@ -83,24 +79,29 @@ class JobStore:
         run_at = self._clock().timestamp() + after_seconds
         return _ENQUEUE.bind(session=session_key, kind=kind, owner=digest(user), run_at=run_at)
 
-    def take(self, kinds: Collection[str], session_keys: Collection[int] | None = None) -> Job | None:
-        """Lease the job that has been due for longest, if there is one; with `session_keys`, only one of theirs."""
+    def take(self, kinds: Collection[str], session_keys: Collection[int] | None = None) -> tuple[Job, bool] | None:
+        """Lease the job that has been due for longest, if there is one, and say whether others are due too.
+
+        With `session_keys`, only their jobs count.
+        """
         now = self._clock().timestamp()
-        due = _DUE if session_keys is None else _DUE.where(jobs.c.session_key.in_(session_keys))
-        with self._database.read() as connection:
-            candidates = connection.execute(due, {"now": now, "kinds": list(kinds)}).all()
+        wanted = given_rows(
+            {"wanted_kind": kind, "wanted_session": key} for kind in kinds for key in session_keys or [0]
+        )
+        candidates = self._database.fetch(
+            (_ANY_DUE if session_keys is None else _DUE_OF_SESSIONS).bind(now=now, rows=wanted)
+        )
         for key, kind, session_id in candidates:
             lease = _LEASE.bind(session=key, kind=kind, worker=self._worker_id, seconds=self.lease_seconds, now=now)
             # Another worker may have taken this job in the meantime, or another job of the same user.
             with suppress(Conflict):
                 if rows := self._database.execute_batch([lease])[0]:
-                    return Job(key, session_id, kind, *rows[0])
+                    return Job(key, session_id, kind, *rows[0]), len(candidates) > 1
         return None
 
     def is_wanted(self, job: Job) -> bool:
         """Whether the job is still ours, and its session has not been deleted."""
-        with self._database.read() as connection:
-            return _IS_WANTED.bind(**self._ours(job)).execute(connection).first() is not None
+        return bool(self._database.fetch(_IS_WANTED.bind(**self._ours(job))))
 
     def renew(self, job: Job) -> bool:
         """Extend the job's lease. Returns whether it `is_wanted`."""

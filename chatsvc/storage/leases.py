@@ -11,8 +11,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import sqlalchemy as sa
-
 from chatsvc.domain.clock import Clock
 from chatsvc.domain.errors import StorageUnavailable
 from chatsvc.domain.parts import Content, dump_content, reply_of
@@ -29,7 +27,7 @@ from chatsvc.storage.quotas import QuotaStore
 from chatsvc.storage.search import index as search_index
 from chatsvc.storage.sessions import new_version, update_default_title
 from chatsvc.storage.sql.database import Database
-from chatsvc.storage.sql.schema import UtcDateTime, sessions, turns
+from chatsvc.storage.sql.schema import UtcDateTime
 from chatsvc.storage.sql.statements import BoundStatement, Statement, execute_all, given_rows
 from chatsvc.storage.turn_rows import dump_options, progress_columns, recognition_columns
 
@@ -55,6 +53,12 @@ _ADD_FORMATS = Statement(
     """INSERT INTO frames (session_key, digest, frame) SELECT sessions.key, given.digest, given.format
     FROM {given}, sessions WHERE sessions.key = given.session {lock_rows} ON CONFLICT DO NOTHING""",
     {"session": "bigint", "digest": "text", "format": "text"},
+)
+
+_IS_WANTED = Statement(
+    """SELECT 1 FROM turns JOIN sessions ON key = session_key
+    WHERE session_key = :session AND number = :number AND worker = :worker AND NOT cancel_requested
+        AND deleted_at IS NULL"""
 )
 
 # Marking a turn as interrupted takes this lock too. So while we hold it, the turn cannot stop being ours.
@@ -181,10 +185,8 @@ class LeaseStore:
 
     def may_go_on(self, session: Session, number: int) -> bool:
         """Whether a turn is still ours, and not cancelled or being erased. If SQL does not answer, it may go on."""
-        ours = sa.select(turns.c.number).filter_by(session_key=session.key, number=number, worker=self.worker_id)
-        wanted = ours.where(~turns.c.cancel_requested).join_from(turns, sessions).where(sessions.c.deleted_at.is_(None))
-        with suppress(StorageUnavailable), self.database.read() as connection:
-            return connection.scalar(wanted) is not None
+        with suppress(StorageUnavailable):
+            return bool(self.database.fetch(_IS_WANTED.bind(session=session.key, number=number, worker=self.worker_id)))
         return True
 
     def checkpoint(self, session: Session, state: TurnState) -> Committed:

@@ -16,7 +16,7 @@ from chatsvc.storage.sql.statements import Statement, given_rows
 
 MAX_SESSIONS = 5000
 
-_SESSIONS = (
+_SESSIONS = Statement.of(
     sa.select(*sessions.c["key", "version", "turn_count", "rewrites"])
     .filter_by(user_id=sa.bindparam("user"), deleted_at=None)
     .order_by(sessions.c.last_active_at.desc(), sessions.c.key.desc())
@@ -85,8 +85,7 @@ class RecallStore:
 
     def sessions_of(self, user: str) -> list[SessionState]:
         """The user's sessions that are not deleted, from the last used."""
-        with self._database.read() as connection:
-            return list(map(SessionState._make, connection.execute(_SESSIONS, {"user": user}).all()))
+        return list(map(SessionState._make, self._database.fetch(_SESSIONS.bind(user=user))))
 
     def revisions(self, session_key: int) -> dict[int, int]:
         """The revision of each of a session's turns, by its number."""
@@ -96,8 +95,7 @@ class RecallStore:
 
     def passages(self, user: str, ranges: Iterable[TurnRange]) -> list[PackedTurn]:
         """The passages of the turns in these ranges, in no order. A turn that is not indexed yet is analysed now."""
-        with self._database.read() as connection:
-            rows = _PASSAGES.bind(rows=given_rows(it._asdict() for it in ranges)).execute(connection).all()
+        rows = self._database.fetch(_PASSAGES.bind(rows=given_rows(it._asdict() for it in ranges)))
         found = [PackedTurn._make(row) for row in rows if row[-1] is not None]
         missing = {(row.session_key, row.number): row.created_at for row in rows if row[-1] is None}
         for turn_id, (_, revision, turn) in cooperatively(self.quotable(user, missing).items()):
@@ -110,8 +108,7 @@ class RecallStore:
         if not wanted:
             return {}
         given = given_rows({"session": key, "turn": number} for key, number in wanted)
-        with self._database.read() as connection:
-            rows = _QUOTABLE.bind(rows=given, user=user).execute(connection).all()
+        rows = self._database.fetch(_QUOTABLE.bind(rows=given, user=user))
         return {
             (key, number): QuotableTurn(
                 session_id,

@@ -28,12 +28,13 @@ from chatsvc.storage.sql.schema import (
     sessions,
     turns,
 )
+from chatsvc.storage.sql.statements import Statement
 
 FEW_SESSIONS = 50
 
 _running_turn = sa.select(turns.c.number).where(turns.c.session_key == sessions.c.key, is_running, ~lease_has_expired)
 SELECT_SESSIONS = sa.select(sessions, _running_turn.scalar_subquery().label("running_turn"))
-_BY_ID = SELECT_SESSIONS.where(sessions.c.id == sa.bindparam("id"))
+_BY_ID = Statement.of(SELECT_SESSIONS.where(sessions.c.id == sa.bindparam("id")))
 _RAISE_COUNTER = sa.text(
     """INSERT INTO session_counters (prefix_digest, last) VALUES (:prefix, :minimum)
     ON CONFLICT (prefix_digest) DO UPDATE SET last = CASE
@@ -139,10 +140,8 @@ class SessionStore:
 
     def get(self, session_id: str) -> Session:
         """The session with this ID, whoever owns it and even if its user has deleted it. Raises NotFound."""
-        if SESSION_ID.fullmatch(session_id):
-            with self._database.read() as connection:
-                if row := connection.execute(_BY_ID, {"id": session_id}).first():
-                    return self.from_row(row)
+        if SESSION_ID.fullmatch(session_id) and (rows := self._database.fetch(_BY_ID.bind(id=session_id))):
+            return self.from_row(rows[0])
         raise no_such_session()
 
     def get_owned(self, user: str, session_id: str) -> Session:

@@ -28,6 +28,7 @@ from chatsvc.storage.sql.schema import (
     sessions,
     turns,
 )
+from chatsvc.storage.sql.statements import Statement
 from chatsvc.storage.turn_rows import WORKER_LOST, analyse_row, turn_from_row
 
 _NOT_IN_A_TURN = ("recipes", "options", "text_digest", "history_digest", "first_call_id")
@@ -35,12 +36,20 @@ _COLUMNS = [column for column in turns.c if column.name not in _NOT_IN_A_TURN]
 SELECT_TURNS = sa.select(*_COLUMNS, sessions.c.id.label("session_id"), lease_has_expired.label("expired")).join_from(
     turns, sessions
 )
-_BY_NUMBER = SELECT_TURNS.where(turns.c.session_key == sa.bindparam("key"), turns.c.number == sa.bindparam("number"))
-_BY_IDEMPOTENCY_KEY = SELECT_TURNS.where(
-    turns.c.user_id == sa.bindparam("user"),
-    turns.c.idempotency_key == sa.bindparam("key"),
-    holds_idempotency_key,
+_OF_SESSION = SELECT_TURNS.where(turns.c.session_key == sa.bindparam("key"))
+_BY_NUMBER = Statement.of(_OF_SESSION.where(turns.c.number == sa.bindparam("number")))
+_RUNNING, _OPEN = Statement.of(_OF_SESSION.where(is_running)), Statement.of(_OF_SESSION.where(is_open))
+_BY_MESSAGE_ID = Statement.of(
+    _OF_SESSION.where(turns.c.message_id == sa.bindparam("id"), turns.c.superseded_by.is_(None))
+    .order_by(turns.c.number)
+    .limit(1)
 )
+_BY_IDEMPOTENCY_KEY = Statement.of(
+    SELECT_TURNS.where(
+        turns.c.user_id == sa.bindparam("user"), turns.c.idempotency_key == sa.bindparam("key"), holds_idempotency_key
+    )
+)
+_ANY_EXPIRED = Statement.of(SELECT_TURNS.where(lease_has_expired).limit(1))
 
 
 class TurnStore:
@@ -64,12 +73,12 @@ class TurnStore:
 
     def running(self, session: Session) -> Turn | None:
         """The session's running turn, if it has one."""
-        row = self._one(SELECT_TURNS.where(turns.c.session_key == session.key, is_running))
+        row = self._one(_RUNNING, key=session.key)
         return turn_from_row(row) if row else None
 
     def open(self, session: Session) -> Turn | None:
         """The session's running or waiting turn, if it has one."""
-        row = self._one(SELECT_TURNS.where(turns.c.session_key == session.key, is_open))
+        row = self._one(_OPEN, key=session.key)
         return turn_from_row(row) if row and not row.expired else None
 
     def latest(self, session: Session, limit: int, after: int = 0, through: int = MAX_TURN_NUMBER) -> list[Turn]:
@@ -105,8 +114,7 @@ class TurnStore:
 
     def find_by_message_id(self, session: Session, message_id: str) -> Turn | None:
         """The earliest turn with this frontend's ID that has not been superseded."""
-        query = SELECT_TURNS.where(turns.c.session_key == session.key, turns.c.message_id == message_id)
-        row = self._one(query.where(turns.c.superseded_by.is_(None)).order_by(turns.c.number).limit(1))
+        row = self._one(_BY_MESSAGE_ID, key=session.key, id=message_id)
         return turn_from_row(row) if row else None
 
     def list_for_session(
@@ -151,7 +159,7 @@ class TurnStore:
 
     def fail_abandoned_turns(self) -> None:
         """Mark every turn whose lease has expired as interrupted, for queries that filter or count by status."""
-        self._one(SELECT_TURNS.where(lease_has_expired).limit(1))
+        self._one(_ANY_EXPIRED)
 
     def _fail_expired(self) -> None:
         """Fail every running turn whose lease has expired. Each keeps the parts that it last saved."""
@@ -178,15 +186,14 @@ class TurnStore:
                 )
                 connection.execute(its_row.values(change_number=next_change(connection, key)))
                 search_index.replace_entries(connection, key, {row.number: analyse_row(row._asdict())})
-                failed = turn_from_row(connection.execute(_BY_NUMBER, {"key": key, "number": row.number}).one())
+                failed = turn_from_row(_BY_NUMBER.bind(key=key, number=row.number).execute(connection).one())
                 self._outbox.add(connection, key, WebhookEvent.of_turn(failed))
         for row in rows:
             metrics.turns.labels(row.profile, WORKER_LOST.code).inc()
 
-    def _one(self, query: sa.Select[*tuple[Any, ...]], **values: object) -> Any:
+    def _one(self, query: Statement, **values: object) -> Any:
         while True:
-            with self._database.read() as connection:
-                row = connection.execute(query, values).first()
+            row = next(iter(self._database.fetch(query.bind(**values))), None)
             if not (row and row.expired and self._try_failing_expired()):
                 return row
 

@@ -49,6 +49,7 @@ class UnstoredTurns:
 
     def start(self, caller: Caller, request: TurnRequest, files: FileSource) -> TurnHandle:
         """Start on the reply. `files` also has those of the request's files that are only in memory."""
+        self.stores.database.wait_for_spare_capacity()
         session = self.admission.find_session(caller, request.target)
         if session and session.handler == "human":
             raise HandedOver("A person has this session, so no model answers in it.", session_id=session.id)

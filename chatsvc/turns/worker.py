@@ -11,6 +11,7 @@ from chatsvc.concurrency import PeriodicTask
 from chatsvc.domain.errors import Interrupted, Overloaded
 from chatsvc.domain.turns import Turn
 from chatsvc.logs import log
+from chatsvc.pacing import SAMPLE_SECONDS, pace
 from chatsvc.storage.leases import TurnProgress
 from chatsvc.storage.redis.relay import RelayedTurn, WorkerRequests
 from chatsvc.storage.stores import Stores
@@ -37,6 +38,7 @@ class TurnWorker:
         self._tasks = [
             PeriodicTask(stores.leases.lease_seconds / RENEWALS_PER_LEASE, self._renew_leases),
             PeriodicTask(RELAY_SECONDS, self._relay),
+            PeriodicTask(SAMPLE_SECONDS, lambda: pace.adjust(len(self._live))),
         ]
 
     @contextmanager

@@ -1,22 +1,55 @@
 """What the answers of the chat and Responses APIs have in common."""
 
-from collections.abc import Iterator
+import time
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
+from chatsvc.domain.errors import ModelError
 from chatsvc.domain.turns import FinishReason, Usage
 from chatsvc.http_client import HttpResponse, NetworkError
 from chatsvc.logs import log
+from chatsvc.models.backend import ModelOutput
 from chatsvc.models.remote.errors import RetryableModelError
 from chatsvc.models.remote.sse import MAX_EVENT_BYTES, parse_json, read_json_events
+from chatsvc.pacing import pace
 from chatsvc.settings.servers import ServerSettings
+
+CAUGHT_UP = object()
+# A block of this size may have filled the buffer, so more is waiting, and the next read is not put off.
+BACKLOG_BYTES = 4096
 
 
 def documents(response: HttpResponse) -> Iterator[Any]:
-    """Yield the JSON of each event, or the one document of a server that does not stream."""
-    if "json" not in response.headers.get("content-type", ""):
-        return read_json_events(_until_disconnected(response))
-    return iter([parse_json(response.text(MAX_EVENT_BYTES).removeprefix("\ufeff").encode())])
+    """Yield the JSON of each event, or the one document of a server that does not stream.
+
+    CAUGHT_UP follows the events that have arrived together.
+    """
+    if "json" in response.headers.get("content-type", ""):
+        yield parse_json(response.text(MAX_EVENT_BYTES).removeprefix("\ufeff").encode())
+        return
+    for events in read_json_events(_blocks(response)):
+        yield from events
+        yield CAUGHT_UP
+
+
+def with_text_joined(output: Iterable[ModelOutput | None]) -> Iterator[ModelOutput]:
+    """Join the pieces of text that have arrived together, so that they are handled once. None marks where that ends."""
+    texts: list[str] = []
+    try:
+        for piece in output:
+            if isinstance(piece, str):
+                texts.append(piece)
+                continue
+            if texts:
+                yield "".join(texts)
+                texts.clear()
+            if piece is not None:
+                yield piece
+    except ModelError:
+        if texts:
+            yield "".join(texts)
+        raise
 
 
 def finish_reason(reported: object, known: ServerSettings) -> FinishReason:
@@ -37,7 +70,10 @@ def plausible_usage(prompt: Any, reply: Any, cached: Any, reasoning: Any) -> Usa
     return Usage(*counts) if counts[0] and all(0 <= count < 10**8 for count in counts) else None
 
 
-def _until_disconnected(response: HttpResponse) -> Iterator[bytes]:
+def _blocks(response: HttpResponse) -> Iterator[bytes]:
     """Some servers hang up without ending the body. The finish reason alone says whether the reply is whole."""
     with suppress(NetworkError):
-        yield from response.blocks()
+        for block in response.blocks():
+            yield block
+            if pace.seconds and len(block) < BACKLOG_BYTES:
+                time.sleep(pace.seconds)

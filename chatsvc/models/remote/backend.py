@@ -12,6 +12,7 @@ from chatsvc.http_client import NetworkError
 from chatsvc.logs import log
 from chatsvc.models.backend import CompletionRequest, ModelOutput, Reasoning, Refusal
 from chatsvc.models.remote import chat_api, responses_api
+from chatsvc.models.remote.answers import with_text_joined
 from chatsvc.models.remote.errors import ErrorResponse, RetryableModelError, without_words_of
 from chatsvc.models.remote.server import MAX_DOCUMENT_BYTES, ModelServer
 from chatsvc.settings import ModelSettings
@@ -79,7 +80,7 @@ class RemoteBackend:
                 if response.status == 200:
                     # An adaptation is remembered only once it has worked.
                     self._adaptations += [it for it in adaptations if it not in self._adaptations]
-                    yield from read_answer(response, self._known)
+                    yield from with_text_joined(read_answer(response, self._known))
                     return
                 refusal = ErrorResponse.parse(response.status, "")
                 with suppress(NetworkError):  # if the body breaks off, the status still says what is wrong

@@ -9,7 +9,7 @@ from chatsvc.domain.messages import Message
 from chatsvc.domain.turns import Usage
 from chatsvc.http_client import HttpResponse
 from chatsvc.models.backend import CompletionRequest, Finish, ModelOutput, Reasoning, Refusal
-from chatsvc.models.remote.answers import documents, finish_reason, plausible_usage
+from chatsvc.models.remote.answers import CAUGHT_UP, documents, finish_reason, plausible_usage
 from chatsvc.models.remote.chat_calls import CallCollector
 from chatsvc.models.remote.errors import ErrorResponse, RetryableModelError
 from chatsvc.models.remote.sse import DONE
@@ -43,11 +43,14 @@ def chat_messages(messages: Sequence[Message], images: Mapping[str, str] | None)
     return sent
 
 
-def read_answer(response: HttpResponse, known: ServerSettings) -> Iterator[ModelOutput]:
-    """Yield the output as it arrives, and then a Finish. Raises ModelError if it breaks off."""
+def read_answer(response: HttpResponse, known: ServerSettings) -> Iterator[ModelOutput | None]:
+    """Yield the output as it arrives, None after each read, and last a Finish. Raises ModelError if it breaks off."""
     reason = usage = None
     has_text, collector = False, CallCollector()
     for chunk in documents(response):
+        if chunk is CAUGHT_UP:
+            yield None
+            continue
         if chunk == DONE:
             response.skip_end()
             reason = reason or ("stop" if has_text or collector.calls else None)

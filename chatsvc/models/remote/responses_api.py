@@ -21,7 +21,7 @@ from chatsvc.models.backend import (
     Refusal,
     RequestedCall,
 )
-from chatsvc.models.remote.answers import documents, finish_reason, plausible_usage
+from chatsvc.models.remote.answers import CAUGHT_UP, documents, finish_reason, plausible_usage
 from chatsvc.models.remote.errors import ErrorResponse, RetryableModelError
 from chatsvc.settings.servers import ServerSettings
 
@@ -57,13 +57,16 @@ def request_body(request: CompletionRequest) -> dict[str, Any]:
     return body
 
 
-def read_answer(response: HttpResponse, known: ServerSettings) -> Iterator[ModelOutput]:
-    """Yield the output as it arrives, and then a Finish. Raises ModelError if it breaks off."""
+def read_answer(response: HttpResponse, known: ServerSettings) -> Iterator[ModelOutput | None]:
+    """Yield the output as it arrives, None after each read, and last a Finish. Raises ModelError if it breaks off."""
     items: list[dict[str, Any]] = []
     has_text = has_reasoning = False
     chars = 0
     try:
         for event in documents(response):
+            if event is CAUGHT_UP:
+                yield None
+                continue
             kind = "response.completed" if event.get("object") == "response" else event.get("type")
             if kind in ("response.output_text.delta", "response.refusal.delta"):
                 has_text = True

@@ -15,23 +15,28 @@ MAX_EVENT_BYTES = 4 * 2**20
 DONE = "[DONE]"
 
 
-def read_json_events(blocks: Iterable[bytes]) -> Iterator[Any]:
-    """Yield the data of each event, parsed as JSON. It is DONE for OpenAI's end marker, and None if it is not JSON."""
+def read_json_events(blocks: Iterable[bytes]) -> Iterator[list[Any]]:
+    """For each block, yield the data of the events that it completes, parsed as JSON.
+
+    That is DONE for OpenAI's end marker, and None if it is not JSON.
+    """
     unparsed = bytearray()
-    for line in _lines(blocks):
-        if line.startswith(b"data:"):
-            # Some servers put no blank line between events, so a line that is whole by itself does not wait for one.
-            if not unparsed and (document := parse_json(line[5:])) is not None:
-                yield document
-            else:
-                unparsed += line[5:] + b"\n"
-                _check_size(len(unparsed))
-        elif line.startswith(b"error:"):
-            yield {"error": line[6:].decode(errors="replace").strip()}  # older versions of llama.cpp send this
-        elif not line and unparsed:
-            if unparsed.strip():
-                yield parse_json(bytes(unparsed))
-            unparsed.clear()
+    for lines in _lines(blocks):
+        events = []
+        for line in lines:
+            if line.startswith(b"data:"):
+                # Some servers put no blank line between events, so a line that is whole does not wait for one.
+                if not unparsed and (document := parse_json(line[5:])) is not None:
+                    events.append(document)
+                else:
+                    unparsed += line[5:] + b"\n"
+            elif not line and unparsed:
+                events += [parse_json(bytes(unparsed))] if unparsed.strip() else []
+                unparsed.clear()
+            elif line.startswith(b"error:"):  # older versions of llama.cpp send this
+                events.append({"error": line[6:].decode(errors="replace").strip()})
+        yield events
+        _check_size(len(unparsed))
 
 
 def parse_json(data: bytes) -> Any:
@@ -46,7 +51,7 @@ def parse_json(data: bytes) -> Any:
     return DONE if data.strip() == DONE.encode() else None
 
 
-def _lines(blocks: Iterable[bytes]) -> Iterator[bytes]:
+def _lines(blocks: Iterable[bytes]) -> Iterator[list[bytes]]:
     """Split at CRLF, LF or CR, and end with a blank line. It works on bytes, as a block can end mid-character."""
     unfinished, after_cr, is_first = b"", False, True
     for block in chain(blocks, [b"\n\n\n"]):
@@ -58,7 +63,7 @@ def _lines(blocks: Iterable[bytes]) -> Iterator[bytes]:
         _check_size(len(unfinished))
         if is_first and lines:
             lines[0], is_first = lines[0].removeprefix(codecs.BOM_UTF8), False
-        yield from lines
+        yield lines
 
 
 def _check_size(size: int) -> None:

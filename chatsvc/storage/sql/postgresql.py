@@ -3,23 +3,26 @@
 import math
 import os
 import socket
-import sys
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import lru_cache
 from typing import Any, cast
 
 import psycopg
 import sqlalchemy as sa
-from psycopg.rows import namedtuple_row
 
 from chatsvc.concurrency import PeriodicTask
+from chatsvc.storage.sql.round_trip import RoundTrips
 from chatsvc.storage.sql.statements import BoundStatement, Statement
 
 WATCHDOG_SECONDS = 0.5
 SETUP_SECONDS = 3
-_CAN_PIPELINE = "can_pipeline"
+_ROUND_TRIPS = "round_trips"
+# These statements find their rows through indexes. A plan is kept, and one that was made for a small table would go on
+# reading all of it once it has grown. The settings last for the one transaction.
+_PLANNING = {"plan_cache_mode": "force_generic_plan", "enable_seqscan": "off", "jit": "off"}
+_PLANNING_OF_READS = _PLANNING | {"enable_hashjoin": "off", "enable_mergejoin": "off"}
 CONNECTION_DEFAULTS = {
     "connect_timeout": "3",
     "client_encoding": "utf8",
@@ -39,6 +42,7 @@ class PostgreSQL:
     """
 
     def __init__(self, engine: sa.Engine) -> None:
+        self._engine = engine
         self._deadlines: dict[object, tuple[psycopg.Connection[Any], float]] = {}
         self._watchdog = PeriodicTask(WATCHDOG_SECONDS, self._disconnect_overdue)
         sa.event.listen(engine, "connect", self._on_connect, insert=True)
@@ -48,9 +52,19 @@ class PostgreSQL:
         """See `Driver`. The server's own timeout is not enough, since a server that is frozen enforces none."""
         return self._watch(_driver_connection(connection), seconds)
 
-    def writer_queue(self) -> AbstractContextManager[None]:
-        """Writers need not wait for each other."""
-        return nullcontext()
+    def execute(self, statements: Sequence[BoundStatement], seconds: float, *, writes: bool) -> list[list[Any]]:
+        """See `Driver`. It takes one round trip."""
+        pooled = self._engine.raw_connection()
+        connection = cast(psycopg.Connection[Any], pooled.driver_connection)
+        try:
+            with self._watch(connection, seconds):
+                round_trips: RoundTrips = pooled.info[_ROUND_TRIPS]
+                return round_trips.run([_settings(seconds, writes), *statements])[1:]
+        finally:
+            # SQLAlchemy has not seen these statements, so it cannot know that the connection broke.
+            if connection.closed or connection.pgconn.pipeline_status:
+                pooled.invalidate()
+            pooled.close()
 
     def begin_read(self, connection: sa.Connection, seconds: float) -> None:
         """See `Driver`. JIT is switched off, because compiling takes longer than these queries do."""
@@ -87,56 +101,15 @@ class PostgreSQL:
             # A pooler makes up the process ID that it gives its clients.
             is_direct = connection.execute("SELECT pg_backend_pid()").fetchone() == (connection.info.backend_pid,)
             connection.commit()
-        record.info[_CAN_PIPELINE] = is_direct
-        if is_direct:
-            # Prepare only the statements that ask for it. The best plan for a search depends on its values.
-            connection.prepare_threshold = sys.maxsize
+        record.info[_ROUND_TRIPS] = RoundTrips(connection, self._engine.dialect, may_prepare=is_direct)
 
 
-def can_pipeline(connection: sa.Connection) -> bool:
-    """Whether `connection` goes straight to PostgreSQL. Behind a pooler, prepared statements would be lost."""
-    return bool(connection.info.get(_CAN_PIPELINE))
-
-
-def execute_pipelined(
-    connection: sa.Connection, statements: Sequence[BoundStatement], seconds: float
-) -> list[list[Any]]:
-    """Send a whole transaction in psycopg's pipeline mode, and return the rows of each statement."""
-    driver = _driver_connection(connection)
-    queries = [_compile(statement, connection.dialect).with_values(values) for statement, values in statements]
-    try:
-        with driver.pipeline():
-            # Without BEGIN, a value that psycopg cannot send would leave the statements before it committed.
-            driver.execute("BEGIN")
-            # COMMIT is sent at once, so the server must give up when we do, or it would commit after we had failed.
-            driver.execute(f"SET LOCAL statement_timeout = {_milliseconds(seconds)}".encode())
-            cursors = [driver.cursor(row_factory=namedtuple_row).execute(*query, prepare=True) for query in queries]
-            driver.execute("COMMIT")
-    finally:
-        # SQLAlchemy has not seen these statements, so it cannot know that the connection broke.
-        if driver.closed or driver.pgconn.pipeline_status:
-            connection.invalidate()
-    return [[] if cursor.rownumber is None else cursor.fetchall() for cursor in cursors]
-
-
-class _Compiled:
-    """A statement in psycopg's syntax, with SQLAlchemy's converter for each parameter that has one."""
-
-    def __init__(self, statement: Statement, dialect: sa.Dialect) -> None:
-        compiled = statement.by_dialect[dialect.name].compile(dialect=dialect)
-        self._sql = str(compiled).encode()
-        self._converters = {
-            name: parameter.type.dialect_impl(dialect).bind_processor(dialect)
-            for name, parameter in compiled.binds.items()
-        }
-
-    def with_values(self, values: Mapping[str, object]) -> tuple[bytes, dict[str, object]]:
-        return self._sql, {
-            name: convert(values[name]) if convert else values[name] for name, convert in self._converters.items()
-        }
-
-
-_compile = lru_cache(maxsize=128)(_Compiled)
+@lru_cache
+def _settings(seconds: float, writes: bool) -> BoundStatement:
+    # The commit is sent at once, so the server must give up when we do, or it would commit after we had failed.
+    values = (_PLANNING if writes else _PLANNING_OF_READS) | {"statement_timeout": str(_milliseconds(seconds))}
+    calls = " || ".join(f"set_config('{name}', '{value}', TRUE)" for name, value in values.items())
+    return Statement(f"SELECT WHERE {calls} = ''").bind()
 
 
 def _driver_connection(connection: sa.Connection) -> psycopg.Connection[Any]:

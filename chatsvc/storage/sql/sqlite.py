@@ -5,16 +5,16 @@ waiting is done in Python instead.
 """
 
 import sqlite3
-import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, cast
 
 import sqlalchemy as sa
 
 from chatsvc.concurrency import TimeSlice
-from chatsvc.domain.errors import SetupError, StorageUnavailable
+from chatsvc.domain.errors import SetupError
+from chatsvc.storage.sql.statements import BoundStatement, execute_all
 
 MIN_VERSION = (3, 35)  # the first with RETURNING
 LOCK_WAIT_SECONDS = 5
@@ -43,7 +43,7 @@ class SQLite:
                 "Use a newer Python or system, or set database_url to PostgreSQL."
             )
         sa.event.listen(engine, "connect", _on_connect)
-        self._writer = threading.Lock()
+        self._engine = engine
 
     def time_limit(self, connection: sa.Connection, seconds: float) -> AbstractContextManager[None]:
         """See `Driver`. The limit stays until the connection's next use sets another."""
@@ -51,15 +51,14 @@ class SQLite:
         driver.set_progress_handler(_Progress(seconds), STEPS_PER_CHECK)
         return nullcontext()
 
-    @contextmanager
-    def writer_queue(self) -> Iterator[None]:
-        """SQLite allows one writer. The others wait here, before taking a connection that a reader could use."""
-        if not self._writer.acquire(timeout=LOCK_WAIT_SECONDS):
-            raise StorageUnavailable("The database is locked by another writer.")
-        try:
-            yield
-        finally:
-            self._writer.release()
+    def execute(self, statements: Sequence[BoundStatement], seconds: float, *, writes: bool) -> list[list[Any]]:
+        """See `Driver`."""
+        with self._engine.connect() as connection, self.time_limit(connection, seconds):
+            if writes:
+                self.begin_write(connection, seconds)
+            rows = execute_all(connection, statements)
+            connection.commit()
+            return rows
 
     def begin_read(self, connection: sa.Connection, seconds: float) -> None:
         """See `Driver`."""

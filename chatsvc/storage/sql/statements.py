@@ -39,8 +39,15 @@ class Statement:
             for dialect, words in _DIALECT_SPECIFIC.items()
         }
 
+    @classmethod
+    def of(cls, query: sa.Select[*tuple[Any, ...]]) -> Self:
+        """A query that was built with SQLAlchemy. None of its parameters may be a list."""
+        statement = cls("")
+        statement.by_dialect = dict.fromkeys(_DIALECT_SPECIFIC, query)
+        return statement
+
     def returning(self, **types: type[sa.types.TypeEngine[Any]]) -> Self:
-        """Give the SQL type of each result that needs converting. Such a statement cannot be part of a batch."""
+        """Give the SQL type of each result that needs converting."""
         self.by_dialect = {dialect: text.columns(**types) for dialect, text in self.by_dialect.items()}
         return self
 
