@@ -1,42 +1,57 @@
-"""The fault test, at length."""
+"""The fault test at length, beginning on the last release. Usage: faults.py [TURNS [ROUNDS [SEED]]]."""
 
 import sys
+import tempfile
 from collections import Counter
+from pathlib import Path
 
 from benchmarks.rig import rig, table
 from tests.faults.checker import busy_seconds, violations
-from tests.faults.storm import PROFILE, Storm, all_faults
+from tests.faults.deployment import Deployment
+from tests.faults.storm import Storm
+from tests.releases.record import install
 from tests.support.api import states
 from tests.support.model import ScriptedModel
+from tests.support.receiver import Receiver
 from tests.support.shop import Shop
 
-CLIENTS, TURNS, ROUNDS = 16, 20_000, 15
+RELEASE = "4fc1290"
+TALKERS, CUSTOMERS, TURNS_ON_THE_RELEASE = 24, 4, 2000
 
 
-def main(seed=2):
-    with rig() as stack, ScriptedModel() as model, Shop() as shop:
-        nodes = [
-            stack.node(profile=PROFILE, workers=1, model={"base_url": model.url}, tools=shop.tools) for _ in range(2)
-        ]
-        storm = Storm([node.api for node in nodes], model, shop, seed)
-        storm.run(CLIENTS, all_faults(nodes, stack.postgresql, stack.redis_server, ROUNDS, seed), TURNS)
-        for node in nodes:
-            node.wait_for_workers()
-        found, turns = list(violations(storm)), [turn for chat in storm.acknowledged for turn in chat.turns()]
-        crashes = [line for node in nodes for line in node.log.splitlines() if '"stack"' in line]
-    failures = Counter(turn["error"]["code"] for turn in turns if turn["error"])
-    row = [
-        storm.turns,
-        len(storm.faults),
-        dict(failures),
-        max(busy_seconds(it) for it in turns if not states(it)),
-        len(found),
-        len(crashes),
-    ]
-    table("Faults", ["acknowledged", "faults", "failed and retried", "longest busy, s", "violations", "crashes"], [row])
-    ended = Counter(state for turn in turns for state in states(turn))
-    table("Tool calls", ["received by the tools", *ended], [[len(shop.calls), *ended.values()]])
-    sys.exit("\n".join(map(str, [*found, *crashes][:10])) or 0)
+def main(turns=100_000, rounds=25, seed=2):
+    with rig(postgresql=False) as stack, tempfile.TemporaryDirectory() as scratch:
+        model, shop, receiver = map(stack.cleanup.enter_context, (ScriptedModel(), Shop(), Receiver()))
+        stack.base["models"]["default"]["base_url"] = model.url
+        deployment = Deployment(stack, shop, receiver, seed, install(RELEASE, Path(scratch)) / "chatsvc")
+        storm = Storm([node.api for node in deployment.nodes], model, shop, receiver, seed, rest_seconds=2)
+        storm.run(
+            TALKERS,
+            CUSTOMERS,
+            deployment.faults(rounds),
+            turns,
+            (min(TURNS_ON_THE_RELEASE, turns // 10), deployment.upgrade),
+        )
+        deployment.wait_for_workers()
+        found, stored = list(violations(storm)), [turn for chat in storm.acknowledged for turn in chat.turns()]
+        crashes = deployment.crashes
+    figures = {
+        "acknowledged turns": storm.turns,
+        "faults": dict(Counter(storm.faults)),
+        "failed and retried": dict(Counter(turn["error"]["code"] for turn in stored if turn["error"])),
+        "longest busy, s": max(busy_seconds(storm, it) for it in stored if not states(it)),
+        "calls that the tools received": len(shop.calls),
+        "calls by state": dict(Counter(state for turn in stored for state in states(turn))),
+        "queued messages": sum(len(it.queued) for it in storm.customers),
+        "files": sum(len(it.files) for it in storm.customers),
+        "hand-overs": sum(len(it.for_staff) for it in storm.customers),
+        "prompts checked after a removal": sum(len(it.after) for it in storm.removers),
+        "events received, with repeats": len(storm.events),
+        "violations": dict(Counter(kind for kind, _ in found)),
+        "crashes": len(crashes),
+    }
+    table("Faults", ["", "result"], figures.items())
+    sys.exit("\n".join(map(str, [*found[:20], *crashes[:5]])) or 0)
 
 
 if __name__ == "__main__":

@@ -1,10 +1,14 @@
 import datetime
 import ipaddress
+import random
+import re
 import socket
 import ssl
 import threading
+import time
 from base64 import b64decode
 from contextlib import suppress
+from itertools import pairwise
 
 import pytest
 from cryptography import x509
@@ -196,3 +200,30 @@ def test_a_redirect_is_not_followed(lite, model):
 def test_the_api_key_replaces_a_login_in_the_url(lite, model):
     lite.start(model={"base_url": model.url.replace("//", "//a:b@"), "api_key": "k"}).session().say("hi")
     assert model.headers.get_all("Authorization") == ["Bearer k"]
+
+
+def chunked(text, size_line=b"%x\r\n"):
+    """A body with a chunk for each word."""
+    events = [data({"choices": [{"delta": {"content": word}}]}) for word in re.findall(r" ?\S+", text)]
+    events.append(data({"choices": [{"delta": {}, "finish_reason": "stop"}]}) + b"data: [DONE]\n\n")
+    return b"".join(size_line % len(it) + it + b"\r\n" for it in events) + b"0\r\n\r\n"
+
+
+@pytest.mark.parametrize("size_line", [b"%x\r\n", b"00%X\r\n", b"%x;an=extension\r\n"])
+def test_a_reply_is_whole_wherever_the_network_splits_its_chunks(lite, model, size_line):
+    def in_packets(wire):
+        wire.begin()
+        for start, end in pairwise([0, *sorted(dice.sample(range(len(body)), 40)), len(body)]):
+            wire.wfile.write(body[start:end])
+            time.sleep(0.001)
+
+    chat, dice, body = lite.start().session(), random.Random(1), chunked(text := "一 two 三 four", size_line)
+    model.default = in_packets
+    assert [chat.say("hi")["reply"] for _ in range(8)] == [text] * 8
+
+
+def test_the_chunks_of_one_read_reach_the_client_together(lite, model):
+    chat, body = lite.start().session(), chunked(text := " ".join(["word"] * 50))
+    model.script(lambda wire: (wire.begin(), time.sleep(0.2), wire.wfile.write(body)))
+    with chat.stream("hi") as events:
+        assert [event.data["text"] for event in events if event.name == "delta"] == [text]

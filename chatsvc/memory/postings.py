@@ -76,16 +76,18 @@ class Postings:
         weights = self._keyword_weights(words)
         postings, keyword = self._read(np.fromiter(weights, np.uint64, len(weights)))
         passage = ((postings & _LOW_HALF) >> _PASSAGE_SHIFT).astype(np.int64)
-        kept = counts[passage]
-        passage, keyword, repeats = passage[kept], keyword[kept], (postings[kept] & _MAX_COUNT).astype(np.float64)
+        if not (kept := counts[passage]).all():
+            postings, passage, keyword = postings[kept], passage[kept], keyword[kept]
+        repeats = (postings & _MAX_COUNT).astype(np.float64)
         total, found_in = int(np.count_nonzero(counts)), np.bincount(keyword, minlength=len(weights))
         average_length = max(1, int(self.lengths.sum(where=counts))) / max(1, total)
         damping = K1 * (1 - B + B * self.lengths[passage] / average_length)
         worth = np.fromiter(weights.values(), np.float64, len(weights)) * rarity(found_in, total)
         gains = worth[keyword] * repeats * (K1 + 1) / (repeats + damping)
         distinctive = np.zeros(len(counts), np.bool_)
-        distinctive[passage[is_distinctive(found_in, total)[keyword]]] = True
-        if is_message is not None:
+        sets_apart = is_distinctive(found_in, total)
+        distinctive[passage if sets_apart.all() else passage[sets_apart[keyword]]] = True
+        if is_message is not None and not sets_apart.all():
             passage_is_message = is_message[passage]
             is_rare = np.bincount(keyword[passage_is_message], minlength=len(weights)) <= FEW_PASSAGES
             distinctive[passage[passage_is_message & is_rare[keyword]]] = True

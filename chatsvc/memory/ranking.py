@@ -101,13 +101,13 @@ class Ranking:
         if not (is_quotable & self.scores.is_distinctive).any():
             return np.empty(0, np.int64)
         own, of_places = self.scores.values * is_quotable, np.zeros(int(index.places.max()) + len(_SPREAD))
-        matching = np.flatnonzero(own)
+        matching = np.flatnonzero(own > 0)  # NumPy searches flags much faster than numbers
         np.maximum.at(of_places, index.places[matching], own[matching])
         scores = (own + np.convolve(of_places, _SPREAD, "same")[index.places]) * is_quotable * index.discounts
         best = _highest(scores, np.flatnonzero(scores > MIN_SHARE_OF_BEST * scores.max()), MAX_HITS, index.places)
         # The closest match by words comes first, however long its text is and whatever is near it.
         by_words = self.without_meaning * is_quotable
-        closest = _highest(by_words, np.flatnonzero(by_words), 1, index.places)
+        closest = _highest(by_words, np.flatnonzero(by_words == (by_words.max() or -1)), 1, index.places)
         return np.concatenate([closest, best[best != closest[0]]]) if len(closest) else best
 
     def _tokens(self, positions: Positions) -> NDArray[np.int64]:

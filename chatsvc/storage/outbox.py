@@ -20,6 +20,15 @@ from chatsvc.storage.sql.statements import BoundStatement, Statement, execute_al
 
 RETRY_BATCH = 100
 _SELECT = sa.select(deliveries, sessions.c.id.label("session_id"), sessions.c.user_id).join_from(deliveries, sessions)
+_UPCOMING = Statement.of(
+    _SELECT.where(
+        deliveries.c.session_key == sa.bindparam("session"), deliveries.c.receiver == sa.bindparam("receiver")
+    )
+    .where(deliveries.c.due_at.is_not(None))
+    .order_by(deliveries.c.due_at, deliveries.c.key)
+    .limit(2)
+)
+_REMOVE = Statement("DELETE FROM deliveries WHERE id = :id")
 
 
 def add_delivery_if(condition: str) -> Statement:
@@ -76,15 +85,11 @@ class Outbox:
 
     def upcoming(self, session_key: int, receiver: str) -> list[Delivery]:
         """The first two of a session's pending deliveries to one receiver, by when they are due."""
-        query = _SELECT.where(deliveries.c.session_key == session_key, deliveries.c.receiver == receiver)
-        query = query.where(deliveries.c.due_at.is_not(None)).order_by(deliveries.c.due_at, deliveries.c.key)
-        with self._database.read() as connection:
-            return list(map(self._from_row, connection.execute(query.limit(2))))
+        return list(map(self._from_row, self._database.fetch(_UPCOMING.bind(session=session_key, receiver=receiver))))
 
     def remove(self, delivery: Delivery) -> None:
         """Forget a delivery that was acknowledged."""
-        with self._database.write() as connection:
-            connection.execute(sa.delete(deliveries).filter_by(id=delivery.id))
+        self._database.execute_batch([_REMOVE.bind(id=delivery.id)])
 
     def note_failure(self, delivery: Delivery, error: str, again_after: float | None) -> None:
         """Count a failed attempt. With no `again_after`, it was the last."""

@@ -59,7 +59,8 @@ def test_a_providers_token_signs_in_with_its_scopes_and_only_for_us(lite, jwks_u
     def me(**audience):
         return Api(own.http, signed(iss=recipe["issuer"], **claims, **audience)).get("me")
 
-    assert ok(me(**{audience_claim: recipe["audience"]})) == {"user": claims["sub"], "scopes": ["reviewer"]}
+    signed_in = ok(me(**{audience_claim: recipe["audience"]}))
+    assert (signed_in["user"], signed_in["scopes"]) == (claims["sub"], ["reviewer"])
     assert [me(**{audience_claim: "another"}).status_code, me().status_code] == [401, 401]
     assert ok(own.get("me"))["scopes"] == ["developer"]
 

@@ -1,39 +1,61 @@
 """Compares what clients were told, what the model was sent and what the record holds."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from datetime import datetime
+from itertools import pairwise
 
-from tests.faults.storm import TAG, reply_to
+from tests.faults.customers import QUEUED_AT_ONCE
+from tests.faults.script import TAG, file_for, reply_to, staff_reply_to
 from tests.support.api import of_type
 
 LONGEST_BUSY_SECONDS = 15
 
 
-def busy_seconds(turn):
-    began, ended = (datetime.fromisoformat(turn[it] or "9999-01-01T00:00:00Z") for it in ("created_at", "finished_at"))
-    return (ended - began).total_seconds()
+def busy_seconds(storm, turn):
+    """How long a turn was under way, without the time in which the database was out of reach."""
+    began, ended = (_seconds(turn[it] or "9999-01-01T00:00:00Z") for it in ("created_at", "finished_at"))
+    return ended - began - sum(max(0, min(ended, last) - max(began, first)) for first, last in storm.outages)
 
 
 def violations(storm):
     """Each is a kind and a description."""
-    recorded = {}
+    storm.wait_for_events()
+    record, recorded = {chat: chat.turns() for chat in storm.acknowledged}, {}
     for chat, told in storm.acknowledged.items():
-        turns = chat.turns()
-        stored = [(it["number"], it["message"], it["reply"]) for it in turns if it["status"] != "failed"]
-        if stored != told or any(reply != reply_to(message) for _, message, reply in stored):
+        stored = [(it["number"], it["message"], it["reply"]) for it in record[chat] if it["status"] != "failed"]
+        # A queued message that fails is sent again, and then comes after those that were behind it.
+        if stored != (told if chat in storm.talkers else sorted(told)):
             yield "once and in order", f"{chat.id}: {sorted(set(stored) ^ set(told))[:4]}"
-        for turn in turns:
+        for turn in record[chat]:
+            if turn["status"] == "completed" and not turn["handed_over"] and turn["reply"] != reply_to(turn["message"]):
+                yield "wrong reply", f"{chat.id}: turn {turn['number']}"
             # A turn with tools is carried on after each failure, so its time includes the client's retries.
-            if not of_type(turn, "tool_call") and busy_seconds(turn) > LONGEST_BUSY_SECONDS:
+            longest = LONGEST_BUSY_SECONDS * (1 if chat in storm.talkers else QUEUED_AT_ONCE)
+            if not of_type(turn, "tool_call") and busy_seconds(storm, turn) > longest:
                 yield "busy", f"{chat.id}: turn {turn['number']}"
             recorded |= {call["id"]: (chat.id, call["state"]) for call in of_type(turn, "tool_call")}
     yield from _tool_violations(storm, recorded)
+    yield from _event_violations(storm, record)
+    yield from _removal_violations(storm)
+    yield from _prompt_violations(storm)
+    prompts = defaultdict(list)
+    for request in storm.model.requests:
+        if asked := TAG.fullmatch(_texts(request)[-1].split()[-1]):
+            prompts[asked[0]].append(request)
+    for customer in storm.customers:
+        yield from _customer_violations(customer, record[customer.chat], prompts)
+
+
+def _removal_violations(storm):
     for remover in storm.removers:
         yield from (("not recalled", secret) for secret, prompt in remover.before if secret not in prompt)
         yield from (("recalled after removal", secret) for secret, prompt in remover.after if secret in prompt)
         for _, prompt in (*remover.before, *remover.after):
             if {f"u{user}" for user, _ in TAG.findall(prompt)} - {remover.user}:
                 yield "crossed users", prompt
+
+
+def _prompt_violations(storm):
     for request in storm.model.requests:
         # The IDs of calls are left out. They are random, and now and then look like a user's tag.
         said = [(it["content"], [call["function"] for call in it.get("tool_calls", ())]) for it in request["messages"]]
@@ -42,8 +64,8 @@ def violations(storm):
         asked_for = [call["id"] for message in request["messages"] for call in message.get("tool_calls", ())]
         if asked_for != [message["tool_call_id"] for message in request["messages"] if message["role"] == "tool"]:
             yield "call without result", str(request["messages"])
-        texts = [it["content"] for it in request["messages"] if it["role"] != "tool" and "tool_calls" not in it]
-        if (asked := TAG.fullmatch(texts[-1].split()[-1])) and int(asked[2]) > 1:
+        texts = _texts(request)
+        if (asked := TAG.fullmatch(texts[-1].split()[-1])) and int(asked[1]) < len(storm.talkers) and int(asked[2]) > 1:
             before = f"u{asked[1]}m{int(asked[2]) - 1}"
             if texts[-3:-1] != [before, reply_to(before)]:
                 yield "previous turn", str(texts)
@@ -61,3 +83,50 @@ def _tool_violations(storm, recorded):
     yield from (
         ("done and never ran", it) for it, (_, state) in recorded.items() if state == "done" and it not in received
     )
+
+
+def _customer_violations(customer, turns, prompts):
+    """`prompts` has the model's requests by the message that they end in."""
+    yield from (
+        ("queued and lost", it[1]) for it in set(customer.queued) - {(it["number"], it["message"]) for it in turns}
+    )
+    completed = [turn for turn in turns if turn["status"] == "completed"]
+    for before, turn in pairwise(completed):
+        if turn["handed_over"]:
+            if before["message"] in customer.for_staff and turn["reply"] != staff_reply_to(before["message"]):
+                yield "wrong reply", f"{customer.chat.id}: turn {turn['number']}"
+        elif not any(before["reply"] in " ".join(_texts(it)[:-1]) for it in prompts[turn["message"]]):
+            yield "previous turn", turn["message"]
+    yield from (("answered for a person", message) for message in customer.for_staff if prompts[message])
+    attached = {turn["message"]: [it["file_id"] for it in of_type(turn, "file")] for turn in completed}
+    for message, file_id in customer.files.items():
+        is_kept = attached.get(message) == [file_id] and customer.chat.api.get(
+            f"files/{file_id}/content"
+        ).text == file_for(message)
+        if not (is_kept and all(file_for(message) in _texts(it)[-1] for it in prompts[message])):
+            yield "file", message
+
+
+def _event_violations(storm, record):
+    """An event may arrive twice, and is then the same to its timestamp."""
+    distinct = {(it["data"]["session_id"], it["data"]["turn"], it["type"], it["timestamp"]) for it in storm.events}
+    counts, ids = Counter(it[:3] for it in distinct), {chat.id for chat in record}
+    ended = {(chat.id, it["number"], f"turn.{it['status']}"): it for chat, turns in record.items() for it in turns}
+    for event, turn in ended.items():
+        if not counts[event] and _seconds(turn["finished_at"] or turn["created_at"]) > storm.upgraded_at:
+            yield "event lost", str(event)
+    for event, count in counts.items():
+        if event[0] in ids and event[2] == "turn.completed" and count > (event in ended):
+            yield "event without cause", str(event)
+    for customer in storm.customers:
+        kinds = Counter(kind for session_id, _, kind, _ in distinct if session_id == customer.chat.id)
+        if {kinds[f"handover.{it}"] for it in ("requested", "assigned", "ended")} != {len(customer.for_staff)}:
+            yield "event lost", f"{customer.chat.id}: {kinds}"
+
+
+def _texts(request):
+    return [it["content"] for it in request["messages"] if it["role"] != "tool" and "tool_calls" not in it]
+
+
+def _seconds(moment):
+    return datetime.fromisoformat(moment).timestamp()

@@ -17,7 +17,8 @@ class RequestFailedError(Exception):
 class Remover:
     """`before` and `after` hold each secret, with a prompt from before its removal and one from after."""
 
-    def __init__(self, apis, number, seed):
+    def __init__(self, apis, number, seed, rest_seconds):
+        self.rest_seconds = rest_seconds
         self.user, self.dice = f"u{number}", random.Random(f"{seed} remover {number}")
         self.apis = [api.signed_in(self.user, "developer") for api in apis]
         self.before, self.after = [], []
@@ -29,7 +30,7 @@ class Remover:
                 return
             with suppress(RequestFailedError, httpx.TransportError):
                 self._round(f"secret{count}x", remove)
-            time.sleep(0.05)
+            time.sleep(self.rest_seconds)
 
     def _round(self, secret, remove):
         source, asking = (Chat(None, self._send("POST", "sessions", {}).json()["id"]) for _ in range(2))

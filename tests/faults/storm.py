@@ -1,67 +1,75 @@
 """Clients that retry with idempotency keys while things break around them. It is seeded, and ends by itself."""
 
-import os
 import random
 import re
-import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
 import httpx
 
+from tests.faults.customers import Customer
 from tests.faults.removals import Remover
+from tests.faults.script import PATIENCE_SECONDS, TAG, reply_to, tools_for
 from tests.support.api import of_type, read_events
-from tests.support.model import calls, data, says
+from tests.support.model import calls, says
+from tests.support.servers import eventually
 
-# A short window, so that trimming, summaries and recall all happen often.
-PROFILE = {"max_turns": 6, "tools": ["look_up", "refund", "pay"], "recall_scope": "user"}
-TAG = re.compile(r"u(\d+)m(\d+)")
-PATIENCE_SECONDS = 90
-
-
-def tools_for(message):
-    """Every third message has the model call tools: one that is idempotent, one that is not, and one to approve."""
-    return {0: ["look_up", "refund"], 3: ["refund", "pay"]}.get(int(TAG.fullmatch(message)[2]) % 6, [])
-
-
-def reply_to(message):
-    return f"You said {message} to me."
+REMOVERS = 2
 
 
 @dataclass
 class Storm:
+    """Talkers send one message after another, and approve tool calls. Customers and removers do the rest."""
+
     apis: list
     model: object
     shop: object
+    receiver: object
     seed: int
-    acknowledged: dict = field(default_factory=dict)  # each chat's turns, as its client was told them
+    rest_seconds: float = 0.05  # between a remover's rounds
+    talkers: dict = field(default_factory=dict)  # each chat's turns, as its client was told them
     denied: set = field(default_factory=set)  # the messages whose calls the client has denied
+    customers: list = field(default_factory=list)
     removers: list = field(default_factory=list)
+    events: list = field(default_factory=list)  # those that the receiver has accepted
     faults: list = field(default_factory=list)
+    outages: list = field(default_factory=list)  # when the database was out of reach, as pairs of times
+    upgraded_at: float | None = 0
     breakage: object = None
+    refuses_events: bool = False
     _over: bool = False
 
-    def run(self, clients, faults, turns):
-        """Spreads `faults`, which are functions, over at least `turns` turns."""
-        self.model.default, self.model.summaries_apart = self._answer, False
-        self.shop.delay_seconds = 0.02
-        self.acknowledged = {self.apis[0].signed_in(f"u{n}", "developer").session(): [] for n in range(clients)}
-        self.removers = [Remover(self.apis, clients + n, self.seed) for n in range(2)]
-        with ThreadPoolExecutor(clients + len(self.removers)) as pool:
-            self._clients = [pool.submit(self._talk, number, chat) for number, chat in enumerate(self.acknowledged)]
-            self._clients += [pool.submit(remover.run, lambda: self._over) for remover in self.removers]
+    def run(self, talkers, customers, faults, turns, upgrade=None):
+        """Spreads `faults`, which are functions, over at least `turns` turns.
+
+        `upgrade` is a number of turns and one more fault. Before that, only what the release could do is asked for.
+        """
+        self.model.default, self.model.summaries_apart, self.receiver.answer = self._answer, False, self._receive
+        self.shop.delay_seconds, self.upgraded_at = 0.02, None if upgrade else 0
+        self.talkers = {self.apis[0].signed_in(f"u{n}", "developer").session(): [] for n in range(talkers)}
+        with ThreadPoolExecutor(talkers + customers + REMOVERS) as pool:
+            self._clients = [pool.submit(self._talk, number, chat) for number, chat in enumerate(self.talkers)]
             try:
-                for fault in faults:
-                    self.wait_for(turns // (len(faults) + 1) + 1)
-                    fault(self)
-                    self.faults.append(fault.__name__)
-                self.wait_for(max(clients, turns - self.turns))
+                if upgrade:
+                    self._inflict(*upgrade)
+                self.customers = [Customer(self.apis, talkers + n, self.seed) for n in range(customers)]
+                self.removers = [
+                    Remover(self.apis, talkers + customers + n, self.seed, self.rest_seconds) for n in range(REMOVERS)
+                ]
+                self._clients += [pool.submit(it.run, lambda: self._over) for it in (*self.customers, *self.removers)]
+                for left, fault in zip(range(len(faults), 0, -1), faults, strict=True):
+                    self._inflict(max(talkers, (turns - self.turns) // (left + 1)), fault)
+                self.wait_for(max(talkers, turns - self.turns))
             finally:
                 self._over = True
         for client in self._clients:
             client.result()
+
+    @property
+    def acknowledged(self):
+        return self.talkers | {it.chat: it.completed for it in self.customers}
 
     @property
     def turns(self):
@@ -70,10 +78,37 @@ class Storm:
     def wait_for(self, more_turns):
         wanted = self.turns + more_turns
         while self.turns < wanted and not any(client.done() for client in self._clients):
-            time.sleep(0.01)
+            time.sleep(0.02)
+
+    def wait_for_events(self):
+        pending = {"status": "pending", "limit": 1}
+        eventually(
+            lambda: self.apis[0].admin.get("admin/webhooks/deliveries", **pending).json().get("items") == [], 600
+        )
+
+    def note_upgrade(self):
+        self.upgraded_at = time.time()
+
+    @contextmanager
+    def outage(self):
+        began = time.time()
+        yield
+        self.outages.append((began, time.time()))
+
+    def _inflict(self, after_turns, fault):
+        self.wait_for(after_turns)
+        if not any(client.done() for client in self._clients):
+            fault(self)
+            self.faults.append(fault.__name__)
+
+    def _receive(self, event):
+        if self.refuses_events:
+            return 500
+        self.events.append(event)
+        return 204
 
     def _talk(self, number, chat):
-        dice, told = random.Random(f"{self.seed} {number}"), self.acknowledged[chat]
+        dice, told = random.Random(f"{self.seed} {number}"), self.talkers[chat]
         while not self._over:
             message, deadline = f"u{number}m{len(told) + 1}", time.monotonic() + PATIENCE_SECONDS
             while not (turn := self._attempt(dice, chat, message)):
@@ -100,7 +135,9 @@ class Storm:
         return turn if turn and turn["status"] == "completed" else None
 
     def _post(self, dice, api, path, body, key):
-        body, how = body | {"stream": dice.random() < 0.5, "events": dice.choice(["text", "parts"])}, dice.random()
+        body, how = body | {"stream": dice.random() < 0.5}, dice.random()
+        if self.upgraded_at is not None:
+            body["events"] = dice.choice(["text", "parts"])
         with suppress(httpx.TransportError):
             response = api.request("POST", path, body, key and {"Idempotency-Key": key}, stream=True)
             try:
@@ -123,72 +160,7 @@ class Storm:
             wire.piece("You sa")
             return breakage(wire)
         message = [it for it in wire.body["messages"] if it["role"] == "user"][-1]["content"].split()[-1]
-        if (names := tools_for(message)) and wire.body["messages"][-1]["role"] == "user":
+        if "tools" in wire.body and (names := tools_for(message)) and wire.body["messages"][-1]["role"] == "user":
             return calls(*[(name, {"order": message}) for name in names])(wire)
-        return says(*re.findall(r" ?\S+", reply_to(message)), gap=0.002)(wire)
-
-
-def break_streams(storm):
-    def hang_up(wire):
-        wire.close_connection = True
-
-    def report_an_error(wire):
-        wire.write(data({"error": {"message": "boom"}}))
-        wire.write(b"")
-
-    for storm.breakage in (hang_up, report_an_error, lambda wire: wire.write(b""), None):
-        time.sleep(0.1)
-
-
-def all_faults(nodes, postgresql, redis, rounds, seed):
-    """Each kind `rounds` times, in a seeded order."""
-    dice = random.Random(seed)
-
-    def kill_a_worker(storm):
-        node = dice.choice(nodes)
-        node.wait_for_workers()
-        os.kill(node.workers()[0], signal.SIGKILL)
-
-    def kill_workers_during_a_call(storm):
-        for node in nodes:
-            node.wait_for_workers()
-        workers, held = [node.workers()[0] for node in nodes], storm.shop.hold("refund")
-        held.reached.wait(PATIENCE_SECONDS)
-        for worker in workers:
-            os.kill(worker, signal.SIGKILL)
-        held.release()
-
-    def break_tools(storm):
-        storm.shop.hangs_up = True
-        storm.wait_for(10)
-        storm.shop.hangs_up = False
-
-    def flush_redis(storm):
-        redis.client.flushall()
-
-    def stop_redis(storm):
-        redis.stop()
-        storm.wait_for(20)
-        redis.start()
-
-    def freeze_redis(storm):
-        redis.freeze()
-        try:
-            storm.wait_for(20)
-        finally:
-            redis.thaw()
-
-    def roll_redis_back(storm):
-        redis.client.save()
-        storm.wait_for(20)
-        redis.stop()
-        redis.start()
-
-    def crash_postgresql(storm):
-        postgresql.stop()
-        time.sleep(dice.random())
-        postgresql.start()
-
-    faults = [kill_a_worker, flush_redis, stop_redis, freeze_redis, roll_redis_back, crash_postgresql, break_streams]
-    faults += [kill_workers_during_a_call, break_tools]
-    return dice.sample(faults * rounds, len(faults) * rounds)
+        is_for_talker = int(TAG.fullmatch(message)[1]) < len(self.talkers)  # a customer's queue needs time to fill
+        return says(*re.findall(r" ?\S+", reply_to(message)), gap=0.002 if is_for_talker else 0.04)(wire)

@@ -1,37 +1,57 @@
 from contextlib import suppress
+from dataclasses import replace
 
 import pytest
 
 from chatsvc.domain.requests import TurnRequest
 from chatsvc.domain.tools import Approval
+from chatsvc.endpoints import Endpoint
+from chatsvc.storage.files import FileStore
 from chatsvc.storage.memories import MemoryStore
 from chatsvc.storage.recall import RecallStore
 from chatsvc.storage.redis.hot_copies import HotCopyStore
+from chatsvc.storage.turn_rows import WORKER_LOST
 from chatsvc.tools.http import HttpEndpoint
 from chatsvc.tools.tool import NoAnswer
+from chatsvc.turns.committing import TurnCommitter
+from chatsvc.turns.handover import HandoverService
+from chatsvc.turns.resuming import TurnResumer
 from tests.faults.checker import violations
-from tests.faults.storm import PROFILE, Storm, all_faults
+from tests.faults.deployment import Deployment, break_the_receiver
+from tests.faults.storm import Storm
 from tests.support.api import states
-from tests.support.servers import PostgreSQL, Redis
+from tests.support.receiver import Receiver
 
 
-def test_nothing_is_lost_doubled_or_leaked_while_everything_breaks(lite, model, shop):
-    postgresql, redis = (lite.cleanup.enter_context(server) for server in (PostgreSQL(), Redis()))
-    lite.base |= {"database_url": postgresql.url(), "redis_url": redis.url}
-    nodes = [lite.node(profile=PROFILE, workers=1) for _ in range(2)]
-    storm = Storm([node.api for node in nodes], model, shop, seed=1)
-    storm.run(8, all_faults(nodes, postgresql, redis, rounds=2, seed=1), turns=600)
-    for node in nodes:
-        node.wait_for_workers()
+@pytest.fixture
+def receiver():
+    with Receiver() as receiver:
+        yield receiver
+
+
+@pytest.fixture
+def small_storm(lite, model, shop, receiver):
+    """Makes a storm for one worker in this process."""
+    settings = {"profile": {"recall_scope": "user"}, "webhooks": [{"url": receiver.url}]}
+    return lambda: Storm([lite.start(**settings)], model, shop, receiver, seed=1)
+
+
+def test_nothing_is_lost_doubled_or_leaked_while_everything_breaks(lite, model, shop, receiver):
+    deployment = Deployment(lite, shop, receiver, seed=1)
+    nodes = deployment.nodes
+    storm = Storm([node.api for node in nodes], model, shop, receiver, seed=1)
+    storm.run(8, 2, deployment.faults(rounds=1), turns=600)
+    deployment.wait_for_workers()
     assert list(violations(storm)) == []
-    assert (len(storm.faults), storm.turns >= 600) == (18, True)
+    assert (len(storm.faults), storm.turns >= 600) == (12, True)
+    assert all(it.files and it.queued and it.for_staff for it in storm.customers)
     assert all(len(remover.after) >= 8 for remover in storm.removers)
     assert {"interrupted", "model_error"} <= {
         it["error"]["code"] for it in nodes[0].api.admin.all("admin/turns", status="failed")
     }
     ended = {state for chat in storm.acknowledged for turn in chat.turns() for state in states(turn)}
     assert {"done", "denied", "unknown"} <= ended
-    assert [line for node in nodes for line in node.log.splitlines() if '"stack"' in line] == []
+    assert deployment.crashes == []
 
 
 def trust_any_hot_copy(patch):
@@ -99,7 +119,7 @@ def share_all_memories(patch):
     ],
 )
 @pytest.mark.slow
-def test_the_checker_catches_a_planted_bug(lite, model, shop, monkeypatch, plant, caught):
+def test_the_checker_catches_a_planted_bug(lite, small_storm, shop, monkeypatch, plant, caught):
     def rewind_redis(storm):
         old = lite.redis(lambda redis: {key: redis.get(key) for key in redis.keys("*history")})
         shop.hangs_up = True
@@ -108,14 +128,65 @@ def test_the_checker_catches_a_planted_bug(lite, model, shop, monkeypatch, plant
         lite.redis(lambda redis: redis.mset(old))
 
     plant(monkeypatch)
-    storm = Storm([lite.start(profile={"recall_scope": "user"})], model, shop, seed=1)
-    storm.run(3, [rewind_redis] * 4, turns=120)
+    (storm := small_storm()).run(3, 0, [rewind_redis] * 4, turns=120)
     assert caught in {kind for kind, _ in violations(storm)}
 
 
-def test_the_checker_catches_a_session_that_stayed_busy(lite, model, shop):
-    storm = Storm([lite.start(profile={"recall_scope": "user"})], model, shop, seed=1)
-    storm.run(2, [], turns=5)
+def start_queued_turns_without_history(patch):
+    next_queued = TurnResumer.next_queued
+
+    def forgetful(self, session):
+        started = next_queued(self, session)
+        return started and replace(started, session=replace(started.session, version="", window_start=10**6))
+
+    patch.setattr(TurnResumer, "next_queued", forgetful)
+
+
+def mix_up_files(patch):
+    patch.setattr(FileStore, "for_model", lambda _, file_ids: dict.fromkeys(file_ids, "Another file."))
+
+
+def answer_for_a_person(patch):
+    patch.setattr(HandoverService, "request", lambda self, it, session_id, *_: self.stores.sessions.get(session_id))
+
+
+def acknowledge_without_a_commit(patch):
+    """As a worker might that gave up on a frozen database, or on a pooler."""
+    finish = TurnCommitter.finish
+
+    def hopeful(self, session, turn, *others):
+        return turn, finish(self, session, turn.failed(WORKER_LOST) if turn.number == 1 else turn, *others)[1]
+
+    patch.setattr(TurnCommitter, "finish", hopeful)
+
+
+def drop_refused_events(patch):
+    post = Endpoint.post
+    patch.setattr(Endpoint, "post", lambda *call, **options: post(*call, **options)._replace(status=204))
+
+
+@pytest.mark.parametrize(
+    ("plant", "caught"),
+    [
+        (start_queued_turns_without_history, "previous turn"),
+        (mix_up_files, "file"),
+        (answer_for_a_person, "answered for a person"),
+        (drop_refused_events, "event lost"),
+        (acknowledge_without_a_commit, "once and in order"),
+    ],
+)
+@pytest.mark.slow
+def test_the_checker_catches_a_planted_bug_in_what_customers_do(small_storm, monkeypatch, plant, caught):
+    plant(monkeypatch)
+    (storm := small_storm()).run(0, 2, [break_the_receiver], turns=30)
+    assert caught in {kind for kind, _ in violations(storm)}
+
+
+@pytest.mark.slow
+def test_the_checker_catches_a_record_that_has_been_damaged(lite, small_storm):
+    (storm := small_storm()).run(0, 1, [], turns=6)
     assert list(violations(storm)) == []
-    lite.sql("UPDATE turns SET created_at = datetime(finished_at, '-17 seconds') WHERE number = 1")
+    lite.sql("UPDATE turns SET created_at = datetime(finished_at, '-47 seconds') WHERE number = 1")
     assert {kind for kind, _ in violations(storm)} == {"busy"}
+    lite.sql(f"DELETE FROM turns WHERE message = '{storm.customers[0].queued[0][1]}'")  # as a bad migration might
+    assert {"once and in order", "queued and lost", "event without cause"} <= {kind for kind, _ in violations(storm)}

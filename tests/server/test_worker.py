@@ -51,7 +51,7 @@ class NodeWithLog(Node):
     log_to = None
 
     def start(self):
-        self.launch(*self._command, env=environment(self.settings) | self._environ, stderr=self.log_to)
+        self.launch(*self.command, env=environment(self.settings) | self._environ, stderr=self.log_to)
         self.wait_for_workers()
 
 

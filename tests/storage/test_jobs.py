@@ -16,7 +16,8 @@ def test_workers_that_share_one_users_jobs_do_not_deadlock(full):
     def work(_):
         taken = set()
         for _ in range(300):
-            if job := queue.take(["test"]):
+            if found := queue.take(["test"]):
+                job, _ = found
                 taken.add(job.session_id)
                 queue.release(job, 0)
         return taken

@@ -66,7 +66,7 @@ class Node(Server):
 
     def events(self, name):
         """The log lines of one kind."""
-        lines = [json.loads(line) for line in self.log.splitlines() if line.startswith("{")]
+        lines = [json.loads(line) for line in self.log.splitlines() if line.startswith("{") and name in line]
         return [line for line in lines if line["event"] == name]
 
     def workers(self):

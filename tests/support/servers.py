@@ -136,6 +136,7 @@ class PostgreSQL(Server):
 
     @contextmanager
     def frozen(self):
+        os.kill(self.process.pid, signal.SIGSTOP)  # first, so that no child comes or goes
         processes = [self.process.pid, *child_processes(self.process)]
         try:
             for pid in processes:
@@ -177,6 +178,7 @@ class PgBouncer(Server):
             f"[databases]\n* = host=127.0.0.1 port={self._postgresql.port}\n"
             f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {self.port}\nunix_socket_dir =\n"
             "auth_type = trust\nauth_file = users\npool_mode = transaction\nserver_round_robin = 1\n"
+            "server_login_retry = 1\n"
             f"default_pool_size = {self._server_connections}\n"
         )
         self.folder.chmod(0o755)
