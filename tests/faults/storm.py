@@ -151,7 +151,8 @@ class Storm:
         return None
 
     def _answer(self, wire):
-        if wire.asks_for_summary:
+        # The release words its requests for summaries otherwise.
+        if wire.asks_for_summary or (self.upgraded_at is None and not TAG.fullmatch(wire.last_message.split()[-1])):
             return says(" ".join(tag[0] for tag in TAG.finditer(wire.last_message))[-100:].partition(" ")[2] or "-")(
                 wire
             )
