@@ -27,11 +27,13 @@ lint: .venv/dev.done
 docs: .venv/run.done
 	$(BIN)/python -m docs.generate
 
+export LOCOMO
+
 bench: .venv/bench.done
 	$(BIN)/python -m benchmarks.speed
 
 bench-all: bench
-	for name in streams listeners stalls footprint archive clients faults; do $(BIN)/python -m benchmarks.$$name || exit; done
+	for name in streams idle stalls footprint archive clients faults; do $(BIN)/python -m benchmarks.$$name || exit; done
 	$(BIN)/python -m benchmarks.cache $(DIALOGUES)
 	$(BIN)/python -m benchmarks.recall $(DIALOGUES) --long --plot docs/images/recall.png
 	$(if $(LOCOMO),$(BIN)/python -m benchmarks.recall_cost $(LOCOMO))

@@ -2,10 +2,12 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
-from benchmarks.rig import BARE, Line, megabytes, rig, table
-from benchmarks.text import message
+from benchmarks.rig import Line, megabytes, rig, table
+from benchmarks.workload import MESSAGES
 
-CLIENTS = 4
+CLIENTS, STAGES, SESSIONS_A_STAGE, TURNS_A_SESSION = 4, 5, 100, 100
+# The cache of indexes grows to its limit by design. This one is full after the first stage.
+RECALL_CACHE_BYTES = 4 * 2**20
 TOTAL_BYTES = "SELECT sum(pg_total_relation_size(relid)) FROM pg_stat_user_tables"
 TEXT_BYTES = "SELECT sum(octet_length(message) + octet_length(reply)) FROM turns"
 
@@ -15,7 +17,7 @@ def talk(node, sessions, turns_each):
         with Line(node.port, f"user{number}") as line:
             path = f"/api/v1/sessions/{line.post('/api/v1/sessions', {})['id']}/turns"
             for turn in range(turns_each):
-                line.post(path, {"message": message(f"{number} {turn}")})
+                line.post(path, {"message": MESSAGES[(number * turns_each + turn) % len(MESSAGES)]})
 
     with ThreadPoolExecutor(CLIENTS) as pool:
         list(pool.map(one, sessions))
@@ -29,23 +31,15 @@ def bytes_per_turn(stack, url, turns):
 
 def main():
     with rig() as stack:
-        node, url = stack.node(workers=1, profile=BARE), stack.base["database_url"]
+        node = stack.node(workers=1, limits={"recall_cache_bytes": RECALL_CACHE_BYTES})
         [worker] = node.workers()
-        memory = [megabytes(worker)]
-        talk(node, range(50), 100)
-        memory.append(megabytes(worker))
-        talk(node, range(50, 100), 100)
-        sizes = [("100 sessions of 100 turns", *bytes_per_turn(stack, url, 10_000))]
-        talk(node, range(100, 500), 100)
-        memory.append(megabytes(worker))
-        table(
-            "Worker memory, MB",
-            ["idle", "turn 5,000", "turn 50,000", "growth"],
-            [[*map(round, memory), memory[2] / memory[1]]],
-        )
-        talk(stack.node(profile=BARE, database_url=(url := stack.postgresql.new_database())), [0], 10_000)
-        sizes.append(("1 session of 10,000 turns", *bytes_per_turn(stack, url, 10_000)))
-        table("PostgreSQL, with indexes", ["", "bytes per turn", "× the text"], sizes)
+        memory = {0: round(megabytes(worker))}
+        for stage in range(1, STAGES + 1):
+            talk(node, range((stage - 1) * SESSIONS_A_STAGE, stage * SESSIONS_A_STAGE), TURNS_A_SESSION)
+            memory[stage * SESSIONS_A_STAGE * TURNS_A_SESSION] = round(megabytes(worker))
+        table("The worker's memory", ["turns", *memory], [["MB", *memory.values()]])
+        sizes = bytes_per_turn(stack, stack.base["database_url"], max(memory))
+        table("PostgreSQL, with indexes", ["bytes per turn", "× the text"], [sizes])
 
 
 if __name__ == "__main__":
