@@ -29,7 +29,7 @@ MAX_IDLE_CONNECTIONS = 100
 MAX_IDLE_SECONDS = 30
 READ_BYTES = 65536
 BLOCKS_PER_PAUSE, BYTES_PER_PAUSE = 256, 65536
-_CHUNK_SIZE = re.compile(rb"(0*[1-9A-Fa-f][0-9A-Fa-f]{0,7})\r\n")  # of any chunk but the last
+_CHUNK_SIZE = re.compile(rb"(0*[1-9A-Fa-f][0-9A-Fa-f]{0,7})(?:;[^\r\n]*)?\r\n")  # of any chunk but the last
 _NEXT_CHUNK_SIZE = re.compile(rb"\r\n" + _CHUNK_SIZE.pattern)
 # ValueError is what a TLS socket raises when it is shut down during a read.
 _NETWORK_ERRORS = (urllib3.exceptions.HTTPError, http.client.HTTPException, OSError, ValueError)
@@ -138,7 +138,7 @@ class HttpResponse:
         self._blocks = iter(partial(response.read1, READ_BYTES, decode_content=True), b"")
 
     def blocks(self) -> Iterator[bytes]:
-        """Yield the body piece by piece. Each piece is all that has arrived since the last."""
+        """Yield the body piece by piece. Each piece is all that one read has brought."""
         check, unpaused = self._socket.cancellation.check, 0
         try:
             for block in self._blocks:
@@ -152,6 +152,11 @@ class HttpResponse:
             check()
             raise NetworkError(error) from None
         check()
+
+    @property
+    def has_backlog(self) -> bool:
+        """Whether more of the body is waiting to be read. Over TLS, one read takes only one record of it."""
+        return self._socket.is_readable()
 
     def text(self, max_bytes: int) -> str:
         """Read the body as UTF-8, stopping once `max_bytes` have come."""
@@ -186,6 +191,9 @@ class _RequestSocket:
     def set_timeout(self, seconds: float) -> None:
         if sock := self._own_socket():
             sock.settimeout(seconds)
+
+    def is_readable(self) -> bool:
+        return bool((sock := self._own_socket()) and sock.fileno() >= 0 and urllib3.util.wait_for_read(sock, 0))
 
     def shut_down(self) -> None:
         if sock := self._own_socket():

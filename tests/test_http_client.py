@@ -1,39 +1,25 @@
-import datetime
-import ipaddress
 import random
 import re
 import socket
-import ssl
 import threading
 import time
 from base64 import b64decode
 from contextlib import suppress
 from itertools import pairwise
+from types import SimpleNamespace
 
 import pytest
-from cryptography import x509
-from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import ec
 
 from tests.support.api import refusal
 from tests.support.model import data, refuses, says
 from tests.support.servers import free_port
+from tests.support.tls import server_context
 
 
 @pytest.fixture
 def secure(model, tmp_path):
     """Puts the model behind TLS. Returns its URL and its self-signed certificate."""
-    key, name = ec.generate_private_key(ec.SECP256R1()), x509.Name.from_rfc4514_string("CN=model")
-    today, day = datetime.datetime.now(datetime.UTC), datetime.timedelta(days=1)
-    address = x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address("127.0.0.1"))])
-    builder = x509.CertificateBuilder(name, name, key.public_key(), 1, today - day, today + day)
-    pem, form = serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8
-    certificate = builder.add_extension(address, False).sign(key, hashes.SHA256()).public_bytes(pem)
-    (file := tmp_path / "model.pem").write_bytes(
-        certificate + key.private_bytes(pem, form, serialization.NoEncryption())
-    )
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.load_cert_chain(file)
+    context = server_context(file := tmp_path / "model.pem")
     plain = model.get_request
 
     def accept():
@@ -227,3 +213,26 @@ def test_the_chunks_of_one_read_reach_the_client_together(lite, model):
     model.script(lambda wire: (wire.begin(), time.sleep(0.2), wire.wfile.write(body)))
     with chat.stream("hi") as events:
         assert [event.data["text"] for event in events if event.name == "delta"] == [text]
+
+
+def test_a_busy_worker_takes_all_that_is_waiting_after_each_pause_over_tls_too(lite, model, secure, monkeypatch):
+    def pause(_seconds):
+        pauses.append(written.wait(10))
+
+    def answer(wire):
+        wire.begin()
+        wire.piece("One")
+        time.sleep(0.2)
+        for _ in range(30):
+            wire.piece(" more")
+        wire.end()
+        written.set()
+
+    pauses, written = [], threading.Event()
+    monkeypatch.setenv("SSL_CERT_FILE", secure[1])
+    monkeypatch.setattr("chatsvc.models.remote.answers.pace", SimpleNamespace(seconds=1))
+    monkeypatch.setattr("chatsvc.models.remote.answers.time", SimpleNamespace(sleep=pause))
+    chat = lite.start(model={"base_url": secure[0]}).session()
+    model.script(answer)
+    assert chat.say("hi")["reply"] == "One" + " more" * 30
+    assert len(pauses) <= 1

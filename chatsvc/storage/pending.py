@@ -160,4 +160,5 @@ def _is(session: Session, turn: Turn) -> sa.ColumnElement[bool]:
 
 
 def _is_unchanged(session: Session, turn: Turn) -> sa.ColumnElement[bool]:
-    return _is(session, turn) & (turns.c.revision == turn.revision)
+    """A turn whose lease has expired can read as failed while its row still says that it is running."""
+    return _is(session, turn) & (turns.c.revision == turn.revision) & (turns.c.status != "running")

@@ -48,7 +48,8 @@ class TurnPipeline:
 
     def start(self, caller: Caller, request: TurnRequest) -> TurnHandle:
         """Store the message and start on the reply, which is generated whether or not anyone uses the handle."""
-        self.stores.database.wait_for_spare_capacity()
+        if not request.goes_on:  # a turn that was taken is not held back
+            self.stores.database.wait_for_spare_capacity()
         session = self.admission.find_session(caller, request.target)
         if repeat := self.starter.find_repeat(caller, request):
             if repeat.turn.status == "failed" and repeat.turn.used_tools:
@@ -79,7 +80,6 @@ class TurnPipeline:
 
     def resume(self, caller: Caller, session_id: str, number: int, answers: Answers) -> TurnHandle:
         """Give a turn the results and approvals that it is waiting for, and go on with it."""
-        self.stores.database.wait_for_spare_capacity()
         return self.resume_in(self.stores.sessions.get_owned(caller.user, session_id), number, answers)
 
     def resume_in(self, session: Session, number: int, answers: Answers) -> TurnHandle:

@@ -91,6 +91,10 @@ def _customer_violations(customer, turns, prompts):
         ("queued and lost", it[1]) for it in set(customer.queued) - {(it["number"], it["message"]) for it in turns}
     )
     completed = [turn for turn in turns if turn["status"] == "completed"]
+    if customer.queued != sorted(customer.queued):
+        yield "once and in order", f"{customer.chat.id}: the queue"
+    if 2 * len({(it["number"], it["message"]) for it in completed} & set(customer.queued)) < len(customer.queued):
+        yield "queued and lost", f"{customer.chat.id}: most of its queued turns failed"
     for before, turn in pairwise(completed):
         if turn["handed_over"]:
             if before["message"] in customer.for_staff and turn["reply"] != staff_reply_to(before["message"]):
@@ -110,14 +114,22 @@ def _customer_violations(customer, turns, prompts):
 def _event_violations(storm, record):
     """An event may arrive twice, and is then the same to its timestamp."""
     distinct = {(it["data"]["session_id"], it["data"]["turn"], it["type"], it["timestamp"]) for it in storm.events}
-    counts, ids = Counter(it[:3] for it in distinct), {chat.id for chat in record}
-    ended = {(chat.id, it["number"], f"turn.{it['status']}"): it for chat, turns in record.items() for it in turns}
-    for event, turn in ended.items():
-        if not counts[event] and _seconds(turn["finished_at"] or turn["created_at"]) > storm.upgraded_at:
-            yield "event lost", str(event)
+    counts, owners = Counter(it[:3] for it in distinct), {chat.id: chat.id.split("_")[0] for chat in record}
+    due, possible = set(), set()
+    for chat, turn in ((chat, turn) for chat, turns in record.items() for turn in turns):
+        names = {call["name"] for call in of_type(turn, "tool_call")}
+        own = {(chat.id, turn["number"], f"turn.{it}") for it in [turn["status"], *["waiting"] * ("pay" in names)]}
+        due |= own if _seconds(turn["finished_at"] or turn["created_at"]) > storm.upgraded_at else set()
+        # A turn with tools may have failed and been carried on, any number of times.
+        possible |= own | ({(chat.id, turn["number"], "turn.failed")} if names else set())
+    yield from (("event lost", str(event)) for event in due if not counts[event])
     for event, count in counts.items():
-        if event[0] in ids and event[2] == "turn.completed" and count > (event in ended):
+        is_doubled = count > 1 and event[2] == "turn.completed"
+        if event[0] in owners and event[2].startswith("turn.") and (is_doubled or event not in possible):
             yield "event without cause", str(event)
+    for about in (event["data"] for event in storm.events):
+        if owners.get(about["session_id"], about["user"]) != about["user"]:
+            yield "crossed users", str(about)
     for customer in storm.customers:
         kinds = Counter(kind for session_id, _, kind, _ in distinct if session_id == customer.chat.id)
         if {kinds[f"handover.{it}"] for it in ("requested", "assigned", "ended")} != {len(customer.for_staff)}:

@@ -112,7 +112,7 @@ class Storm:
         while not self._over:
             message, deadline = f"u{number}m{len(told) + 1}", time.monotonic() + PATIENCE_SECONDS
             while not (turn := self._attempt(dice, chat, message)):
-                assert time.monotonic() < deadline, f"{message} was never acknowledged"
+                assert time.monotonic() < deadline, f"{message} was never acknowledged: {chat.turns()[-1]}"
                 time.sleep(0.1)
             told.append((turn["number"], turn["message"], turn["reply"]))
 

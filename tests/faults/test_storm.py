@@ -190,3 +190,16 @@ def test_the_checker_catches_a_record_that_has_been_damaged(lite, small_storm):
     assert {kind for kind, _ in violations(storm)} == {"busy"}
     lite.sql(f"DELETE FROM turns WHERE message = '{storm.customers[0].queued[0][1]}'")  # as a bad migration might
     assert {"once and in order", "queued and lost", "event without cause"} <= {kind for kind, _ in violations(storm)}
+
+
+@pytest.mark.slow
+def test_the_checker_catches_events_that_are_missing_false_or_another_users(small_storm):
+    (storm := small_storm()).run(2, 0, [], turns=12)
+    assert list(violations(storm)) == []
+    events = storm.events
+    for caught, storm.events in {
+        "event lost": [it for it in events if it["type"] != "turn.waiting"],
+        "event without cause": events + [it | {"type": "turn.failed"} for it in events],
+        "crossed users": [it | {"data": it["data"] | {"user": "mallory"}} for it in events],
+    }.items():
+        assert {kind for kind, _ in violations(storm)} == {caught}

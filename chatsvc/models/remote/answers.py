@@ -75,5 +75,5 @@ def _blocks(response: HttpResponse) -> Iterator[bytes]:
     with suppress(NetworkError):
         for block in response.blocks():
             yield block
-            if pace.seconds and len(block) < BACKLOG_BYTES:
+            if pace.seconds and len(block) < BACKLOG_BYTES and not response.has_backlog:
                 time.sleep(pace.seconds)

@@ -19,8 +19,8 @@ from chatsvc.storage.sql.statements import BoundStatement, Statement
 WATCHDOG_SECONDS = 0.5
 SETUP_SECONDS = 3
 _ROUND_TRIPS = "round_trips"
-# These statements find their rows through indexes. A plan is kept, and one that was made for a small table would go on
-# reading all of it once it has grown. The settings last for the one transaction.
+# The statements of `execute` find their rows through indexes, so one plan suits all values. The planner's guesses about
+# a list of keys would otherwise have it read whole tables. These settings last for the one transaction.
 _PLANNING = {"plan_cache_mode": "force_generic_plan", "enable_seqscan": "off", "jit": "off"}
 _PLANNING_OF_READS = _PLANNING | {"enable_hashjoin": "off", "enable_mergejoin": "off"}
 CONNECTION_DEFAULTS = {
@@ -107,6 +107,7 @@ class PostgreSQL:
 @lru_cache
 def _settings(seconds: float, writes: bool) -> BoundStatement:
     # The commit is sent at once, so the server must give up when we do, or it would commit after we had failed.
+    # A server that was frozen may still commit when it thaws, so to the caller the outcome of a failure is unknown.
     values = (_PLANNING if writes else _PLANNING_OF_READS) | {"statement_timeout": str(_milliseconds(seconds))}
     calls = " || ".join(f"set_config('{name}', '{value}', TRUE)" for name, value in values.items())
     return Statement(f"SELECT WHERE {calls} = ''").bind()

@@ -5,6 +5,7 @@ together with SQLAlchemy's they cost several times the CPU that the database doe
 """
 
 import re
+import time
 from collections import namedtuple
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
@@ -23,6 +24,9 @@ from chatsvc.storage.sql.statements import BoundStatement, Statement
 
 # A statement is prepared once for each combination of its values' types.
 MAX_PREPARED = 300
+# A plan that was made for a small table can read all of it. So plans are made anew this often, as the tables grow.
+PLAN_SECONDS = 10
+_DISCARD_PLANS = Statement("DISCARD PLANS").bind()
 
 
 class _Compiled:
@@ -90,9 +94,16 @@ class RoundTrips:
         self._room = MAX_PREPARED if may_prepare else 0
         self._prepared: dict[tuple[bytes, tuple[int, ...]], bytes] = {}
         self._names_used = 0
+        self._planned_at = time.monotonic()
 
     def run(self, statements: Sequence[BoundStatement]) -> list[list[Any]]:
         """The rows of each statement. If one fails, none takes effect, and psycopg's error for it is raised."""
+        if self._prepared and time.monotonic() - self._planned_at > PLAN_SECONDS:
+            self._planned_at = time.monotonic()
+            return self._run([_DISCARD_PLANS, *statements])[1:]
+        return self._run(statements)
+
+    def _run(self, statements: Sequence[BoundStatement]) -> list[list[Any]]:
         queries = [self._query(*statement) for statement in statements]  # first, as a value may be refused
         pgconn = self._connection.pgconn
         pgconn.enter_pipeline_mode()
@@ -122,7 +133,7 @@ class RoundTrips:
         sql, values, types, formats = query.compiled.sql, query.values, query.types, query.formats
         if name := self._prepared.get((sql, types)):
             pgconn.send_query_prepared(name, values, formats)
-        elif self._names_used >= self._room:
+        elif len(self._prepared) >= self._room:
             pgconn.send_query_params(sql, values, types, formats)
         else:
             self._names_used += 1

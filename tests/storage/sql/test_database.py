@@ -115,3 +115,21 @@ def test_a_turn_that_was_refused_while_it_waited_for_a_lock_is_not_stored_afterw
         other.execute("SELECT 1 FROM sessions FOR UPDATE")
         assert chat.send("one").status_code == 503
     assert chat.say("two")["number"] == 1
+
+
+def test_a_plan_that_was_made_for_an_empty_table_is_not_kept_once_it_has_grown(full, monkeypatch):
+    def rows_read():
+        count = Statement("SELECT pg_stat_get_xact_tuples_returned(CAST('things_pkey' AS regclass))").bind()
+        [[before]], _, [[after]] = database.execute_batch([count, join.bind(rows='[{"wanted": 7}]'), count])
+        return after - before
+
+    full.start(database_pool_size=1)
+    database, join = (
+        full.service.stores.database,
+        Statement("SELECT id FROM {given}, things WHERE id = wanted", {"wanted": "int"}),
+    )
+    full.sql("CREATE TABLE things (id int PRIMARY KEY) WITH (autovacuum_enabled = off)")
+    rows_read()
+    full.sql("INSERT INTO things SELECT generate_series(1, 100000)")
+    monkeypatch.setattr("chatsvc.storage.sql.round_trip.PLAN_SECONDS", 0)
+    assert rows_read() == 1
