@@ -6,8 +6,10 @@ import re
 import signal
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
+
+import psycopg
 
 from benchmarks.rig import ROOT, Line
 from benchmarks.text import TOKENS_OUT
@@ -26,6 +28,9 @@ class Contender:
     def connected(self, user="alice", *, stream=False):
         with Line(self.port, user) as line:
             yield partial(_streamed_reply if stream else _whole_reply, line)
+
+    def wait_for_jobs(self):
+        """Only chatsvc leaves work for later."""
 
     def timed(self, take_turn, session):
         if self.before_turn:
@@ -53,6 +58,14 @@ class Ours(Contender):
 
     def session(self, turns, user="alice"):
         return self.node.api.signed_in(user, "developer").session().add(*past(turns)).id
+
+    def wait_for_jobs(self):
+        with (
+            psycopg.connect(self.node.settings["database_url"], autocommit=True) as sql,
+            suppress(psycopg.errors.UndefinedTable),
+        ):
+            while sql.execute("SELECT 1 FROM jobs LIMIT 1").fetchone():  # the first release has no such table
+                time.sleep(0.01)
 
 
 class Theirs(Contender, Server):

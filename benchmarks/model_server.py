@@ -1,6 +1,7 @@
 """A model that costs nothing. The model's name is the pause between its 150 tokens, in seconds.
 
-If it is offered tools, it answers each message with one call first. Its route `/tool` is that tool.
+If it is offered tools, it answers each message with one call first. Its route `/tool` is that tool, and `/pause` sets
+the pause for every model. Given a file's name after its port, it speaks TLS, and writes its certificate there.
 """
 
 import asyncio
@@ -8,15 +9,18 @@ import itertools
 import re
 import sys
 from functools import cache
+from pathlib import Path
 
 import orjson
 
 from benchmarks.text import TOKENS_OUT
 from benchmarks.workload import TURNS, tokens
+from tests.support.tls import server_context
 
 HEAD = b"HTTP/1.1 200 OK\r\nContent-Type: %s\r\n%s\r\n\r\n"
 ENVELOPE = {"id": "chatcmpl-0", "object": "chat.completion.chunk", "created": 0, "model": "instant"}
 REPLIES, CALL_IDS = itertools.cycle(reply for _, reply in TURNS), itertools.count()
+overrides = {}
 
 
 def whole(document):
@@ -69,9 +73,13 @@ async def serve(reader, writer):
             if head.startswith(b"POST /tool"):
                 writer.write(whole({"order": "A-1042", "status": "shipped"}))
                 continue
+            if head.startswith(b"POST /pause"):
+                overrides.update(request)
+                writer.write(whole({}))
+                continue
             must_call = request.get("tools") and request["messages"][-1]["role"] == "user"
             document, chunks = call() if must_call else reply(next(REPLIES))
-            if pause := float(request["model"]):
+            if pause := overrides.get("seconds") or float(request["model"]):
                 loop.call_later(pause, write_slowly, writer.transport, chunks, loop.time(), pause)
             else:
                 writer.write(b"".join(chunks) if request.get("stream") else document)
@@ -79,11 +87,12 @@ async def serve(reader, writer):
         writer.close()
 
 
-async def main(port):
+async def main(port, certificate=None):
+    tls = certificate and server_context(Path(certificate))
     for _, text in TURNS:
         reply(text)
-    await (await asyncio.start_server(serve, "127.0.0.1", port, backlog=4096)).serve_forever()
+    await (await asyncio.start_server(serve, "127.0.0.1", int(port), backlog=4096, ssl=tls)).serve_forever()
 
 
 if __name__ == "__main__":
-    asyncio.run(main(int(sys.argv[1])))
+    asyncio.run(main(*sys.argv[1:]))

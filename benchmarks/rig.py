@@ -23,9 +23,15 @@ BARE = {"summary": False, "recall": False}
 
 
 class ModelServer(Server):
+    def __init__(self, *, tls=False):
+        super().__init__()
+        self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.port}/v1"
+        self.certificate = self.folder / "model.pem" if tls else None
+
     def start(self):
-        self.url = f"http://127.0.0.1:{self.port}/v1"
-        self.launch(sys.executable, "-m", "benchmarks.model_server", self.port, cwd=ROOT)
+        self.launch(
+            sys.executable, "-m", "benchmarks.model_server", *filter(None, [self.port, self.certificate]), cwd=ROOT
+        )
         self.wait_until(lambda: not socket.create_connection(("127.0.0.1", self.port)).close(), [ConnectionError])
 
 

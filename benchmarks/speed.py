@@ -10,13 +10,14 @@ from statistics import median
 from benchmarks import workload
 from benchmarks.contenders import WORKERS, Bare, Ours, Theirs
 from benchmarks.peers import PEERS, Floor
-from benchmarks.rig import BARE, cpu_seconds, milliseconds, rig, table
+from benchmarks.rig import BARE, Line, cpu_seconds, milliseconds, rig, table
 from benchmarks.tool_peers import TOOL, TOOL_PEERS
 
 LENGTHS = (10, 100, 1000, 10_000)
 USUAL_LENGTH = 100
 ROUNDS, TURNS_A_ROUND, LONGEST_ROUND_MS = 20, 6, 400
 CLIENTS, LOAD_ROUNDS, LOAD_SECONDS = 8, 5, 2
+PAUSE_SECONDS = 0.002
 DEFAULT, OFF = "chatsvc", "chatsvc, summary and recall off"
 
 
@@ -72,6 +73,7 @@ def throughputs(stack, contenders, *, stream=False):
             for name, contender in contenders.items():
                 turns, before = [], cpu(contender)
                 took = milliseconds(turns.extend, pool.map(partial(client, contender), users, sessions[name]))
+                took += milliseconds(contender.wait_for_jobs)
                 used = {process: 1000 * (now - before[process]) / sum(turns) for process, now in cpu(contender).items()}
                 rounds[name].append({"turns/s": 1000 * sum(turns) / took} | used)
     return {name: {key: median(it[key] for it in found[1:]) for key in found[0]} for name, found in rounds.items()}
@@ -81,8 +83,7 @@ def settle(stack, node, *database_urls):
     """Seeding leaves summaries to make and tables to analyse, which would fall on whoever is timed next."""
     for session in node.api.all("sessions"):
         node.api.post(f"sessions/{session['id']}/turns", message=workload.MESSAGES[0])
-    while stack.postgresql.query("SELECT 1 FROM jobs LIMIT 1", stack.base["database_url"]):
-        time.sleep(1)
+    Ours(node).wait_for_jobs()
     for url in (stack.base["database_url"], *database_urls):
         stack.postgresql.query("VACUUM ANALYZE", url)
     stack.postgresql.query("CHECKPOINT")
@@ -102,7 +103,11 @@ def report_latencies(contenders, times):
 def report_throughputs(title, results):
     best = max(it["turns/s"] for name, it in results.items() if name in PEERS and name != "LangChain")
     rows = [(name, it["turns/s"] / best, *it.values()) for name, it in results.items()]
-    table(f"{title}: turns per second, and ms of CPU per turn", ["", "× fastest SQL peer", *results[DEFAULT]], rows)
+    table(
+        f"{title}, on {workload.NAME}: turns per second, and ms of CPU per turn",
+        ["", "× fastest SQL peer", *results[DEFAULT]],
+        rows,
+    )
 
 
 def main():
@@ -118,6 +123,10 @@ def main():
         report_latencies(contenders, latencies(contenders, cases, lambda: settle(stack, defaults, *others)))
         report_throughputs("Whole replies", throughputs(stack, served))
         report_throughputs("Streamed replies", throughputs(stack, served, stream=True))
+        with Line(stack.model.port) as model:
+            model.post("/pause", {"seconds": PAUSE_SECONDS})
+            report_throughputs("Streamed token by token", throughputs(stack, served, stream=True))
+            model.post("/pause", {"seconds": 0})
 
         tools = {"look_up": TOOL | {"url": stack.model.url.replace("/v1", "/tool")}}
         node = stack.node(workers=WORKERS, tools=tools, profile={"tools": list(tools)})

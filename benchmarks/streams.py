@@ -1,6 +1,7 @@
 """Many replies streaming at once on two workers, with default settings.
 
-The argument `2500x5x125` means 2,500 streams at 5 tokens a second, of which 125 begin in each second.
+The argument `2500x5x125` means 2,500 streams at 5 tokens a second, of which 125 begin in each second. With `xtls` at
+its end, the model is reached over TLS.
 """
 
 import asyncio
@@ -9,19 +10,21 @@ import re
 import sys
 import time
 from collections import Counter
-from itertools import cycle, pairwise
+from functools import cached_property
+from itertools import accumulate, cycle, pairwise
 from statistics import median, quantiles
 
-from benchmarks.rig import Line, cpu_seconds, megabytes, rig, table
+from benchmarks.rig import Line, ModelServer, cpu_seconds, megabytes, rig, table
 from benchmarks.text import TOKENS_OUT
 from benchmarks.workload import MESSAGES, tokens
+from tests.support.node import Node
 
 
 class Stream(asyncio.Protocol):
     """Keeps an answer's bytes, and the times of its request and of each block."""
 
     def __init__(self):
-        self.blocks, self.times, self.ended = [], [time.monotonic()], asyncio.Event()
+        self.blocks, self.times, self.began, self.ended = [], [], time.monotonic(), asyncio.Event()
 
     def data_received(self, data):
         self.blocks.append(data)
@@ -30,7 +33,11 @@ class Stream(asyncio.Protocol):
     def connection_lost(self, _error):
         self.ended.set()
 
-    @property
+    @cached_property
+    def text_times(self):
+        return [when for when, block in zip(self.times, self.blocks, strict=True) if b"event: delta" in block]
+
+    @cached_property
     def outcome(self):
         answer = b"".join(self.blocks)
         if error := re.search(rb'"code": ?"(\w+)"', answer):
@@ -53,8 +60,21 @@ async def follow_all(port, requests, arrivals):
     return await asyncio.gather(*(follow(port, it, number / arrivals) for number, it in enumerate(requests)))
 
 
-def measure(stack, count, rate, arrivals):
-    node, requests = stack.node(workers=2, model={"name": str(1 / rate)}), []
+def p99(values):
+    return quantiles(values, n=100)[98] if len(values) > 1 else ""
+
+
+def start_node(stack, rate, tls):
+    if not tls:
+        return stack.node(workers=2, model={"name": str(1 / rate)})
+    model = stack.cleanup.enter_context(ModelServer(tls=True))
+    settings = stack.settings(workers=2, model={"name": str(1 / rate), "base_url": model.url})
+    return stack.cleanup.enter_context(Node(settings, SSL_CERT_FILE=str(model.certificate)))
+
+
+def measure(stack, load):
+    count, rate, arrivals = map(int, load.split("x")[:3])
+    node, requests = start_node(stack, rate, load.endswith("tls")), []
     for number, message in zip(range(count), cycle(MESSAGES)):
         with Line(node.port, f"user{number}") as line:
             path = f"/api/v1/sessions/{line.post('/api/v1/sessions', {})['id']}/turns"
@@ -63,26 +83,28 @@ def measure(stack, count, rate, arrivals):
     streams = asyncio.run(follow_all(node.port, requests, arrivals))
     cpu, memory = cpu_seconds(node.process) - cpu, sum(map(megabytes, node.workers()))
     node.stop()
-    taken = [it.times for it in streams if not it.outcome.startswith("refused")]
-    first_end = min(times[-1] for times in taken)
-    return (
-        f"{count} x {rate}, {arrivals} a second",
-        sum(times[0] < first_end for times in taken),
-        dict(Counter(it.outcome for it in streams)),
-        quantiles([times[-1] - times[0] for times in taken], n=100)[98] / (TOKENS_OUT / rate),
-        quantiles([it.times[1] - it.times[0] for it in streams], n=100)[98],
-        round(1000 * median(later - earlier for times in taken for earlier, later in pairwise(times))),
-        round(1000 * cpu / len(taken)),
-        round(memory),
-    )
+    whole = [it for it in streams if it.outcome == "whole"]
+    edges = sorted(edge for it in whole for edge in ((it.began, 1), (it.times[-1], -1)))
+    gaps = [later - earlier for it in whole for earlier, later in pairwise(it.text_times)]
+    return {
+        "load": load,
+        "most at once": max(accumulate(change for _, change in edges)),
+        "outcomes": dict(Counter(it.outcome for it in streams)),
+        "p99 duration ÷ the model's": p99([it.times[-1] - it.began for it in whole]) / (TOKENS_OUT / rate),
+        "p99 first token, s": p99([it.text_times[0] - it.began for it in whole]),
+        "median gap, s": median(gaps),
+        "p99 gap, s": p99(gaps),
+        "p99 refusal, s": p99([it.times[-1] - it.began for it in streams if it.outcome.startswith("refused")]),
+        "workers' CPU per stream, ms": round(1000 * cpu / len(whole)),
+        "their memory, MB": round(memory),
+    }
 
 
 def main(loads):
-    head = ["streams x tokens/s", "open at once", "outcomes", "p99 duration ÷ the model's", "p99 first byte, s"]
     with rig() as stack:
-        rows = (measure(stack, *map(int, load.split("x"))) for load in loads)
-        table("Streams", [*head, "median gap, ms", "workers' CPU per stream, ms", "their memory, MB"], rows)
+        rows = [measure(stack, load) for load in loads]
+    table("Streams", rows[0], [row.values() for row in rows])
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or ["250x5x125", "1000x5x125", "2500x5x125", "3000x5x125", "6000x5x1000"])
+    main(sys.argv[1:] or ["250x5x125", "2500x5x125", "2500x5x125xtls", "3000x5x125", "6000x5x1000"])

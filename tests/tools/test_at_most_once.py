@@ -8,6 +8,7 @@ import pytest
 
 from chatsvc.domain.errors import StorageUnavailable
 from chatsvc.storage.leases import LeaseStore
+from chatsvc.storage.turns import TurnStore
 from tests.support.api import ok, parts_of, refusal, states, text_of
 from tests.support.model import Held, calls, data, refuses, says, writes
 from tests.support.servers import eventually
@@ -209,3 +210,20 @@ def test_a_regeneration_that_is_cancelled_as_it_calls_leaves_the_earlier_answer(
         model.script(cancel_and_call)
         assert chat.say("Go", replaces=1)["status"] == "cancelled"
     assert (chat.turn(1)["superseded_by"], shop.calls) == (None, [])
+
+
+def test_a_retry_does_not_take_over_a_turn_that_only_reads_as_interrupted(stack, model, shop, monkeypatch):
+    def refuse(*_):
+        raise StorageUnavailable("The database is not available.")
+
+    chat, held = stack.start(**shop.settings).session(), shop.hold("refund")
+    model.script(calls(("refund", {"order": "A"})), says("Done."))
+    monkeypatch.setattr(TurnStore, "_fail_expired", refuse)
+    monkeypatch.setattr(LeaseStore, "renew", refuse)
+    with ThreadPoolExecutor(1) as pool:
+        first = pool.submit(chat.say, "refund it", key="k")
+        held.reached.wait(10)
+        stack.sql("UPDATE turns SET lease_until = 0")
+        chat.send("refund it", key="k")
+        held.release()
+    assert (first.result()["status"], states(chat.turn(1)), shop.names) == ("completed", ["done"], ["refund"])
