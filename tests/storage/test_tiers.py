@@ -203,3 +203,16 @@ def test_that_measure_notices_a_batch_that_grows_with_the_session(stack, monkeyp
     monkeypatch.setattr(NewTurnStore, "begin", wasteful_begin)
     (_, short_statements), (_, statements) = cold_turn_work(stack, monkeypatch)
     assert len(statements) == len(short_statements) + 9
+
+
+def test_a_relayed_reply_in_an_earlier_versions_format_is_a_miss(full, model):
+    running, following, held = full.start(), full.start(), model.script(Held())
+    chat = running.session()
+    with chat.stream("one"):
+        held.reached.wait(10)
+        [(worker,)] = full.sql("SELECT worker FROM turns")
+        full.redis(lambda redis: redis.set(f"chatsvc:{{{chat.id}}}:reply", f"{worker} 1 Once upon"))
+        with chat.through(following).follow(1) as events:
+            next(event for event in events if event.name == "delta")
+            held.release()
+            assert [*events][-1].data["reply"] == "Once upon a time."

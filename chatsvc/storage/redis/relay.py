@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from pydantic import TypeAdapter
+from pydantic import TypeAdapter, ValidationError
 
 from chatsvc.domain.parts import Content
 from chatsvc.domain.turns import Turn
@@ -72,7 +72,10 @@ class Relay:
         """The last state that was published for this attempt at `turn`, unless it is of an earlier revision."""
         value: bytes = self._redis.call(lambda redis: redis.get(session_key(turn.session_id, "reply"))) or b""
         label = f"{turn.worker_id} {turn.number} ".encode()
-        state = _RELAYED.validate_json(value[len(label) :]) if value.startswith(label) else None
+        try:
+            state = _RELAYED.validate_json(value[len(label) :]) if value.startswith(label) else None
+        except ValidationError:  # an earlier version wrote it, just before an upgrade
+            return None
         return state if state and state.attempt == turn.attempt and state.revision >= turn.revision else None
 
     def _send(self, turn: Turn, request: str) -> None:
