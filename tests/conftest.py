@@ -12,6 +12,7 @@ from tests.support.api import SECRET
 from tests.support.model import ScriptedModel
 from tests.support.receiver import Receiver
 from tests.support.servers import Missing, PostgreSQL, Redis
+from tests.support.shared_nodes import SharedNodes
 from tests.support.shop import Shop
 from tests.support.stack import Stack
 
@@ -120,6 +121,18 @@ def lite(tmp_path, model):
             "profiles": {"default": {"system": "Be brief."}},
         }
         yield Stack(base, cleanup)
+
+
+@pytest.fixture(scope="module")
+def module_nodes():
+    with ExitStack() as cleanup:
+        yield SharedNodes(cleanup)
+
+
+@pytest.fixture
+def shared_node(module_nodes, lite, model):
+    """Like `lite.node`, but quicker. A file's tests share the process, so they may only talk to it, and as alice."""
+    return lambda **settings: module_nodes.get(lite.settings(**settings), model)
 
 
 @pytest.fixture

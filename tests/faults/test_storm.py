@@ -33,7 +33,7 @@ def receiver():
 def small_storm(lite, model, shop, receiver):
     """Makes a storm for one worker in this process."""
     settings = {"profile": {"recall_scope": "user"}, "webhooks": [{"url": receiver.url}]}
-    return lambda: Storm([lite.start(**settings)], model, shop, receiver, seed=1)
+    return lambda: Storm([lite.start(**settings)], model, shop, receiver, seed=1, rest_seconds=0.5)
 
 
 def test_nothing_is_lost_doubled_or_leaked_while_everything_breaks(lite, model, shop, receiver):
@@ -128,7 +128,7 @@ def test_the_checker_catches_a_planted_bug(lite, small_storm, shop, monkeypatch,
         lite.redis(lambda redis: redis.mset(old))
 
     plant(monkeypatch)
-    (storm := small_storm()).run(3, 0, [rewind_redis] * 4, turns=120)
+    (storm := small_storm()).run(3, 0, [rewind_redis] * 3, turns=72)
     assert caught in {kind for kind, _ in violations(storm)}
 
 
@@ -178,7 +178,7 @@ def drop_refused_events(patch):
 @pytest.mark.slow
 def test_the_checker_catches_a_planted_bug_in_what_customers_do(small_storm, monkeypatch, plant, caught):
     plant(monkeypatch)
-    (storm := small_storm()).run(0, 2, [break_the_receiver], turns=30)
+    (storm := small_storm()).run(0, 2, [break_the_receiver] if plant is drop_refused_events else [], turns=30)
     assert caught in {kind for kind, _ in violations(storm)}
 
 

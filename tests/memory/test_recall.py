@@ -1,7 +1,7 @@
 import pytest
 
 from tests.support.small_talk import FILLER
-from tests.support.statements import recorded_statements
+from tests.support.statements import recorded_statements, start_without_background_work
 
 
 @pytest.fixture
@@ -109,10 +109,7 @@ def test_long_replies_that_repeat_the_users_words_do_not_crowd_them_out(lite):
 
 
 def test_once_a_worker_has_a_sessions_index_the_work_does_not_grow_with_the_session(stack, monkeypatch):
-    monkeypatch.setattr("chatsvc.app.POLL_QUEUES_SECONDS", 600)
-    monkeypatch.setattr("chatsvc.app.REBUILD_PAUSE_SECONDS", 600)
-    api, counts = stack.start(profile={"max_turns": 4, "summary": False}), []
-    stack.service.jobs.close()
+    api, counts = start_without_background_work(stack, monkeypatch, profile={"max_turns": 4, "summary": False}), []
     for length in (100, 1000):
         chat = api.session().add(*[(f"Parcel P{n} is late.", "Sorry.") for n in range(length)])
         chat.say("Where is P50?")

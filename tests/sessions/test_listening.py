@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.api import Api, ok, refusal, token
 from tests.support.model import Held, calls, thinks
-from tests.support.statements import recorded_statements
+from tests.support.statements import recorded_statements, start_without_background_work
 
 
 def until_session(events):
@@ -108,8 +108,8 @@ def test_listeners_are_limited_and_a_closed_one_frees_its_place(lite):
             assert next(third).name == "session"
 
 
-def test_a_turn_runs_the_same_statements_with_and_without_a_listener(lite):
-    chat = lite.start().session()
+def test_a_turn_runs_the_same_statements_with_and_without_a_listener(lite, monkeypatch):
+    chat = start_without_background_work(lite, monkeypatch).session()
     chat.say("Warm up")
 
     def writes():

@@ -8,7 +8,7 @@ from chatsvc.storage.sql.statements import Statement
 from tests.support.api import ok, refusal
 from tests.support.model import Held, refuses, says
 from tests.support.servers import PostgreSQL, eventually
-from tests.support.statements import recorded_statements
+from tests.support.statements import recorded_statements, start_without_background_work
 
 
 def window_reads(statements):
@@ -170,12 +170,8 @@ def cold_turn_work(stack, monkeypatch):
     """The texts that a cold turn counts and the statements that it runs, after 100 earlier turns and after 1,000."""
     counted, count = [], Estimate.count
     monkeypatch.setattr(Estimate, "count", lambda self, text: counted.append(text) or count(self, text))
-    # Summaries, polls and renewing leases are background work, and would be counted with the turn's own.
-    monkeypatch.setattr("chatsvc.app.POLL_QUEUES_SECONDS", 600)
-    monkeypatch.setattr("chatsvc.app.REBUILD_PAUSE_SECONDS", 600)
     # A worker reads a session's whole index for recall once. The tests of recall cover what follows that.
-    api = stack.start(profile={"summary": False, "recall": False}, sessions={"lease_seconds": 600})
-    stack.service.jobs.close()
+    api = start_without_background_work(stack, monkeypatch, profile={"summary": False, "recall": False})
     for length in (100, 1000):
         chat = api.session().add(*[("word " * 20, "word " * 80)] * length)
         counted.clear()

@@ -1,6 +1,7 @@
 """Every route, with no token, with another user's, and with each scope."""
 
 import re
+from functools import partial
 
 import pytest
 
@@ -38,34 +39,45 @@ def bodies(session_id):
     }
 
 
-def calls(api):
-    """Each route's name and path, and a function that calls it on a fresh session of alice's."""
+def secret_chat(api):
+    chat = api.session()
+    chat.say("alice's secret")
+    return chat
+
+
+def calls(api, same_chat=None, skip=None):
+    """Each route's name and path, a function that calls it as a given client, and the session of alice's that it names.
+
+    The session is fresh for each route, unless one is given. Paths that contain `skip` are left out.
+    """
     for template, methods in ok(api.get("/openapi.json"))["paths"].items():
         for method, operation in methods.items():
+            if f"{method.upper()} {template}" not in OPEN and not (skip and skip in template):
+                name, chat = operation["operationId"], same_chat or secret_chat(api)
+                yield name, template, partial(send, name, method, path_for(api, chat, name, template), chat), chat
 
-            def call(client, method=method, template=template, name=operation["operationId"]):
-                chat = api.session()
-                chat.say("alice's secret")
-                values = {"session_id": chat.id, "number": 1, "user": "alice", "model": "default", "delivery_id": "a"}
-                values |= {"item_id": f"msg_{chat.id}_1_user", "response_id": f"resp_{chat.id}_1"}
-                values["file_id"] = values["memory_id"] = ""
-                if "/memories" in template:
-                    values["memory_id"] = ok(api.post("memories", text="alice's secret"))["id"]
-                if "{file_id}" in template:
-                    values["file_id"] = api.upload("a.txt", b"alice's secret")
-                if name == "review_file":
-                    chat.say("Read this", attachments=[values["file_id"]])
-                body = None if method == "get" else bodies(chat.id).get(name, {})
-                path = template.format(**values) + "?user=alice" * (name == "erase_named_user")
-                response = client.request(method, path, body, {"X-Session-Id": chat.id}, stream=True)
-                if name.startswith("listen_") and response.is_success:
-                    response.close()  # it would never end
-                else:
-                    response.read()
-                return response, chat
 
-            if f"{method.upper()} {template}" not in OPEN:
-                yield operation["operationId"], template, call
+def path_for(api, chat, name, template):
+    """Fills in the template, and makes the memory or the file that it names."""
+    values = {"session_id": chat.id, "number": 1, "user": "alice", "model": "default", "delivery_id": "a"}
+    values |= {"item_id": f"msg_{chat.id}_1_user", "response_id": f"resp_{chat.id}_1"}
+    if "/memories" in template:
+        values["memory_id"] = ok(api.post("memories", text="alice's secret"))["id"]
+    if "{file_id}" in template:
+        values["file_id"] = api.upload("a.txt", b"alice's secret")
+    if name == "review_file":
+        chat.say("Read this", attachments=[values["file_id"]])
+    return template.format(**values) + "?user=alice" * (name == "erase_named_user")
+
+
+def send(name, method, path, chat, client):
+    body = None if method == "get" else bodies(chat.id).get(name, {})
+    response = client.request(method, path, body, {"X-Session-Id": chat.id}, stream=True)
+    if name.startswith("listen_") and response.is_success:
+        response.close()  # it would never end
+    else:
+        response.read()
+    return response
 
 
 def test_the_document_lists_every_route_but_the_pages(lite):
@@ -78,21 +90,19 @@ def test_the_document_lists_every_route_but_the_pages(lite):
 @pytest.mark.slow
 def test_every_route_wants_a_token(lite):
     api = lite.start()
-    for name, _, call in calls(api):
+    for name, _, call, _ in calls(api, secret_chat(api)):
         for header in ("", "Bearer", "Basic YTpi", "Bearer a.b.c"):
             client = Api(api.http)
             client.token = header.removeprefix("Bearer ")
-            assert refusal(call(client)[0])[:2] == (401, "unauthorized"), name
+            assert refusal(call(client))[:2] == (401, "unauthorized"), name
 
 
 @pytest.mark.parametrize("scope", SCOPES)
 @pytest.mark.slow
 def test_no_scope_opens_another_users_session_outside_the_admin_routes(lite, scope):
     api = lite.start()
-    for name, template, call in calls(api):
-        if "/admin/" in template:
-            continue
-        response, chat = call(api.signed_in("mallory", scope))
+    for name, template, call, chat in calls(api, secret_chat(api), skip="/admin/"):
+        response = call(api.signed_in("mallory", scope))
         assert "secret" not in response.text, name
         assert [(turn["number"], turn["feedback"]) for turn in chat.turns()] == [(1, None)], name
         if "_id}" in template or name in ("send_ui_message", "create_response", "create_chat_completion"):
@@ -105,11 +115,11 @@ def test_no_scope_opens_another_users_session_outside_the_admin_routes(lite, sco
 @pytest.mark.slow
 def test_each_scope_opens_exactly_its_routes(lite, scope):
     api = lite.start(guests={"enabled": True})
-    for name, template, call in calls(api):
+    for name, template, call, _ in calls(api):
         for_reviewers = "/admin/" in template or template == "/metrics"
         needed = "admin" if name in ADMIN else "developer" if name in DEVELOPER else "reviewer" if for_reviewers else ""
         needed = "agent" if name in AGENT else needed
-        status = call(api.signed_in("alice", scope))[0].status_code
+        status = call(api.signed_in("alice", scope)).status_code
         if needed in ("", scope) or scope == "admin" or (needed, scope) == ("reviewer", "agent"):
             assert status < 300 or (name in REFUSED_FOR_THEIR_INPUT and status not in (401, 403)), name
         else:

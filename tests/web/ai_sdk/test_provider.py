@@ -12,9 +12,9 @@ from tests.support.npm import run_script
 
 @pytest.mark.parametrize("streamed", [False, True])
 @pytest.mark.parametrize("kind", ["responses", "chat", "unstored"])
-def test_a_tool_call_a_second_turn_and_a_structured_reply(lite, model, kind, streamed):
+def test_a_tool_call_a_second_turn_and_a_structured_reply(shared_node, model, kind, streamed):
     allow = ["tools", *(["unstored", "history"] if kind == "unstored" else [])]
-    node = lite.node(profile={"allow": allow, "show_reasoning": True})
+    node = shared_node(profile={"allow": allow, "show_reasoning": True})
     model.script(calls(("weather", {"city": "Oslo"})), thinks("Good.", "It is ", "sunny."), says('{"city": "Oslo"}'))
     printed = run_script(Path(__file__).with_name("provider.js"), node.url, token(scope=""), kind, streamed)
     assert json.loads(printed.splitlines()[-1]) == ["It is sunny.", {"city": "Oslo"}]

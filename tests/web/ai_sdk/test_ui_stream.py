@@ -16,10 +16,10 @@ ORDER = {"order": "1"}
 
 
 @pytest.fixture
-def drive(lite):
+def drive(shared_node):
     def drive(*steps, chat_id="", **body):
         """The client's state after each step, and the texts that are stored."""
-        node = lite.node(limits={"message_chars": 20})
+        node = shared_node(limits={"message_chars": 20})
         chat_id = node.api.session().id if chat_id == "of a session" else chat_id
         arguments = [node.url, node.api.token, chat_id, json.dumps(body), json.dumps(steps)]
         printed = run_script(Path(__file__).with_name("drive.js"), *arguments)

@@ -5,8 +5,8 @@ from tests.support.api import token
 
 
 @pytest.fixture
-def node(lite):
-    return lite.node()
+def node(shared_node):
+    return shared_node()
 
 
 @pytest.fixture

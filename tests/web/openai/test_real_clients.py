@@ -29,10 +29,10 @@ def weather(city: str) -> str:
 
 
 @pytest.fixture
-def node(lite, model):
+def node(shared_node, model):
     """Its users have no scope, and may not supply history."""
     model.script(calls(("weather", {"city": "Oslo"})), thinks("Good.", "It is ", "sunny."), says('{"city": "Oslo"}'))
-    return lite.node(profile={"allow": ["tools", "instructions"], "show_reasoning": True})
+    return shared_node(profile={"allow": ["tools", "instructions"], "show_reasoning": True})
 
 
 def record(node, model):

@@ -10,7 +10,7 @@ from tests.support import uploads
 from tests.support.api import ok, refusal
 from tests.support.model import Held, calls, data, refuses, says, writes
 from tests.support.openai_api import CHAT_WEATHER, ResendingClient, data_url, replied, said
-from tests.support.statements import recorded_statements
+from tests.support.statements import recorded_statements, start_without_background_work
 
 
 @pytest.fixture
@@ -182,7 +182,9 @@ def test_what_does_not_fit_is_summarised_and_recalled(lite, model):
     assert (prompt["summary"], prompt["recalled"][:1], len(api.all("sessions"))) == ("Notes.", [1], 1)
 
 
-def test_the_work_does_not_grow_with_the_sessions_that_look_alike(stack, api):
+def test_the_work_does_not_grow_with_the_sessions_that_look_alike(stack, monkeypatch):
+    api = start_without_background_work(stack, monkeypatch)
+
     def statements_for(first):
         client = ResendingClient(api).say(first, "thanks")
         for number in range(2 * MAX_LOOKALIKES if first == "a" else 5 * MAX_LOOKALIKES):
