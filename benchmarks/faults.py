@@ -16,7 +16,7 @@ from tests.support.receiver import Receiver
 from tests.support.shop import Shop
 
 RELEASE = "4fc1290"
-TALKERS, CUSTOMERS, TURNS_ON_THE_RELEASE = 24, 4, 2000
+TALKERS, CUSTOMERS, TURNS_ON_THE_RELEASE = 24, 2, 2000
 
 
 def main(turns=100_000, rounds=25, seed=2):
@@ -24,7 +24,7 @@ def main(turns=100_000, rounds=25, seed=2):
         model, shop, receiver = map(stack.cleanup.enter_context, (ScriptedModel(), Shop(), Receiver()))
         stack.base["models"]["default"]["base_url"] = model.url
         deployment = Deployment(stack, shop, receiver, seed, install(RELEASE, Path(scratch)) / "chatsvc")
-        storm = Storm([node.api for node in deployment.nodes], model, shop, receiver, seed, rest_seconds=2)
+        storm = Storm([node.api for node in deployment.nodes], model, shop, receiver, seed, rest_seconds=5)
         storm.run(
             TALKERS,
             CUSTOMERS,
