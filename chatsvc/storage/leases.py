@@ -207,7 +207,12 @@ class LeaseStore:
         if quota := self.quotas.daily_tokens(turn.user):
             # Charged even if the lease is lost, or deleting a session in mid-reply would be a way round the quota.
             statements.append(quota.charge(tokens_used))
-        statements += self.ledger.statements(turn.user, session.key, state.spent)
+        if turn.error and turn.error.code == StorageUnavailable.code:
+            # A checkpoint may have charged these tokens without our hearing of it.
+            ours = self._ours(session, turn)
+            statements += self.ledger.statements(turn.user, session.key, state.spent, _CHARGE_ONCE, **ours)
+        else:
+            statements += self.ledger.statements(turn.user, session.key, state.spent)
         event = WebhookEvent.of_turn(turn)
         statements += self.outbox.statements(session.key, event, _ADD_DELIVERY, **self._ours(session, turn))
         statements += [self.jobs.enqueue(session, kind) for kind in state.jobs]

@@ -6,10 +6,11 @@ from dataclasses import dataclass, field, replace
 
 from chatsvc import tracing
 from chatsvc.concurrency import Cancelled
-from chatsvc.domain.errors import ChatError
+from chatsvc.domain.errors import ChatError, StorageUnavailable
 from chatsvc.domain.parts import (
     Content,
     ModelState,
+    calls_of,
     next_step,
     open_calls,
     reply_of,
@@ -48,6 +49,7 @@ class StepLoop:
     _steps: tuple[Step, ...] = field(init=False)
     _usage_before: Usage = field(init=False)
     _is_handed_over: bool = field(init=False)
+    _unconfirmed: Content | None = field(init=False, default=None)  # of a checkpoint that the database never answered
 
     def __post_init__(self) -> None:
         self._steps, self._usage_before = self.live.turn.steps, self.live.turn.usage
@@ -81,7 +83,7 @@ class StepLoop:
         except Exception:
             log.exception("turn_crashed", session_id=self.live.turn.session_id, turn=self.live.turn.number)
             error = ChatError("The turn met an unexpected error; the service's log has the details.")
-        return self._turn(with_outcomes_unknown(self.live.content)).failed(error)
+        return self._turn(with_outcomes_unknown(self._unconfirmed or self.live.content)).failed(error)
 
     def _take_steps(self) -> Turn:
         live, options = self.live, self.admitted.options
@@ -151,7 +153,12 @@ class StepLoop:
         state = TurnState(
             turn, live.prompts, self.admitted.options, self.answerer.history.start if is_new_edit else None
         )
-        committed = self.checkpoint(replace(state, spent=self.answerer.uncharged))
+        try:
+            committed = self.checkpoint(replace(state, spent=self.answerer.uncharged))
+        except StorageUnavailable:
+            # It may have been committed all the same, so the turn must end with these parts and not with fewer.
+            self._unconfirmed = _with_new_calls_failed(content, before=live.content)
+            raise
         self.answerer.charged = len(self.answerer.spent)
         live.advance(replace(turn, revision=turn.revision + 1), committed.version)
         self._is_handed_over = self._is_handed_over or committed.is_handed_over
@@ -171,3 +178,12 @@ class StepLoop:
             handed_over=self._is_handed_over and status == "completed",
             first_token_ms=self.live.first_token_ms,
         )
+
+
+def _with_new_calls_failed(content: Content, before: Content) -> Content:
+    """A call is started only once its commit is confirmed, so those that `before` lacks have not run."""
+    known = {call.id for call in calls_of(before)}
+    for call in open_calls(content):
+        if call.state == "running" and call.id not in known:
+            content = with_result(content, call, "failed", "The call was not run, as the database was not available.")
+    return content

@@ -102,6 +102,29 @@ def test_a_call_runs_only_once_its_commit_is_confirmed(stack, shop, model, monke
     assert (states(turn), attempts, shop.names) == (["done"], [0, 0, 1], ["refund"])
 
 
+@pytest.mark.parametrize("committed", [False, True])
+@pytest.mark.parametrize(("revision", "state", "ran"), [(0, "failed", []), (1, "done", ["refund"])])
+def test_a_turn_that_gave_up_on_a_checkpoint_can_be_carried_on(
+    stack, shop, model, monkeypatch, committed, revision, state, ran
+):
+    checkpoint = LeaseStore.checkpoint
+
+    def never_answer(store, session, turn_state):
+        if turn_state.turn.revision != revision:
+            return checkpoint(store, session, turn_state)
+        if committed:
+            checkpoint(store, session, turn_state)
+        raise StorageUnavailable("The database is not available.")
+
+    monkeypatch.setattr(LeaseStore, "checkpoint", never_answer)
+    model.script(calls(("refund", A)), says("Done."))
+    chat = stack.start(sessions={"lease_seconds": 2}).session()
+    assert refusal(chat.send("Go", key="k"))[1] == "storage_unavailable"
+    turn = ok(chat.send("Go", key="k"))
+    assert (turn["number"], turn["reply"], states(turn), shop.names) == (1, "Done.", [state], ran)
+    assert stack.sql("SELECT sum(prompt_tokens) FROM ledger") == [(turn["usage"]["prompt_tokens"],)]
+
+
 def test_no_call_runs_once_its_session_is_erased(stack, shop, model):
     chat, other = stack.start().session(), stack.start()
 
