@@ -110,7 +110,7 @@ def report_throughputs(title, results):
     )
 
 
-def main():
+def plain_turns():
     with rig() as stack:
         urls = stack.postgresql.new_database(), stack.base["redis_url"], stack.model.url
         defaults, bare = stack.node(workers=WORKERS), stack.node(workers=WORKERS, profile=BARE, **stack.own_stores(1))
@@ -126,17 +126,22 @@ def main():
         with Line(stack.model.port) as model:
             model.post("/pause", {"seconds": PAUSE_SECONDS})
             report_throughputs("Streamed token by token", throughputs(stack, served, stream=True))
-            model.post("/pause", {"seconds": 0})
 
+
+def turns_with_a_tool():
+    """These have servers of their own, as all the contenders' pools together would exceed PostgreSQL's connections."""
+    with rig() as stack:
+        urls = stack.postgresql.new_database(), stack.base["redis_url"], stack.model.url
         tools = {"look_up": TOOL | {"url": stack.model.url.replace("/v1", "/tool")}}
         node = stack.node(workers=WORKERS, tools=tools, profile={"tools": list(tools)})
         callers = {name: stack.cleanup.enter_context(Theirs(peer, urls)) for name, peer in TOOL_PEERS.items()}
         callers = {DEFAULT: Ours(node), **callers}
-        times = latencies(callers, [(USUAL_LENGTH, False)], lambda: settle(stack, node, *others))
+        times = latencies(callers, [(USUAL_LENGTH, False)], lambda: settle(stack, node, urls[0]))
         rates = throughputs(stack, callers)
         rows = [(name, times[name, USUAL_LENGTH, False], *it.values()) for name, it in rates.items()]
         table("One tool call in each turn", ["", "median ms", *rates[DEFAULT]], rows)
 
 
 if __name__ == "__main__":
-    main()
+    plain_turns()
+    turns_with_a_tool()
