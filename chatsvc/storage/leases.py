@@ -203,22 +203,21 @@ class LeaseStore:
 
     def finish(self, session: Session, state: TurnState, tokens_used: int) -> Committed:
         """Store a turn that has ended or is waiting, and release its lease. Raises LeaseLost if it is not ours."""
-        turn, statements = state.turn, list[BoundStatement]()
+        turn, ours, statements = state.turn, self._ours(session, state.turn), list[BoundStatement]()
         if quota := self.quotas.daily_tokens(turn.user):
             # Charged even if the lease is lost, or deleting a session in mid-reply would be a way round the quota.
             statements.append(quota.charge(tokens_used))
         if turn.error and turn.error.code == StorageUnavailable.code:
             # A checkpoint may have charged these tokens without our hearing of it.
-            ours = self._ours(session, turn)
             statements += self.ledger.statements(turn.user, session.key, state.spent, _CHARGE_ONCE, **ours)
         else:
             statements += self.ledger.statements(turn.user, session.key, state.spent)
         event = WebhookEvent.of_turn(turn)
-        statements += self.outbox.statements(session.key, event, _ADD_DELIVERY, **self._ours(session, turn))
+        statements += self.outbox.statements(session.key, event, _ADD_DELIVERY, **ours)
         statements += [self.jobs.enqueue(session, kind) for kind in state.jobs]
         analysis = search_index.analyse_turn(turn.message, turn.reply, turn.content)
         entry = search_index.turn_entry(self.database.engine.name, session.key, turn.number, analysis)
-        entry |= {"passages": analysis.passages, **self._ours(session, turn)}
+        entry |= {"passages": analysis.passages, **ours}
         may_have_stopped_before = bool(turn.revision)
         statements += [it.bind(**entry) for it in (_UNINDEX_TURN if may_have_stopped_before else []) + _INDEX_TURN]
         close = _CLOSE_TURN.bind(

@@ -20,13 +20,6 @@ from tests.faults.checker import violations
 from tests.faults.deployment import Deployment, break_the_receiver
 from tests.faults.storm import Storm
 from tests.support.api import states
-from tests.support.receiver import Receiver
-
-
-@pytest.fixture
-def receiver():
-    with Receiver() as receiver:
-        yield receiver
 
 
 @pytest.fixture
