@@ -1,17 +1,18 @@
 """Lists the settings, commands and Python names that the installed chatsvc offers. As a script, it prints them.
 
-It imports only what every release promises, so that it also runs in the environment of an old one.
+The Python names are those that the user docs show.
 """
 
 import inspect
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 
-from chatsvc.app import Service
-from chatsvc.cli import cli, main
+import chatsvc
+from chatsvc import testing
+from chatsvc.cli import cli
 from chatsvc.prompts import extraction
 from chatsvc.settings import load_settings
-from chatsvc.web.application import create_app
 
 
 def setting_names(values, prefix=""):
@@ -34,15 +35,29 @@ def command_lines(command, path):
         yield from command_lines(subcommand, f"{path} {name}")
 
 
+def documented_objects():
+    yield from (getattr(chatsvc, name) for name in chatsvc.__all__)
+    yield from (testing.Call, testing.Failure, testing.ScriptedModel, testing.scripted)
+    yield from (extraction.ReplyRules, extraction.extract_reply, extraction.extract_from_transcript)
+
+
+def parameters(name, function):
+    """A parameter that can be passed by position must also keep its place."""
+    with suppress(ValueError):  # a plain exception has no signature
+        for place, it in enumerate(inspect.signature(function).parameters.values(), 1):
+            yield (
+                f"{name} parameter {it.name}" if it.kind == it.KEYWORD_ONLY else f"{name} parameter {place}: {it.name}"
+            )
+
+
 def python_names():
-    own = [it for it in vars(extraction).values() if getattr(it, "__module__", "") == extraction.__name__]
-    for item in (Service, load_settings, create_app, main, *(it for it in own if not it.__name__.startswith("_"))):
+    for item in documented_objects():
         yield item.__name__
-        yield from (
-            f"{item.__name__} parameter {n}: {it}" for n, it in enumerate(inspect.signature(item).parameters, 1)
-        )
-        if inspect.isclass(item):
-            yield from (f"{item.__name__}.{name}" for name in vars(item) if not name.startswith("_"))
+        yield from parameters(item.__name__, item)
+        members = vars(item).items() if inspect.isclass(item) else ()
+        for name, member in ((f"{item.__name__}.{it}", member) for it, member in members if not it.startswith("_")):
+            yield name
+            yield from parameters(name, member) if inspect.isfunction(member) else ()
 
 
 def describe():

@@ -4,6 +4,7 @@ The commit is installed into a temporary environment, so the working tree has no
 """
 
 import json
+import re
 import shutil
 import sqlite3
 import subprocess
@@ -13,11 +14,13 @@ from contextlib import ExitStack, closing
 from datetime import UTC, datetime
 from pathlib import Path
 
-from tests.releases import scenario
+from tests.releases import desk_scenario, scenario
 from tests.releases.surface import client_members, metric_names
 from tests.support.model import ScriptedModel
-from tests.support.node import Node
+from tests.support.node import Node, environment
+from tests.support.receiver import Receiver
 from tests.support.servers import PostgreSQL, Redis
+from tests.support.shop import Shop
 
 HERE = Path(__file__).parent
 
@@ -58,6 +61,36 @@ def play_scenario(cleanup, programs, stores, target):
     return node, stream
 
 
+def play_desk(cleanup, programs, stores, target):
+    """The same for the desk. The release is then killed, in the middle of its work."""
+    model, shop, receiver = (cleanup.enter_context(it) for it in (ScriptedModel(), Shop(), Receiver()))
+    settings, proxy = desk_scenario.settings_for(model, shop) | stores, receiver.url.removesuffix("/receive")
+    node = cleanup.enter_context(Node(settings, [programs / "chatsvc", "serve"], PYTHONPATH="", http_proxy=proxy))
+
+    def run_command(*arguments):
+        env = environment(node.settings) | {"PYTHONPATH": ""}
+        return run(programs / "chatsvc", *arguments, env=env).decode().strip()
+
+    facts = desk_scenario.play(node.api, model, shop, receiver, run_command)
+    write_json(target, {"recorded_at": datetime.now(UTC).isoformat(), **facts})
+    export = node.api.admin.get("admin/export").content
+    node.stop()
+    return node, export
+
+
+def save_sqlite(node, folder):
+    with closing(sqlite3.connect(node.folder / "data/chatsvc.db")) as live:
+        live.execute("VACUUM INTO ?", [str(folder / "sqlite.db")])
+
+
+def save_postgresql(postgresql, url, redis, folder):
+    dump = run(postgresql.program("pg_dump"), "--no-owner", "--inserts", url).decode()
+    # These lines are commands for psql, and the tests load the dump without it.
+    (folder / "postgresql.sql").write_text(re.sub(r"(?m)^\\(un)?restrict .*\n", "", dump), encoding="utf-8")
+    copies = {key.decode(): redis.client.get(key).decode() for key in sorted(redis.client.keys("*:history*"))}
+    write_json(folder / "hot-copies.json", copies)
+
+
 def record_sqlite(cleanup, programs, folder):
     node, stream = play_scenario(cleanup, programs, {}, folder / "sqlite-answers.json")
     (folder / "events.txt").write_bytes(stream)
@@ -67,20 +100,19 @@ def record_sqlite(cleanup, programs, folder):
     write_json(
         folder / "names.json", names | {"metrics": metric_names(node.api), "client.js": client_members(node.api)}
     )
-    with closing(sqlite3.connect(node.folder / "data/chatsvc.db")) as live:
-        live.execute("VACUUM INTO ?", [str(folder / "sqlite.db")])
+    save_sqlite(node, folder)
+
+    node, export = play_desk(cleanup, programs, {}, folder / "desk/sqlite-answers.json")
+    (folder / "desk/export.jsonl").write_bytes(export)
+    save_sqlite(node, folder / "desk")
 
 
 def record_postgresql(cleanup, programs, folder):
-    postgresql, redis = (cleanup.enter_context(server) for server in (PostgreSQL(), Redis()))
-    url = postgresql.new_database()
-    play_scenario(cleanup, programs, {"database_url": url, "redis_url": redis.url}, folder / "postgresql-answers.json")
-    dump = run(postgresql.program("pg_dump"), "--no-owner", "--inserts", url).decode()
-    # Lines that start with a backslash are commands for psql, and the tests load the dump without it.
-    statements = [line for line in dump.split("\n") if line and not line.startswith(("--", "\\"))]
-    (folder / "postgresql.sql").write_text("\n".join(statements) + "\n", encoding="utf-8")
-    copies = {key.decode(): redis.client.get(key).decode() for key in sorted(redis.client.keys("*:history*"))}
-    write_json(folder / "hot-copies.json", copies)
+    postgresql = cleanup.enter_context(PostgreSQL())
+    for play, target in ((play_scenario, folder), (play_desk, folder / "desk")):
+        url, redis = postgresql.new_database(), cleanup.enter_context(Redis())
+        play(cleanup, programs, {"database_url": url, "redis_url": redis.url}, target / "postgresql-answers.json")
+        save_postgresql(postgresql, url, redis, target)
 
 
 def main(revision="HEAD"):
@@ -90,7 +122,8 @@ def main(revision="HEAD"):
     with ExitStack() as cleanup:
         scratch = Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
         programs = install(commit, scratch)
-        (draft := scratch / "fixtures").mkdir()
+        draft = scratch / "fixtures"
+        (draft / "desk").mkdir(parents=True)
         record_sqlite(cleanup, programs, draft)
         record_postgresql(cleanup, programs, draft)
         shutil.copytree(draft, target)
