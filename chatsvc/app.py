@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 from chatsvc.archive.inbox import InboxWatcher
-from chatsvc.archive.rebuilding import REBUILD_PAUSE_SECONDS, IndexRebuild
 from chatsvc.archive.retention import Retention
 from chatsvc.archive.service import ArchiveService
 from chatsvc.auth.guests import Guests
@@ -35,7 +34,7 @@ from chatsvc.sessions.service import SessionService
 from chatsvc.sessions.supplied_turns import SuppliedTurns
 from chatsvc.settings import Settings
 from chatsvc.storage.indexing import INDEX_JOB
-from chatsvc.storage.sql.migration import migrate
+from chatsvc.storage.sql.migration import Progress, log_progress, migrate
 from chatsvc.storage.stores import Stores
 from chatsvc.storage.vectors import EMBEDDING_JOB
 from chatsvc.tools.built_in import hand_over_tool, remember_tool
@@ -154,15 +153,14 @@ class Service:
         ]
         if not own_jobs_only:
             self._periodic_tasks.append(PeriodicTask(POLL_QUEUES_SECONDS, self.pipeline.advance_stalled_queues))
-            self._periodic_tasks.append(PeriodicTask(REBUILD_PAUSE_SECONDS, IndexRebuild(stores.indexer).step))
         if self._webhooks:  # a turn whose worker has died is otherwise marked as failed only when someone reads it
             self._periodic_tasks.append(
                 PeriodicTask(settings.sessions.lease_seconds, stores.turns.fail_abandoned_turns)
             )
 
-    def migrate(self) -> list[str]:
-        """Bring the database up to this version's schema, and return the names of the migrations that were applied."""
-        return migrate(self.stores.database)
+    def migrate(self, progress: Progress = log_progress) -> list[str]:
+        """Bring the database up to this version, and return the names of the migrations that were applied."""
+        return migrate(self.stores.database, progress)
 
     def close(self) -> None:
         """Interrupt any running turns, and release everything. To let them finish first, call `worker.drain`."""

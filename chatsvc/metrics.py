@@ -25,9 +25,7 @@ missed_embeddings = Counter(
     "chatsvc_missed_embeddings", "Recalls by words alone, as the embedding model was slow or down."
 )
 sessions_to_reindex = Gauge(
-    "chatsvc_sessions_to_reindex",
-    "Sessions whose search entries are still an earlier version's.",
-    multiprocess_mode="mostrecent",
+    "chatsvc_sessions_to_reindex", "Sessions that this process's migration has yet to index.", multiprocess_mode="max"
 )
 lost_log_lines = Counter("chatsvc_lost_log_lines", "Log lines that could not be written.")
 

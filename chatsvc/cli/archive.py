@@ -27,7 +27,6 @@ from chatsvc.web.admin.schemas import ArchivedSessionPage, ArchivedTurn, Archive
 from chatsvc.web.native import schemas
 
 PROGRESS_EVERY = 100
-REINDEX_REPORT_SECONDS = 5
 
 Command = Callable[..., None]
 as_json = click.option("--json", "as_json", is_flag=True, help="Print what the admin route would answer.")
@@ -218,11 +217,8 @@ def erase(session_id: str | None, user: str | None, yes: bool) -> None:
 
 @archive.command()
 def reindex() -> None:
-    """Finish rebuilding the search index after an upgrade. A running service does so by itself, more slowly."""
-    indexer = open_archive().stores.indexer
-    while left := indexer.sessions_left():
-        click.echo(f"sessions left: {left}", err=True)
-        indexer.rebuild(REINDEX_REPORT_SECONDS)
+    """Finish rebuilding the search index, if an upgrade was cut short. `migrate` and `serve` do so too."""
+    open_archive(create=True)
     click.echo("The search index is up to date.")
 
 

@@ -19,6 +19,7 @@ from chatsvc.cli.common import (
     model_overrides,
     printable,
     require_profile,
+    show_indexing,
     user_name,
 )
 from chatsvc.domain.callers import Caller, Scope
@@ -70,7 +71,7 @@ def chat(
     require_profile(application.load_settings(), profile)
     overrides, failed = TurnOverrides(reply_schema=_read_schema(reply_schema) if reply_schema else None), False
     with closing(application.new_service(own_jobs_only=True)) as service:
-        service.migrate()
+        service.migrate(show_indexing)
         terminal = _Terminal(service, Caller(user, frozenset([Scope.DEVELOPER])), profile, overrides, session_id)
         terminal.begin()
         while (line := _read_line("\n> ")) is not None:

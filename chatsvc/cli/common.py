@@ -51,9 +51,14 @@ def open_stores(*, create: bool = False) -> tuple[Stores, Settings]:
     settings = load_command_settings()
     stores = click.get_current_context().with_resource(closing(Stores(settings, utc_now)))
     if create:
-        migrate(stores.database)
+        migrate(stores.database, show_indexing)
     require_migrated(stores.database)
     return stores, settings
+
+
+def show_indexing(sessions_left: int) -> None:
+    """Show how far a migration has come with the search index."""
+    click.echo(f"Rebuilding the search index; sessions left: {sessions_left}", err=True)
 
 
 app_option = click.option("--app", metavar="MODULE:NAME", help="A ChatSvc object, for its settings, tools and hooks.")

@@ -22,6 +22,7 @@ from chatsvc.cli.common import (
     model_options,
     model_overrides,
     printable,
+    show_indexing,
     without_none,
 )
 from chatsvc.domain.callers import Scope
@@ -55,7 +56,7 @@ def serve(
     with closing(chat.new_service(own_jobs_only=True)) as service:
         if service.tokens.secret_is_weak and not is_local:
             raise SetupError(f"A secret shorter than {MIN_SECRET_BYTES} characters is allowed only on loopback.")
-        service.migrate()
+        service.migrate(show_indexing)
         click.echo("\n".join([*_describe_setup(service), "", *_first_steps(service, is_local), ""]))
         # The workers get these results, so that they all agree and none needs the model server to start.
         found = {key: {"name": it.name, "tokenizer": it.settings.tokenizer} for key, it in service.models.items()}

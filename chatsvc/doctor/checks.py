@@ -13,7 +13,6 @@ from chatsvc.models.catalog import Model, load_embedding_models, load_models
 from chatsvc.models.embedding import EmbeddingModel
 from chatsvc.profiles import Profile, Profiles
 from chatsvc.settings import Settings
-from chatsvc.storage.indexing import Indexer
 from chatsvc.storage.readiness import ReadinessCheck
 from chatsvc.storage.redis.client import RedisClient
 from chatsvc.storage.sql.database import Database
@@ -68,9 +67,7 @@ def _database(settings: Settings) -> CheckResult:
     with closing(Database(settings)) as database:
         require_migrated(database)
         ReadinessCheck(database).run()
-        left = Indexer(database).sessions_left()
-        rebuilding = f" The search index is still being rebuilt for {left} sessions." if left else ""
-        return CheckResult("ok", f"{database.address} takes writes and is up to date.{rebuilding}")
+        return CheckResult("ok", f"{database.address} takes writes and is up to date.")
 
 
 def _redis(settings: Settings) -> CheckResult:

@@ -1,4 +1,4 @@
-"""Indexes the turns that were not indexed as they were stored: those of a large import, and of an earlier version."""
+"""Indexes the turns that were not indexed as they were stored: those of a large import, and of an upgrade."""
 
 import math
 import time
@@ -7,22 +7,25 @@ import sqlalchemy as sa
 
 from chatsvc.concurrency import Cancellation, pause
 from chatsvc.domain.jobs import Job
+from chatsvc.domain.parts import load_content
 from chatsvc.storage.bulk import analyse_turns, iter_turn_rows, turn_batches
 from chatsvc.storage.search import index as search_index
 from chatsvc.storage.sql.database import Database
 from chatsvc.storage.sql.schema import sessions, turns
+from chatsvc.storage.turn_rows import recognition_columns
 
 INDEX_JOB = "index"
-# Workers pick at random among this many sessions, so that they seldom do the same one.
+# Nodes that migrate together pick at random among this many sessions, so that they seldom do the same one.
 CANDIDATES = 32
 _IS_MARKED = sessions.c.reindex_from.is_not(None)
-_IS_MISSING = turns.c.status.not_in(["running", "queued"]) & ~search_index.is_indexed()
+_HAS_STOPPED = turns.c.status.not_in(["running", "queued"])
+_IS_MISSING = _HAS_STOPPED & ~search_index.is_indexed()
 _NEWEST_MARKED = sa.select(*sessions.c["key", "reindex_from"]).where(_IS_MARKED).order_by(sessions.c.key.desc())
 _NEXT_MARKED = sa.select(_NEWEST_MARKED.limit(CANDIDATES).subquery()).order_by(sa.func.random())
 
 
 class Indexer:
-    """An old entry is replaced in one transaction, so its turn is always found. Many workers may run at once."""
+    """Works in short transactions. Many processes may run it at once."""
 
     def __init__(self, database: Database) -> None:
         self._database = database
@@ -49,21 +52,32 @@ class Indexer:
         return None
 
     def sessions_left(self) -> int:
-        """How many sessions still have an earlier version's entries."""
+        """How many of the sessions that a migration has marked are still to be indexed."""
         with self._database.read() as connection:
             return connection.execute(sa.select(sa.func.count()).where(_IS_MARKED)).scalar_one()
 
-    def rebuild(self, seconds: float) -> bool:
-        """Replace an earlier version's entries for about this long, newest first. Returns whether any were left."""
-        deadline, found = time.monotonic() + seconds, False
-        while True:
+    def rebuild(self, seconds: float) -> None:
+        """Index the marked sessions, for about this long. Each keeps its mark until all of its turns are done."""
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline:
             with self._database.read() as connection:
                 if not (marked := connection.execute(_NEXT_MARKED).first()):
-                    return found
-            found, go_on_from = True, self.index_session(marked.key, marked.reindex_from, deadline)
+                    return
+            self._add_digests(marked.key, marked.reindex_from)
+            go_on_from = self.index_session(marked.key, marked.reindex_from, deadline)
             progress = sa.update(sessions).filter_by(key=marked.key).where(_IS_MARKED).values(reindex_from=go_on_from)
             with self._database.write() as connection:
                 if row := connection.execute(progress.returning(*sessions.c["title", "metadata"])).first():
                     search_index.index_session(connection, marked.key, row.title, row.metadata)
-            if time.monotonic() > deadline:
-                return True
+
+    def _add_digests(self, key: int, first: int) -> None:
+        """Without its digests, a turn is not recognised when a client sends it again."""
+        rows = iter_turn_rows(self._database, key, _HAS_STOPPED & turns.c.text_digest.is_(None), first)
+        change = sa.update(turns).filter_by(session_key=key, number=sa.bindparam("turn"))
+        for batch in turn_batches(row._mapping for row in rows):
+            digests = [
+                {"turn": it["number"], **recognition_columns(it["message"], it["reply"], load_content(it["parts"], ""))}
+                for it in batch
+            ]
+            with self._database.write() as connection:
+                connection.execute(change, digests)

@@ -172,7 +172,7 @@ class SessionStore:
             return fetch_page(connection, query, order, request, self.from_row, ranks)
 
     def _ranks(self, connection: sa.Connection, user: str, text: str) -> Sequence[sa.ColumnElement[bool]]:
-        search = TextSearch(connection, text)
+        search = TextSearch(connection.dialect.name, text)
         if self._database.is_postgresql:
             return search.ranks(search.in_own_entries)
         # FTS5 looks each term up afresh for each session. For prefixes or many sessions, one search is faster.

@@ -94,7 +94,7 @@ def test_every_key_has_a_ttl_and_its_sessions_hash_tag(full, model):
         ttls = full.redis(lambda redis: {key.decode(): redis.ttl(key) for key in redis.scan_iter()})
     assert -1 not in ttls.values()
     assert {key for key in ttls if ":worker:" not in key} == {
-        f"chatsvc:{{{chat.id}}}:{it}" for it in ("history", "reply")
+        f"chatsvc:{{{chat.id}}}:{it}" for it in ("history", "parts")
     }
 
 

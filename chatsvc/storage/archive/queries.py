@@ -83,7 +83,7 @@ class ArchiveQueries:
             return sessions.c.key.in_(sa.select(turns.c.session_key).where(*state, *others))
 
         with self._database.snapshot() as connection:
-            search, ranks = filters.q and TextSearch(connection, filters.q), Conditions()
+            search, ranks = filters.q and self._search(filters.q), Conditions()
             if search:
                 # One turn must meet all the filters on turns, so that these are the sessions of what `turns` gives.
                 ranks = search.ranks((lambda form: has_turn(search.in_turn(form))) if state else search.in_any_entry)
@@ -205,8 +205,7 @@ class ArchiveQueries:
         return conditions
 
     def _search(self, text: str) -> TextSearch:
-        with self._database.read() as connection:
-            return TextSearch(connection, text)
+        return TextSearch(self._database.engine.name, text)
 
     def _first_sessions(self, condition: sa.ColumnElement[bool], limit: int) -> list[Session]:
         with self._database.snapshot() as connection:

@@ -44,5 +44,5 @@ class HotCopyStore:
 
     def delete(self, session_id: str) -> int:
         """Delete all of a session's keys, and return how many there were."""
-        keys = [session_key(session_id, name) for name in ("history", "reply")]
+        keys = [session_key(session_id, name) for name in ("history", "parts")]
         return self._redis.call(lambda redis: redis.delete(*keys)) or 0

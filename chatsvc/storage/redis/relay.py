@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import TypeAdapter
 
 from chatsvc.domain.parts import Content
 from chatsvc.domain.turns import Turn
@@ -63,19 +63,16 @@ class Relay:
             batch = redis.pipeline(transaction=False)
             for state in states:
                 value = f"{worker_id} {state.number} ".encode() + _RELAYED.dump_json(state)
-                batch.set(session_key(state.session_id, "reply"), value, ex=TTL_SECONDS)
+                batch.set(session_key(state.session_id, "parts"), value, ex=TTL_SECONDS)
             batch.execute()
 
         self._redis.call(send)
 
     def read(self, turn: Turn) -> RelayedTurn | None:
         """The last state that was published for this attempt at `turn`, unless it is of an earlier revision."""
-        value: bytes = self._redis.call(lambda redis: redis.get(session_key(turn.session_id, "reply"))) or b""
+        value: bytes = self._redis.call(lambda redis: redis.get(session_key(turn.session_id, "parts"))) or b""
         label = f"{turn.worker_id} {turn.number} ".encode()
-        try:
-            state = _RELAYED.validate_json(value[len(label) :]) if value.startswith(label) else None
-        except ValidationError:  # an earlier version wrote it, just before an upgrade
-            return None
+        state = _RELAYED.validate_json(value[len(label) :]) if value.startswith(label) else None
         return state if state and state.attempt == turn.attempt and state.revision >= turn.revision else None
 
     def _send(self, turn: Turn, request: str) -> None:

@@ -9,18 +9,15 @@ from chatsvc.storage.search.terms import Search, Wanted, exact_search, loose_sea
 from chatsvc.storage.sql.schema import sessions, turns
 
 Condition = sa.ColumnElement[bool]
-_ANY_OLD_ENTRIES = (
-    sa.select(sessions.c.key).where(sessions.c.reindex_from.is_not(None)).order_by(sessions.c.key).limit(1)
-)
 
 
 class TextSearch:
     """One search, in its `exact` and its `loose` form. Each method gives the condition for one of the two."""
 
-    def __init__(self, connection: sa.Connection, text: str) -> None:
-        self._dialect = connection.dialect.name
+    def __init__(self, dialect: str, text: str) -> None:
+        self._dialect = dialect
         self.exact = exact_search(text)
-        self.loose = loose_search(text, in_old_entries=connection.scalar(_ANY_OLD_ENTRIES) is not None)
+        self.loose = loose_search(text)
 
     def ranks(self, condition: Callable[[Search], Condition]) -> list[Condition]:
         """The conditions for exact matches and for the others, given one of the methods below."""

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from functools import lru_cache
 from itertools import chain
 
-from chatsvc.storage.search.first_analysis import first_terms
 from chatsvc.storage.search.stemming import STEM_MARK, all_language_stems, fold, language_stem, stem
 from chatsvc.storage.search.words import all_words, pieces, required_words
 
@@ -41,12 +40,9 @@ def exact_search(text: str) -> Search:
     return [[Wanted((fold(word),)) for word in words] for words in _readings(text)]
 
 
-def loose_search(text: str, *, in_old_entries: bool) -> Search:
+def loose_search(text: str) -> Search:
     """Matches those too that have other forms of the words, or longer words that begin with them."""
-    readings = [[_any_form(word, len(words) <= _WORDS_IN_ALL_LANGUAGES) for word in words] for words in _readings(text)]
-    if in_old_entries and (terms := first_terms(text)):
-        readings.append([Wanted((term,)) for term in dict.fromkeys(terms)])
-    return readings
+    return [[_any_form(word, len(words) <= _WORDS_IN_ALL_LANGUAGES) for word in words] for words in _readings(text)]
 
 
 def _readings(text: str) -> list[tuple[str, ...]]:

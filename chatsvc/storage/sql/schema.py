@@ -100,7 +100,7 @@ sessions = sa.Table(
     sa.Column("origin", sa.Text),
     sa.Column("client_id", sa.Text),
     _count("rewrites"),
-    # Set while its entries from this number on may be version 0.1.0's. Rows that today's code inserts have none.
+    # A migration sets it to have the turns from this number on indexed again. New rows have none.
     sa.Column("reindex_from", sa.Integer, server_default="0", default=sa.null()),
     sa.Column("handler", sa.Text, nullable=False, server_default="bot"),
     sa.Column("assignee", sa.Text),
@@ -334,6 +334,19 @@ ledger = sa.Table(
     *(_total(f"{kind}_tokens") for kind in ("prompt", "reply", "cached", "reasoning", "unpriced")),
     sa.Column("cost", sa.Double, nullable=False, server_default="0"),
     sa.Index("ledger_by_period", "period"),
+)
+
+recent_requests = sa.Table(
+    "recent_requests",
+    metadata,
+    sa.Column("user_id", sa.Text, primary_key=True),
+    sa.Column("digest", sa.Text, primary_key=True),
+    sa.Column("session_key", sa.BigInteger, sa.ForeignKey("sessions.key", ondelete="CASCADE"), nullable=False),
+    sa.Column("number", sa.Integer, nullable=False),  # of the last turn that the request stored
+    sa.Column("is_marked", sa.Boolean, nullable=False),  # its client had marked it as a retry
+    sa.Column("created_at", UtcDateTime, nullable=False),
+    sa.Index("recent_requests_of_session", "session_key"),
+    sa.Index("recent_requests_by_creation", "created_at"),
 )
 
 api_keys = sa.Table(

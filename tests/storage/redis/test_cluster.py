@@ -25,7 +25,7 @@ def test_a_three_node_cluster_holds_windows_relays_replies_and_may_lose_a_node(l
     held = model.script(Held())
     with chats[0].stream("three"), chats[0].through(second.api).follow(3) as events:
         begun = next(event for event in events if event.name == "delta")
-        eventually(lambda: any(server.client.keys("*:reply") for server in servers))
+        eventually(lambda: any(server.client.keys("*:parts") for server in servers))
         held.release()
         assert text_of([begun, *events]) == "Once upon a time."
     assert first.api.delete(chats.pop(0).path).is_success
