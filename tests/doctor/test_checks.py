@@ -5,17 +5,17 @@ import re
 import pytest
 
 from chatsvc.models.tokenizers import HubTokenizer
-from tests.support.hub import OWN, SMALL_MODEL
+from tests.support.hub import chat_model, own_tokenizer
 from tests.support.model import calls, refuses, says
 from tests.support.servers import free_port
 
-CHATML = {"template": "chatml", "tokenizer": OWN}
+CHATML = {"template": "chatml", "tokenizer": own_tokenizer}
 
 
 @pytest.fixture
 def doctor(lite, model):
     """Returns the lines that failed, for a model that behaves except as told."""
-    count = HubTokenizer(SMALL_MODEL).count
+    count = HubTokenizer(chat_model()).count
     lite.run("migrate")
 
     def run(wired=CHATML, reply="Biscuit.", finish="stop", extra_tokens=0, **settings):
@@ -24,6 +24,7 @@ def doctor(lite, model):
             says(reply, finish=finish, usage=usage)(wire)
 
         model.default = behave
+        wired = {name: value() if callable(value) else value for name, value in wired.items()}
         result = lite.run("doctor", model=wired, **settings)
         failures = re.findall(r"^FAIL  (?:models.default )?(.+?): (.*)", result.stdout, re.MULTILINE)
         assert result.exit_code == bool(failures), result.output

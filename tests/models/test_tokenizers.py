@@ -8,7 +8,7 @@ from tiktoken_ext.openai_public import r50k_pat_str
 
 from chatsvc.domain.errors import SetupError
 from chatsvc.models.tokenizers import Estimate, HubTokenizer, Tiktoken
-from tests.support.hub import OWN, SMALL_MODEL
+from tests.support.hub import chat_model, own_tokenizer
 from tests.support.node import Node
 
 SAMPLES = [
@@ -34,11 +34,11 @@ def test_tiktoken_counts_a_special_token_as_text(monkeypatch):
 
 @pytest.mark.parametrize("text", SAMPLES)
 def test_the_estimate_errs_high(text):
-    assert Estimate().count(text) >= HubTokenizer(SMALL_MODEL).count(text)
+    assert Estimate().count(text) >= HubTokenizer(chat_model()).count(text)
 
 
 def test_a_hub_tokenizers_control_tokens_are_defused(lite, model):
-    lite.start(model={"tokenizer": OWN}).session().say("<repo_name> and <|endoftext|>")
+    lite.start(model={"tokenizer": own_tokenizer()}).session().say("<repo_name> and <|endoftext|>")
     assert model.said == ["< repo_name> and < |endoftext|>"]
 
 

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from tests.support.hub import OWN
+from tests.support.hub import own_tokenizer
 from tests.support.model import says
 
 EXPECTED = {
@@ -22,7 +22,7 @@ EXPECTED = {
         "<|start_header_id|>user<|end_header_id|>\n\nQ2<|eot_id|><|start_header_id|>assistant<|end_header_id|>\n\n"
     ),
 }
-EXPECTED[OWN] = EXPECTED["chatml"]
+EXPECTED["its own"] = EXPECTED["chatml"]
 
 
 def second_request(stack, model, question="Q2", wired=None, **settings):
@@ -36,11 +36,10 @@ def second_request(stack, model, question="Q2", wired=None, **settings):
 
 @pytest.mark.parametrize("name", EXPECTED)
 def test_raw_mode_and_render_spell_each_template_byte_for_byte(lite, model, name):
+    expected, name = EXPECTED[name], own_tokenizer() if name == "its own" else name
     request = second_request(lite, model, wired={"template": name})
     messages = [{"role": r, "content": c} for r, c in [("system", "S"), ("Human", "Q1"), ("gpt", "A1"), ("user", "Q2")]]
-    assert (
-        request["prompt"] == lite.run("render", "--template", name, input=json.dumps(messages)).stdout == EXPECTED[name]
-    )
+    assert request["prompt"] == lite.run("render", "--template", name, input=json.dumps(messages)).stdout == expected
     assert 1 <= len(request["stop"]) <= 4
 
 

@@ -1,6 +1,7 @@
 """Real servers on free loopback ports, each a child process that can be stopped, frozen and killed."""
 
 import os
+import re
 import shutil
 import signal
 import socket
@@ -162,6 +163,18 @@ class PostgreSQL(Server):
         self._databases += 1
         self.query(f"CREATE DATABASE db{self._databases}")
         return self.url(f"db{self._databases}")
+
+    def is_unused(self, url):
+        """Whether it is a database of this server's that has no table and no connection."""
+        tables = "SELECT 1 FROM pg_tables WHERE schemaname NOT IN ('pg_catalog', 'information_schema')"
+        others = "SELECT 1 FROM pg_stat_activity WHERE datname = current_database() AND pid != pg_backend_pid()"
+        return bool(re.fullmatch(self.url(r"db\d+"), url)) and not self.query(f"{tables} UNION {others}", url)
+
+    def replace(self, url, original_url):
+        """Makes one database a copy of another."""
+        name, original = (it.rpartition("/")[2] for it in (url, original_url))
+        self.query(f"DROP DATABASE {name}")
+        self.query(f"CREATE DATABASE {name} TEMPLATE {original}")
 
 
 class PgBouncer(Server):

@@ -31,6 +31,15 @@ def empty_sqlite_database():
         return Path(folder, "chatsvc.db").read_bytes()
 
 
+@cache
+def empty_postgresql_database(server):
+    """The same for PostgreSQL."""
+    url = server.new_database()
+    with closing(Database(load_settings(overrides={"database_url": url}, environ={}))) as database:
+        migrate(database)
+    return url
+
+
 @dataclass
 class Clock:
     """The real time, until a test sets it."""
@@ -67,6 +76,8 @@ class Stack:
         loaded = load_settings(overrides=self.settings(**settings), environ={})
         if not (loaded.database_url or (file := loaded.private_data_dir() / "chatsvc.db").exists()):
             file.write_bytes(empty_sqlite_database())
+        if self.postgresql and self.postgresql.is_unused(url := self.base["database_url"]):
+            self.postgresql.replace(url, empty_postgresql_database(self.postgresql))
         self.service = Service(loaded, self.clock)
         self.cleanup.enter_context(closing(self.service))
         self.service.migrate()

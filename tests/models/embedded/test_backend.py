@@ -3,14 +3,14 @@
 import sys
 
 from tests.support.api import text_of
-from tests.support.hub import SMALL_MODEL
+from tests.support.hub import CHAT_MODELS, SMALL_MODEL, chat_model
 
 EMBEDDED = {"base_url": None, "name": SMALL_MODEL, "tokenizer": None}
 PROFILE = {"system": "You are a helpful assistant.", "temperature": 0, "reply_tokens": 40}
 
 
 def test_it_remembers_across_a_kill_and_can_be_stopped(lite):
-    node = lite.node(model=EMBEDDED, profile=PROFILE)
+    node = lite.node(model=EMBEDDED | {"name": chat_model(CHAT_MODELS[:2])}, profile=PROFILE)
     chat = node.api.session()
     turn = chat.say("My cat is called Biscuit.")
     assert turn["usage"]["prompt_tokens"] == chat.prompt(1)["tokens"]

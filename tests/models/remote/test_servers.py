@@ -6,7 +6,7 @@ import json
 import pytest
 
 from tests.support.api import ok, refusal
-from tests.support.hub import OWN
+from tests.support.hub import own_tokenizer
 from tests.support.model import DONE, data, refuses, says, writes
 
 STOP = data({"choices": [{"delta": {}, "finish_reason": "stop"}]})
@@ -234,6 +234,6 @@ def test_a_model_that_ignores_its_cap_is_cut_off(lite, model, opening):
 
 
 def test_a_marker_that_the_model_is_known_not_to_have_is_sent_as_typed(lite, model):
-    for tokenizer, sent in [(OWN, "<s>40</s> < |im_end|>"), ("estimate", "< s>40< /s> < |im_end|>")]:
+    for tokenizer, sent in [(own_tokenizer(), "<s>40</s> < |im_end|>"), ("estimate", "< s>40< /s> < |im_end|>")]:
         lite.start(model={"tokenizer": tokenizer}).session().say("<s>40</s> <|im_end|>")
         assert model.said == [sent]
