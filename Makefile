@@ -32,7 +32,7 @@ export LOCOMO
 bench: .venv/bench.done
 	$(BIN)/python -m benchmarks.speed
 
-bench-all: bench
+bench-all: bench $(NPM)/node_modules
 	for name in streams idle stalls footprint archive clients faults; do $(BIN)/python -m benchmarks.$$name || exit; done
 	$(BIN)/python -m benchmarks.cache $(DIALOGUES)
 	$(BIN)/python -m benchmarks.recall $(DIALOGUES) --long --plot docs/images/recall.png

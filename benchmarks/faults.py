@@ -17,6 +17,7 @@ from tests.support.shop import Shop
 
 RELEASE = "4fc1290"
 TALKERS, CUSTOMERS, TURNS_ON_THE_RELEASE = 24, 2, 2000
+REAL_CLIENTS = ("openai", "ai, chat", "langchain.js")
 
 
 def main(turns=100_000, rounds=25, seed=2):
@@ -31,6 +32,7 @@ def main(turns=100_000, rounds=25, seed=2):
             deployment.faults(rounds),
             turns,
             (min(TURNS_ON_THE_RELEASE, turns // 10), deployment.upgrade),
+            REAL_CLIENTS,
         )
         deployment.wait_for_workers()
         found, stored = list(violations(storm)), [turn for chat in storm.acknowledged for turn in chat.turns()]
@@ -46,6 +48,7 @@ def main(turns=100_000, rounds=25, seed=2):
         "files": sum(len(it.files) for it in storm.customers),
         "hand-overs": sum(len(it.for_staff) for it in storm.customers),
         "prompts checked after a removal": sum(len(it.after) for it in storm.removers),
+        "answers that real clients lost": sum(it.lost_answers for it in storm.retriers),
         "events received, with repeats": len(storm.events),
         "violations": dict(Counter(kind for kind, _ in found)),
         "crashes": len(crashes),

@@ -26,9 +26,11 @@ from chatsvc.memory.window import WindowLoader
 from chatsvc.models.catalog import load_embedding_models, load_models
 from chatsvc.profiles import Profiles
 from chatsvc.sessions.editing import TranscriptEditor
+from chatsvc.sessions.erasing import ItemEraser
 from chatsvc.sessions.listening import SessionListeners
 from chatsvc.sessions.own_data import OwnData
 from chatsvc.sessions.recognition import Recogniser
+from chatsvc.sessions.retries import RetryDetector
 from chatsvc.sessions.screening import MessageScreen
 from chatsvc.sessions.service import SessionService
 from chatsvc.sessions.supplied_turns import SuppliedTurns
@@ -92,7 +94,8 @@ class Service:
             log.warning("tool_in_no_profile", tool=unused, advice="Add its name to a profile's tools.")
 
         self.stores = stores = Stores(settings, clock)
-        self.memories: SavedMemories = SavedMemories(stores)
+        screen = MessageScreen(stores, settings.limits, self.tokens.keyed_digest)
+        self.memories: SavedMemories = SavedMemories(stores, lambda caller, text: screen.memory(caller, profiles, text))
         self.api_keys = ApiKeys(stores.api_keys)
         self.guests = Guests(settings.guests, self.tokens, stores)
         self.archive = ArchiveService(stores, settings)
@@ -112,10 +115,11 @@ class Service:
         # Costly requests get only half of the connections, so that turns and their leases always find one.
         self.limiter = CostlyRequestLimiter(settings.limits.costly_requests, max(1, settings.database_pool_size // 2))
         supplied, recogniser = SuppliedTurns(stores.files, settings.limits, clock), Recogniser(stores)
-        screen = MessageScreen(stores, settings.limits, self.tokens.keyed_digest)
-        self.sessions = SessionService(stores, settings, profiles, supplied, screen, self.limiter, worker.stop)
+        retries = RetryDetector(stores, self.tools.idempotence)
+        self.sessions = SessionService(stores, settings, profiles, supplied, screen, retries, self.limiter, worker.stop)
         keep_deleted = settings.sessions.keep_deleted
-        self.editor = TranscriptEditor(stores, profiles, supplied, screen, recogniser, self.limiter, keep_deleted)
+        self.editor = TranscriptEditor(stores, profiles, supplied, screen, recogniser, retries, self.limiter)
+        self.eraser = ItemEraser(stores, self.limiter, keep_deleted)
         self.own_data = OwnData(stores, self.sessions, keep_deleted)
         self.listeners = SessionListeners(stores, settings.limits.listeners, lambda: worker.is_draining)
         self.inbox = InboxWatcher(stores, lambda: worker.is_draining)
@@ -129,7 +133,7 @@ class Service:
             placer=TurnPlacer(stores, profiles, recogniser),
             cut_replies=CutReplies(stores, worker),
             admission=admission,
-            starter=TurnStarter(stores, self.sessions, screen, worker),
+            starter=TurnStarter(stores, self.sessions, screen, retries, worker),
             resumer=TurnResumer(stores, settings, admission, worker),
             worker=worker,
             prompts=prompts,

@@ -102,6 +102,7 @@ class Cancellation:
 
     def __init__(self, timeout_seconds: float, is_wanted: Callable[[], bool] = lambda: True) -> None:
         self._is_wanted = is_wanted
+        self._require: Callable[[], object] = lambda: None
         self.timeout_seconds = timeout_seconds
         self._deadline = time.monotonic() + timeout_seconds
         self._cancelled = threading.Event()
@@ -140,6 +141,16 @@ class Cancellation:
         if not self._is_wanted():
             self._cancelled.set()
         self.check()
+        self._require()
+
+    @contextmanager
+    def requiring(self, require: Callable[[], object]) -> Iterator[None]:
+        """Within the block, `confirm` also calls `require`, which raises if the text to be sent has been erased."""
+        before, self._require = self._require, require
+        try:
+            yield
+        finally:
+            self._require = before
 
     def sleep(self, seconds: float) -> None:
         """Wait, but raise as `check` does as soon as the operation should end."""

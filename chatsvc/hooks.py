@@ -95,7 +95,8 @@ class Hook:
 
 
 def _post(endpoint: Endpoint, call: HookCall, cancellation: Cancellation) -> Verdict:
-    body = json.dumps(asdict(call), ensure_ascii=False).encode()
+    fields = {name: value for name, value in asdict(call).items() if value or name != "kind"}
+    body = json.dumps(fields, ensure_ascii=False).encode()
     answer = endpoint.post(f"hook_{secrets.token_hex(16)}", body, cancellation, MAX_ANSWER_BYTES)
     if not 200 <= answer.status < 300:
         raise _BadAnswer(f"answered with status {answer.status}.")

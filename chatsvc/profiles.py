@@ -167,6 +167,7 @@ class Profiles:
     ) -> None:
         if unknown := [name for hook in hooks for name in hook.profiles if name not in settings.profiles]:
             raise SetupError(f"A hook names the profile '{unknown[0]}'; there are: {', '.join(settings.profiles)}.")
+        self.for_guests = _guest_profiles(settings, hooks)
         self._all: dict[str, Profile] = {}
         for name, own in settings.profiles.items():
             joined = (
@@ -189,7 +190,12 @@ class Profiles:
 
     def offered_to(self, caller: Caller) -> list[Profile]:
         """The profiles that `caller` may use."""
-        return [profile for profile in self if profile.settings.offered or caller.has_scope(Scope.DEVELOPER)]
+        return [profile for profile in self if not self._missing_setting(caller, profile)]
+
+    def default_for(self, caller: Caller) -> str:
+        """The name of the profile for a request that names none."""
+        is_limited = caller.is_guest and self.for_guests and "default" not in self.for_guests
+        return self.for_guests[0] if is_limited else "default"
 
     def shows_reasoning(self, caller: Caller, name: str) -> bool:
         """Whether `caller` may see the reasoning in their turns under the profile with this name."""
@@ -208,9 +214,22 @@ class Profiles:
         if name not in self._all:
             known = ", ".join(profile.name for profile in self.offered_to(caller))
             raise InvalidRequest(f"profile: there is none called '{name[:64]}'; there are: {known}.")
-        if not (self._all[name].settings.offered or caller.has_scope(Scope.DEVELOPER)):
-            raise Forbidden(
-                f"The profile '{name}' is not on offer; it needs a token with the 'developer' scope, "
-                f"or the setting profiles.{name}.offered."
-            )
+        if needed := self._missing_setting(caller, self._all[name]):
+            raise Forbidden(f"The profile '{name}' is not on offer; it needs {needed}.")
         return self._all[name]
+
+    def _missing_setting(self, caller: Caller, profile: Profile) -> str | None:
+        """What it would take for `caller` to use the profile, if they may not."""
+        if caller.is_guest and profile.name not in self.for_guests:
+            return "a user who has signed in, or its name in the setting guests.profiles"
+        if not (profile.settings.offered or caller.has_scope(Scope.DEVELOPER)):
+            return f"a token with the 'developer' scope, or the setting profiles.{profile.name}.offered"
+        return None
+
+
+def _guest_profiles(settings: Settings, hooks: Sequence[PythonHook]) -> Sequence[str]:
+    """A shipped profile that the operator has never looked at has none of their hooks and rules."""
+    if settings.guests.profiles is not None:
+        return settings.guests.profiles
+    named = dict.fromkeys([*settings.own_profiles, *(name for hook in hooks for name in hook.profiles)])
+    return [name for name in named if settings.profiles[name].offered] or ["default"]

@@ -95,7 +95,7 @@ def scripted(chat: ChatSvc, respond: Callable[[Messages], Answer] | None = None)
                     "redis_url": None,
                     "webhooks": [],
                     "models": dict.fromkeys(settings.models, model.settings),
-                    "profiles": {name: {"embedding_model": None} for name in settings.profiles},
+                    "profiles": {name: {"embedding_model": None} for name in settings.own_profiles},
                 }
             )
             yield model

@@ -8,6 +8,7 @@ from standardwebhooks import Webhook
 from chatsvc.domain.requests import ExistingSession, TurnRequest
 from tests.support.api import Chat, of_type, ok, refusal, states, text_of
 from tests.support.model import Held, calls, says, thinks
+from tests.support.openai_api import CHAT_WEATHER, WEATHER, ResendingClient, output, respond
 from tests.support.receiver import SIGNING_SECRET
 
 CARD = "4111111111111111"
@@ -196,3 +197,80 @@ def test_a_hooks_documents_go_into_that_one_prompt_as_far_as_they_fit(lite, rece
     receiver.answer = lambda _: {"action": "allow"}
     chat.say("Thanks")
     assert "30 days" not in str(model.said)
+
+
+def waiting_for(chat, model, name, **options):
+    model.script(calls((name, {"order": "SO-1", "city": "Oslo"})))
+    return chat.say("Go.", **options)
+
+
+def give_result(chat, model, output):
+    [call] = of_type(waiting_for(chat, model, "weather", tools=[CHAT_WEATHER]), "tool_call")
+    return chat.resume(1, results=[{"id": call["id"], "output": output}])
+
+
+def give_output(chat, model, text, route=None):
+    model.script(calls(("weather", {"city": "Oslo"})))
+    [call] = respond(chat.api, conversation=chat.id, input="Go.", tools=[WEATHER])["output"]
+    if route:
+        return chat.api.post(f"/v1/conversations/{chat.id}/items", items=[output(call, text)])
+    return chat.api.post("/v1/responses", conversation=chat.id, input=[output(call, text)])
+
+
+def deny_in_ai_sdk(chat, model, text):
+    [call] = of_type(waiting_for(chat, model, "pay"), "tool_call")
+    part = {"toolCallId": call["id"], "state": "approval-responded", "approval": {"approved": False, "reason": text}}
+    return chat.api.post("ai-sdk/chat", id=chat.id, messages=[{"id": "turn-1", "role": "assistant", "parts": [part]}])
+
+
+def edit_memory(chat, _model, text):
+    return chat.api.patch(f"memories/{ok(chat.api.post('memories', text='Likes tea.'))['id']}", text=text)
+
+
+def with_schema(chat, model, text):
+    model.script(says("{}"))
+    return chat.send("Go.", reply_schema={"type": "object", "description": text})
+
+
+def complete(chat, *messages):
+    return chat.api.post("/v1/chat/completions", {"X-Session-Id": chat.id}, model="default", messages=messages)
+
+
+OTHER_TEXTS = {
+    "reason": lambda chat, model, text: chat.decide(waiting_for(chat, model, "pay"), approved=False, reason=text),
+    "reason, in the AI SDK": deny_in_ai_sdk,
+    "memory": lambda chat, _, text: chat.api.post("memories", text=text),
+    "memory, edited": edit_memory,
+    "instructions": lambda chat, _, text: complete(chat, {"role": "system", "content": text}, user("Go.")),
+    "context": lambda chat, _, text: chat.send("Go.", context=[{"id": "a", "title": text, "text": text}]),
+    "reply_schema": with_schema,
+    "tool_result": give_result,
+    "tool_result, as JSON": lambda chat, model, text: give_result(chat, model, {"form": [text]}),
+    "tool_result, as an input": give_output,
+    "tool_result, as an item": lambda *arguments: give_output(*arguments, route="items"),
+    "reply": lambda chat, _, text: chat.api.post(f"{chat.path}/import", turns=[{"message": "Go.", "reply": text}]),
+}
+
+
+@pytest.mark.parametrize("way", OTHER_TEXTS)
+def test_every_other_text_that_a_user_gives_for_a_prompt_passes_the_hook(lite, shop, before, model, way):
+    api = lite.start(profile={"saved_memories": True})
+    chat = api.session()
+    assert OTHER_TEXTS[way](chat, model, f"card {CARD}").is_success
+    chat.say("And now?")
+    assert {call["kind"] for call in before.bodies if CARD in call["text"]} == {way.partition(",")[0]}
+    assert "card [card]" in str(model.requests)
+    assert CARD not in str(model.requests) + api.admin.get("admin/export").text
+    assert refusal(OTHER_TEXTS[way](api.session(), model, "forbidden"))[1:] == ("blocked", "Not here.")
+
+
+def test_a_resent_history_with_a_replaced_output_stays_in_its_session(lite, before, model):
+    api = lite.start(profile={"allow": ["tools"]}).signed_in("bob")
+    client = ResendingClient(api, options={"tools": [CHAT_WEATHER]})
+    for result in (f"card {CARD}", "sunny"):
+        model.script(calls(("weather", {"city": "Oslo"})))
+        client.say(f"Weather {len(client.messages)}?").answer_calls(result)
+    before.requests.clear()
+    client.say("Thanks.")
+    assert [call["text"] for call in before.bodies] == ["Thanks.", f"card {CARD}"]
+    assert (len(api.all("sessions")), len(client.stored), CARD in str(model.requests)) == (1, 3, False)

@@ -1,17 +1,20 @@
 """Imports a file: exported sessions, lists of messages, or what other products export."""
 
 import json
+import shutil
+import tempfile
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from datetime import datetime
-from itertools import groupby
+from itertools import groupby, takewhile
 from typing import IO, Any, Literal
 
-from pydantic import ValidationError
+from pydantic import TypeAdapter, ValidationError
 
 from chatsvc.archive.documents import Document, Limits, read_documents
-from chatsvc.archive.formats import Conversation, is_message, read_conversation
+from chatsvc.archive.formats import Conversation, account_of, is_message, read_conversation
 from chatsvc.archive.formats.conversation import LeftOut
 from chatsvc.archive.records import FORMAT, MEMORY_FORMAT, READABLE_VERSIONS, VERSION, MemoryRecord, SessionRecord
 from chatsvc.concurrency import TimeSlice, cooperatively
@@ -22,7 +25,7 @@ from chatsvc.domain.sessions import SessionDraft
 from chatsvc.domain.text import MAX_TITLE_CHARS, digest, repair_text
 from chatsvc.domain.transcripts import group_into_turns
 from chatsvc.domain.turns import PastTurn
-from chatsvc.domain.validation import describe_errors
+from chatsvc.domain.validation import Name, describe_errors
 from chatsvc.settings import Settings
 from chatsvc.storage.archive.backup import restore_session
 from chatsvc.storage.archive.queries import Filters
@@ -33,7 +36,8 @@ from chatsvc.storage.transcripts import CountedTurn
 # The entry of a session's metadata by which a second run recognises a conversation that it has imported.
 IMPORT_KEY = "import_digest"
 # Single messages that differ in one of these belong to different conversations.
-_CONVERSATION_FIELDS = ("user", "user_id", "session_id", "conversation_id", "chat_id", "thread_id")
+_CONVERSATION_FIELDS = ("user", "user_id", "userId", "session_id", "conversation_id", "chat_id", "thread_id")
+_USER = TypeAdapter[str](Name)
 
 
 @dataclass(frozen=True)
@@ -81,10 +85,18 @@ class Importer:
         self._user = user
         self._profile = profile
         self._seen = Counter[str]()
+        self._has_one_account = False
 
     def run(self, file: IO[bytes], limits: Limits | None = None) -> Iterator[Outcome]:
         """Import each conversation, and yield its outcome."""
-        for document in _with_messages_joined(read_documents(file, limits)):
+        with _rewindable(file) if self._user else nullcontext(file) as source:
+            if source.seekable():
+                self._has_one_account = not _has_several_accounts(read_documents(source, limits))
+                source.seek(0)
+            yield from self._import_all(read_documents(source, limits))
+
+    def _import_all(self, documents: Iterable[Document]) -> Iterator[Outcome]:
+        for document in _with_messages_joined(documents):
             try:
                 if document.problem:
                     raise ValueError(document.problem)
@@ -94,7 +106,7 @@ class Importer:
                 yield Outcome("refused", problem=repair_text(f"{document.place}: {problem}"))
 
     def _import(self, document: Any) -> Outcome:
-        if not (isinstance(document, dict) and document.get("format") in (FORMAT, MEMORY_FORMAT)):
+        if not _is_own_export(document):
             return self._import_conversation(read_conversation(document))
         if (version := document.get("version")) not in READABLE_VERSIONS:
             raise ValueError(f"its format version is {version!r}, and this program reads up to {VERSION}")
@@ -121,8 +133,7 @@ class Importer:
         return Outcome("skipped")
 
     def _import_conversation(self, conversation: Conversation) -> Outcome:
-        if not (user := conversation.user or self._user):
-            raise ValueError("a conversation needs a user to belong to; name one with the option `user`")
+        user = self._owner(conversation)
         transcript = group_into_turns(cooperatively(conversation.messages), lambda _: None)
         if not (turns := _with_times(transcript.turns, conversation.created_at)):
             if conversation.source_id:  # products export their empty chats too
@@ -149,6 +160,21 @@ class Importer:
         )
         return Outcome("imported", len(turns), conversation.left_out + unused)
 
+    def _owner(self, conversation: Conversation) -> str:
+        """The option `user` stands for one person, so it never gets the conversations of several."""
+        account = None if self._has_one_account else conversation.account
+        if account and self._user and not conversation.user:
+            raise ValueError(
+                "the file has the conversations of several users, who would all become one. Leave out the option "
+                "`user`, and each is imported under the ID that the file has for them"
+            )
+        if not (user := conversation.user or self._user or account):
+            raise ValueError("a conversation needs a user to belong to; name one with the option `user`")
+        try:
+            return _USER.validate_python(user)
+        except ValidationError:
+            raise ValueError("its user's ID should be 1 to 255 characters of text") from None
+
     def _marks(self, user: str, conversation: Conversation, turns: Sequence[PastTurn]) -> list[str]:
         """The values of IMPORT_KEY that an earlier import may have given this conversation. The last is today's."""
         texts: list[object] = [user, [(turn.message, turn.reply) for turn in turns]]
@@ -160,6 +186,30 @@ class Importer:
         # A file may hold the same conversation twice, and both are wanted. So each is marked with its count as well.
         self._seen.update(digests := [digest(json.dumps(identity)) for identity in identities])
         return [f"{it}-{self._seen[it]}" for it in digests]
+
+
+@contextmanager
+def _rewindable(file: IO[bytes]) -> Iterator[IO[bytes]]:
+    """The file, or a copy of it if it is a pipe."""
+    if file.seekable():
+        yield file
+        return
+    with tempfile.TemporaryFile() as copy:
+        shutil.copyfileobj(file, copy)
+        copy.seek(0)
+        yield copy
+
+
+def _is_own_export(document: object) -> bool:
+    return isinstance(document, dict) and document.get("format") in (FORMAT, MEMORY_FORMAT)
+
+
+def _has_several_accounts(documents: Iterable[Document]) -> bool:
+    # An export of chatsvc's own names the user on every line, so a large one need not be read twice.
+    values = takewhile(lambda it: not _is_own_export(it), (it.value for it in documents))
+    accounts = filter(None, (account_of(it) for it in values if not is_message(it)))
+    first = next(accounts, None)
+    return any(account != first for account in accounts)
 
 
 def _with_messages_joined(documents: Iterable[Document]) -> Iterator[Document]:
@@ -177,7 +227,7 @@ def _with_messages_joined(documents: Iterable[Document]) -> Iterator[Document]:
             problem = (
                 "its conversation is left out, since what could not be read may be a part of it" if fault else None
             )
-            user = values[0].get("user") or values[0].get("user_id")
+            user = values[0].get("user") or values[0].get("user_id") or values[0].get("userId")
             yield Document(messages[0].place, {"messages": values, "user": user}, problem)
 
 

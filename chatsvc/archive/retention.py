@@ -58,6 +58,7 @@ class Retention:
         if (erased := self.enforce(SWEEP_SECONDS)).sessions or erased.memories:
             audit.info("audit", action="prune", actor="chatsvc", **asdict(erased))
         self._stores.quotas.delete_expired()
+        self._stores.recent_requests.delete_expired()
 
     def _cutoff(self) -> datetime:
         return self._stores.clock() - self._keep

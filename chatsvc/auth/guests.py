@@ -6,12 +6,10 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 
 from chatsvc.auth.tokens import Tokens
-from chatsvc.domain.callers import Caller
+from chatsvc.domain.callers import GUEST_PREFIX, Caller
 from chatsvc.domain.errors import Forbidden, InvalidRequest, Unauthorized
 from chatsvc.settings.schema import GuestSettings
 from chatsvc.storage.stores import Stores
-
-PREFIX = "guest-"
 
 
 @dataclass(frozen=True)
@@ -36,21 +34,21 @@ class Guests:
         self._require_enabled()
         if not current_token:
             self.stores.quotas.count_new_guest(_network(address))
-            return self._token_for(PREFIX + secrets.token_hex(12))
-        if not _is_guest(caller := self.tokens.verify(current_token)):
+            return self._token_for(GUEST_PREFIX + secrets.token_hex(12))
+        if not (caller := self.tokens.verify(current_token)).is_guest:
             raise Forbidden("Only a guest's token can be renewed.")
         return self._token_for(caller.user)
 
     def transfer_sessions(self, caller: Caller, guest_token: str) -> int:
         """Give a guest's sessions to the signed-in caller, and return how many there were."""
         self._require_enabled()
-        if _is_guest(caller):
+        if caller.is_guest:
             raise Forbidden("A guest cannot claim sessions; sign in first.")
         try:
             guest = self.tokens.verify(guest_token)
         except Unauthorized as error:
             raise InvalidRequest(f"guest_token: {error.message}") from None
-        if not _is_guest(guest):
+        if not guest.is_guest:
             raise InvalidRequest("guest_token: it is not a guest's token.")
         moved = self.stores.sessions.transfer(guest.user, caller.user)
         self.stores.ledger.move(guest.user, caller.user)
@@ -63,10 +61,6 @@ class Guests:
     def _token_for(self, user: str) -> GuestToken:
         lifetime = timedelta(hours=self.settings.token_hours)
         return GuestToken(self.tokens.issue(user, lifetime=lifetime, guest=True), user, self.stores.clock() + lifetime)
-
-
-def _is_guest(caller: Caller) -> bool:
-    return caller.claims.get("guest") is True and caller.user.startswith(PREFIX)
 
 
 def _network(address: str) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 from chatsvc.auth.tokens import MAX_USER_CHARS, is_valid_user
-from chatsvc.domain.callers import Caller
+from chatsvc.domain.callers import ApiKey, Caller
 from chatsvc.domain.errors import InvalidRequest, NotFound, Unauthorized
 from chatsvc.domain.text import digest
 from chatsvc.storage.api_keys import ApiKeyStore
@@ -14,6 +14,15 @@ from chatsvc.storage.sql.database import Conflict
 
 KEY_PREFIX = "csk_"
 OWN_USER_PREFIX = "key:"
+# A client that sends one of these serves several people.
+_CHAT_UI_HEADERS = ("X-OpenWebUI-User-Id", "X-OpenWebUI-User-Jwt")
+# What a template or a program leaves where it had no value. It is the same for everyone.
+_PLACEHOLDER = re.compile(
+    r"""\{\{ | \$\{ | \$\( | \#\{ | <% | %[A-Za-z_]{3,}%
+    | (^|[:_/-]) (\{[A-Za-z_][\w.]*\} | \$[A-Za-z_]\w* | %s | undefined | None | null) $
+    | ^(<[^<>@]*> | \[object\ Object\] | NULL | nil | NaN) $""",
+    re.VERBOSE,
+)
 
 
 @dataclass(frozen=True)
@@ -40,12 +49,29 @@ class ApiKeys:
         if not (is_valid_user(name) and self.store.revoke(name)):
             raise NotFound(f"There is no key called {name!r}.")
 
-    def verify(self, key: str, read_header: Callable[[str], str | None]) -> Caller:
-        """The user that a request with this key acts for. Raises Unauthorized."""
+    def verify(self, key: str, read_header: Callable[[str], str | None], *, needs_user: bool = True) -> Caller:
+        """The user that a request with this key acts for. Raises Unauthorized.
+
+        A request that `needs_user` is refused wherever several people might otherwise share one history.
+        """
         if not (found := self.store.find(digest(key))) or found.revoked_at:
             raise Unauthorized("The API key has been revoked." if found else "The API key is not known.")
-        user = read_header(found.user_header) if found.user_header else None
-        # An empty header is a fault in the client. Taking it for none would give all its users one shared history.
-        if user is not None and not is_valid_user(user):
-            raise Unauthorized(f"{found.user_header}: it should name a user, in 1 to {MAX_USER_CHARS} characters.")
+        user = _named_user(found, read_header) if needs_user else None
         return Caller(user or OWN_USER_PREFIX + found.name, frozenset(found.scopes))
+
+
+def _named_user(key: ApiKey, read_header: Callable[[str], str | None]) -> str | None:
+    if not (header := key.user_header):
+        if sent := next((name for name in _CHAT_UI_HEADERS if read_header(name)), None):
+            raise Unauthorized(
+                f"{sent}: this key has no user header, so all of the client's users would be one. "
+                "Make a key with --user-header."
+            )
+        return None
+    if (user := read_header(header)) is None:
+        raise Unauthorized(f"{header}: the header is missing, and this key acts only for the user that it names.")
+    if not is_valid_user(user) or not user.strip():
+        raise Unauthorized(f"{header}: it should name a user, in 1 to {MAX_USER_CHARS} characters.")
+    if _PLACEHOLDER.search(user):
+        raise Unauthorized(f"{header}: it holds a placeholder that the client did not fill in, and not a user.")
+    return user

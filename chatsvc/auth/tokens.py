@@ -55,7 +55,7 @@ class Tokens:
     def verify(self, token: str) -> Caller:
         """The caller that a token identifies. Raises Unauthorized, saying what is wrong with the token."""
         try:
-            claims, scopes = self._decode(token)
+            claims = self._decode(token)
         except (jwt.PyJWTError, ValueError, TypeError, OverflowError) as error:
             cause = str(error) if isinstance(error, jwt.PyJWTError) else "it is malformed"
             raise Unauthorized(f"The token is not valid: {cause.rstrip('.')}.") from None
@@ -63,27 +63,30 @@ class Tokens:
             raise Unauthorized("The token is not valid: it has expired.")
         if not is_valid_user(claims["sub"]):
             raise Unauthorized(f"The token is not valid: `sub` should be 1 to {MAX_USER_CHARS} characters of text.")
-        return Caller(claims["sub"], frozenset(scopes), claims)
+        return Caller(claims["sub"], frozenset(self._scopes(claims)), claims)
 
     def keyed_digest(self, text: str) -> str:
         """A digest that only someone with the secret can make."""
         return hmac.digest(self._secrets[0].encode(), f"digest {text}".encode(), "sha256").hex()[:32]
 
-    def _decode(self, token: str) -> tuple[dict[str, Any], list[str]]:
-        """A token's claims and its scopes."""
+    def _decode(self, token: str) -> dict[str, Any]:
         if not self._provider or (header := jwt.get_unverified_header(token)).get("alg") == "HS256":
-            claims = self._decode_own(token)
-            return claims, _words(claims.get("scope"))
+            return self._decode_own(token)
         settings, key = self._settings, self._provider.key(header.get("kid"))
         options: Any = {"require": _REQUIRED, "verify_aud": False}
         claims = jwt.decode(token, key, [key.algorithm_name], options, issuer=settings.issuer, leeway=SKEW_SECONDS)
         named = _claim(claims, settings.audience_claim)
         if settings.audience not in (named if isinstance(named, list) else [named]):
             raise jwt.InvalidAudienceError(f"its `{settings.audience_claim}` does not match the `audience` setting")
-        granted = [word for path in settings.scope_claim.split() for word in _words(_claim(claims, path))]
-        return claims, [
-            it.removeprefix(settings.scope_prefix) for it in granted if it.startswith(settings.scope_prefix)
-        ]
+        return claims
+
+    def _scopes(self, claims: dict[str, Any]) -> list[str]:
+        """A provider may let users ask for any `scope`, even if it signs with a secret that it shares with us."""
+        settings, prefix = self._settings, self._settings.scope_prefix
+        if not settings.issuer or claims.get("iss") != settings.issuer:
+            return _words(claims.get("scope"))
+        granted = [word for path in (settings.scope_claim or "").split() for word in _words(_claim(claims, path))]
+        return [it.removeprefix(prefix) for it in granted if it.startswith(prefix)]
 
     def _decode_with_secrets(self, token: str) -> dict[str, Any]:
         # A token that names an audience must name ours. For one that names none, the secret is proof enough.

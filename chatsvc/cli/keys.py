@@ -15,12 +15,12 @@ def keys() -> None:
 @keys.command()
 @click.argument("name")
 @scope_option
-@click.option("--user-header", metavar="HEADER", help="The header that names the user, such as X-User-Id.")
+@click.option("--user-header", metavar="HEADER", help="The header that must name the user, such as X-User-Id.")
 def create(name: str, scopes: tuple[str, ...], user_header: str | None) -> None:
     """Print a new key. It is not stored, and cannot be shown again."""
     key = ApiKeys(open_stores(create=True)[0].api_keys).create(name, scopes, user_header)
-    named = f"the user that {user_header} names, or else for " if user_header else ""
-    click.echo(f"This key acts for {named}the user {OWN_USER_PREFIX}{name}. It is shown only now.", err=True)
+    user = f"that {user_header} names" if user_header else OWN_USER_PREFIX + name
+    click.echo(f"This key acts for the user {user}. It is shown only now.", err=True)
     click.echo(key)
 
 

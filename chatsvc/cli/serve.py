@@ -87,6 +87,8 @@ def _describe_setup(service: Service) -> Iterator[str]:
     yield f"redis      {service.stores.redis.address}{'' if service.stores.redis.ping() else ' (not answering)'}"
     if too_full := [profile.name for profile in service.profiles if not profile.has_room]:
         yield f"warning    the system text alone fills the budget of: {', '.join(too_full)}"
+    if service.settings.guests.enabled:
+        yield f"guests     may use: {', '.join(service.profiles.for_guests)}"
     yield from _describe_tools(service)
     yield from (f"webhook    {receiver.address}" for receiver in service.settings.webhooks)
     if service.settings.webhooks and not service.settings.signing_secret:

@@ -11,6 +11,8 @@ from chatsvc.domain.errors import Forbidden
 # The key in the WSGI environment under which a host application passes its signed-in user, as a Caller.
 HOST_CALLER = "chatsvc.caller"
 
+GUEST_PREFIX = "guest-"
+
 
 class Scope(StrEnum):
     """A permission that a token can carry. `agent` includes `reviewer`, and `admin` includes all the others."""
@@ -39,6 +41,11 @@ class Caller:
     user: str
     scopes: frozenset[str] = frozenset()
     claims: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def is_guest(self) -> bool:
+        """Whether the token is one that `POST /guests` gave out."""
+        return self.claims.get("guest") is True and self.user.startswith(GUEST_PREFIX)
 
     def has_scope(self, scope: Scope) -> bool:
         """Whether the caller holds `scope`, directly or through one that includes it."""

@@ -10,6 +10,7 @@ from chatsvc.domain.parts import SourcePart
 from chatsvc.domain.validation import Comment, Name, SourceUrl, Text, Title
 
 HookName = Literal["before_turn", "after_reply"]
+InputKind = Literal["instructions", "context", "reply_schema", "tool_result", "reply", "reason", "memory"]
 MAX_SOURCES = 50
 # What a Python function returns is checked as an answer over HTTP is. Many knowledge bases number their documents.
 _CHECKED = ConfigDict(revalidate_instances="always", coerce_numbers_to_str=True)
@@ -32,7 +33,10 @@ Documents = Annotated[Sequence[Document], Field(max_length=MAX_SOURCES)]
 
 @dataclass(frozen=True)
 class HookCall:
-    """What a hook is given. `session_id` is None if the request names no session."""
+    """What a hook is given. `session_id` is None if the request names no session.
+
+    `kind` is set if `before_turn` is given something other than a message, such as a `memory` or a `tool_result`.
+    """
 
     hook: HookName
     text: str
@@ -40,6 +44,7 @@ class HookCall:
     session_id: str | None
     profile: str
     backend_metadata: Mapping[str, Any] = field(default_factory=dict)
+    kind: InputKind | None = None
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
-from chatsvc.domain.parts import Content, SourcePart, calls_of, dump_content
+from chatsvc.domain.parts import Content, FilePart, SourcePart, calls_of, dump_content, reply_of
+from chatsvc.domain.retries import Attempt
 from chatsvc.domain.sessions import Origin
 from chatsvc.domain.text import digest
 from chatsvc.domain.tools import CallerResult, ToolDefinition
@@ -79,6 +80,7 @@ class TurnRequest:
     if_busy: IfBusy = "reject"
     attachments: Sequence[str] = ()  # file IDs
     idempotency_key: str | None = None
+    attempt: Attempt | None = None  # set if it came over HTTP. It counts only if there is no idempotency key.
     overrides: TurnOverrides = field(default_factory=TurnOverrides)
     message_id: str | None = None
     profile: str | None = None  # an existing session changes to this profile if the turn is accepted
@@ -100,6 +102,12 @@ class TurnRequest:
     def sent_history(self) -> Sequence[PastTurn]:
         """All the earlier turns that the client sent, whether or not they are stored already."""
         return (self.original or self).history
+
+    @property
+    def new_turn(self) -> PastTurn:
+        """The message with its files, and with the steps that were sent after it."""
+        files = tuple(FilePart(file_id, "", "") for file_id in self.attachments)
+        return PastTurn(self.message, reply_of(self.steps), content=files + self.steps)
 
     def first_step(self, turn: Turn) -> int:
         """The step of its turn that this request began, which is the one after the calls that it answers."""

@@ -12,6 +12,9 @@ from chatsvc.domain.text import digest
 SessionStatus = Literal["active", "archived"]
 Handler = Literal["bot", "human"]
 HAND_OVER = "hand_over"  # the name of the built-in tool
+# With `keep_deleted`, a turn is copied to a hidden session before an item of it is erased. This entry of the copy's
+# metadata names the session that it came from.
+DELETED_FROM = "deleted_from"
 # How OpenAI's protocols made a session: for a request that named none, or as a conversation.
 Origin = Literal["messages", "conversation"]
 
@@ -66,6 +69,7 @@ class SessionDraft:
     last_active_at: datetime | None = None
     backend_metadata: Mapping[str, Any] = field(default_factory=dict)
     title_by_model: bool = False
+    deleted_at: datetime | None = None  # set if it is for admins alone
 
 
 @dataclass(frozen=True)

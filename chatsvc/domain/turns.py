@@ -1,5 +1,6 @@
 """Turns: one message, and all that the model and its tools did to answer it."""
 
+from collections.abc import Container
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Any, Literal
@@ -26,6 +27,9 @@ TurnStatus = Literal["queued", "running", "waiting", "completed", "cancelled", "
 Rating = Literal["up", "down"]
 
 MAX_TURN_NUMBER = 2**31 - 1
+ALL_STEPS = range(2**31)
+# In `Turn.echoes`, it stands for a request whose answer has been deleted.
+DELETED_ECHO = {"deleted": True}
 NO_REPLY_NOTICE = (
     "The model used up its tokens, on reasoning or on a tool call, before it began to answer. "
     "Raise the model's reasoning_tokens or the profile's reply_tokens."
@@ -188,9 +192,23 @@ class Turn:
             return ONLY_REASONING_NOTICE
         return NO_REPLY_NOTICE if self.finish_reason == "length" else None
 
+    @property
+    def as_past(self) -> "PastTurn":
+        """This turn as one to be copied or compared."""
+        return PastTurn(self.message, self.reply, self.created_at, self.opening, self.content)
+
     def with_content(self, content: Content) -> "Turn":
         """A copy of this turn with these parts, and the reply that they make."""
         return replace(self, content=content, reply=reply_of(content))
+
+    def without_steps(self, steps: Container[int]) -> "Turn":
+        """What is left of this turn without the parts of these steps.
+
+        Step 0 is the user's message. It takes its request's echo with it, as a step does that of its results.
+        """
+        rest = self.with_content(tuple(part for part in self.content if part.step not in steps))
+        erased = (step for step, echo in self.echoes.items() if step - 1 in steps and echo != DELETED_ECHO)
+        return replace(rest, message="" if 0 in steps else self.message, echoes=self.echoes | {it: {} for it in erased})
 
     def without_reasoning(self) -> "Turn":
         """A copy of this turn for a reader who may not see the model's reasoning."""

@@ -81,7 +81,7 @@ class Running:
         if staff_member:
             staff = Caller(_backend(staff_member).user, frozenset([Scope.AGENT]))
             return ReplyStream(self, self.service.handovers.decide(staff, session.id, turn.number, answers)).wait()
-        return ReplyStream(self, self.service.pipeline.resume_in(session, turn.number, answers)).wait()
+        return ReplyStream(self, self.service.pipeline.resume(_backend(user), session.id, turn.number, answers)).wait()
 
     def turns(self, user: str, session_id: str) -> list[Turn]:
         """See `ChatSvc.turns`."""

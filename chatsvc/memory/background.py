@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from contextlib import suppress
 
-from chatsvc.concurrency import Cancellation
+from chatsvc.concurrency import Cancellation, Cancelled
 from chatsvc.domain.sessions import Session
 from chatsvc.domain.spending import Purpose
 from chatsvc.domain.turns import Usage
@@ -23,12 +23,17 @@ def complete_in_background(
     cancellation: Cancellation,
 ) -> tuple[str, Finish]:
     """The answer to the first of `calls` that is not refused. Users' turns go first, and the tokens are charged."""
+
+    def require_no_item_erased() -> None:
+        if stores.sessions.get(session.id).rewrites != session.rewrites:
+            raise Cancelled  # the job's next step reads the turns again
+
     settings = calls[0].model.settings
     cancellation.restart_clock(math.inf)
     scheduler.wait_until_idle(cancellation)
     cancellation.restart_clock(settings.timeout_seconds)
     try:
-        with scheduler.summary(cancellation):
+        with scheduler.summary(cancellation), cancellation.requiring(require_no_item_erased):
             for call in calls[:-1]:
                 with suppress(PromptRefused):
                     return call.complete(cancellation)

@@ -1,13 +1,14 @@
 """Makes vectors: of stored turns in the background, and of a new message while its turn waits."""
 
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
 
 from chatsvc import metrics
-from chatsvc.concurrency import Cancellation, DeadlineExceeded
+from chatsvc.concurrency import Cancellation, Cancelled, DeadlineExceeded
 from chatsvc.domain.errors import ModelError, ModelTimeout
 from chatsvc.domain.jobs import Job, RunAgain
 from chatsvc.domain.sessions import Session
@@ -17,6 +18,7 @@ from chatsvc.models.embedding import EmbeddingModel
 from chatsvc.profiles import Profiles
 from chatsvc.prompts.inputs import SIDES
 from chatsvc.storage.ledger import Ledger
+from chatsvc.storage.recall import QuotableTurn, TurnId
 from chatsvc.storage.search.passages import unpack
 from chatsvc.storage.stores import Stores
 from chatsvc.storage.vectors import Unembedded
@@ -72,34 +74,35 @@ class TurnEmbedder:
         if unindexed := next((turn for turn in missing if turn.passages is None), None):
             self.stores.indexer.index_session(unindexed.session_key, 1, time.monotonic() + 1)
             return RunAgain()
-        texts = self._passage_texts(session.user, missing)
-        try:
-            rows = iter(
-                self._embed(session, model, [text for its_texts in texts.values() for text in its_texts], cancellation)
-            )
-            embedded = [(turn, b"".join(next(rows) for _ in its_texts)) for turn, its_texts in texts.items()]
-        except ModelError:
-            if job.failures < FAILURES_BEFORE_SINGLY:
-                raise
-            embedded = [
-                (turn, self._embed_unless_refused(session, model, it, cancellation)) for turn, it in texts.items()
-            ]
+        stored = self.stores.recall.quotable(session.user, [(turn.session_key, turn.number) for turn in missing])
+        texts = _passage_texts(missing, stored)
+
+        def require_nothing_erased() -> None:
+            # These turns may be of other sessions, whose erasure does not cancel this job.
+            if self.stores.recall.quotable(session.user, stored.keys()) != stored:
+                raise Cancelled
+
+        with cancellation.requiring(require_nothing_erased):
+            embedded = self._embed_turns(session, model, texts, job.failures, cancellation)
         if embedded:
             self.stores.vectors.add(model.name, embedded)
         return RunAgain() if len(texts) < len(missing) or len(missing) == TURNS_PER_STEP else None
 
-    def _passage_texts(self, user: str, missing: list[Unembedded]) -> dict[Unembedded, list[str]]:
-        stored = self.stores.recall.quotable(user, [(turn.session_key, turn.number) for turn in missing])
-        texts: dict[Unembedded, list[str]] = {}
-        for turn in missing:
-            if turn.passages and (found := stored.get((turn.session_key, turn.number))):
-                sides = [getattr(found.turn, side) for side in SIDES]
-                texts[turn] = [
-                    sides[side][start:end] or "-" for side, start, end, _ in unpack([turn.passages]).spans.tolist()
-                ]
-            if sum(map(len, texts.values())) >= PASSAGES_PER_STEP:
-                break
-        return texts
+    def _embed_turns(
+        self,
+        session: Session,
+        model: EmbeddingModel,
+        texts: Mapping[Unembedded, list[str]],
+        failures: int,
+        cancellation: Cancellation,
+    ) -> list[tuple[Unembedded, bytes]]:
+        try:
+            rows = iter(self._embed(session, model, [text for it in texts.values() for text in it], cancellation))
+            return [(turn, b"".join(next(rows) for _ in its_texts)) for turn, its_texts in texts.items()]
+        except ModelError:
+            if failures < FAILURES_BEFORE_SINGLY:
+                raise
+            return [(turn, self._embed_unless_refused(session, model, it, cancellation)) for turn, it in texts.items()]
 
     def _embed_unless_refused(
         self, session: Session, model: EmbeddingModel, texts: list[str], cancellation: Cancellation
@@ -126,6 +129,18 @@ class TurnEmbedder:
             _charge(self.stores.ledger, session, model, tokens)
             rows += map(bytes, np.clip(np.rint(vectors * SCALE), -127, 127).astype(np.int8))
         return rows
+
+
+def _passage_texts(missing: list[Unembedded], stored: Mapping[TurnId, QuotableTurn]) -> dict[Unembedded, list[str]]:
+    texts: dict[Unembedded, list[str]] = {}
+    for turn in missing:
+        if turn.passages and (found := stored.get((turn.session_key, turn.number))):
+            sides = [getattr(found.turn, side) for side in SIDES]
+            spans = unpack([turn.passages]).spans.tolist()
+            texts[turn] = [sides[side][start:end] or "-" for side, start, end, _ in spans]
+        if sum(map(len, texts.values())) >= PASSAGES_PER_STEP:
+            break
+    return texts
 
 
 def _charge(ledger: Ledger, session: Session, model: EmbeddingModel, tokens: int) -> None:

@@ -1,6 +1,7 @@
 """Saved memories, for the routes and for the built-in tool `remember`."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from chatsvc.concurrency import Cancellation
@@ -18,6 +19,7 @@ class SavedMemories:
     """Each method works on the memories of one user: the caller, or the owner of the turn that makes the call."""
 
     stores: Stores
+    screen: Callable[[Caller, str], str]  # has the hooks check what a user writes
 
     def of(self, caller: Caller) -> list[Memory]:
         """All of the caller's memories, oldest first."""
@@ -25,11 +27,11 @@ class SavedMemories:
 
     def add(self, caller: Caller, text: str) -> Memory:
         """Save a memory. Saving the same text twice keeps one."""
-        return self.stores.memories.add(caller.user, _checked(text))
+        return self.stores.memories.add(caller.user, self._screened(caller, text))
 
     def change(self, caller: Caller, memory_id: str, text: str) -> Memory:
         """Replace a memory's text. Raises NotFound."""
-        return self.stores.memories.change(caller.user, memory_id, _checked(text))
+        return self.stores.memories.change(caller.user, memory_id, self._screened(caller, text))
 
     def delete(self, caller: Caller, memory_id: str) -> None:
         """Delete a memory. Raises NotFound."""
@@ -45,6 +47,9 @@ class SavedMemories:
         except (InvalidRequest, NotFound) as error:
             return Output(error.message, is_error=True)
         return Output("Saved.")
+
+    def _screened(self, caller: Caller, text: str) -> str:
+        return _checked(self.screen(caller, _checked(text)))
 
 
 def _checked(text: str) -> str:

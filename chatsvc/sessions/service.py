@@ -7,10 +7,12 @@ from typing import Any
 from chatsvc.domain.callers import Caller, Scope
 from chatsvc.domain.errors import InvalidRequest
 from chatsvc.domain.paging import Page, PageRequest
+from chatsvc.domain.retries import Attempt
 from chatsvc.domain.sessions import Origin, Session, SessionDraft
 from chatsvc.domain.turns import MAX_TURN_NUMBER, PastTurn, Turn
 from chatsvc.limiter import CostlyRequestLimiter
 from chatsvc.profiles import Profiles
+from chatsvc.sessions.retries import RetryDetector
 from chatsvc.sessions.screening import MessageScreen
 from chatsvc.sessions.supplied_turns import SuppliedTurns, require_may_supply
 from chatsvc.settings import Settings
@@ -28,6 +30,7 @@ class SessionService:
         profiles: Profiles,
         supplied: SuppliedTurns,
         screen: MessageScreen,
+        retries: RetryDetector,
         limiter: CostlyRequestLimiter,
         stop_turn: Callable[[Turn], None],
     ) -> None:
@@ -36,6 +39,7 @@ class SessionService:
         self._profiles = profiles
         self._supplied = supplied
         self._screen = screen
+        self._retries = retries
         self._limiter = limiter
         self._stop_turn = stop_turn
 
@@ -49,6 +53,7 @@ class SessionService:
         origin: Origin | None = None,
         recorded: Sequence[PastTurn] = (),
         backend_metadata: Mapping[str, Any] | None = None,
+        attempt: Attempt | None = None,
     ) -> Session:
         """Create a session. It begins with copies of `recorded` turns of the caller's, and then with `history`."""
         chosen, turns = self._profiles.choose(caller, profile), [*recorded, *history]
@@ -58,15 +63,25 @@ class SessionService:
             caller.user, chosen.name, title or None, metadata or {}, origin, backend_metadata=backend_metadata or {}
         )
         with self._limiter.slot(caller.user) if turns else nullcontext():
-            return self._stores.transcripts.create(draft, self._supplied.count(caller.user, chosen, turns))
+            return self._stores.transcripts.create(draft, self._supplied.count(caller.user, chosen, turns), attempt)
 
     def create_conversation(
-        self, caller: Caller, profile: str, metadata: Mapping[str, Any] | None, history: Sequence[PastTurn]
+        self,
+        caller: Caller,
+        profile: str,
+        metadata: Mapping[str, Any] | None,
+        history: Sequence[PastTurn],
+        attempt: Attempt,
     ) -> Session:
-        """Create a session that begins with turns which no hook has seen yet."""
+        """Create a session that begins with turns which no hook has seen yet. A retry gets its first attempt's."""
         require_may_supply(caller, chosen := self._profiles.choose(caller, profile), history)
         history = self._screen.turns(caller, chosen, None, history)
-        return self.create(caller, profile, None, metadata, history, "conversation")
+        # All requests for an empty conversation look alike, and each must get its own.
+        recorded = attempt if history else None
+        while not (first := self._retries.find_first_attempt(caller.user, recorded)):
+            with suppress(Conflict):
+                return self.create(caller, profile, None, metadata, history, "conversation", attempt=recorded)
+        return first[0]
 
     def find_by_client_id(self, caller: Caller, client_id: str) -> Session | None:
         """The caller's session that has this ID of the client's own, if there is one."""

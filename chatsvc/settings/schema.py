@@ -2,13 +2,14 @@
 
 import base64
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 from zoneinfo import ZoneInfo
 
 import platformdirs
-from pydantic import AfterValidator, BeforeValidator, Field, SecretStr, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, PrivateAttr, SecretStr, model_validator
 
 from chatsvc.domain.errors import SetupError
 from chatsvc.domain.memories import REMEMBER
@@ -105,6 +106,9 @@ class GuestSettings(Section):
 
     enabled: bool = False
     """Whether `POST /guests` gives out tokens."""
+    profiles: Strings | None = None
+    """The only profiles that guests may use. Unset: those that your own settings or Python hooks name, or else
+    `default`."""
     per_address_per_hour: int = Field(10, ge=0)
     """New guests from one IPv4 address or IPv6 /64 in an hour. 0 switches the limit off."""
     token_hours: float = Field(720, gt=0, le=87600)
@@ -372,9 +376,9 @@ class Settings(Section):
     """The value that the provider's tokens must have in `audience_claim`."""
     audience_claim: str = Field("aud", min_length=1)
     """Where the provider's tokens say whom they are for, such as `client_id` or `azp`."""
-    scope_claim: str = Field("scope", min_length=1)
+    scope_claim: str | None = Field(None, min_length=1)
     """Where the provider's tokens have their scopes: a claim, a path such as `realm_access.roles`, or several of
-    those with spaces between."""
+    those with spaces between. Unset: they have none."""
     scope_prefix: str = ""
     """Only the provider's scopes that start with this count, and it is removed from them."""
     timezone: ZoneInfo = ZoneInfo("UTC")
@@ -395,6 +399,16 @@ class Settings(Section):
     webhooks: Annotated[list[WebhookSettings], BeforeValidator(parse_json_text)] = []
     templates: dict[Name, TemplateSettings]
     servers: ServerSettings
+    _own_profiles: Sequence[str] = PrivateAttr(())
+
+    def model_post_init(self, context: Any) -> None:
+        """`load_settings` says which profiles the operator has named, since the merged settings do not show that."""
+        self._own_profiles = context["own_profiles"] if context else ()
+
+    @property
+    def own_profiles(self) -> Sequence[str]:
+        """The profiles that the operator's own file, variables or flags name."""
+        return self._own_profiles
 
     def private_data_dir(self) -> Path:
         """Return `data_dir`, creating it if needed so that only its owner can read it."""
@@ -413,6 +427,8 @@ class Settings(Section):
                 if key and key not in self.models:
                     raise ValueError(f"profiles.{name} names the model '{key}'; there are: {', '.join(self.models)}")
             self._check_tools(name, profile)
+        if unknown := [name for name in self.guests.profiles or () if name not in self.profiles]:
+            raise ValueError(f"guests.profiles names '{unknown[0]}'; there are: {', '.join(self.profiles)}")
         if both := self.tools.keys() & self.mcp.keys():
             raise ValueError(f"'{min(both)}' is a key of both tools and mcp")
         if taken := {REMEMBER, HAND_OVER} & (self.tools.keys() | self.mcp.keys()):

@@ -15,6 +15,7 @@ from chatsvc.resources import packaged_folder
 from chatsvc.settings.schema import Settings
 
 PREFIX = "CHATSVC_"
+_SHIPPED = ("default.toml", "profiles.toml", "templates.toml", "servers.toml")
 # Kubernetes sets these for any Service called chatsvc; they are not meant for us.
 _SERVICE_LINK = re.compile(r"CHATSVC_(\w+_)?(SERVICE_(HOST|PORT\w*)=|PORT_\d+_\w+=|PORT=tcp://)")
 
@@ -23,14 +24,12 @@ def load_settings(
     file: Path | None = None, overrides: Mapping[str, Any] | None = None, environ: Mapping[str, str] = os.environ
 ) -> Settings:
     """Read the settings from all sources. Raises SetupError, naming the key, for anything unknown or invalid."""
-    files = [
-        packaged_folder("config") / name for name in ("default.toml", "profiles.toml", "templates.toml", "servers.toml")
-    ]
-    if chosen := file or environ.get(f"{PREFIX}CONFIG"):
-        files.append(Path(chosen))
-    layers = [*map(_read, files), *_variables(environ), overrides or {}]
+    shipped = [_read(packaged_folder("config") / name) for name in _SHIPPED]
+    chosen = file or environ.get(f"{PREFIX}CONFIG")
+    own = [*([_read(Path(chosen))] if chosen else []), *_variables(environ), overrides or {}]
+    named = [name for layer in own if isinstance(layer.get("profiles"), Mapping) for name in layer["profiles"]]
     try:
-        return Settings.model_validate(reduce(merged, layers))
+        return Settings.model_validate(reduce(merged, [*shipped, *own]), context={"own_profiles": named})
     except ValidationError as error:
         problems = "; ".join(_describe(problem["loc"], problem["type"], problem["msg"]) for problem in error.errors())
         raise SetupError(f"Invalid settings: {problems}") from None

@@ -8,6 +8,7 @@ import sqlalchemy as sa
 
 from chatsvc.domain.clock import Clock
 from chatsvc.domain.errors import AlreadyAssigned
+from chatsvc.domain.retries import Attempt
 from chatsvc.domain.sessions import Session
 from chatsvc.domain.turns import PastTurn, Turn
 from chatsvc.domain.webhooks import EventType, WebhookEvent
@@ -15,6 +16,7 @@ from chatsvc.storage.files import attach_files
 from chatsvc.storage.new_turns import IdempotencyKey
 from chatsvc.storage.outbox import Outbox
 from chatsvc.storage.quotas import QuotaStore
+from chatsvc.storage.recent_requests import record_request
 from chatsvc.storage.search import index as search_index
 from chatsvc.storage.sessions import SessionStore, new_version, next_change, require_locked, set_default_title
 from chatsvc.storage.sql.database import Conflict, Database
@@ -68,6 +70,7 @@ class HandoverStore:
         draft: Turn,
         key: IdempotencyKey | None,
         history: Sequence[PastTurn] = (),
+        attempt: Attempt | None = None,
         *,
         force: bool = False,
     ) -> Turn:
@@ -91,6 +94,8 @@ class HandoverStore:
                     draft, number=row.turn_count + 1, status="completed", finished_at=draft.created_at, handed_over=True
                 )
                 self._insert(connection, session, turn, key, history)
+                if attempt:
+                    record_request(attempt, session.key).execute(connection)
                 search_index.add_entries(connection, session.key, {turn.number: analysis})
                 set_default_title(connection, session.key, turn.subject)
                 self._outbox.add(connection, session.key, WebhookEvent.of_turn(turn))

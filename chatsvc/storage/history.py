@@ -164,7 +164,10 @@ class HistoryStore:
         return [self._rebuild(session, turn, manifest) for manifest in cooperatively(known)]
 
     def without_erased(self, user: str, inputs: PromptInputs) -> PromptInputs:
-        """`inputs` less the saved memories and the other sessions' passages that have been erased or changed since."""
+        """`inputs` less the saved memories and the other sessions' passages that have been erased or changed since.
+
+        If there are none, it is the same object.
+        """
         quoted = [(it.session_id, it.number) for it in inputs.passages if it.session_id]
         if not (quoted or inputs.memories):
             return inputs
@@ -175,9 +178,9 @@ class HistoryStore:
             for it in inputs.passages
             if not it.session_id or it.text == left.passage(it.session_id, it.number, it.side, it.start, it.end)
         ]
-        return replace(
-            inputs, passages=passages, memories=[it for it in inputs.memories if it.text == left.memories.get(it.id)]
-        )
+        memories = [it for it in inputs.memories if it.text == left.memories.get(it.id)]
+        is_whole = (len(passages), len(memories)) == (len(inputs.passages), len(inputs.memories))
+        return inputs if is_whole else replace(inputs, passages=passages, memories=memories)
 
     def _rebuild(self, session: Session, turn: Turn, manifest: PromptManifest) -> Prompt:
         with self._database.read() as connection:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 
 from chatsvc.concurrency import cooperatively
+from chatsvc.domain.parts import calls_of, load_content, outputs_of
 from chatsvc.domain.sessions import Session
 from chatsvc.domain.turns import PastTurn, Turn
 from chatsvc.storage.sessions import SessionStore
@@ -67,6 +68,15 @@ class LookalikeStore:
         with self._database.read() as connection:
             known = set(connection.scalars(query.where(turns.c.text_digest.in_(digests))))
         return {turn.message for text_digest, turn in digests.items() if text_digest not in known}
+
+    def recorded_outputs(self, user: str, sent: Sequence[PastTurn]) -> set[tuple[str, str]]:
+        """Each call's ID with its output, from the user's turns that begin with the same call as one of these."""
+        if not (first_calls := {calls[0].id for it in sent if (calls := calls_of(it.content))}):
+            return set()
+        query = sa.select(turns.c.parts).filter_by(user_id=user).where(turns.c.first_call_id.in_(first_calls))
+        with self._database.read() as connection:
+            stored = connection.scalars(query).all()
+        return {it for parts in cooperatively(stored) for it in outputs_of(load_content(parts, "")).items()}
 
     def staff_messages(self, user: str) -> list[str]:
         """The texts that staff have lately written to the user."""

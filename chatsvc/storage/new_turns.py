@@ -13,11 +13,13 @@ import sqlalchemy as sa
 from chatsvc.domain.errors import InvalidRequest, QueueFull
 from chatsvc.domain.parts import dump_content, files_of
 from chatsvc.domain.requests import TurnOptions
+from chatsvc.domain.retries import Attempt
 from chatsvc.domain.sessions import Session
 from chatsvc.domain.text import title_from
 from chatsvc.domain.turns import PastTurn, Turn
 from chatsvc.storage.leases import LeaseStore
 from chatsvc.storage.quotas import Quota, QuotaStore
+from chatsvc.storage.recent_requests import record_request
 from chatsvc.storage.search import index as search_index
 from chatsvc.storage.sessions import no_such_session
 from chatsvc.storage.sql.database import Conflict, Database
@@ -96,13 +98,14 @@ class NewTurnStore:
         idempotency: IdempotencyKey | None,
         options: TurnOptions,
         history: Sequence[PastTurn],
+        attempt: Attempt | None,
     ) -> tuple[Session, Turn]:
         """Store `draft`, which is running or queued, and return the updated session and the numbered turn.
 
         A draft numbered 0 takes the next number; any other must get exactly its own. Raises Conflict if it cannot, if
-        another turn is in its way, if a human has the session, or if the idempotency key is taken. Also raises
-        RateLimited, QuotaExceeded and QueueFull. `history` is the earlier turns that the client sent, by which it will
-        be recognised.
+        another turn is in its way, if a human has the session, or if the idempotency key or the attempt's
+        digest is taken. Also raises RateLimited, QuotaExceeded and QueueFull. `history` is the earlier turns that the
+        client sent, by which it will be recognised.
         """
         is_queued, attached = draft.status == "queued", files_of(draft.content)
         worker_id = None if is_queued else self._leases.worker_id
@@ -144,6 +147,8 @@ class NewTurnStore:
             has_documents=any(not file.is_image for file in attached),
         )
         statements = [*([rate.charge(1)] if rate else []), insert]
+        if attempt:
+            statements.append(record_request(attempt, session.key, uncounted=1))
         if attached:
             ids = given_rows({"file": file.file_id} for file in attached)
             statements += [_ATTACH_FILES.bind(rows=ids, session=session.key), _KEEP_FILES.bind(rows=ids)]

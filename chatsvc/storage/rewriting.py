@@ -4,18 +4,20 @@ from dataclasses import dataclass
 
 import sqlalchemy as sa
 
+from chatsvc.concurrency import cooperatively
 from chatsvc.domain.errors import SessionBusy
-from chatsvc.domain.parts import files_of
-from chatsvc.domain.sessions import Session
+from chatsvc.domain.parts import calls_of, files_of
+from chatsvc.domain.sessions import DELETED_FROM, HAND_OVER, Session
 from chatsvc.domain.text import title_from
 from chatsvc.domain.turns import Turn
 from chatsvc.prompts.manifest import load_manifests
 from chatsvc.storage.files import detach_file
 from chatsvc.storage.search import index as search_index
+from chatsvc.storage.search.matching import has_metadata
 from chatsvc.storage.search.scrubbing import mark_scrub_due
-from chatsvc.storage.sessions import new_version, next_change, require_locked
+from chatsvc.storage.sessions import SessionStore, new_version, next_change, require_locked
 from chatsvc.storage.sql.database import Conflict, Database
-from chatsvc.storage.sql.schema import is_open, memories, prompt_formats, sessions, summaries, turns
+from chatsvc.storage.sql.schema import is_open, memories, prompt_formats, recent_requests, sessions, summaries, turns
 from chatsvc.storage.turn_rows import dump_echoes, progress_columns, recognition_columns
 
 
@@ -71,23 +73,38 @@ def require_idle(connection: sa.Connection, session: Session, queued_turns: int)
 class ErasureStore:
     """Erases parts of a turn, with everything that may quote them."""
 
-    def __init__(self, database: Database) -> None:
+    def __init__(self, database: Database, session_store: SessionStore) -> None:
         self._database = database
+        self._sessions = session_store
+
+    def copies_of(self, session: Session) -> list[Session]:
+        """The hidden sessions that `keep_deleted` has made of this one's deleted items."""
+        has_own_turn = sa.exists().where(turns.c.session_key == sessions.c.key, ~turns.c.imported)
+        is_copy = has_metadata(self._database.engine.name, DELETED_FROM, session.id) & ~has_own_turn
+        query = sa.select(sessions).where(
+            is_copy, sessions.c.user_id == session.user, sessions.c.deleted_at.is_not(None)
+        )
+        with self._database.read() as connection:
+            return list(map(self._sessions.from_row, connection.execute(query)))
 
     def erase_from_turn(self, session: Session, old: Turn, rest: Turn) -> None:
-        """Leave only `rest` of a turn. The prompts from it on go too. Raises SessionBusy or Conflict."""
+        """Leave only `rest` of a turn. The prompts from it on go too, and so does any comment on it.
+
+        Raises SessionBusy or Conflict.
+        """
         rewrite = Rewrite.of(old, rest)
         with self._database.write() as connection:
             locked = require_locked(connection, session)
             require_idle(connection, session, locked.queued_turns)
             rewrite.write(connection, session, next_change(connection, session.key))
-            from_here = sa.update(turns).filter_by(session_key=session.key).where(turns.c.number >= old.number)
-            manifests = connection.scalar(
-                sa.select(turns.c.recipes).filter_by(session_key=session.key, number=old.number)
-            )
-            connection.execute(from_here.where(turns.c.recipes.is_not(None)).values(recipes=None))
-            for digest in {manifest.format_digest for manifest in load_manifests(manifests or "[]")}:
-                _erase_format_if_unused(connection, session, digest)
+            its_turns, this_turn = sa.update(turns).filter_by(session_key=session.key), {"number": old.number}
+            connection.execute(its_turns.filter_by(**this_turn).values(comment=None))
+            connection.execute(sa.delete(recent_requests).filter_by(session_key=session.key, **this_turn))
+            later_prompts = its_turns.where(turns.c.number >= old.number, turns.c.recipes.is_not(None))
+            if connection.execute(later_prompts.values(recipes=None)).rowcount:
+                _erase_unused_formats(connection, session)
+            if _asks_for_person(old) and not _asks_for_person(rest):
+                connection.execute(sa.update(sessions).filter_by(key=session.key).values(handover_reason=None))
             for file in set(files_of(old.content)) - set(files_of(rest.content)):
                 detach_file(connection, session.key, file.file_id, old.number)
             connection.execute(sa.delete(memories).filter_by(session_key=session.key, number=old.number))
@@ -99,10 +116,18 @@ class ErasureStore:
             mark_scrub_due(connection)
 
 
-def _erase_format_if_unused(connection: sa.Connection, session: Session, digest: str) -> None:
+def _asks_for_person(turn: Turn) -> bool:
+    return any(call.name == HAND_OVER for call in calls_of(turn.content))
+
+
+def _erase_unused_formats(connection: sa.Connection, session: Session) -> None:
     """A prompt format holds the instructions and the tools that came with a request."""
-    is_used = sa.exists().where(turns.c.session_key == session.key, turns.c.recipes.contains(digest))
-    if connection.execute(
-        sa.delete(prompt_formats).filter_by(session_key=session.key, digest=digest).where(~is_used)
-    ).rowcount:
+    recipes = sa.select(turns.c.recipes).filter_by(session_key=session.key).where(turns.c.recipes.is_not(None))
+    used = {
+        it.format_digest for text in cooperatively(connection.scalars(recipes)) for it in load_manifests(text or "")
+    }
+    stored = connection.scalars(sa.select(prompt_formats.c.digest).filter_by(session_key=session.key))
+    if unused := [{"unused": digest} for digest in stored if digest not in used]:
+        erase = sa.delete(prompt_formats).filter_by(session_key=session.key, digest=sa.bindparam("unused"))
+        connection.execute(erase, unused)
         connection.execute(sa.update(sessions).filter_by(key=session.key).values(frame_digest=None))

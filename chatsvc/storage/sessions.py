@@ -20,11 +20,13 @@ from chatsvc.storage.sql.paging import fetch_page
 from chatsvc.storage.sql.schema import (
     deliveries,
     files,
+    holds_idempotency_key,
     is_queued,
     is_running,
     is_usable,
     lease_has_expired,
     memories,
+    recent_requests,
     sessions,
     turns,
 )
@@ -98,6 +100,18 @@ def require_locked(connection: sa.Connection, session: Session) -> Any:
     if not (row := connection.execute(alive.with_for_update(key_share=True)).first()):
         raise no_such_session()
     return row
+
+
+def _free_keys_of_both(connection: sa.Connection, from_user: str, to_user: str) -> None:
+    """A request can still be repeated by its new owner, unless they have used its key or sent its like themselves."""
+    own_keys = sa.select(turns.c.idempotency_key).filter_by(user_id=to_user).where(holds_idempotency_key)
+    its_turns = sa.update(turns).filter_by(user_id=from_user)
+    connection.execute(
+        its_turns.where(turns.c.idempotency_key.in_(own_keys.correlate(None))).values(idempotency_key=None)
+    )
+    own_digests = sa.select(recent_requests.c.digest).filter_by(user_id=to_user).correlate(None)
+    its_requests = sa.delete(recent_requests).filter_by(user_id=from_user)
+    connection.execute(its_requests.where(recent_requests.c.digest.in_(own_digests)))
 
 
 class SessionStore:
@@ -218,11 +232,8 @@ class SessionStore:
             is_taken = sa.exists().where(own.c.user_id == to_user, own.c.client_id == sessions.c.client_id)
             connection.execute(theirs.where(is_taken).values(client_id=None))
             moved = connection.execute(theirs.values(user_id=to_user, changes=sessions.c.changes + 1)).rowcount
-            # Idempotency keys are dropped, since the new owner may have used the same ones.
-            connection.execute(
-                sa.update(turns).where(turns.c.user_id == from_user).values(user_id=to_user, idempotency_key=None)
-            )
-            for table in (files, memories):
+            _free_keys_of_both(connection, from_user, to_user)
+            for table in (turns, recent_requests, files, memories):
                 connection.execute(sa.update(table).filter_by(user_id=from_user).values(user_id=to_user))
             return moved
 

@@ -30,6 +30,7 @@ from chatsvc.storage.pending import PendingTurnStore
 from chatsvc.storage.quotas import QuotaStore
 from chatsvc.storage.readiness import ReadinessCheck
 from chatsvc.storage.recall import RecallStore
+from chatsvc.storage.recent_requests import RecentRequestStore
 from chatsvc.storage.redis.client import RedisClient
 from chatsvc.storage.redis.hot_copies import HotCopyStore
 from chatsvc.storage.redis.relay import Relay
@@ -73,23 +74,27 @@ class Stores:
         self.memories = MemoryStore(self.database, self.quotas, clock)
         self.indexer = Indexer(self.database)
         self.transcripts = TranscriptStore(self.database, self.sessions, self.jobs, self.vectors, clock)
-        self.erasure = ErasureStore(self.database)
+        self.erasure = ErasureStore(self.database, self.sessions)
         self.lookalikes = LookalikeStore(self.database, self.sessions)
+        self.recent_requests = RecentRequestStore(self.database, clock)
         self.api_keys = ApiKeyStore(self.database, clock)
         self.archive = ArchiveQueries(self.database, self.sessions, self.turns, settings.timezone)
         self.hot_copies = HotCopyStore(self.redis, settings.sessions.hot_ttl_seconds)
         self.relay = Relay(self.redis)
 
     def erase(self, session: Session, idle_since: datetime | None = None) -> Erased:
-        """Remove a session from SQL and Redis, and have its running turn stopped.
+        """Remove a session and any copies of its deleted items from SQL and Redis, and stop its running turn.
 
         With `idle_since`, a session that has been used after that time is left alone.
         """
         running = self.turns.running(session) if session.running_turn else None
-        erased = self.transcripts.erase(session, idle_since)
+        if not self.transcripts.hide(session, idle_since):
+            return Erased()
+        # The session goes last, so that an erasure which is cut short and taken up again still finds its copies.
+        erased = sum(map(self.transcripts.erase, [*self.erasure.copies_of(session), session]), Erased())
         if running:
             self.relay.request_renewal(running)
-        return replace(erased, hot_keys=self.hot_copies.delete(session.id)) if erased.sessions else erased
+        return replace(erased, hot_keys=self.hot_copies.delete(session.id))
 
     def charge(self, user: str, session_key: int | None, spent: Sequence[Spending]) -> None:
         """Count tokens that no stored turn has used, towards the user's quota and in the ledger."""

@@ -15,12 +15,14 @@ from chatsvc.concurrency import cooperatively, pause
 from chatsvc.domain.clock import Clock
 from chatsvc.domain.errors import StorageUnavailable
 from chatsvc.domain.parts import calls_of, dump_content, load_content, with_calls_closed
+from chatsvc.domain.retries import Attempt
 from chatsvc.domain.sessions import Erased, Origin, Session, SessionDraft
 from chatsvc.domain.turns import PastTurn
 from chatsvc.storage.bulk import Row, Write, analyse_turns, batches_of, insert_rows, iter_turn_rows, turn_batches
 from chatsvc.storage.files import attach_files, detach_one_file
 from chatsvc.storage.indexing import INDEX_JOB, Indexer
 from chatsvc.storage.jobs import JobStore
+from chatsvc.storage.recent_requests import record_request
 from chatsvc.storage.rewriting import Rewrite, require_idle
 from chatsvc.storage.search import index as search_index
 from chatsvc.storage.search.scrubbing import mark_scrub_due
@@ -58,9 +60,9 @@ class TranscriptStore:
         self._jobs = jobs
         self._clock = clock
 
-    def create(self, draft: SessionDraft, past: Iterable[CountedTurn] = ()) -> Session:
-        """Create a session with these turns, whole or not at all."""
-        return self._create(draft, past, ())
+    def create(self, draft: SessionDraft, past: Iterable[CountedTurn] = (), attempt: Attempt | None = None) -> Session:
+        """Create a session with these turns, whole or not at all. Raises Conflict if the attempt's digest is taken."""
+        return self._create(draft, past, [partial(_record, attempt)] if attempt else ())
 
     def fork(self, source: Session, branch: Sequence[int], origin: Origin | None = None) -> Session:
         """Copy the turns of one branch that took effect, with their summaries.
@@ -145,11 +147,12 @@ class TranscriptStore:
         *,
         if_unchanged: bool = False,
         last_turn: Rewrite | None = None,
+        attempt: Attempt | None = None,
     ) -> Session:
         """Add turns at the end of a session, in one transaction. Raises SessionBusy if one of its turns has not ended.
 
         With `if_unchanged`, it raises Conflict if the session has grown since it was read. `last_turn` extends the turn
-        before the new ones.
+        before the new ones. Conflict is also raised if the attempt's digest is taken.
         """
         # A small import is indexed in its own transaction. A large one is indexed afterwards.
         batches = list(turn_batches(self._turn_rows(session.user, session.profile, past)))
@@ -180,6 +183,8 @@ class TranscriptStore:
                 insert_rows(turns, numbered, connection, session.key)
                 attach_files(connection, session.key, numbered)
             search_index.add_entries(connection, session.key, dict(enumerate(terms, first)))
+            if attempt:
+                _record(attempt, connection, session.key)
             if not is_small:
                 # The job only matters if this process dies before it has indexed the turns itself.
                 self._jobs.enqueue(session, INDEX_JOB, STAGING_SECONDS).execute(connection)
@@ -191,13 +196,22 @@ class TranscriptStore:
                 self._indexer.index_session(session.key, first)
         return self._sessions.from_row(row)
 
-    def erase(self, session: Session, idle_since: datetime | None = None) -> Erased:
-        """Hide a session at once, and then delete it in short transactions. If that is cut short, run it again.
+    def hide(self, session: Session, idle_since: datetime | None = None) -> bool:
+        """Begin a session's erasure, which the service completes if need be. Returns False if it is gone already.
 
-        With `idle_since`, a session that has been used after that time is left alone.
+        With `idle_since`, a session that has been used after that time is left alone, and False is returned too.
         """
         is_idle = sessions.c.erasing | (sessions.c.last_active_at <= idle_since) if idle_since else sa.true()
-        return self._erase(session.key, is_idle)
+        with self._database.write() as connection:
+            return bool(connection.execute(self._hiding(session.key).where(is_idle)).rowcount)
+
+    def erase(self, session: Session) -> Erased:
+        """Hide a session at once, and then delete it in short transactions. If that is cut short, run it again."""
+        return self._erase(session.key, sa.true())
+
+    def _hiding(self, key: int) -> sa.Update:
+        hide = sa.update(sessions).filter_by(key=key)
+        return hide.values(deleted_at=self._clock(), erasing=True, staged_until=None, client_id=None)
 
     def _write_part(
         self, connection: sa.Connection, key: int, part: Write | None, deleted_at: datetime | None, *, is_last: bool
@@ -230,6 +244,7 @@ class TranscriptStore:
         return self.write_session(
             lambda connection: self._sessions.create(connection, draft).key,
             chain((partial(add_turns, batch, analyse_turns(batch)) for batch in batches), later_parts),
+            draft.deleted_at,
         )
 
     def _turn_rows(self, user: str, profile: str, past: Iterable[CountedTurn]) -> Iterator[Row]:
@@ -262,9 +277,7 @@ class TranscriptStore:
         return (row for row in cooperatively(rows) if row.number in wanted)
 
     def _erase(self, key: int, condition: sa.ColumnElement[bool]) -> Erased:
-        hide = sa.update(sessions).filter_by(key=key).where(condition)
-        hide = hide.values(deleted_at=self._clock(), erasing=True, staged_until=None, client_id=None)
-        erased = Erased()
+        hide, erased = self._hiding(key).where(condition), Erased()
         while True:
             with self._database.write() as connection:
                 if not connection.execute(hide).rowcount:
@@ -277,6 +290,13 @@ class TranscriptStore:
             if erased.sessions:
                 return erased
             time.sleep(0.005)  # long enough for another process to get SQLite's lock
+
+
+def _record(attempt: Attempt, connection: sa.Connection, key: int) -> None:
+    try:
+        record_request(attempt, key).execute(connection)
+    except sa.exc.IntegrityError:
+        raise Conflict from None
 
 
 def _first_message(rows: Iterable[Row]) -> str:

@@ -49,6 +49,7 @@ _BY_IDEMPOTENCY_KEY = Statement.of(
         turns.c.user_id == sa.bindparam("user"), turns.c.idempotency_key == sa.bindparam("key"), holds_idempotency_key
     )
 )
+_FAILED_WITH_NO_CALL = (turns.c.status == "failed") & ~turns.c.used_tools
 _ANY_EXPIRED = Statement.of(SELECT_TURNS.where(lease_has_expired).limit(1))
 
 
@@ -95,11 +96,23 @@ class TurnStore:
         with self._database.read() as connection:
             return connection.scalar(later.where(turns.c.number > number).limit(1)) is not None
 
-    def has_own_before(self, session: Session, number: int) -> bool:
-        """Whether any turn below this number was taken in this session, and not supplied or copied."""
-        own = sa.select(turns.c.number).filter_by(session_key=session.key, imported=False)
+    def has_other_answers(self, session: Session, number: int) -> bool:
+        """Whether a session has more than this turn, what was supplied before it, and failed or emptied turns."""
+        matters = sa.case((turns.c.imported, turns.c.number > number), else_=~_FAILED_WITH_NO_CALL)
+        return bool(self._numbers(session, matters & (turns.c.number != number), limit=1))
+
+    def left_out(self, session: Session) -> list[int]:
+        """The turns that have ended outside the conversation, as failed and superseded ones have, and are not empty."""
+        return self._numbers(session, ~is_usable & turns.c.finished_at.is_not(None))
+
+    def failed_attempts_at(self, session: Session, turn: Turn) -> list[int]:
+        """The turns next to this one that had its message, and failed with no tool call."""
+        around = sa.select(turns.c.number).filter_by(session_key=session.key).where(is_usable).limit(1)
         with self._database.read() as connection:
-            return connection.scalar(own.where(turns.c.number < number).limit(1)) is not None
+            before = connection.scalar(around.where(turns.c.number < turn.number).order_by(turns.c.number.desc()))
+            after = connection.scalar(around.where(turns.c.number > turn.number).order_by(turns.c.number))
+        is_attempt = _FAILED_WITH_NO_CALL & (turns.c.message == turn.message) & (turns.c.number != turn.number)
+        return self._numbers(session, is_attempt & turns.c.number.between(before or 0, after or MAX_TURN_NUMBER))
 
     def queued(self, session: Session) -> list[Turn]:
         """The session's queued turns, in order."""
@@ -203,6 +216,12 @@ class TurnStore:
             self._fail_expired()
             return True
         return False
+
+    def _numbers(self, session: Session, which: sa.ColumnElement[bool], limit: int | None = None) -> list[int]:
+        has_content = (turns.c.message != "") | (turns.c.reply != "") | turns.c.parts.is_not(None)
+        query = sa.select(turns.c.number).filter_by(session_key=session.key).where(which, has_content)
+        with self._database.read() as connection:
+            return list(connection.scalars(query.order_by(turns.c.number).limit(limit)))
 
     def _latest(self, session: Session, limit: int, which: sa.ColumnElement[bool]) -> list[Turn]:
         counts = is_usable | turns.c.status.in_(["queued", "running", "waiting"])

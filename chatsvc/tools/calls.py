@@ -40,7 +40,8 @@ AnsweredCall = tuple[CallerResult | Approval, ToolCall]
 
 def with_new_calls(content: Content, requested: Sequence[RequestedCall], state: ModelState, tools: Toolset) -> Content:
     """Add a step's calls. One that cannot be run gets its error as a result at once, for the model to read."""
-    checked = [_check(it, tools, state.step) for it in cooperatively(requested)]
+    in_doubt = [(call.name, call.arguments) for call in calls_of(content) if call.state == "unknown"]
+    checked = [_check(it, tools, state.step, in_doubt) for it in cooperatively(requested)]
     call_fields = {call.id: it.fields for (call, _), it in zip(checked, requested, strict=True)}
     content = with_model_state(content, replace(state, call_fields=call_fields))
     content += tuple(call for call, _ in checked)
@@ -110,8 +111,10 @@ def after_failure(content: Content, tools: Toolset) -> Content:
     return content
 
 
-def _check(requested: RequestedCall, tools: Toolset, step: int) -> tuple[ToolCall, str | None]:
-    """The call as it is stored, and why it cannot be run, if so."""
+def _check(
+    requested: RequestedCall, tools: Toolset, step: int, in_doubt: Sequence[tuple[str, dict[str, Any]]]
+) -> tuple[ToolCall, str | None]:
+    """The call as it is stored, and why it cannot be run, if so. `in_doubt` has the calls that may have run."""
     call_id = "".join(secrets.choice(_ID_CHARACTERS) for _ in range(_ID_LENGTH))
     call = ToolCall(call_id, model_name(requested.name), {}, "running", step)
     try:
@@ -124,6 +127,8 @@ def _check(requested: RequestedCall, tools: Toolset, step: int) -> tuple[ToolCal
         return call, f"The call was not run, because its arguments do not meet the schema: {mismatch.detail}."
     if not tool.run:
         return replace(call, state="awaiting_result", by_caller=True), None
+    if not (tool.idempotent or tool.approver) and (call.name, call.arguments) in in_doubt:
+        return call, "The call was not run, because the same call may have taken effect already. Tell the user so."
     return replace(call, state="awaiting_approval", approver=tool.approver) if tool.approver else call, None
 
 

@@ -24,6 +24,7 @@ class ToolCatalog:
 
     def __init__(self, settings: Settings, in_process: Sequence[Tool] = ()) -> None:
         self._named = {name: _http_tool(name, tool, settings) for name, tool in settings.tools.items()}
+        self._profiles = settings.profiles
         self.servers = {key: McpServer(key, server) for key, server in settings.mcp.items()}
         for tool in in_process:
             if (name := tool.definition.name) in self._named or name in self.servers:
@@ -52,6 +53,11 @@ class ToolCatalog:
             except ValueError as error:
                 raise InvalidRequest(f"tools.{index}.parameters: it {error}.") from None
         return tools
+
+    def idempotence(self, profile: str) -> dict[str, bool]:
+        """Whether each of a profile's tools is idempotent, by its name."""
+        keys = self._profiles[profile].tools if profile in self._profiles else ()
+        return {name: tool.idempotent for name, tool in self.toolset(keys).items()}
 
     def close(self) -> None:
         """Disconnect from the MCP servers."""

@@ -11,6 +11,7 @@ from chatsvc.domain.parts import SourcePart, as_text, before_step, next_step, se
 from chatsvc.domain.requests import NewSession, TurnOptions, TurnOverrides, TurnRequest, TurnTarget
 from chatsvc.domain.sessions import Session
 from chatsvc.domain.text import repair_text, require_length
+from chatsvc.domain.tools import Answers
 from chatsvc.domain.turns import Turn
 from chatsvc.memory.window import WindowLoader
 from chatsvc.profiles import Profile, Profiles
@@ -81,6 +82,13 @@ class Admission:
         if session and session.profile != profile.name and (own := self._profiles.get(session.profile)):
             request = replace(self._screen.request(caller, own, session, request), hook_sources=())
         return self._screen.request(caller, profile, session, request)
+
+    def screen_answers(self, caller: Caller, session: Session, number: int, answers: Answers) -> Answers:
+        """A user's answers to a turn's calls, as the hook of that turn's profile leaves them."""
+        if not (answers.results or any(it.reason for it in answers.approvals)):
+            return answers
+        turn = self._stores.turns.get(session, number)
+        return self._screen.answers(caller, self.profile_of(turn), session, answers)
 
     def admit(
         self, caller: Caller, session: Session | None, request: TurnRequest, files: FileSource | None = None

@@ -84,7 +84,7 @@ class StepAnswerer:
     def _prompt(self, admitted: AdmittedTurn, base: Prompt | None, *, must_answer: bool) -> Prompt:
         live, turn = self.live, self.live.turn
         if base:
-            inputs = self.history_store.without_erased(turn.user, base.inputs)
+            inputs = self._without_erased(base.inputs)
             if base.format.model != admitted.profile.model.identity:
                 counted = [replace(it, tokens=admitted.profile.count_tokens(it)) for it in inputs.window]
                 inputs = replace(inputs, window=counted)
@@ -96,12 +96,17 @@ class StepAnswerer:
         self.history, self._built = self.build_prompt(admitted, question, replaces)
         return self._built
 
+    def _without_erased(self, inputs: PromptInputs) -> PromptInputs:
+        return self.history_store.without_erased(self.live.current_user(), inputs)
+
     def _ask(self, admitted: AdmittedTurn, step: int, prompt: Prompt) -> Finish:
         live, profile, model = self.live, admitted.profile, admitted.profile.model
         overrides = admitted.options.overrides
         if step > admitted.options.first_step:  # a model that had to call a tool in every step could never answer
             overrides = replace(overrides, tool_choice=None)
-        generator = ReplyGenerator(profile, admitted.assembler, overrides, admitted.schema, live.cancellation)
+        generator = ReplyGenerator(
+            profile, admitted.assembler, overrides, admitted.schema, live.cancellation, self._without_erased
+        )
         max_chars = model.max_reply_chars - len(live.turn.reply)
         held = HeldReply(live, profile.after_reply, max_chars) if profile.after_reply else None
         live.begin_step(step, generator)

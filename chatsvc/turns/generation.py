@@ -1,11 +1,13 @@
 """Gets the model's answer for one step of a turn, in as many requests as that takes."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 from chatsvc import metrics
 from chatsvc.concurrency import Cancellation
-from chatsvc.domain.errors import MessageTooLong, ModelError
+from chatsvc.domain.errors import MessageTooLong, ModelError, StorageUnavailable
 from chatsvc.domain.parts import TextKind
 from chatsvc.domain.requests import TurnOverrides
 from chatsvc.domain.turns import Usage
@@ -15,7 +17,7 @@ from chatsvc.models.call import Emit, ModelCall
 from chatsvc.profiles import Profile
 from chatsvc.prompts.assembly import Assembler, Prompt
 from chatsvc.prompts.extraction import ReplyExtractor
-from chatsvc.prompts.inputs import FollowUp
+from chatsvc.prompts.inputs import FollowUp, PromptInputs
 from chatsvc.prompts.json_schema import JsonSchema
 from chatsvc.prompts.manifest import ERASED
 from chatsvc.prompts.reply_schema import SchemaViolation, check_reply
@@ -23,6 +25,10 @@ from chatsvc.prompts.reply_schema import SchemaViolation, check_reply
 # When a prompt is refused, it is tried again with these shares of its history. The last try has none at all.
 HISTORY_SHARES = (0.7, 0.3, 0)
 CONTINUE = "Your reply was cut off. Go on from exactly where it ends, without repeating or introducing anything."
+
+
+class _QuotesErasedText(Exception):
+    pass
 
 
 class ReplyGenerator:
@@ -39,7 +45,10 @@ class ReplyGenerator:
         overrides: TurnOverrides,
         schema: JsonSchema | None,
         cancellation: Cancellation,
+        without_erased: Callable[[PromptInputs], PromptInputs] = lambda inputs: inputs,
     ) -> None:
+        self._without_erased = without_erased
+        self._has_sent = False
         self._profile = profile
         self._assembler = assembler
         self._schema = schema
@@ -137,7 +146,10 @@ class ReplyGenerator:
             self.prompts = (*earlier, self._for_the_record(prompt))
             call = ModelCall(model, prompt, replace(self._sampling, max_tokens=self._sampling.max_tokens + allowance))
             try:
-                finish = call.stream(self._cancellation, extractor, emit)
+                with self._cancellation.requiring(partial(self._require_nothing_erased, prompt.inputs)):
+                    finish = call.stream(self._cancellation, extractor, emit)
+            except _QuotesErasedText:
+                prompt = self._assembler.reassemble(self._without_erased(prompt.inputs))
             except PromptRefused as error:
                 if call.usage.total or not (retry := next(attempts, None)):
                     raise
@@ -153,6 +165,13 @@ class ReplyGenerator:
                 return finish
             finally:
                 self.usage += call.usage
+
+    def _require_nothing_erased(self, inputs: PromptInputs) -> None:
+        """A step's first request has only just been built. Any other may quote what has been erased since."""
+        is_later, self._has_sent = self._has_sent, True
+        with suppress(StorageUnavailable):
+            if is_later and self._without_erased(inputs) is not inputs:
+                raise _QuotesErasedText
 
     def _for_the_record(self, prompt: Prompt) -> Prompt:
         """A follow-up quotes the reply so far, which must not be stored if a hook has yet to check it."""

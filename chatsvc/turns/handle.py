@@ -40,7 +40,7 @@ class TurnHandle:
         self._live = live or worker.find(turn)
         self.session = session
         self.turn = turn  # as it was when the handle was made
-        self.is_repeat = is_repeat  # an earlier request with the same idempotency key started the turn
+        self.is_repeat = is_repeat  # an earlier attempt at the same request started the turn
 
     def wait(self) -> Turn:
         """Wait until the turn has ended or is waiting for the client, and return it, whatever its status."""

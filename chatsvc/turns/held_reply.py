@@ -33,7 +33,7 @@ class HeldReply:
             return finish
         session_id = live.session.id if live.session.key else None
         call = HookCall(
-            "after_reply", text, live.turn.user, session_id, live.turn.profile, live.session.backend_metadata
+            "after_reply", text, live.current_user(), session_id, live.turn.profile, live.session.backend_metadata
         )
         match self._hook.run(call, live.cancellation):
             case Block(notice):

@@ -2,12 +2,13 @@
 
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 
 from chatsvc.concurrency import Cancellation
-from chatsvc.domain.errors import ChatError
+from chatsvc.domain.callers import GUEST_PREFIX
+from chatsvc.domain.errors import ChatError, NotFound, StorageUnavailable
 from chatsvc.domain.parts import Content, TextKind, TextPart
 from chatsvc.domain.sessions import Session
 from chatsvc.domain.turns import Turn
@@ -22,8 +23,14 @@ class LiveTurn:
     """One thread writes to it, and any number may read it."""
 
     def __init__(
-        self, session: Session, turn: Turn, stored: tuple[PromptManifest, ...], cancellation: Cancellation
+        self,
+        session: Session,
+        turn: Turn,
+        stored: tuple[PromptManifest, ...],
+        cancellation: Cancellation,
+        read_session: Callable[[str], Session] | None = None,
     ) -> None:
+        self._read_session = read_session  # None if the turn is not stored
         self.session = session
         self.turn = turn  # as it was last committed
         self.content = turn.content  # that, and what the model has written since
@@ -44,6 +51,14 @@ class LiveTurn:
         """Every prompt that the turn has sent."""
         earlier, generator = self._earlier_prompts, self._generator
         return PromptLog(earlier.stored, earlier.new + generator.prompts) if generator else earlier
+
+    def current_user(self) -> str:
+        """Whose turn it is now. A guest may sign in while it runs, and their session is then the user's."""
+        if self._read_session and self.turn.user.startswith(GUEST_PREFIX):
+            with suppress(NotFound, StorageUnavailable):
+                user = self._read_session(self.session.id).user
+                self.session, self.turn = replace(self.session, user=user), replace(self.turn, user=user)
+        return self.turn.user
 
     def begin_step(self, number: int, generator: ReplyGenerator) -> None:
         """What is appended from now on belongs to this step. The prompts of a model that failed at it are dropped."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from chatsvc.concurrency import Cancellation, spawn
 from chatsvc.domain.callers import Caller
@@ -51,11 +51,16 @@ class TurnPipeline:
         if not request.goes_on:  # a turn that was taken is not held back
             self.stores.database.wait_for_spare_capacity()
         session = self.admission.find_session(caller, request.target)
-        if repeat := self.starter.find_repeat(caller, request):
-            if repeat.turn.status == "failed" and repeat.turn.used_tools:
-                return self._launch(lambda: self.resumer.carry_on(repeat.session, repeat.turn))
+        request = self.starter.with_retries_tracked(session, request)
+        repeat = self.starter.find_repeat(caller, request)
+        if repeat and repeat.turn.status != "failed":
             return self._handle(repeat)
+        if repeat and repeat.turn.used_tools:
+            return self._launch(lambda: self.resumer.carry_on(repeat.session, repeat.turn))
         request = self.admission.screen(caller, session, self.placer.without_staff_messages(caller, request))
+        if repeat:  # a turn with no tool call has not stored its options, so they come from the request again
+            renewal = self._renewal(caller, request, repeat.turn)
+            return self._launch(lambda: self.resumer.carry_on(repeat.session, repeat.turn, renewal))
         if isinstance(placed := self._place(caller, session, request), Resumption):
             return self._take_further(caller, placed, request)
         admitted = self.admission.admit(caller, placed.session, placed.request)
@@ -80,10 +85,11 @@ class TurnPipeline:
 
     def resume(self, caller: Caller, session_id: str, number: int, answers: Answers) -> TurnHandle:
         """Give a turn the results and approvals that it is waiting for, and go on with it."""
-        return self.resume_in(self.stores.sessions.get_owned(caller.user, session_id), number, answers)
+        session = self.stores.sessions.get_owned(caller.user, session_id)
+        return self.resume_in(session, number, self.admission.screen_answers(caller, session, number, answers))
 
     def resume_in(self, session: Session, number: int, answers: Answers) -> TurnHandle:
-        """The same as `resume`, for someone whose right to the session has been checked."""
+        """The same as `resume`, for staff, whose right to the session has been checked."""
         return self._launch(lambda: self.resumer.resume(session, number, answers))
 
     def advance_queue(self, session: Session) -> None:
@@ -108,8 +114,12 @@ class TurnPipeline:
         session, turn, answers = resumption.session, resumption.turn, resumption.answers
         if answers is None:
             return self._handle(StartedTurn(session, turn))
+        renewal = self._renewal(caller, request, turn)
+        return self._launch(lambda: self.resumer.resume(session, turn.number, answers, renewal))
+
+    def _renewal(self, caller: Caller, request: TurnRequest, turn: Turn) -> Renewal:
         options = self.admission.options_for(caller, self.admission.profile_of(turn), request, request.first_step(turn))
-        return self._launch(lambda: self.resumer.resume(session, turn.number, answers, Renewal(options, request.echo)))
+        return Renewal(options, request.echo)
 
     def _launch(self, store_turn: Callable[[], StartedTurn]) -> TurnHandle:
         with self.worker.reserve_slot():
@@ -119,7 +129,8 @@ class TurnPipeline:
     def _run_in_background(self, started: StartedTurn, *, for_request: bool = True) -> TurnHandle:
         assert started.admitted
         admitted = started.admitted
-        self.worker.add(live := LiveTurn(started.session, started.turn, started.manifests, self._cancellation(started)))
+        cancellation, read_session = self._cancellation(started), self.stores.sessions.get
+        self.worker.add(live := LiveTurn(started.session, started.turn, started.manifests, cancellation, read_session))
         handle = self._handle(started)
         spawn(lambda: self._answer(live, admitted), for_request=for_request)
         return handle
@@ -139,7 +150,7 @@ class TurnPipeline:
             steps = StepLoop(
                 live, admitted, answerer, lambda it: self.committer.checkpoint(live.session, it), self.max_result_chars
             )
-            turn = steps.run()
+            turn = replace(steps.run(), user=live.current_user())
             final, has_queue = self.committer.finish(live.session, turn, live.prompts, answerer)
         finally:
             self.worker.remove(live)

@@ -12,13 +12,12 @@ from chatsvc.domain.callers import Caller
 from chatsvc.domain.errors import InvalidRequest, SessionBusy
 from chatsvc.domain.parts import (
     Content,
-    FilePart,
     ToolCall,
     before_step,
     calls_of,
     files_of,
+    next_step,
     outputs_of,
-    reply_of,
     sent_sources,
     with_calls_closed,
     with_result,
@@ -100,12 +99,21 @@ class TurnPlacer:
             return self._by_history(caller, self._profiles.choose(caller, target.profile), request)
         assert session
         if not (isinstance(target, AfterTurn) or request.goes_on or request.results or request.history):
-            return Placement(session, request)
+            return Placement(session, self._with_finished_steps(session, request))
         if isinstance(target, AfterTurn):
             last: Turn | None = self._stores.turns.get(session, target.number)
         else:
             last = next(iter(self._stores.turns.latest(session, 1)), None)
         return self._after(caller, session, last, request)
+
+    def _with_finished_steps(self, session: Session, request: TurnRequest) -> TurnRequest:
+        """Regenerating a turn that failed after a call is how most frontends retry, so the call is not made again."""
+        if not (request.replaces and request.replaces <= session.turn_count):
+            return request
+        turn = self._stores.turns.get(session, request.replaces)
+        if not (turn.can_carry_on and is_same_message(request.new_turn, turn)):
+            return request
+        return _derived(request, steps=_closed_steps(before_step(turn.content, next_step(turn.content))))
 
     def _after(
         self, caller: Caller, session: Session, last: Turn | None, request: TurnRequest
@@ -115,7 +123,7 @@ class TurnPlacer:
         if unknown := [result for result in request.results if result.id not in known]:
             raise _no_such_call(unknown[0])
         if last and request.goes_on:
-            sent = _last_turn(request)
+            sent = request.new_turn
             is_this_turn = known.issuperset(outputs_of(sent.content)) and (
                 not request.has_message or is_same_message(sent, last)
             )
@@ -134,7 +142,7 @@ class TurnPlacer:
 
     def _by_history(self, caller: Caller, profile: Profile, request: TurnRequest) -> Placement | Resumption:
         """Place a request that names no session, by what its history has in common with the user's sessions."""
-        history = [*request.history, _last_turn(request)] if request.steps else request.history
+        history = [*request.history, request.new_turn] if request.steps else request.history
         # Carrying one profile's replies into another is the same as supplying them.
         may_supply = profile.allows(caller, "history")
         matches = self._recogniser.find(caller.user, history, lambda it: may_supply or it.profile == profile.name)
@@ -145,10 +153,10 @@ class TurnPlacer:
                     return self._take_further(match.session, turn, request, _results(history[-1]))
             profile.require_allowed(caller, "history")
             matches = [match for match in matches if len(match.turns) < len(history)]
-        return self._after_best(matches, profile, request, history) if matches else Placement(None, request)
+        return self._after_best(matches, request, history) if matches else Placement(None, request)
 
     def _after_best(
-        self, matches: Sequence[Match], profile: Profile, request: TurnRequest, history: Sequence[PastTurn]
+        self, matches: Sequence[Match], request: TurnRequest, history: Sequence[PastTurn]
     ) -> Placement | Resumption:
         """Place the turn after the best match: in its session if that is safe, or else in a fork or a new one."""
         candidates = sorted((self._candidate(it, request) for it in matches), key=lambda it: it.rank, reverse=True)
@@ -157,10 +165,6 @@ class TurnPlacer:
         if not (match.is_whole or _is_certain(candidates)):
             copies = [PastTurn(it.message, it.reply, None, it.opening, it.content) for it in match.turns]
             return Placement(None, rest, recorded=copies)
-        # An SDK that has timed out sends its request again. Answering it anew could run a tool twice.
-        is_retry = best.repeats_message and not rest.history and best.later and best.later[0].is_under_way
-        if is_retry and profile.settings.tools:
-            return Resumption(match.session, best.later[0], None)
         if not best.can_go_on or (best.later and rest.history):
             return Placement(match.session, rest, match.number, must_fork=True)
         # A turn that was cut short after the service ran a tool stays, so that the model does not run that again.
@@ -174,7 +178,7 @@ class TurnPlacer:
             self._stores.turns.latest_by_model(session, 3, match.number) if match.number < session.turn_count else []
         )
         is_one_attempt = len(later) < 3 and all(map(_was_cut_short, later[1:]))
-        repeats_message = is_one_attempt and all(is_same_message(_last_turn(request), it) for it in later)
+        repeats_message = is_one_attempt and all(is_same_message(request.new_turn, it) for it in later)
         is_answered = bool(later) and not _was_cut_short(later[0])
         was_supplied = is_answered and self._stores.turns.get(session, match.number).imported
         return _Candidate(match, later, repeats_message, was_supplied)
@@ -205,7 +209,9 @@ class TurnPlacer:
                 # Requests that bring the same results are repeats of each other, with or without a key.
                 return Resumption(session, turn, Answers(awaited, (), request.idempotency_key or "results"))
             has_run_tools = any(call.step > step and not call.by_caller for call in calls_of(turn.content))
-            if is_as_before and (turn.is_under_way or has_run_tools):
+            answered_at = turn.finished_at or session.last_active_at
+            is_retry = request.attempt and request.attempt.looks_like_retry(answered_at, answered_at)
+            if is_as_before and (turn.is_under_way or has_run_tools or is_retry):
                 return Resumption(session, turn, None)
         content = before_step(turn.content, step + 1)
         for call in (it for it in due if it.id in given):
@@ -220,7 +226,7 @@ class TurnPlacer:
             message=turn.message,
             attachments=[file.file_id for file in files_of(content)],
             sources=sent_sources(content),
-            steps=tuple(part for part in with_calls_closed(content) if part.step and calls_of(content)),
+            steps=_closed_steps(content),
             history=(),
             results=(),
         )
@@ -242,13 +248,12 @@ def _was_cut_short(turn: Turn) -> bool:
     return turn.status != "completed" and any(not call.by_caller for call in calls_of(turn.content))
 
 
+def _closed_steps(content: Content) -> Content:
+    return tuple(part for part in with_calls_closed(content) if part.step and calls_of(content))
+
+
 def _derived(request: TurnRequest, **changes: Any) -> TurnRequest:
     return replace(request, original=request.original or request, **changes)
-
-
-def _last_turn(request: TurnRequest) -> PastTurn:
-    files = tuple(FilePart(file_id, "", "") for file_id in request.attachments)
-    return PastTurn(request.message, reply_of(request.steps), content=files + request.steps)
 
 
 def _last_calls(request: TurnRequest) -> list[ToolCall]:

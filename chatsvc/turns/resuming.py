@@ -62,10 +62,10 @@ class TurnResumer:
                 return self._take(session, turn, answers, renewal)
         raise SessionBusy.with_turn(session.id, None)
 
-    def carry_on(self, session: Session, failed: Turn) -> StartedTurn:
+    def carry_on(self, session: Session, failed: Turn, renewal: Renewal | None = None) -> StartedTurn:
         """Take a failed turn on from its stored steps. If another request has done so, this one shares its turn."""
         with suppress(Conflict):
-            return self._take(session, failed, Answers())
+            return self._take(session, failed, Answers(), renewal)
         return StartedTurn(session, self._stores.turns.get(session, failed.number))
 
     def next_queued(self, session: Session) -> StartedTurn | None:

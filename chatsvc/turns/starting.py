@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import datetime
+from typing import cast
 
 from chatsvc.domain.callers import Caller
 from chatsvc.domain.errors import (
@@ -26,6 +27,7 @@ from chatsvc.domain.turns import MAX_TURN_NUMBER, PastTurn, Step, Turn, Usage
 from chatsvc.prompts.inputs import HistoryTurn
 from chatsvc.prompts.manifest import PromptManifest
 from chatsvc.sessions.resent_history import align_history
+from chatsvc.sessions.retries import RetryDetector
 from chatsvc.sessions.screening import MessageScreen
 from chatsvc.sessions.service import SessionService
 from chatsvc.sessions.supplied_turns import require_may_supply
@@ -49,22 +51,39 @@ class StartedTurn:
     turn: Turn
     admitted: AdmittedTurn | None = None  # set if this worker has just leased the turn, and must now run it
     manifests: tuple[PromptManifest, ...] = ()  # of the prompts that it has sent so far
-    is_repeat: bool = False  # an earlier request with the same idempotency key started it
+    is_repeat: bool = False  # an earlier attempt at the same request started it
 
 
 class TurnStarter:
     """Stores a message, first creating, forking or extending its session if the request calls for that."""
 
-    def __init__(self, stores: Stores, sessions: SessionService, screen: MessageScreen, worker: TurnWorker) -> None:
+    def __init__(
+        self,
+        stores: Stores,
+        sessions: SessionService,
+        screen: MessageScreen,
+        retries: RetryDetector,
+        worker: TurnWorker,
+    ) -> None:
         self._stores = stores
         self._sessions = sessions
         self._screen = screen
+        self._retries = retries
         self._worker = worker
 
+    def with_retries_tracked(self, session: Session | None, request: TurnRequest) -> TurnRequest:
+        """The request, less its `attempt` if it has a key, or if nothing could make it count as a retry."""
+        profile = request.profile or session.profile if session else cast(NewSession, request.target).profile
+        if request.attempt and (request.idempotency_key or not self._retries.applies_to(request.attempt, profile)):
+            return replace(request, attempt=None)
+        return request
+
     def find_repeat(self, caller: Caller, request: TurnRequest) -> StartedTurn | None:
-        """The turn that an earlier request with this idempotency key started, unless it failed with no tool call."""
-        key = request.idempotency_key
-        if not (key and (found := self._stores.turns.find_by_idempotency_key(caller.user, key))):
+        """The turn that an earlier attempt at this request started. One that failed with no tool call frees its key."""
+        if not (key := request.idempotency_key):
+            first = self._retries.find_first_attempt(caller.user, request.attempt)
+            return first and StartedTurn(*first, is_repeat=True)
+        if not (found := self._stores.turns.find_by_idempotency_key(caller.user, key)):
             return None
         turn, fingerprint = found
         if not self._screen.has_fingerprint(request, fingerprint):
@@ -197,16 +216,19 @@ class TurnStarter:
         # An edit is never queued: by its time, it would take the turns that were ahead of it out of the conversation.
         may_queue = request.if_busy == "enqueue" and not replaces
         queue, blocking = may_queue and bool(session.running_turn or session.queued_turns), None
-        for _ in range(MAX_ATTEMPTS):
+        for attempts_left in reversed(range(MAX_ATTEMPTS)):
+            # Many identical requests that are no retries of each other cannot all be recorded, and need not be.
+            request = request if attempts_left else replace(request, attempt=None)
             draft = draft_turn(session.id, session.user, request, admitted, self._stores.clock())
             draft = replace(draft, number=number, replaces=replaces, status="queued" if queue else "running")
             try:
                 if session.handler == "human":
                     return self._leave_to_human(session, draft, key, request)
-                stored = self._stores.new_turns.begin(session, draft, key, admitted.options, request.sent_history)
+                history, options = request.sent_history, admitted.options
+                stored = self._stores.new_turns.begin(session, draft, key, options, history, request.attempt)
                 return StartedTurn(*stored, None if queue else admitted)
             except (Conflict, QueueFull, RateLimited, QuotaExceeded, InvalidRequest) as refusal:
-                # A request with the same key may have got in since this one looked.
+                # Another attempt at this request may have got in since this one looked.
                 if repeat := self.find_repeat(caller, request):
                     return repeat
                 if not (isinstance(refusal, Conflict) or self._interrupts_an_edit_of(replaces, session, request)):
@@ -233,7 +255,8 @@ class TurnStarter:
         if draft.replaces or request.steps:
             raise HandedOver.no_edits(session.id)
         draft = replace(draft, profile=session.profile, model=None, content=tuple(files_of(draft.content)))
-        return StartedTurn(session, self._stores.handovers.add_turn(session, draft, key, request.sent_history))
+        turn = self._stores.handovers.add_turn(session, draft, key, request.sent_history, request.attempt)
+        return StartedTurn(session, turn)
 
     def _interrupts_an_edit_of(self, replaces: int | None, session: Session, request: TurnRequest) -> bool:
         """Whether turn `replaces` is gone only because a running edit of it has called a tool."""

@@ -137,8 +137,9 @@ class StepLoop:
                     with_result(live.content, call, "failed", "The turn was stopped before this call was run.")
                 )
             raise Cancelled
+        user = live.current_user()
         invocations = [
-            Invocation(call, turn.user, turn.session_id, turn.number, live.session.backend_metadata) for call in ready
+            Invocation(call, user, turn.session_id, turn.number, live.session.backend_metadata) for call in ready
         ]
         with closing(run_calls(invocations, self.admitted.tools, self.max_result_chars, live.cancellation)) as outcomes:
             for call, state, output, sources in outcomes:

@@ -33,8 +33,10 @@ def authenticate(service: Service) -> Caller:
 def _from_token(service: Service) -> Caller:
     if not (token := bearer_token()):
         raise Unauthorized("Send a token in the header `Authorization: Bearer TOKEN`.")
-    is_api_key = token.startswith(KEY_PREFIX)
-    return service.api_keys.verify(token, _header_text) if is_api_key else service.tokens.verify(token)
+    if not token.startswith(KEY_PREFIX):
+        return service.tokens.verify(token)
+    # A chat UI lists the models on its own account, as when it checks the connection.
+    return service.api_keys.verify(token, _header_text, needs_user=not request.path.startswith("/v1/models"))
 
 
 def _is_from_other_origin(trusted: list[str]) -> bool:

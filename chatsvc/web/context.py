@@ -32,6 +32,11 @@ def caller() -> Caller:
     return found
 
 
+def profile_or_default(name: str | None) -> str:
+    """The profile that the current request names, or else the one that its caller gets."""
+    return name or service().profiles.default_for(caller())
+
+
 def blueprint(tag: str, prefix: str, *, name: str | None = None, needs_token: bool = True) -> APIBlueprint:
     """A group of routes under one OpenAPI tag. Its callers are authenticated before their input is read."""
     routes = APIBlueprint(

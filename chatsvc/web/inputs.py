@@ -2,7 +2,7 @@
 
 import json
 import threading
-from functools import cache
+from functools import cache, cached_property
 from typing import Annotated, Any, Literal
 
 from flask import Request
@@ -33,6 +33,10 @@ class JsonRequest(Request):
 
     def get_json(self, force: bool = False, silent: bool = False, cache: bool = True) -> Any:
         """The body as a JSON object, whatever the Content-Type says. An empty body gives an empty object."""
+        return self._parsed_body
+
+    @cached_property
+    def _parsed_body(self) -> dict[str, Any]:
         data = self.get_data()
         try:
             body = _parse(data) if data.strip() else {}

@@ -215,7 +215,8 @@ def test_a_large_array_is_imported_as_it_is_read_and_shows_progress(lite):
     content = json.dumps([claude()[0] | {"uuid": str(n), "unused": "x" * 5000} for n in range(100)]).encode()
     stored_at_half, _ = [], lite.start()
     result = lite.run("archive", "import", "-", "--user", "alice", input=Watched(content))
-    assert (30 < stored_at_half[0] < 70, "100 conversations read" in result.stderr) == (True, True)
+    first = next(filter(None, stored_at_half))  # an earlier pass looks only at whose chats they are
+    assert (30 < first < 70, "100 conversations read" in result.stderr) == (True, True)
 
 
 def test_loose_messages_are_joined_by_their_user_and_session_and_only_if_all_can_be_read(lite):
@@ -244,3 +245,41 @@ def test_the_same_words_on_another_day_are_another_conversation(lite):
     api, messages = lite.start(), [{"role": "user", "content": "hi"}]
     months = [{"created_at": f"2024-0{month}-01T00:00:00Z", "messages": messages} for month in (1, 2, 2)]
     assert [upload(api, month)["counts"]["imported"] for month in months] == [1, 1, 0]
+
+
+OWNED = {
+    "Open WebUI": lambda owner, text: {
+        "id": text,
+        "user_id": owner,
+        "chat": {"messages": [{"role": "user", "content": text}]},
+    },
+    "a list": lambda owner, text: {"user_id": owner, "messages": [{"role": "user", "content": text}]},
+    "camel case": lambda owner, text: {"userId": owner, "messages": [{"role": "user", "content": text}]},
+    "Claude": lambda owner, text: {
+        "uuid": text,
+        "account": {"uuid": owner},
+        "chat_messages": [{"sender": "human", "text": text}],
+    },
+    "LibreChat": lambda owner, text: {
+        "conversationId": text,
+        "user": owner,
+        "messages": [{"isCreatedByUser": True, "text": text}],
+    },
+}
+
+
+@pytest.mark.parametrize("product", OWNED)
+def test_the_chats_of_several_users_never_become_one_users(lite, product):
+    api = lite.start()
+
+    def owners_after(owners, *options):
+        file = json.dumps([OWNED[product](owner, f"chat {n} of {owner}") for n, owner in enumerate(owners)])
+        result = lite.run("archive", "import", "-", *options, input=file)
+        return result, [it["user"] for it in api.admin.all("admin/sessions", order="asc")]
+
+    result, users = owners_after(["uid-ann", "uid-ann", "uid-bob"], "--user", "carol")
+    assert (result.exit_code, "several users" in result.stderr, users) == (1, True, [])
+    result, users = owners_after(["uid-carol"] * 2)
+    assert (result.exit_code, "name one" in result.stderr, users) == (1, True, [])
+    assert owners_after(["uid-ann", "uid-bob"])[1] == ["uid-ann", "uid-bob"]
+    assert owners_after(["uid-carol"] * 2, "--user", "carol")[1] == ["uid-ann", "uid-bob", "carol", "carol"]

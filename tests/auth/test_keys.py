@@ -1,7 +1,7 @@
 import pytest
 
 from chatsvc.web.application import create_app
-from tests.support.api import Api, ok
+from tests.support.api import Api, ok, refusal
 
 
 def create(stack, *arguments):
@@ -20,16 +20,34 @@ def test_a_key_acts_for_the_user_that_its_header_names_until_it_is_revoked(stack
         answer = app.post("/api/v1/sessions", headers={"Authorization": f"Bearer {key}"}, environ_overrides=environ)
         return answer.json.get("user") or (answer.status_code, answer.json["error"]["message"])
 
-    assert [session_of(user) for user in ("alice", "张伟", None)] == ["alice", "张伟", "key:webui"]
-    assert [len(it.all("sessions")) for it in (api, backend)] == [1, 1]
+    assert [session_of(user) for user in ("alice", "张伟")] == ["alice", "张伟"]
+    assert len(api.all("sessions")) == 1
     assert session_of("")[0] == session_of("x" * 256)[0] == 401
-    assert backend.get("admin/sessions").status_code == 403
+    assert backend.request("GET", "admin/sessions", None, {"X-User-Id": "alice"}).status_code == 403
     listed = stack.run("keys", "list").output
     assert ("webui" in listed, key[4:] in listed + str(stack.sql("SELECT * FROM api_keys"))) == (True, False)
     assert stack.run("keys", "revoke", "webui").exit_code == 0
     assert session_of("alice") == (401, "The API key has been revoked.")
     rotated = Api(api.http, create(stack, "webui"))
-    assert (len(rotated.all("sessions")), backend.get("sessions").status_code) == (1, 401)
+    assert (ok(rotated.get("me"))["user"], backend.get("sessions").status_code) == ("key:webui", 401)
+
+
+def test_a_key_with_a_user_header_never_acts_for_people_whom_that_does_not_tell_apart(lite):
+    ui = Api(lite.start().http, create(lite, "webui", "--user-header", "X-User-Id"))
+    unfilled = ["{{USER_ID}}", "{{ user.id }}", "${USER_ID}", "$USER_ID", "{user_id}", "%USERNAME%", "<user id>", "%s"]
+    no_value = ["undefined", "null", "None", "[object Object]", "<nil>", "user-undefined", "shop:None", " "]
+    for headers in ({}, *({"X-User-Id": value} for value in unfilled + no_value)):
+        status, _, message = refusal(ui.post("/v1/responses", headers, input="Hello."))
+        assert (status, message.startswith("X-User-Id: ")) == (401, True), headers
+    for name in ("{6B29FC40-CA47-1067-B31D-00DD010662DA}", "nullah@example.com", "%E5%BC%A0%E4%BC%9F", "DOMAIN\\pc$"):
+        assert ok(ui.post("sessions", {"X-User-Id": name}))["user"] == name
+    assert "default" in [model["id"] for model in ok(ui.get("/v1/models"))["data"]]
+
+
+def test_a_key_that_was_made_without_the_header_that_a_chat_ui_sends_is_refused(lite):
+    ui = Api(lite.start().http, create(lite, "webui"))
+    status, _, message = refusal(ui.post("/v1/responses", {"X-OpenWebUI-User-Id": "uid-ann"}, input="Hello."))
+    assert (status, "--user-header" in message) == (401, True)
 
 
 def test_a_key_without_a_header_cannot_name_a_user_and_has_its_scopes(lite):

@@ -10,7 +10,7 @@ import jwt
 import pytest
 from cryptography.hazmat.primitives.asymmetric import rsa
 
-from tests.support.api import Api, ok
+from tests.support.api import Api, ok, token
 
 KEY = rsa.generate_private_key(65537, 2048)
 PAGE = (Path(__file__).parents[2] / "docs/guides/authentication.md").read_text()
@@ -75,3 +75,12 @@ def test_scopes_may_be_in_several_claims_and_under_a_name_with_dots(lite, jwks_u
 def test_doctor_fetches_the_keys(lite, jwks_url):
     for url, status in [(jwks_url, "ok  "), (f"{jwks_url}-wrong", "FAIL")]:
         assert f"{status}  identity provider" in lite.run("doctor", jwks_url=url, issuer="i", audience="a").stdout
+
+
+@pytest.mark.parametrize("claim", ["scope", "scp", "permissions", "roles"])
+def test_a_providers_token_has_no_scopes_until_the_operator_says_where_they_are(lite, jwks_url, claim):
+    http = lite.start(jwks_url=jwks_url, issuer="i", audience="a").http
+    claims = {"iss": "i", "aud": "a", claim: "openid admin"}
+    # The second is from a provider that signs with a shared secret.
+    for api in (Api(http, signed(sub="s", **claims)), Api(http, token("s", **{"scope": ""} | claims))):
+        assert (ok(api.get("me"))["scopes"], api.get("admin/sessions").status_code) == ([], 403)

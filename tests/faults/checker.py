@@ -5,7 +5,7 @@ from datetime import datetime
 from itertools import pairwise
 
 from tests.faults.customers import QUEUED_AT_ONCE
-from tests.faults.script import TAG, file_for, reply_to, staff_reply_to
+from tests.faults.script import TAG, file_for, reply_to, staff_reply_to, tools_for
 from tests.support.api import of_type
 
 LONGEST_BUSY_SECONDS = 15
@@ -34,6 +34,10 @@ def violations(storm):
             if not of_type(turn, "tool_call") and busy_seconds(storm, turn) > longest:
                 yield "busy", f"{chat.id}: turn {turn['number']}"
             recorded |= {call["id"]: (chat.id, call["state"]) for call in of_type(turn, "tool_call")}
+    for retrier in storm.retriers:
+        turns = retrier.turns()
+        recorded |= {it["id"]: (turn["session_id"], it["state"]) for turn in turns for it in of_type(turn, "tool_call")}
+        yield from _retry_violations(retrier, turns)
     yield from _tool_violations(storm, recorded)
     yield from _event_violations(storm, record)
     yield from _removal_violations(storm)
@@ -44,6 +48,19 @@ def violations(storm):
             prompts[asked[0]].append(request)
     for customer in storm.customers:
         yield from _customer_violations(customer, record[customer.chat], prompts)
+
+
+def _retry_violations(retrier, turns):
+    """With no tool, a repeat that is unmarked and late is a regeneration, which adds a version to the archive."""
+    stored, current = Counter(it["message"] for it in turns), defaultdict(list)
+    for turn in (it for it in turns if not it["superseded_by"]):
+        current[turn["message"]].append((turn["status"], turn["reply"]))
+    for message, reply in retrier.replies.items():
+        is_marked = retrier.client == "openai" and message not in retrier.given_up
+        if current[message] != [("completed", reply)] or (stored[message] > 1 and (is_marked or tools_for(message))):
+            yield "retry stored twice", f"{message}: {current[message]}, of {stored[message]}"
+        if reply != reply_to(message):
+            yield "wrong reply", message
 
 
 def _removal_violations(storm):

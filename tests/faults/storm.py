@@ -1,4 +1,4 @@
-"""Clients that retry with idempotency keys while things break around them. It is seeded, and ends by itself."""
+"""Clients that retry while things break around them. It is seeded, and ends by itself."""
 
 import random
 import re
@@ -11,6 +11,7 @@ import httpx
 
 from tests.faults.customers import Customer
 from tests.faults.removals import Remover
+from tests.faults.retriers import Retrier
 from tests.faults.script import PATIENCE_SECONDS, TAG, reply_to, tools_for
 from tests.support.api import of_type, read_events
 from tests.support.model import calls, says
@@ -21,7 +22,7 @@ REMOVERS = 2
 
 @dataclass
 class Storm:
-    """Talkers send one message after another, and approve tool calls. Customers and removers do the rest."""
+    """Talkers send one message after another under a key, and approve tool calls. The other clients do the rest."""
 
     apis: list
     model: object
@@ -33,6 +34,7 @@ class Storm:
     denied: set = field(default_factory=set)  # the messages whose calls the client has denied
     customers: list = field(default_factory=list)
     removers: list = field(default_factory=list)
+    retriers: list = field(default_factory=list)
     events: list = field(default_factory=list)  # those that the receiver has accepted
     faults: list = field(default_factory=list)
     outages: list = field(default_factory=list)  # when the database was out of reach, as pairs of times
@@ -41,15 +43,16 @@ class Storm:
     refuses_events: bool = False
     _over: bool = False
 
-    def run(self, talkers, customers, faults, turns, upgrade=None):
+    def run(self, talkers, customers, faults, turns, upgrade=None, real_clients=()):
         """Spreads `faults`, which are functions, over at least `turns` turns.
 
         `upgrade` is a number of turns and one more fault. Before that, only what the release could do is asked for.
+        `real_clients` are names from `CLIENTS`.
         """
         self.model.default, self.model.summaries_apart, self.receiver.answer = self._answer, False, self._receive
         self.shop.delay_seconds, self.upgraded_at = 0.02, None if upgrade else 0
         self.talkers = {self.apis[0].signed_in(f"u{n}", "developer").session(): [] for n in range(talkers)}
-        with ThreadPoolExecutor(talkers + customers + REMOVERS) as pool:
+        with ThreadPoolExecutor(talkers + customers + REMOVERS + len(real_clients)) as pool:
             self._clients = [pool.submit(self._talk, number, chat) for number, chat in enumerate(self.talkers)]
             try:
                 if upgrade:
@@ -58,7 +61,10 @@ class Storm:
                 self.removers = [
                     Remover(self.apis, talkers + customers + n, self.seed, self.rest_seconds) for n in range(REMOVERS)
                 ]
-                self._clients += [pool.submit(it.run, lambda: self._over) for it in (*self.customers, *self.removers)]
+                numbered = enumerate(real_clients, talkers + customers + REMOVERS)
+                self.retriers = [Retrier(self.apis, number, self.seed, client) for number, client in numbered]
+                others = (*self.customers, *self.removers, *self.retriers)
+                self._clients += [pool.submit(it.run, lambda: self._over) for it in others]
                 for left, fault in zip(range(len(faults), 0, -1), faults, strict=True):
                     self._inflict(max(talkers, (turns - self.turns) // (left + 1)), fault)
                 self.wait_for(max(talkers, turns - self.turns))

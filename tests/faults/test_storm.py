@@ -6,6 +6,7 @@ import pytest
 from chatsvc.domain.requests import TurnRequest
 from chatsvc.domain.tools import Approval
 from chatsvc.endpoints import Endpoint
+from chatsvc.sessions.retries import RetryDetector
 from chatsvc.storage.files import FileStore
 from chatsvc.storage.memories import MemoryStore
 from chatsvc.storage.recall import RecallStore
@@ -20,6 +21,7 @@ from tests.faults.checker import violations
 from tests.faults.deployment import Deployment, break_the_receiver
 from tests.faults.storm import Storm
 from tests.support.api import states
+from tests.support.servers import eventually
 
 
 @pytest.fixture
@@ -33,11 +35,12 @@ def test_nothing_is_lost_doubled_or_leaked_while_everything_breaks(lite, model, 
     deployment = Deployment(lite, shop, receiver, seed=1)
     nodes = deployment.nodes
     storm = Storm([node.api for node in nodes], model, shop, receiver, seed=1)
-    storm.run(8, 2, deployment.faults(rounds=1), turns=600)
+    storm.run(8, 2, deployment.faults(rounds=1), turns=600, real_clients=["openai", "ai, chat", "langchain.js"])
     deployment.wait_for_workers()
     assert list(violations(storm)) == []
     assert (len(storm.faults), storm.turns >= 600) == (12, True)
     assert all(it.files and it.queued and it.for_staff for it in storm.customers)
+    assert all(it.lost_answers and len(it.replies) > 2 for it in storm.retriers)
     assert all(len(remover.after) >= 8 for remover in storm.removers)
     assert {"interrupted", "model_error"} <= {
         it["error"]["code"] for it in nodes[0].api.admin.all("admin/turns", status="failed")
@@ -123,6 +126,16 @@ def test_the_checker_catches_a_planted_bug(lite, small_storm, shop, monkeypatch,
     plant(monkeypatch)
     (storm := small_storm()).run(3, 0, [rewind_redis] * 3, turns=72)
     assert caught in {kind for kind, _ in violations(storm)}
+
+
+@pytest.mark.slow
+def test_the_checker_catches_retries_that_are_not_recognised(small_storm, monkeypatch):
+    def wait_for_a_retry(storm):
+        eventually(lambda: storm.retriers[0].replies)
+
+    monkeypatch.setattr(RetryDetector, "applies_to", lambda *_: False)
+    (storm := small_storm()).run(1, 0, [wait_for_a_retry], turns=2, real_clients=["openai"])
+    assert {"ran twice", "retry stored twice"} == {kind for kind, _ in violations(storm)}
 
 
 def start_queued_turns_without_history(patch):

@@ -1,5 +1,6 @@
 """Reads the conversations that other products export. `read_conversation` tells the formats apart by their fields."""
 
+from dataclasses import replace
 from typing import Any
 
 from chatsvc.archive.formats.chatgpt import ChatGptConversation
@@ -9,11 +10,25 @@ from chatsvc.archive.formats.librechat import LibreChatConversation
 from chatsvc.archive.formats.message_lists import MessageList, is_message
 from chatsvc.archive.formats.open_webui import OpenWebUiChat, OpenWebUiRecord
 
-__all__ = ["Conversation", "is_message", "read_conversation"]
+__all__ = ["Conversation", "account_of", "is_message", "read_conversation"]
 
 
 def read_conversation(document: Any) -> Conversation:
     """Raises ValueError if the document is in no known format, or is faulty."""
+    return replace(_read(document), account=account_of(document))
+
+
+def account_of(document: Any) -> str | None:
+    """The ID that a conversation's owner has in the product that exported it, if the document says."""
+    match document:
+        case {"user_id": str(it) | int(it)} | {"userId": str(it) | int(it)} | {"account": {"uuid": str(it)}}:
+            return str(it) or None
+        case {"user": str(it)} | {"user": {"id": str(it) | int(it)}}:
+            return str(it) or None
+    return None
+
+
+def _read(document: Any) -> Conversation:
     match document:
         case {"mapping": dict()}:
             return ChatGptConversation.model_validate(document).read()

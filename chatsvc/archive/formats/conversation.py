@@ -33,7 +33,8 @@ class Conversation:
     title: str | None = None
     created_at: datetime | None = None
     source_id: str | None = None  # the other product's ID for it
-    user: str | None = None
+    user: str | None = None  # a user of this service
+    account: str | None = None  # the other product's ID for its owner
     messages: list[SentMessage] = field(default_factory=list)
     left_out: Counter[LeftOut] = field(default_factory=Counter)
 

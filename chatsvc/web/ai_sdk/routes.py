@@ -19,10 +19,11 @@ from chatsvc.web.adapter.files import RequestFiles
 from chatsvc.web.adapter.requests import parse_messages, turn_request
 from chatsvc.web.ai_sdk.messages import StoredUIMessage, answers_in, turn_number, ui_messages, with_own_files_by_id
 from chatsvc.web.ai_sdk.stream import UIChunk, UIStream
-from chatsvc.web.context import blueprint, caller, json_response, service
+from chatsvc.web.context import blueprint, caller, json_response, profile_or_default, service
 from chatsvc.web.inputs import Body, Idempotent, Paged, Parameters
 from chatsvc.web.native.schema import Schema
 from chatsvc.web.native.turn_inputs import Extras
+from chatsvc.web.retries import current_attempt
 
 PROTOCOL_HEADER = "X-Vercel-AI-UI-Message-Stream"
 routes = blueprint("AI SDK", "/api/v1/ai-sdk/chat")
@@ -47,7 +48,7 @@ class UIChat(Extras):
     messages: list[UIMessage] = Field(fail_fast=True, min_length=1)
     trigger: Literal["submit-message", "regenerate-message"] = "submit-message"
     message_id: str | None = Field(None, alias="messageId")
-    profile: Name = "default"
+    profile: Name | None = None
     """The profile of a new session."""
     if_busy: Literal["reject", "interrupt"] = "interrupt"
     """The SDK's `stop()` only disconnects, so by default the next message stops the reply."""
@@ -91,19 +92,20 @@ def send_ui_message(header: Idempotent, body: UIChat) -> Response:
     if fields.get("role") == "assistant" or (messages := parse_messages("messages", [sent]))[0].role != "user":
         raise InvalidRequest("messages: the last one should be the user's.")
     request = turn_request("messages", messages, RequestFiles(), ExistingSession(body.id), body.to_overrides())
+    is_edit = body.trigger == "regenerate-message" or body.message_id
     request = replace(
         request,
+        # The SDK gives each new message an ID of its own, so the same body again is never a second message.
+        attempt=current_attempt(is_marked=bool(last.id) and not is_edit),
         sources=body.to_sources(),
         if_busy=body.if_busy,
         idempotency_key=header.idempotency_key,
         message_id=last.id,
     )
     if not session:
-        service().pipeline.check(
-            caller(), replace(request, target=NewSession(body.profile))
-        )  # a refusal stores nothing
-        session = service().sessions.create_with_client_id(caller(), body.profile, body.id)
-    is_edit = body.trigger == "regenerate-message" or body.message_id
+        profile = profile_or_default(body.profile)
+        service().pipeline.check(caller(), replace(request, target=NewSession(profile)))  # a refusal stores nothing
+        session = service().sessions.create_with_client_id(caller(), profile, body.id)
     replaces = _replaced_turn(session.id, body, request.message) if is_edit else None
     return _stream(
         service().pipeline.start(caller(), replace(request, target=ExistingSession(session.id), replaces=replaces))

@@ -38,7 +38,7 @@ class NewSession(SessionChange):
 
     def create(self, chatsvc: Service, owner: Caller) -> sessions.Session:
         """Create it."""
-        profile = self.profile or "default"
+        profile = self.profile or chatsvc.profiles.default_for(owner)
         return chatsvc.sessions.create(
             owner, profile, self.title, self.metadata, backend_metadata=self.backend_metadata
         )

@@ -1,5 +1,7 @@
 """Routes for taking turns and reading them."""
 
+from dataclasses import replace
+
 from flask import Response
 
 from chatsvc.concurrency import cooperatively
@@ -22,6 +24,7 @@ from chatsvc.web.native.turn_inputs import (
     Resume,
     Resumption,
 )
+from chatsvc.web.retries import current_attempt
 
 routes = blueprint("turns", "/api/v1")
 _TURN = "/sessions/<session_id>/turns/<int:number>"
@@ -123,6 +126,7 @@ def preview_prompt(path: SessionPath, body: Preview) -> Response:
 
 
 def _respond(request: TurnRequest, delivery: Delivery) -> Response:
+    request = replace(request, attempt=current_attempt())
     if delivery.stream:
         return stream(service().pipeline.start(caller(), request), delivery.events)
     return json_response(shown(service().pipeline.run(caller(), request)))

@@ -23,6 +23,7 @@ from chatsvc.web.inputs import Idempotent, Parameters
 from chatsvc.web.openai import schemas
 from chatsvc.web.openai.ids import answer_name
 from chatsvc.web.openai.requests import Effort, GenerationRequest, Items, ReplyFormat, Verbosity
+from chatsvc.web.retries import openai_attempt
 
 routes = blueprint("OpenAI chat", "/v1")
 _DELTA_FIELDS: dict[TextKind, str] = {"text": "content", "refusal": "refusal", "reasoning": "reasoning_content"}
@@ -79,7 +80,7 @@ def create_chat_completion(header: InSession, body: ChatCompletionRequest) -> Re
     overrides = body.to_overrides(reply_tokens, body.response_format, body.reasoning_effort, body.verbosity)
     messages = parse_messages("messages", body.messages)
     request = turn_request("messages", messages, RequestFiles(), target, overrides, body.model)
-    request = replace(request, idempotency_key=header.idempotency_key)
+    request = replace(request, idempotency_key=header.idempotency_key, attempt=openai_attempt())
     if body.stream:
         handle = service().pipeline.start(caller(), request)
         with_usage = bool((body.stream_options or {}).get("include_usage"))

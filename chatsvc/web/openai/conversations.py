@@ -17,13 +17,14 @@ from chatsvc.domain.validation import Metadata, Name
 from chatsvc.storage.sql.paging import cursor_after
 from chatsvc.web.adapter.files import RequestFiles
 from chatsvc.web.adapter.requests import parse_messages, parse_transcript
-from chatsvc.web.context import blueprint, caller, json_response, service
+from chatsvc.web.context import blueprint, caller, json_response, profile_or_default, service
 from chatsvc.web.inputs import Body, Parameters, SessionPath
 from chatsvc.web.openai import ids
 from chatsvc.web.openai.item_schemas import ConversationItem, Item, ItemList
 from chatsvc.web.openai.items import item_list, items_of, with_references_resolved, without_item
 from chatsvc.web.openai.requests import Items
 from chatsvc.web.openai.schemas import Conversation, Deletion
+from chatsvc.web.retries import openai_attempt
 
 routes = blueprint("OpenAI conversations", "/v1/conversations")
 
@@ -38,7 +39,7 @@ class NewConversation(ConversationChange):
     """A conversation to create."""
 
     items: Items | None = None
-    model: Name = "default"
+    model: Name | None = None
     """The profile. The first response may name another."""
 
 
@@ -68,8 +69,10 @@ def create_conversation(body: NewConversation) -> Response:
     transcript = parse_transcript("items", _messages(body.items or []), RequestFiles())
     if transcript.results:
         raise InvalidRequest("items: a function_call_output should follow its function_call.")
-    session = service().sessions.create_conversation(caller(), body.model, body.metadata, transcript.turns)
-    return _conversation(session)
+    profile = profile_or_default(body.model)
+    return _conversation(
+        service().sessions.create_conversation(caller(), profile, body.metadata, transcript.turns, openai_attempt())
+    )
 
 
 @routes.get("/<session_id>", responses={200: Conversation})
@@ -94,9 +97,11 @@ def delete_conversation(path: SessionPath) -> Response:
 @routes.post("/<session_id>/items", responses={200: ItemList})
 def create_items(path: SessionPath, body: NewItems) -> Response:
     """Append items. For the assistant's, the caller must be allowed `history`, unless they are on record."""
-    added = service().editor.add(caller(), path.session_id, _messages(body.items), RequestFiles().attach)
+    messages = _messages(body.items)
+    added = service().editor.add(caller(), path.session_id, messages, RequestFiles().attach, openai_attempt())
     old = {item.id for item in items_of(added.before)} if added.before else set()
-    return json_response(item_list([item for turn in added.turns for item in items_of(turn) if item.id not in old]))
+    items = [item for turn in added.turns for item in items_of(turn) if item.id not in old]
+    return json_response(item_list(items[-len(messages) :] if added.is_retry else items))
 
 
 @routes.get("/<session_id>/items", responses={200: ItemList})
@@ -109,7 +114,7 @@ def list_items(path: SessionPath, query: ItemQuery) -> Response:
 @routes.get("/<session_id>/items/<item_id>", responses={200: ConversationItem})
 def get_item(path: ItemPath) -> Response:
     """Read one item."""
-    *_, (number, item_id) = _places(path)
+    number, item_id = _place(path)
     turn = service().turns.get(caller(), path.session_id, number)
     if not (item := next((item for item in _listed_items(turn) if item.id == item_id), None)):
         raise ids.no_such_item()
@@ -119,20 +124,19 @@ def get_item(path: ItemPath) -> Response:
 @routes.delete("/<session_id>/items/<item_id>", responses={200: Conversation})
 def delete_item(path: ItemPath) -> Response:
     """Erase one item, with the summaries and stored prompts that may quote it."""
-    for number, item_id in _places(path):
-        session = service().editor.erase(caller(), path.session_id, number, partial(without_item, item_id=item_id))
-    return _conversation(session)
+    number, item_id = _place(path)
+    without = partial(without_item, item_id=item_id)
+    return _conversation(service().eraser.erase_item(caller(), path.session_id, number, without))
 
 
-def _places(path: ItemPath) -> list[tuple[int, str]]:
-    """An item's turn and ID. A message that was added and answered later is also in the turn that answered it."""
+def _place(path: ItemPath) -> tuple[int, str]:
+    """An item's turn and ID. A message that was added and answered later has moved to the turn that answered it."""
     turn = service().turns.get(caller(), path.session_id, _turn_number(path.session_id, path.item_id))
-    places = [(turn.number, path.item_id)]
     if turn.imported and turn.superseded_by and path.item_id == ids.message_item_id(turn):
         answered = service().turns.get(caller(), path.session_id, turn.superseded_by)
         if (answered.replaces, answered.subject) == (turn.number, turn.subject):
-            places.append((answered.number, ids.message_item_id(answered)))
-    return places
+            return answered.number, ids.message_item_id(answered)
+    return turn.number, path.item_id
 
 
 def _messages(items: Items) -> list[SentMessage]:

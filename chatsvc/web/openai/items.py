@@ -13,7 +13,7 @@ from pydantic_core import from_json
 
 from chatsvc.domain.errors import NotFound, RequestTooLarge
 from chatsvc.domain.parts import Part, TextKind, TextPart, ToolCall, ToolResult, as_text, calls_of, files_of, outputs_of
-from chatsvc.domain.turns import Turn
+from chatsvc.domain.turns import ALL_STEPS, Turn
 from chatsvc.web.adapter.answers import Answer
 from chatsvc.web.context import caller, service
 from chatsvc.web.openai import ids
@@ -103,26 +103,38 @@ def item_list(items: list[Item], *, has_more: bool = False) -> ItemList:
 
 
 def without_item(turn: Turn, item_id: str) -> Turn:
-    """What is left of a turn once this item is deleted. A call takes its output with it. Raises NotFound."""
-    if any(item.id == item_id for item in message_items(turn)):
-        return without_steps(turn, [0])
+    """What is left of a turn once this item is deleted. Raises NotFound.
+
+    A call takes its output with it. The message takes all that has no item, such as the service's own tool calls.
+    """
+    is_message = any(item.id == item_id for item in message_items(turn))
+    rest = turn.without_steps([0]) if is_message else _without_part(turn, item_id)
+    if message_items(rest):
+        return rest
+    listed = {id(part) for _, part in part_items(Answer.for_caller(rest).turn)}
+    rest = rest.with_content(tuple(part for part in rest.content if id(part) in listed))
+    return rest if rest.content else rest.without_steps(ALL_STEPS)
+
+
+def without_outputs(turn: Turn, call_ids: Collection[str]) -> Turn:
+    """What is left of a turn without the outputs of these calls, which then await them again."""
+    return turn.with_content(
+        tuple(
+            replace(part, state="awaiting_result") if isinstance(part, ToolCall) and part.id in call_ids else part
+            for part in turn.content
+            if not (isinstance(part, ToolResult) and part.id in call_ids)
+        )
+    )
+
+
+def _without_part(turn: Turn, item_id: str) -> Turn:
     if not (part := next((part for item, part in part_items(turn) if item.id == item_id), None)):
         raise ids.no_such_item()
-    content: list[Part] = []
-    for other in turn.content:
-        is_its_pair = isinstance(part, ToolCall | ToolResult) and getattr(other, "id", None) == part.id
-        if isinstance(other, ToolCall) and is_its_pair and other is not part:
-            content.append(replace(other, state="awaiting_result"))
-        # What the model's server wants back for this step may repeat the item.
-        elif not (other is part or is_its_pair or (other.type == "model_state" and other.step == part.step)):
-            content.append(other)
-    return turn.with_content(tuple(content))
-
-
-def without_steps(turn: Turn, steps: Collection[int]) -> Turn:
-    """What is left of a turn without the parts of these steps. Step 0 is the user's message."""
-    rest = turn.with_content(tuple(part for part in turn.content if part.step not in steps))
-    return replace(rest, message="") if 0 in steps else rest
+    # What the model's server wants back for this step may repeat the item, and so may reasoning that has no item.
+    hidden = ("model_state",) if Answer.for_caller(turn).turn is turn else ("model_state", "reasoning")
+    others = (it for it in turn.content if not (it is part or (it.type in hidden and it.step == part.step)))
+    rest = turn.with_content(tuple(others))
+    return without_outputs(rest, [part.id]) if isinstance(part, ToolCall | ToolResult) else rest
 
 
 def with_references_resolved(items: Iterable[dict[str, Any]]) -> Iterator[dict[str, Any]]:

@@ -9,21 +9,22 @@ from pydantic import Field, model_validator
 from chatsvc.domain.errors import InvalidRequest, error_class
 from chatsvc.domain.parts import calls_of
 from chatsvc.domain.requests import AfterTurn, ExistingSession, NewSession, TurnRequest, TurnTarget
-from chatsvc.domain.turns import Turn
+from chatsvc.domain.turns import DELETED_ECHO, Turn
 from chatsvc.domain.validation import Name, Text
 from chatsvc.turns.handle import TurnHandle
 from chatsvc.web import openapi
 from chatsvc.web.adapter.answers import Answer
 from chatsvc.web.adapter.files import RequestFiles
 from chatsvc.web.adapter.requests import parse_messages, turn_request
-from chatsvc.web.context import blueprint, caller, json_response, service
+from chatsvc.web.context import blueprint, caller, json_response, profile_or_default, service
 from chatsvc.web.inputs import Body, Idempotent, Parameters
 from chatsvc.web.openai import ids
 from chatsvc.web.openai.item_schemas import ItemList, ResponseEvent, ResponseObject
-from chatsvc.web.openai.items import item_list, message_items, part_items, with_references_resolved, without_steps
+from chatsvc.web.openai.items import item_list, message_items, part_items, with_references_resolved, without_outputs
 from chatsvc.web.openai.requests import Effort, GenerationRequest, Items, Option, ReplyFormat, ToolChoice, Verbosity
 from chatsvc.web.openai.response_output import ResponseEvents, default_temperature, response_object
 from chatsvc.web.openai.schemas import Deletion
+from chatsvc.web.retries import openai_attempt
 
 routes = blueprint("OpenAI responses", "/v1/responses")
 _OBJECT_OR_EVENTS = openapi.json_or_stream(ResponseObject, ResponseEvent)
@@ -32,7 +33,6 @@ _ECHOED_AS_SENT = {
     *("temperature", "top_p", "presence_penalty", "frequency_penalty", "metadata"),
     *("safety_identifier", "prompt_cache_key"),
 }
-_DELETED = {"deleted": True}
 
 
 class ConversationReference(Body):
@@ -87,14 +87,16 @@ class ResponseRequest(GenerationRequest):
         items = [{"role": "user", "content": self.input}] if isinstance(self.input, str) else self.input or []
         messages = parse_messages("input", with_references_resolved(items))
         request = turn_request("input", messages, files, self._target(), overrides, self.model)
-        return replace(request, idempotency_key=idempotency_key, echo=self._echo(text, effort))
+        return replace(
+            request, idempotency_key=idempotency_key, attempt=openai_attempt(), echo=self._echo(text, effort)
+        )
 
     def _target(self) -> TurnTarget:
         if self.previous_response_id:
             handle, _ = _find(self.previous_response_id)
             return AfterTurn(handle.session.id, handle.turn.number)
         session_id = self.conversation.id if isinstance(self.conversation, ConversationReference) else self.conversation
-        return ExistingSession(session_id) if session_id else NewSession(self.model or "default", "messages")
+        return ExistingSession(session_id) if session_id else NewSession(profile_or_default(self.model), "messages")
 
     def _echo(self, text: TextOptions, effort: Effort | None) -> dict[str, Any]:
         """The fields of `ResponseObject` that differ from their defaults."""
@@ -174,13 +176,15 @@ def delete_response(path: ResponsePath) -> Response:
     """Erase a response with its message, or its whole session if that was made for this one request."""
     handle, first_step = _find(path.response_id)
     session, answer = handle.session, Answer(handle.turn, first_step)
-    if service().editor.has_only(session, handle.turn.number) and not _without_answer(answer).parts:
+    if service().eraser.has_only(session, handle.turn.number) and not _without_answer(answer).parts:
         service().sessions.delete(caller(), session.id)
     else:
         if handle.turn.is_under_way and not answer.calls:
             handle.cancel()
         number = handle.turn.number
-        service().editor.erase(caller(), session.id, number, lambda turn: _without_answer(Answer(turn, first_step)))
+        service().eraser.erase_response(
+            caller(), session.id, number, lambda turn: _without_answer(Answer(turn, first_step))
+        )
     return json_response(Deletion(id=path.response_id, object="response.deleted"))
 
 
@@ -199,14 +203,17 @@ def _find(response_id: str) -> tuple[TurnHandle, int]:
     turn = handle.turn
     follows_calls = any(call.by_caller and call.step == first_step - 1 for call in calls_of(turn.content))
     has_begun = first_step == 1 or first_step in turn.echoes or follows_calls or Answer(turn, first_step).content
-    if not has_begun or turn.echoes.get(first_step) == _DELETED:
+    if not has_begun or turn.echoes.get(first_step) == DELETED_ECHO:
         raise ids.no_such_response()
     return handle, first_step
 
 
 def _without_answer(answer: Answer) -> Turn:
-    steps = {part.step for part in answer.content} | ({0} if answer.first_step == 1 else set())
-    return replace(without_steps(answer.turn, steps), echoes=answer.turn.echoes | {answer.first_step: _DELETED})
+    """A response takes its input with it: the user's message, or the outputs that it was sent."""
+    turn, input_step = answer.turn, answer.first_step - 1
+    rest = turn.without_steps({part.step for part in answer.content} | (set() if input_step else {0}))
+    rest = without_outputs(rest, [it.id for it in calls_of(rest.content) if it.by_caller and it.step == input_step])
+    return replace(rest, echoes=rest.echoes | {answer.first_step: DELETED_ECHO})
 
 
 def _whole(turn: Turn, first_step: int) -> Response:
