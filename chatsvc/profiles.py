@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from datetime import date
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 from chatsvc.domain.callers import Caller, Scope
@@ -22,14 +22,14 @@ from chatsvc.prompts.format import PromptFormat
 from chatsvc.prompts.inputs import HistoryTurn, PromptInputs
 from chatsvc.prompts.json_schema import JsonSchema
 from chatsvc.prompts.reply_schema import schema_instruction
+from chatsvc.prompts.sizes import Sizes
 from chatsvc.prompts.system_text import SystemText
 from chatsvc.prompts.window import WindowLimit, WindowPolicy
 from chatsvc.settings import ProfileSettings, Settings
 from chatsvc.settings.schema import Allowed
 
-DEFAULT_REPLY_TOKENS = 1024
 # Raise this when the contents of a hot copy change their meaning, so that older copies are not used.
-HOT_COPY_VERSION = 3
+HOT_COPY_VERSION = 4
 _ANY_DAY = date(2000, 1, 1)
 _ACTIONS = {
     "sampling": "Supplying sampling values",
@@ -58,24 +58,20 @@ class Profile:
         self.settings = settings
         self.model = model = models[settings.model]
         self.summary_model = models[settings.summary_model or settings.model] if settings.summary else None
-        is_large = model.context_tokens >= 2 * DEFAULT_REPLY_TOKENS
-        self.reply_tokens = settings.reply_tokens or (DEFAULT_REPLY_TOKENS if is_large else model.context_tokens // 4)
-        self.budget = model.context_tokens - self.reply_tokens - model.reasoning.reserved_tokens
         self.refusal_patterns = tuple(pattern.pattern for pattern in settings.refusal_patterns)
         self.counter_name = model.chat_format.counter_name(settings.task, self.refusal_patterns)
         # A digest of the settings that decide what a hot copy holds. Changing them makes existing copies stale.
         self.history_digest = digest(f"{HOT_COPY_VERSION} {self.counter_name} {settings.summary}")[:8]
-        self._policy = WindowPolicy(
-            settings.max_turns,
-            WindowLimit(settings.summary_after_turns, settings.summary_after_tokens) if settings.summary else None,
-            settings.recall_tokens if settings.recall else 0,
-        )
         self._base_format = replace(
             model.chat_format.prompt_format("", _ANY_DAY, settings.task, self.refusal_patterns),
             model=model.identity,
             takes_tools=model.settings.takes_tools,
             takes_images=model.settings.takes_images,
-            budget=self.budget,
+            cuts_only_for_room=True,
+            drops_earlier_reasoning=model.settings.api == "anthropic",
+        )
+        self._sizes_for = lru_cache(maxsize=2)(
+            partial(Sizes.of, settings, is_window_set=bool(model.settings.context_tokens))
         )
         self._format_for = lru_cache(maxsize=16)(self._new_format)
         try:
@@ -87,11 +83,31 @@ class Profile:
             self._system.render(_ANY_DAY, {})
         except ValueError as error:
             raise SetupError(f"profiles.{name} is faulty: {error}") from None
-        if self.budget <= 0:
+        if (
+            (settings.reply_tokens or model.reasoning.reserved_tokens)
+            and self.budget <= 0
+            and not model.limits.is_provisional
+        ):
             raise SetupError(
-                f"profiles.{name}: reply_tokens ({self.reply_tokens}), with any reasoning_tokens, leaves no room for "
+                f"profiles.{name}: reply_tokens ({self.sizes.reply}), with any reasoning_tokens, leaves no room for "
                 f"a prompt in the context_tokens of models.{model.key} ({model.context_tokens})."
             )
+
+    @property
+    def sizes(self) -> Sizes:
+        """How the model's window is divided. That changes when the service learns more about the model."""
+        model = self.model
+        return self._sizes_for(model.context_tokens, model.limits.max_reply, model.reasoning.reserved_tokens)
+
+    @property
+    def budget(self) -> int:
+        """The most tokens that a prompt may have."""
+        return self.sizes.budget
+
+    @property
+    def waits_for_summary(self) -> bool:
+        """See `WindowPolicy`. A limit that the operator has set is kept to exactly."""
+        return self.settings.summary and self.settings.summary_after_tokens is None
 
     def assembler(
         self,
@@ -102,12 +118,16 @@ class Profile:
         sent_turns: int = 0,
     ) -> Assembler:
         """The assembler for one turn, with the system text filled in for the caller's claims and the day."""
-        try:
-            system = self._system.render(day, claims, overrides.instructions)
-        except ValueError as error:
-            raise InvalidRequest(f"The token's claims do not suit the profile '{self.name}': {error}") from None
-        budget = self.model.context_tokens - overrides.reply_tokens if overrides.reply_tokens else self.budget
-        prompt_format = self._format_for(system, day)
+
+        def system_on(day: date) -> str:
+            try:
+                return self._system.render(day, claims, overrides.instructions)
+            except ValueError as error:
+                raise InvalidRequest(f"The token's claims do not suit the profile '{self.name}': {error}") from None
+
+        sizes, settings, model = self.sizes, self.settings, self.model
+        budget = model.context_tokens - overrides.reply_tokens if overrides.reply_tokens else sizes.budget
+        prompt_format = self._format_for(system_on(day), day, sizes.budget)
         if tools:
             prompt_format = replace(prompt_format, tools=tuple(map(self._escaped, tools)))
         if overrides.reply_schema is not None:
@@ -115,8 +135,16 @@ class Profile:
             prompt_format = replace(
                 prompt_format, note=prompt_format.escape(schema_instruction(overrides.reply_schema))
             )
-        policy = replace(self._policy, sent_turns=sent_turns) if sent_turns else self._policy
-        return Assembler(prompt_format, self.model.chat_format.counter, budget, policy)
+        policy = WindowPolicy(
+            settings.max_turns,
+            None if sizes.trim_after is None else WindowLimit(settings.summary_after_turns, sizes.trim_after),
+            sizes.recall,
+            sent_turns,
+            self.waits_for_summary,
+            model.settings.image_bytes,
+        )
+        counter = model.chat_format.counter
+        return Assembler(prompt_format, counter, budget, policy, sizes.history, system_on, model.limits.advice)
 
     def allows(self, caller: Caller, what: Allowed) -> bool:
         """Whether `caller` may supply this in a request."""
@@ -132,11 +160,16 @@ class Profile:
 
     def count_tokens(self, turn: HistoryTurn) -> int:
         """The tokens that a turn takes in this profile's later prompts."""
-        counter, prompt_format = self.model.chat_format.counter, self._base_format
+        counter, prompt_format = self.model.chat_format.counter, self._format_for("", _ANY_DAY, self.budget)
         if turn.content:
             return counter.count_turn(prompt_format.turn_messages(turn))
         asked, answered = prompt_format.user_text(turn.message, turn.opening), prompt_format.reply_text(turn.reply)
         return counter.count(asked) + counter.count(answered)
+
+    def abridge(self, turn: HistoryTurn) -> HistoryTurn:
+        """See `Assembler.abridge`."""
+        prompt_format = self._format_for("", _ANY_DAY, self.budget)
+        return Assembler(prompt_format, self.model.chat_format.counter, self.budget).abridge(turn)
 
     @property
     def has_room(self) -> bool:
@@ -151,8 +184,8 @@ class Profile:
         escape = self._base_format.escape
         return ToolDefinition(tool.name, escape(tool.description), json.loads(escape(as_text(tool.parameters))))
 
-    def _new_format(self, system: str, day: date) -> PromptFormat:
-        return replace(self._base_format, system=system, day=day)
+    def _new_format(self, system: str, day: date, budget: int) -> PromptFormat:
+        return replace(self._base_format, system=system, day=day, budget=budget)
 
 
 class Profiles:

@@ -52,6 +52,7 @@ def note_usage(current: Span, usage: Usage) -> None:
         current.set_attribute("gen_ai.usage.input_tokens", usage.prompt_tokens)
         current.set_attribute("gen_ai.usage.output_tokens", usage.reply_tokens)
         current.set_attribute("gen_ai.usage.cache_read.input_tokens", usage.cached_tokens)
+        current.set_attribute("gen_ai.usage.cache_creation.input_tokens", usage.cache_write_tokens)
         current.set_attribute("gen_ai.usage.reasoning.output_tokens", usage.reasoning_tokens)
 
 

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 import pytest
 import structlog
 from hypothesis import settings
+from werkzeug.routing import Rule
 
 from chatsvc.settings.sources import merged
 from tests.support.api import SECRET
@@ -34,6 +35,20 @@ def pytest_collection_modifyitems(config, items):
 
 def pytest_collection_finish():
     gc.freeze()  # the tests import large libraries, which every collection of garbage would otherwise go through
+    gc.set_threshold(10_000)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def lazy_url_builders():
+    """Werkzeug compiles two functions for each route, for `url_for`. That would be a fifth of a short test."""
+    compile_builder = Rule._compile_builder
+
+    def on_first_use(rule, append_unknown=True):
+        return lambda self, *arguments, **values: compile_builder(rule, append_unknown)(self, *arguments, **values)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Rule, "_compile_builder", on_first_use)
+        yield
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -63,6 +63,7 @@ def test_https_goes_through_a_proxys_tunnel(lite, model, secure, monkeypatch, na
     with socket.create_server(("127.0.0.1", 0)) as listener:
         threading.Thread(target=tunnel, daemon=True).start()
         wired = {"base_url": secure[0], "proxy": f"http://127.0.0.1:{listener.getsockname()[1]}"}
+        wired["context_tokens"] = 4096  # so that the server is not asked, on a connection of its own
         if named_in == "environment":
             monkeypatch.setenv("HTTPS_PROXY", wired.pop("proxy"))
         assert lite.start(model=wired).session().say("hi")["reply"] == "re: hi"

@@ -48,6 +48,8 @@ CSV_COLUMNS: dict[str, Callable[[Turn], object]] = {
     "reasoning": lambda turn: "\n\n".join(it.text for it in turn.content if it.type == "reasoning"),
     "reasoning_tokens": lambda turn: turn.usage.reasoning_tokens,
     "author": lambda turn: turn.author,
+    "cache_write_tokens": lambda turn: turn.usage.cache_write_tokens,
+    "omitted_turns": lambda turn: turn.omitted and turn.omitted.turns,
 }
 # Excel spills a cell of more than 32,767 UTF-16 units into the next row.
 CELL_UNITS = 32_700

@@ -26,7 +26,7 @@ from chatsvc.domain.parts import (
 from chatsvc.domain.requests import TurnOptions
 from chatsvc.domain.sessions import SESSION_ID, Handler, Origin
 from chatsvc.domain.text import require_storable_json
-from chatsvc.domain.turns import MAX_TURN_NUMBER, FinishReason, Rating, Step, TurnStatus
+from chatsvc.domain.turns import MAX_TURN_NUMBER, FinishReason, Omitted, Rating, Step, TurnStatus
 from chatsvc.domain.validation import Instant, JsonObject, Metadata, Name, Text
 from chatsvc.prompts.format import PromptFormat
 from chatsvc.prompts.manifest import PromptManifest, dump_manifests, load_manifests
@@ -34,18 +34,20 @@ from chatsvc.storage.archive.backup import SessionRows
 from chatsvc.storage.bulk import Row
 from chatsvc.storage.turn_rows import (
     ECHOES,
+    OMITTED,
     OPTIONS,
     STEPS,
     WORKER_LOST,
     dump_echoes,
+    dump_omitted,
     dump_options,
     recognition_columns,
 )
 
 FORMAT, MEMORY_FORMAT = "chatsvc", "chatsvc.memory"
-VERSION = 3
-# Version 2 added `refusal_patterns` to the formats of prompts. Version 3 added every field here that has a default.
-READABLE_VERSIONS = (1, 2, 3)
+VERSION = 4
+# Version 1 has only the fields that have no default, and each later one has added some that do.
+READABLE_VERSIONS = (1, 2, 3, 4)
 
 Count = Annotated[int, Field(ge=0, le=MAX_TURN_NUMBER)]
 Number = Annotated[int, Field(ge=1, le=MAX_TURN_NUMBER)]
@@ -92,7 +94,7 @@ class MemoryRecord(Record):
     """A saved memory. It follows the session that it names, if it names one."""
 
     format: Literal["chatsvc.memory"]
-    version: Literal[3]
+    version: Literal[3, 4]
     id: str = Field(pattern=f"^{MEMORY_ID}$")
     user: Name
     text: Annotated[Text, Field(min_length=1, max_length=MAX_MEMORY_CHARS)]
@@ -174,6 +176,8 @@ class TurnRecord(UsageRecord):
     history_digest: Annotated[int, Field(ge=0, lt=2**53)] | None = None
     echoes: dict[Number, JsonObject] | None = None
     handed_over: bool = False
+    cache_write_tokens: Count = 0
+    omitted: Omitted | None = None
 
     @classmethod
     def from_turn_row(cls, row: Row) -> Self:
@@ -185,6 +189,7 @@ class TurnRecord(UsageRecord):
             steps=row["steps"] and STEPS.validate_json(row["steps"]),
             options=row["options"] and OPTIONS.validate_json(row["options"]),
             echoes=row["echoes"] and ECHOES.validate_json(row["echoes"]),
+            omitted=row["omitted"] and OMITTED.validate_json(row["omitted"]),
         )
 
     def to_row(self) -> Row:
@@ -195,6 +200,7 @@ class TurnRecord(UsageRecord):
             "steps": None if self.steps is None else STEPS.dump_json(self.steps).decode(),
             "options": dump_options(self.options),
             "echoes": dump_echoes(self.echoes),
+            "omitted": dump_omitted(self.omitted),
             "awaits_staff": awaits_staff(self.parts or ()),
             "used_tools": bool(calls_of(self.parts or ())),
             **recognition_columns(self.message, self.reply, self.parts or ()),
@@ -228,7 +234,7 @@ class SessionRecord(Record):
     """A session with everything that belongs to it. `frames` has the formats of its prompts, by digest."""
 
     format: Literal["chatsvc"]
-    version: Literal[1, 2, 3]
+    version: Literal[1, 2, 3, 4]
     id: str = Field(pattern=f"^{SESSION_ID.pattern}$")
     user: Name
     profile: Name

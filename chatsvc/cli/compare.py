@@ -11,7 +11,7 @@ import click
 from chatsvc.cli.common import load_command_settings, model_options, model_overrides, printable, require_profile
 from chatsvc.concurrency import Cancellation
 from chatsvc.domain.errors import InvalidRequest, ModelError
-from chatsvc.domain.parts import TextKind
+from chatsvc.domain.parts import OutputKind
 from chatsvc.domain.requests import TurnOverrides
 from chatsvc.domain.text import repair_text
 from chatsvc.models.catalog import load_models
@@ -67,7 +67,7 @@ def _reply(profile: Profile, assembler: Assembler, prompt: Prompt, temperature: 
     )
     generator = ReplyGenerator(profile, assembler, overrides, profile.schema, cancellation)
 
-    def collect(kind: TextKind, text: str) -> None:
+    def collect(kind: OutputKind, text: str) -> None:
         if kind != "reasoning":
             pieces.append(text)
 

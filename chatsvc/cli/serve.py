@@ -27,6 +27,8 @@ from chatsvc.cli.common import (
 )
 from chatsvc.domain.callers import Scope
 from chatsvc.domain.errors import SetupError
+from chatsvc.models.catalog import Model
+from chatsvc.models.pricing import describe_price
 from chatsvc.models.remote import probes
 from chatsvc.server.options import Launch, gunicorn_options
 from chatsvc.settings import Settings
@@ -83,6 +85,7 @@ def _describe_setup(service: Service) -> Iterator[str]:
         yield f"template   {chat_format.template.name if chat_format.template else 'none (chat mode)'}"
         yield f"tokenizer  {tokenizer}{' (errs high)' if tokenizer == 'estimate' else ''}"
         yield f"budget     {' or '.join(map(str, sorted(budgets))) or 'all'} of {model.context_tokens} tokens"
+        yield from _describe_limits(model)
     yield f"database   {service.stores.database.address}"
     yield f"redis      {service.stores.redis.address}{'' if service.stores.redis.ping() else ' (not answering)'}"
     if too_full := [profile.name for profile in service.profiles if not profile.has_room]:
@@ -97,6 +100,18 @@ def _describe_setup(service: Service) -> Iterator[str]:
         yield "warning    an OTLP endpoint is set, but spans are sent only with the `tracing` extra installed"
     if service.tokens.secret_is_weak:
         yield f"warning    the secret is shorter than {MIN_SECRET_BYTES} characters"
+
+
+def _describe_limits(model: Model) -> Iterator[str]:
+    limits = model.limits
+    most = f"; replies of up to {limits.max_reply}, from the server" if limits.max_reply else ""
+    yield f"window     {limits.window.tokens} tokens, from {limits.window.source}{most}"
+    if model.settings.base_url:
+        yield f"price      {describe_price(model.settings, limits.hosted)}"
+    if limits.is_provisional:
+        yield f"warning    the server of models.{model.key} has not told its window yet, and will be asked again"
+    if limits.window.source == "the default" and model.settings.base_url:
+        yield f"warning    {limits.advice}"
 
 
 def _describe_tools(service: Service) -> Iterator[str]:

@@ -29,6 +29,7 @@ _MODEL_CHECKS = {
     "stopping": conversation.stopping,
     "images": tools.images,
     "window": wiring.window,
+    "price": wiring.price,
 }
 
 

@@ -77,7 +77,7 @@ def stopping(model: Model) -> CheckResult:
 
 def profiles(of_one_model: Sequence[Profile]) -> CheckResult:
     """Check that the server accepts what the profiles send: each different temperature, reply size and schema."""
-    distinct = {str((it.settings.temperature, it.reply_tokens, it.settings.reply_schema)): it for it in of_one_model}
+    distinct = {str((it.settings.temperature, it.sizes.reply, it.settings.reply_schema)): it for it in of_one_model}
     if not distinct or not of_one_model[0].model.settings.base_url:
         return CheckResult("skip", "No profile sends its requests to a server here.")
     for profile in distinct.values():

@@ -38,7 +38,7 @@ def round_trip(model: Model) -> CheckResult:
     """Check, with a made-up tool, that the model calls it and then answers from its result."""
     prompt_format = model.chat_format.prompt_format(SYSTEM, datetime.now(UTC).date())
     prompt_format = replace(
-        prompt_format, model=model.identity, tools=(TOOL,), takes_tools=True, budget=model.context_tokens
+        prompt_format, model=model.identity, tools=(TOOL,), takes_tools=True, cuts_only_for_room=True
     )
     reply_tokens = min(MAX_REPLY_TOKENS, model.context_tokens // 4)
     assembler = Assembler(prompt_format, model.chat_format.counter, model.context_tokens - reply_tokens)

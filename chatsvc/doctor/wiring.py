@@ -3,6 +3,7 @@
 from chatsvc.doctor.result import CheckResult
 from chatsvc.models.catalog import Model
 from chatsvc.models.hub import own_template, read_json, tokenizer_folder
+from chatsvc.models.pricing import describe_price
 from chatsvc.models.remote import probes
 from chatsvc.models.tokenizers import HubTokenizer
 from chatsvc.prompts.templates import MarkerTemplate
@@ -62,18 +63,23 @@ def stop_strings(model: Model) -> CheckResult:
 
 
 def window(model: Model) -> CheckResult:
-    """Check that `context_tokens` is within the model's real window."""
+    """Check that the window in use is within the model's real one, and say where it came from."""
     if model.settings.base_url:
-        real = probes.context_tokens(model.settings)
+        real = model.limits.reported_window()
     else:
         real = read_json(tokenizer_folder(model.name) / "config.json").get("max_position_embeddings")
-    if not real:
-        return CheckResult(
-            "skip", f"The server does not tell its window. Make sure that it is {model.context_tokens} or more."
-        )
-    if real < model.context_tokens:
+    tokens, source = model.limits.window
+    used = f"The window is {tokens} tokens, from {source}."
+    if real and real < (expected := model.settings.context_tokens or tokens):
         advice = f"Set context_tokens = {real}, or give the server a larger window."
-        return CheckResult(
-            "FAIL", f"The real window is {real} tokens, and context_tokens is {model.context_tokens}. {advice}"
-        )
-    return CheckResult("ok", f"context_tokens is {model.context_tokens}, within the real {real}.")
+        return CheckResult("FAIL", f"The real window is {real} tokens, and context_tokens is {expected}. {advice}")
+    if real or source == "the table of hosted models":
+        return CheckResult("ok", f"{used} The real one is {real}." if real and real != tokens else used)
+    advice = "Make sure that it is no smaller." if model.settings.context_tokens else "Set context_tokens to its size."
+    return CheckResult("skip", f"{used} The server does not tell its own. {advice}")
+
+
+def price(model: Model) -> CheckResult:
+    """Say what the model's tokens are priced at."""
+    is_known = model.settings.price or model.limits.hosted
+    return CheckResult("ok" if is_known else "skip", f"It is {describe_price(model.settings, model.limits.hosted)}.")

@@ -27,3 +27,4 @@ class Message(NamedTuple):
     call_id: str | None = None  # the call that a tool's message answers
     fields: Mapping[str, Any] | None = None  # see `ModelState`
     extra_tokens: int = 0  # what the images and `fields` take
+    commentary_chars: int = 0  # so much of the start of an assistant's `content` was commentary

@@ -15,6 +15,8 @@ from pydantic import Field, TypeAdapter
 from chatsvc.domain.memories import REMEMBER
 
 TextKind = Literal["text", "reasoning", "refusal"]
+# What a model writes. Commentary is text in which it says what it is about to do, apart from its answer.
+OutputKind = Literal[TextKind, "commentary"]
 CallState = Literal["awaiting_result", "awaiting_approval", "running", "done", "failed", "denied", "unknown"]
 Approver = Literal["user", "agent"]
 _Seldom = Annotated[str | None, Field(exclude_if=operator.not_)]  # few parts have it, so the others are stored without
@@ -29,6 +31,12 @@ class TextPart:
     step: int = 1
     role: Literal["user", "assistant", "agent"] = "assistant"
     author: _Seldom = None  # the member of staff who wrote it, if its role is `agent`
+    is_commentary: Annotated[bool, Field(exclude_if=operator.not_)] = False
+
+    @property
+    def paragraph(self) -> tuple[int, bool]:
+        """Texts that differ in this have a blank line between them in the reply."""
+        return self.step, self.is_commentary
 
 
 @dataclass(frozen=True)
@@ -43,6 +51,7 @@ class FilePart:
     type: Literal["file"] = "file"
     step: int = 0
     role: Literal["user"] = "user"
+    sent_bytes: Annotated[int, Field(exclude_if=operator.not_)] = 0  # what an image takes of a request, if it is known
 
     @property
     def is_image(self) -> bool:
@@ -136,11 +145,11 @@ def as_text(value: object) -> str:
 
 
 def reply_of(content: Sequence[Part]) -> str:
-    """The visible answer: the texts and refusals, with a blank line between those of different steps."""
+    """The visible answer: the texts and refusals, with a blank line between steps, and after commentary."""
     said = [part for part in content if isinstance(part, TextPart) and part.type != "reasoning"]
     if len(said) == 1:
         return said[0].text
-    return "\n\n".join("".join(part.text for part in step) for _, step in groupby(said, lambda part: part.step))
+    return "\n\n".join("".join(part.text for part in step) for _, step in groupby(said, lambda it: it.paragraph))
 
 
 def files_of(content: Sequence[Part]) -> list[FilePart]:
@@ -171,6 +180,11 @@ def before_step(content: Content, step: int) -> Content:
 def calls_of(content: Sequence[Part]) -> list[ToolCall]:
     """The tool calls."""
     return [part for part in content if isinstance(part, ToolCall)]
+
+
+def has_steps(content: Sequence[Part]) -> bool:
+    """Whether a model must be shown more of its answer than the plain reply: its calls, or its commentary."""
+    return any(isinstance(part, ToolCall) or (isinstance(part, TextPart) and part.is_commentary) for part in content)
 
 
 def open_calls(content: Sequence[Part]) -> list[ToolCall]:
@@ -231,7 +245,7 @@ def outputs_of(content: Content) -> dict[str, str]:
 
 def for_prompts(content: Content) -> Content:
     """What later prompts need besides the turn's message and reply. Reasoning and sources are never among it."""
-    if not calls_of(content):
+    if not has_steps(content):
         return content if author_of(content) else tuple(files_of(content))
     return tuple(part for part in with_calls_closed(content) if part.type not in ("reasoning", "source"))
 
@@ -260,7 +274,7 @@ def text_size(content: Sequence[Part]) -> int:
 def dump_content(content: Content) -> str | None:
     """The parts as JSON, or None if the turn's reply says all that they do."""
     match content:
-        case () | (TextPart(type="text", step=1, author=None),):
+        case () | (TextPart(type="text", step=1, author=None, is_commentary=False),):
             return None
     return _CONTENT.dump_json(content).decode()
 

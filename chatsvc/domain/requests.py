@@ -66,6 +66,15 @@ class TurnOptions:
     claims: dict[str, Any]  # those of the caller's token that the profile's system text uses
     first_step: int = 1  # the overrides came with this step. `tool_choice` applies to it, and `max_steps` from it on.
     sent_turns: int = 0  # the client sent this many earlier turns, which the window keeps if they fit
+    begun: str = ""  # the reply at `first_step` starts with this text, which was cut off in the turn that is replaced
+
+
+@dataclass(frozen=True)
+class Continuation:
+    """Which reply to continue: that of turn `number`, or else the one that the client sent as its last message."""
+
+    number: int | None = None
+    sent: PastTurn | None = None
 
 
 @dataclass(frozen=True)
@@ -91,6 +100,8 @@ class TurnRequest:
     echo: dict[str, Any] | None = None  # see `Turn.echoes`
     original: "TurnRequest | None" = None  # the request as it was sent, if this one has been derived from it
     hook_sources: Sequence[SourcePart] = ()  # the prompt gets as many of these as fit
+    continues: Continuation | None = None
+    begun: str = ""  # see `TurnOptions`
     fingerprint_as_sent: str | None = None  # set if its messages have been changed since
 
     @property
@@ -137,4 +148,6 @@ class TurnRequest:
         overrides = {name: value for name, value in asdict(self.overrides).items() if value is not None}
         fields: list[object] = [target, self.message, self.replaces, overrides, *self.attachments]
         fields += filter(None, [dump_content((*self.sources, *self.steps)), list(map(asdict, self.results))])
+        if continues := self.continues:
+            fields += ["continues", continues.number, continues.sent and continues.sent.reply]
         return digest(json.dumps(fields, sort_keys=True))

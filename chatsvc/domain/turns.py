@@ -18,6 +18,7 @@ from chatsvc.domain.parts import (
     author_of,
     awaits_staff,
     files_of,
+    next_step,
     reply_of,
 )
 
@@ -28,6 +29,7 @@ Rating = Literal["up", "down"]
 
 MAX_TURN_NUMBER = 2**31 - 1
 ALL_STEPS = range(2**31)
+MAX_OMITTED_FILES = 100
 # In `Turn.echoes`, it stands for a request whose answer has been deleted.
 DELETED_ECHO = {"deleted": True}
 NO_REPLY_NOTICE = (
@@ -37,6 +39,7 @@ NO_REPLY_NOTICE = (
 ONLY_REASONING_NOTICE = "The model reasoned, and then ended without an answer."
 MAX_STEPS_NOTICE = "The model was still calling tools in its last step. Raise the profile's max_steps."
 WAITING_NOTICE = "The turn is waiting for an approval or a tool's result."
+SERVER_CUT_NOTICE = "The model's server did not take the whole prompt, so this reply may overlook what was said before."
 HANDED_OVER_NOTICE = "A person will answer, in this session."
 
 
@@ -44,8 +47,8 @@ HANDED_OVER_NOTICE = "A person will answer, in this session."
 class Usage:
     """Tokens that a model read and wrote.
 
-    `cached_tokens` is the part of the prompt that its server had cached, and `reasoning_tokens` is the part of
-    `reply_tokens` that went on reasoning.
+    `cached_tokens` is the part of the prompt that its server had cached, and `cache_write_tokens` the part that it
+    charged for adding to its cache. `reasoning_tokens` is the part of `reply_tokens` that went on reasoning.
     """
 
     __pydantic_config__ = ConfigDict(json_schema_serialization_defaults_required=True)
@@ -54,6 +57,7 @@ class Usage:
     reply_tokens: int = 0
     cached_tokens: int = 0
     reasoning_tokens: int = 0
+    cache_write_tokens: int = 0
 
     def __add__(self, other: "Usage") -> "Usage":
         return Usage(
@@ -61,12 +65,33 @@ class Usage:
             self.reply_tokens + other.reply_tokens,
             self.cached_tokens + other.cached_tokens,
             self.reasoning_tokens + other.reasoning_tokens,
+            self.cache_write_tokens + other.cache_write_tokens,
         )
 
     @property
     def total(self) -> int:
         """The tokens that count towards a quota."""
         return self.prompt_tokens + self.reply_tokens
+
+    @property
+    def prompt_shares(self) -> tuple[int, int, int]:
+        """The prompt's tokens by their price: plain, read from the cache, and written to it."""
+        cached = min(self.cached_tokens, self.prompt_tokens)
+        written = min(self.cache_write_tokens, self.prompt_tokens - cached)
+        return self.prompt_tokens - cached - written, cached, written
+
+
+@dataclass(frozen=True)
+class Omitted:
+    """What the model did not get whole: this many earlier turns, and the files with these IDs."""
+
+    turns: int = 0
+    files: tuple[str, ...] = ()
+    by_server: bool = False  # its server refused or cut a prompt that was within the budget
+
+    def __add__(self, other: "Omitted") -> "Omitted":
+        files = tuple(dict.fromkeys(self.files + other.files))[-MAX_OMITTED_FILES:]
+        return Omitted(self.turns + other.turns, files, self.by_server or other.by_server)
 
 
 @dataclass(frozen=True)
@@ -116,6 +141,7 @@ class Turn:
     withdraw_if_unanswered: bool = False
     superseded_by: int | None = None  # the edit that took this turn out of the conversation
     usage: Usage = field(default_factory=Usage)
+    omitted: Omitted | None = None  # of its last prompt. It is None if it had none, or if that was not recorded.
     first_token_ms: int | None = None
     finished_at: datetime | None = None
     message_id: str | None = None  # the frontend's own ID for the message
@@ -178,7 +204,25 @@ class Turn:
         return counts and not self.withdrawn and self.superseded_by is None
 
     @property
+    def is_cut_off(self) -> bool:
+        """Whether its last text ended at the length limit, so that the model could go on from there."""
+        is_in_text = bool(self.last_text) and self.why_unanswered is None
+        return self.status == "completed" and self.finish_reason == "length" and is_in_text
+
+    @property
+    def last_text(self) -> str:
+        """What the model wrote after its last tool calls. With no calls, that is the reply."""
+        step = next_step(self.content)
+        return reply_of([part for part in self.content if part.step >= step])
+
+    @property
     def notice(self) -> str | None:
+        """What the reader of a turn that has not failed should know about its answer."""
+        was_cut = self.omitted and self.omitted.by_server and not self.error
+        return self.why_unanswered or (SERVER_CUT_NOTICE if was_cut else None)
+
+    @property
+    def why_unanswered(self) -> str | None:
         """Why a turn that has not failed lacks an answer, if that is known."""
         if self.status == "waiting":
             return WAITING_NOTICE

@@ -28,10 +28,10 @@ def complete_in_background(
         if stores.sessions.get(session.id).rewrites != session.rewrites:
             raise Cancelled  # the job's next step reads the turns again
 
-    settings = calls[0].model.settings
+    model = calls[0].model
     cancellation.restart_clock(math.inf)
     scheduler.wait_until_idle(cancellation)
-    cancellation.restart_clock(settings.timeout_seconds)
+    cancellation.restart_clock(model.settings.timeout_seconds)
     try:
         with scheduler.summary(cancellation), cancellation.requiring(require_no_item_erased):
             for call in calls[:-1]:
@@ -40,4 +40,4 @@ def complete_in_background(
             return calls[-1].complete(cancellation)
     finally:
         usage = sum((call.usage for call in calls), Usage())
-        stores.charge(session.user, session.key, [settings.spending(session.profile, purpose, usage)])
+        stores.charge(session.user, session.key, [model.spending(session.profile, purpose, usage)])

@@ -18,7 +18,7 @@ from chatsvc.storage.stores import Stores
 
 # These bound the work of one search.
 MAX_EARLIER_DOCUMENTS = 8
-MAX_PASSAGES = 80
+MAX_PASSAGES = 300
 
 
 class DocumentRetriever:

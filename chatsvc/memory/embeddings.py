@@ -15,6 +15,7 @@ from chatsvc.domain.sessions import Session
 from chatsvc.domain.turns import Usage
 from chatsvc.logs import log
 from chatsvc.models.embedding import EmbeddingModel
+from chatsvc.models.pricing import spending
 from chatsvc.profiles import Profiles
 from chatsvc.prompts.inputs import SIDES
 from chatsvc.storage.ledger import Ledger
@@ -144,4 +145,6 @@ def _passage_texts(missing: list[Unembedded], stored: Mapping[TurnId, QuotableTu
 
 
 def _charge(ledger: Ledger, session: Session, model: EmbeddingModel, tokens: int) -> None:
-    ledger.add(session.user, session.key, model.settings.spending(session.profile, "embedding", Usage(tokens)))
+    ledger.add(
+        session.user, session.key, spending(model.settings, model.hosted, session.profile, "embedding", Usage(tokens))
+    )

@@ -49,7 +49,7 @@ FULL_QUOTA_SHARE = 0.9
 
 def summary_is_due(profile: Profile, history: History) -> bool:
     """Whether there are turns between the session's summary and its window."""
-    return bool(profile.summary_model) and history.start - 1 > (history.summary.through if history.summary else 0)
+    return bool(profile.summary_model) and history.start - 1 > history.summarised
 
 
 class _SummaryPrompts:
@@ -58,7 +58,7 @@ class _SummaryPrompts:
     def __init__(self, profile: Profile, model: Model, day: date, failures: int, quota: Quota | None) -> None:
         self._models = (model, profile.model)
         self._format = model.chat_format.prompt_format(SUMMARY_INSTRUCTIONS, day)
-        self.notes_tokens = min(profile.settings.summary_tokens, profile.budget // 5, model.context_tokens // 5)
+        self.notes_tokens = min(profile.sizes.summary, model.context_tokens // 5)
         self._max_words = max(1, self.notes_tokens // min(2 + failures, 6))
         reasoning_room = max(model.reasoning.reserved_tokens, min(model.reasoning.tokens, model.context_tokens // 3))
         budget = model.context_tokens - self.notes_tokens - reasoning_room

@@ -6,10 +6,14 @@ from dataclasses import replace
 from chatsvc import metrics
 from chatsvc.concurrency import cooperatively
 from chatsvc.domain.sessions import Session
+from chatsvc.domain.turns import Omitted
 from chatsvc.profiles import Profile
-from chatsvc.prompts.inputs import History, HistoryTurn
+from chatsvc.prompts.inputs import History, HistoryTurn, PromptStart
 from chatsvc.prompts.manifest import window_start_of
 from chatsvc.storage.stores import Stores
+
+# Turns that were trimmed come back once the profile has this many times the room, so that half of it holds no fewer.
+REGROW_FACTOR = 2
 
 
 class WindowLoader:
@@ -25,6 +29,7 @@ class WindowLoader:
             start = window_start_of(self._stores.history.manifests(session, replaces))
             return self._load_from_sql(session, profile, start, replaces)
         history = self.read_hot_copy(session, profile, session.version)
+        history = None if history and history.start > 1 and _has_grown(profile, history.previous) else history
         metrics.hot_reads.labels("hit" if history else "miss").inc()
         return history or self._load_from_sql(session, profile, session.window_start, last + 1)
 
@@ -33,7 +38,7 @@ class WindowLoader:
         history = self._load_from_sql(session, profile, 1, end, count + 1)
         if len(history.turns) <= count:
             return replace(history, summary=None)
-        return replace(history, start=history.turns[1].number, turns=history.turns[1:])
+        return replace(history.with_last(history.turns[1:]), start=history.turns[1].number)
 
     def read_hot_copy(self, session: Session, profile: Profile, version: str) -> History | None:
         """The hot copy, if it was written for this version of the session."""
@@ -61,11 +66,24 @@ class WindowLoader:
     def _load_from_sql(
         self, session: Session, profile: Profile, start: int, end: int, limit: int | None = None
     ) -> History:
+        store = self._stores.history
+        summary = store.latest_summary(session, end) if profile.summary_model and end > 1 else None
+        previous = store.previous_prompt(session, end) if end > 1 else None
+        first = start = 1 if _has_grown(profile, previous) else start
+        if profile.waits_for_summary and previous and previous.first_turn:
+            first = min(start, max(previous.first_turn, summary.through + 1 if summary else 1))
         # Read backwards, and only until the model's window is full. Older turns would be trimmed anyway.
-        turns, tokens = [], 0
-        for turn in self.iter_turns(session, profile, start, end - 1, backwards=True):
-            turns.append(turn)
-            if (tokens := tokens + turn.tokens) > profile.model.context_tokens or len(turns) == limit:
+        turns, tokens, has_more = [], 0, first > 1
+        for turn in self.iter_turns(session, profile, first, end - 1, backwards=True):
+            turns.append(profile.abridge(turn) if previous and turn.number <= previous.abridged_through else turn)
+            tokens += profile.abridge(turns[-1]).tokens if turn.content else turn.tokens
+            if tokens > profile.model.context_tokens or len(turns) == limit:
+                has_more = True
                 break
-        summary = self._stores.history.latest_summary(session, end) if profile.summary_model and end > 1 else None
-        return History(start, turns[::-1], summary)
+        earlier = store.all_before(session, turns[-1].number if turns else min(first, end)) if has_more else Omitted()
+        return History(start, turns[::-1], summary, earlier, previous)
+
+
+def _has_grown(profile: Profile, previous: PromptStart | None) -> bool:
+    """Whether the session's window was trimmed for a much smaller model, or under smaller sizes."""
+    return bool(previous and profile.sizes.history >= REGROW_FACTOR * max(previous.history_tokens, 1))

@@ -27,6 +27,7 @@ class Sampling:
     parameters: Mapping[str, Any] = field(default_factory=dict)  # see `TurnOverrides`
     must_call: bool | str = False  # the model must call a tool, or the tool with this name
     parallel_tool_calls: bool | None = None
+    cache_key: str | None = None  # the same for all of a conversation's requests. Without one, no caching is asked for.
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ class CompletionRequest:
     tools: Sequence[ToolDefinition] = ()
     must_answer: bool = False  # the model is told of the tools, but may not call them
     images: Mapping[str, str] = field(default_factory=dict)  # a `data:` URL for each file ID in `messages`
+    stable_messages: int = 0  # the next turn's prompt will begin with this many of the messages
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,7 @@ class Finish:
     usage: Usage | None = None
     calls: tuple[RequestedCall, ...] = ()
     fields: dict[str, Any] = field(default_factory=dict)  # see `ModelState`
+    has_phases: bool = False  # the model labels its messages as commentary or answers, and wants the labels back
 
 
 @dataclass(frozen=True)
@@ -75,8 +78,15 @@ class Refusal:
     text: str
 
 
+@dataclass(frozen=True)
+class Commentary:
+    """A piece of text that the server marked as coming before the answer."""
+
+    text: str
+
+
 # An empty string says only that the model is at work, as on a tool call.
-ModelOutput = str | Reasoning | Refusal | Finish
+ModelOutput = str | Reasoning | Refusal | Commentary | Finish
 
 
 class PromptRefused(ModelError):
@@ -85,6 +95,12 @@ class PromptRefused(ModelError):
 
 class PromptTooLong(PromptRefused):
     """The server refused the prompt because of its length."""
+
+    window: int | None = None  # the real one, if the error names it
+
+
+class ImagesRefused(PromptRefused):
+    """The server says that its model cannot read images."""
 
 
 class Backend(Protocol):

@@ -7,24 +7,31 @@ from dataclasses import replace
 from chatsvc import metrics, tracing
 from chatsvc.concurrency import Cancellation, DeadlineExceeded
 from chatsvc.domain.errors import ModelError, ModelTimeout
-from chatsvc.domain.parts import TextKind
+from chatsvc.domain.parts import OutputKind
 from chatsvc.domain.text import repair_text
 from chatsvc.domain.turns import Usage
-from chatsvc.logs import log
-from chatsvc.models.backend import CompletionRequest, Finish, PromptRefused, Refusal, Sampling
+from chatsvc.models.backend import (
+    Commentary,
+    CompletionRequest,
+    Finish,
+    PromptRefused,
+    PromptTooLong,
+    Refusal,
+    Sampling,
+)
 from chatsvc.models.catalog import Model
 from chatsvc.models.spans import model_span
-from chatsvc.models.tokenizers import Estimate
+from chatsvc.models.truncation import check_for_truncation
 from chatsvc.prompts.assembly import Prompt
 from chatsvc.prompts.extraction import ReplyExtractor
 
-# A server that counts less than half the tokens that we do, and at least this many fewer, has truncated the prompt.
-MIN_TRUNCATED_TOKENS = 16
+# A server that counts this many more tokens than its output could have has kept reasoning back.
+MIN_HIDDEN_REASONING = 256
 # All the output of one request, reasoning included, may be this many times the longest reply.
 OUTPUT_PER_REPLY = 5
 
 # Takes a piece of output. An empty piece says only that the model is at work.
-Emit = Callable[[TextKind, str], None]
+Emit = Callable[[OutputKind, str], None]
 
 
 class ModelCall:
@@ -43,10 +50,12 @@ class ModelCall:
             prompt.format.tools,
             prompt.inputs.must_answer,
             prompt.inputs.files,
+            prompt.stable_messages,
         )
         self.usage = Usage()  # the server's figures, or else our own; it is set even if the call fails
         self.reported_usage: Usage | None = None
         self.met_stop_string = False
+        self.was_truncated = False  # the server read only a part of the prompt
 
     def stream(self, cancellation: Cancellation, extractor: ReplyExtractor, emit: Emit) -> Finish:
         """Pass the reasoning and the reply to `emit` piece by piece, and return how the output ended.
@@ -83,11 +92,12 @@ class ModelCall:
                         output += [call.name + call.arguments for call in finish.calls]
                         continue
                     output.append(raw := (piece if isinstance(piece, str) else piece.text)[: output_left + 1])
-                    kind: TextKind = "text"
+                    kind: OutputKind = "text"
                     if isinstance(piece, str):
                         text, thought = extractor.feed(raw), extractor.take_reasoning()
-                    elif isinstance(piece, Refusal):
-                        kind, text, thought = "refusal", repair_text(raw), ""
+                    elif isinstance(piece, Refusal | Commentary):
+                        kind = "refusal" if isinstance(piece, Refusal) else "commentary"
+                        text, thought = repair_text(raw), ""
                     else:
                         self.model.reasoning.known_to_reason = True
                         extractor.note_separate_reasoning()
@@ -104,30 +114,35 @@ class ModelCall:
                         self.met_stop_string = True
                         break
             self.model.health.note_success()
+            self.model.limits.note_reply(finish.usage.prompt_tokens if finish.usage else 0)
         except DeadlineExceeded:
             self.model.health.note_failure()
             seconds = cancellation.timeout_seconds
             raise ModelTimeout(f"The model did not finish its reply within {seconds:g} seconds.") from None
         except ModelError as error:
             self.model.health.note_failure(counts=not isinstance(error, PromptRefused))
+            if isinstance(error, PromptTooLong):
+                self.model.limits.note_overflow(error.window)
             raise
         finally:
             if finish.usage or any(output):
                 self._record_usage(finish.usage, output, reasoning)
-        if extractor.saw_reasoning or (finish.usage and finish.usage.reasoning_tokens):
+        if extractor.saw_reasoning or self._reasoned_unseen(finish, output):
             self.model.reasoning.known_to_reason = True
         return finish
 
+    def _reasoned_unseen(self, finish: Finish, output: list[str]) -> bool:
+        """Whether the server says so, or has used up tokens that it did not send."""
+        if finish.reason == "length" and not any(output):
+            return True
+        if not (usage := finish.usage):
+            return False
+        most_seen = sum(len(piece.encode(errors="replace")) for piece in output)  # a token has a byte at least
+        return bool(usage.reasoning_tokens) or usage.reply_tokens > most_seen + MIN_HIDDEN_REASONING
+
     def _record_usage(self, reported: Usage | None, output: list[str], reasoning: list[str]) -> None:
-        if reported and self._was_truncated(reported.prompt_tokens):
-            metrics.truncations.labels("server").inc()
-            log.warning(
-                "prompt_truncated_by_server",
-                model=self.model.name,
-                sent_tokens=self._prompt.tokens,
-                server_tokens=reported.prompt_tokens,
-                advice="Raise the server's window, or lower context_tokens to match it.",
-            )
+        if reported:
+            self.was_truncated = check_for_truncation(self.model, self._prompt, reported.prompt_tokens)
         count = self.model.chat_format.counter.count
         self.reported_usage = reported
         usage = reported or Usage(self._prompt.tokens, count(repair_text("".join(output))))
@@ -137,14 +152,6 @@ class ModelCall:
         metrics.tokens.labels(self.model.name, "prompt").inc(usage.prompt_tokens)
         metrics.tokens.labels(self.model.name, "reply").inc(usage.reply_tokens)
         metrics.tokens.labels(self.model.name, "cached").inc(usage.cached_tokens)
-        if usage.reasoning_tokens:
-            metrics.tokens.labels(self.model.name, "reasoning").inc(usage.reasoning_tokens)
-
-    def _was_truncated(self, server_tokens: int) -> bool:
-        if self._request.tools or any(message.extra_tokens for message in self._prompt.messages):
-            return False  # our count of those is too rough to compare
-        if 2 * server_tokens >= self._prompt.tokens or self._prompt.tokens - server_tokens < MIN_TRUNCATED_TOKENS:
-            return False
-        # For Chinese, the estimate can be three times the real count. So with it, compare the characters as well.
-        characters = sum(len(message.content) for message in self._prompt.messages)
-        return self.model.chat_format.tokenizer.name != Estimate.name or server_tokens < characters / 4
+        for kind, tokens in (("reasoning", usage.reasoning_tokens), ("cache_write", usage.cache_write_tokens)):
+            if tokens:
+                metrics.tokens.labels(self.model.name, kind).inc(tokens)

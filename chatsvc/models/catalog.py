@@ -1,4 +1,4 @@
-"""Loads models from the settings. Whatever needs the network or takes long happens here, at start-up."""
+"""Loads models from the settings. Whatever takes long happens here, at start-up."""
 
 import importlib.util
 import math
@@ -9,21 +9,25 @@ from dataclasses import dataclass
 from functools import cache
 
 from chatsvc.domain.errors import ModelError, SetupError
+from chatsvc.domain.spending import Purpose, Spending
+from chatsvc.domain.turns import Usage
 from chatsvc.logs import log
 from chatsvc.models.backend import Backend
 from chatsvc.models.chat_format import ChatFormat
 from chatsvc.models.embedding import EmbeddingModel
+from chatsvc.models.hosted import HostedModel, find_hosted, maker_of
+from chatsvc.models.limits import ModelLimits
+from chatsvc.models.pricing import spending
 from chatsvc.models.reasoning import ReasoningAllowance
 from chatsvc.models.remote.backend import RemoteBackend
+from chatsvc.models.remote.caching import CacheStyle
 from chatsvc.models.remote.embeddings import RemoteEncoder
 from chatsvc.models.remote.probes import only_model_name
 from chatsvc.models.tokenizers import HubTokenizer, load_tokenizer
 from chatsvc.settings import ModelSettings, Settings
+from chatsvc.settings.servers import ServerSettings
 
 EMBEDDED_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
-# A CPU reads a few hundred tokens a second, so a larger window means a long wait for each reply.
-EMBEDDED_CONTEXT_TOKENS = 1280
-SERVER_CONTEXT_TOKENS = 4096
 LOCAL_EMBEDDING_MODEL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 DEFAULT_TOKENIZER = "tiktoken:o200k_base"
 FAILURES_BEFORE_SKIPPING = 3
@@ -65,13 +69,24 @@ class Model:
 
     key: str  # its key under `[models]` in the settings
     name: str
-    context_tokens: int
+    limits: ModelLimits
     settings: ModelSettings
     chat_format: ChatFormat
     backend: Backend
     reasoning: ReasoningAllowance
     max_reply_chars: int
     health: ModelHealth
+    cache: CacheStyle
+    known: ServerSettings
+
+    @property
+    def context_tokens(self) -> int:
+        """The window, as far as it is known now."""
+        return self.limits.window.tokens
+
+    def spending(self, profile: str, purpose: Purpose, usage: Usage) -> Spending:
+        """The ledger's entry for tokens that this model has just used."""
+        return spending(self.settings, self.limits.hosted, profile, purpose, usage)
 
     @property
     def identity(self) -> str:
@@ -119,30 +134,47 @@ def _load(key: str, settings: Settings) -> Model:
         model = model.model_copy(update={"name": _ask_for_name(key, model)})
     model = _with_defaults(model, settings)
     assert model.name
-    assert model.context_tokens
-    backend = RemoteBackend(model, settings.servers) if model.base_url else _embedded(model.name, settings)
-    chat_format = _chat_format(model, settings)
-    reasoning = ReasoningAllowance(
-        model.reasoning_tokens, model.context_tokens, known_to_reason=chat_format.reply_rules.starts_thinking
+    hosted = find_hosted(model, settings.servers)
+    limits, cache = ModelLimits(key, model, hosted), model.cache or _cache_style(model, hosted, settings.servers)
+    backend = (
+        RemoteBackend(model, settings.servers, limits, cache) if model.base_url else _embedded(model.name, settings)
     )
+    chat_format = _chat_format(model, settings)
+    thinks = chat_format.reply_rules.starts_thinking
     return Model(
         key,
         model.name,
-        model.context_tokens,
+        limits,
         model,
         chat_format,
         backend,
-        reasoning,
+        ReasoningAllowance(model.reasoning_tokens, limits, known_to_reason=thinks),
         settings.limits.reply_chars,
         ModelHealth(model.skip_seconds),
+        cache,
+        settings.servers,
     )
+
+
+def _cache_style(model: ModelSettings, hosted: HostedModel | None, known: ServerSettings) -> CacheStyle:
+    """Most servers cache by themselves, and some refuse what they do not know. Who charges for writes wants marks."""
+    maker = maker_of(model, known)
+    if not model.takes_messages:
+        return "none"
+    if model.api == "anthropic" or (maker == "anthropic" and model.api == "chat"):
+        return "cache_control"
+    listed = hosted.price if hosted and maker == "openai" else None
+    if maker in ("openai", None) and any(price and price.cache_write for price in (model.price, listed)):
+        return "breakpoints"
+    is_openai = maker == "openai" or (hosted and hosted.provider.id in ("openai", "azure"))
+    return "key" if is_openai else "none"
 
 
 def _load_embedding_model(key: str, settings: Settings) -> EmbeddingModel:
     model = settings.models[key]
     if model.base_url:
         model = model.model_copy(update={"name": (name := model.name or _ask_for_name(key, model))})
-        return EmbeddingModel(key, name, model, RemoteEncoder(model))
+        return EmbeddingModel(key, name, model, RemoteEncoder(model), find_hosted(model, settings.servers))
     if not _has_local_extra():
         raise SetupError(
             f'models.{key} has no base_url, so it needs the `local` extra: `pip install ".[local]"` in a checkout.'
@@ -162,14 +194,13 @@ def _with_defaults(model: ModelSettings, settings: Settings) -> ModelSettings:
     defaults: dict[str, object]
     if model.base_url:
         defaults = {
-            "context_tokens": SERVER_CONTEXT_TOKENS,
             "tokenizer": model.tokenizer or _default_tokenizer(model, settings),
             "parallel": model.base_url.startswith("https:"),
         }
     else:
         name = model.name or EMBEDDED_MODEL
         own = f"hf:{name}"
-        defaults = {"name": name, "context_tokens": EMBEDDED_CONTEXT_TOKENS, "tokenizer": own, "template": own}
+        defaults = {"name": name, "tokenizer": own, "template": own}
     return model.model_copy(update={key: value for key, value in defaults.items() if getattr(model, key) is None})
 
 

@@ -18,6 +18,7 @@ from chatsvc.prompts.templates import MarkerTemplate, Template
 from chatsvc.settings import ModelSettings, Settings, TemplateSettings
 
 COUNT_PIECE_CHARS = 50_000
+COUNT_VERSION = 2  # raise this when a change makes the stored counts of turns wrong
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,7 @@ class ChatFormat:
 
         Escaping, a task and refusal patterns change the text that is counted, so the name covers those too.
         """
-        wording = f"{self.markers}{task}{''.join(refusal_patterns)}"
+        wording = f"{COUNT_VERSION}{self.markers}{task}{''.join(refusal_patterns)}"
         return f"{self.tokenizer.name}#{digest(wording)[:6]}"
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from chatsvc.concurrency import Cancellation
+from chatsvc.models.hosted import HostedModel
 from chatsvc.models.spans import model_span
 from chatsvc.settings import ModelSettings
 
@@ -39,6 +40,7 @@ class EmbeddingModel:
     name: str  # its vectors are stored under this
     settings: ModelSettings
     encoder: Encoder
+    hosted: HostedModel | None = None
 
     def embed_query(self, text: str, cancellation: Cancellation) -> Encoded:
         """The vector of something to look for, as the only row."""

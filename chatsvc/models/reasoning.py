@@ -1,5 +1,7 @@
 """Gives reasoning tokens of its own. Servers count reasoning against the same cap as the reply."""
 
+from chatsvc.models.limits import ModelLimits
+
 MIN_AUTOMATIC_TOKENS, MAX_AUTOMATIC_TOKENS = 1024, 8192
 
 
@@ -10,9 +12,10 @@ class ReasoningAllowance:
     model has been seen to reason, and after that an automatic one, which takes nothing from the prompt's budget.
     """
 
-    def __init__(self, configured: int | None, context_tokens: int, *, known_to_reason: bool) -> None:
+    def __init__(self, configured: int | None, limits: ModelLimits, *, known_to_reason: bool) -> None:
         self._configured = configured
-        self._automatic = min(max(MIN_AUTOMATIC_TOKENS, context_tokens // 2), MAX_AUTOMATIC_TOKENS)
+        self._limits = limits
+        self._most = MAX_AUTOMATIC_TOKENS
         self.known_to_reason = known_to_reason
 
     @property
@@ -25,7 +28,9 @@ class ReasoningAllowance:
         """What to add to the cap of the next request."""
         if self._configured is not None:
             return self._configured
-        return self._automatic if self.known_to_reason else 0
+        if not self.known_to_reason:
+            return 0
+        return min(max(MIN_AUTOMATIC_TOKENS, self._limits.window.tokens // 2), self._most)
 
     def to_try(self, room: int) -> list[int]:
         """The allowances to send one after another, for as long as the server refuses the request.
@@ -41,4 +46,4 @@ class ReasoningAllowance:
     def note_accepted(self, tokens: int, room: int) -> None:
         """The server took this allowance. If it had refused a larger one that fits the window, send less from now."""
         if tokens < (fitted := min(self.tokens, room)):
-            self._automatic = max(MIN_AUTOMATIC_TOKENS, fitted // 2)
+            self._most = max(MIN_AUTOMATIC_TOKENS, fitted // 2)

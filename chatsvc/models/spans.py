@@ -14,7 +14,9 @@ def model_span(operation: str, model: ModelSettings, **request: float | None) ->
     server = urlsplit(model.base_url or "")
     attributes = {
         "gen_ai.operation.name": operation,
-        "gen_ai.provider.name": "openai" if model.base_url else "chatsvc",
+        "gen_ai.provider.name": ("anthropic" if model.api == "anthropic" else "openai")
+        if model.base_url
+        else "chatsvc",
         "gen_ai.request.model": model.name,
         **{f"gen_ai.request.{name}": value for name, value in request.items()},
         "server.address": server.hostname,

@@ -4,24 +4,26 @@ Recall searches the turns before the window, so assembly has two steps: `plan` c
 `assemble` adds the passages that the caller has found in between.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from datetime import date
 from functools import cached_property
 
 from chatsvc.domain.errors import MessageTooLong
 from chatsvc.domain.messages import Message
-from chatsvc.domain.parts import SourcePart, ToolResult, calls_of
+from chatsvc.domain.parts import SourcePart, ToolResult, calls_of, files_of, sources_of
 from chatsvc.prompts.counting import TokenCounter
 from chatsvc.prompts.format import PromptFormat
-from chatsvc.prompts.inputs import Excerpt, History, HistoryTurn, Passage, PromptInputs, SavedMemory
+from chatsvc.prompts.inputs import Excerpt, History, HistoryTurn, Passage, PromptInputs, SavedMemory, image_bytes
 from chatsvc.prompts.steps import MIN_RESULT_BYTES, reasoning_tokens, shortened
 from chatsvc.prompts.summary import truncate_to_tokens
-from chatsvc.prompts.window import WindowPolicy, choose_window
+from chatsvc.prompts.window import WindowChooser, WindowPolicy
 
 # Once this many passages have not fitted, it is not worth the time to count the rest.
 MAX_SKIPPED_PASSAGES = 10
 MIN_SOURCE_TOKENS = 32
 MAX_CHARS_PER_TOKEN = 10  # so that a huge text is not counted whole
+DATE_NOTE = "(Today's date is now {day}.)"
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,16 @@ class Prompt:
     tokens: int
     budget: int
     breakdown: Breakdown
+    history_tokens: int = 0  # its profile's `Sizes.history`
+
+    @property
+    def stable_messages(self) -> int:
+        """How many of the messages the next turn's prompt will begin with. What is quoted for this turn is not kept."""
+        inputs = self.inputs
+        asked = [index for index, message in enumerate(self.messages) if message.role == "user"]
+        own = asked[-2] if inputs.follow_up and inputs.follow_up.request and len(asked) > 1 else asked[-1]
+        is_quoting = inputs.passages or inputs.excerpts or inputs.late_memories or self.format.note
+        return own if is_quoting or any(not it.step for it in sources_of(inputs.content)) else own + 1
 
 
 @dataclass(frozen=True)
@@ -65,21 +77,35 @@ class PromptPlan:
 class Assembler:
     """Builds prompts in one format and within one budget.
 
-    When space is short, recall is dropped first, then old turns, then the summary. After that, the turn's own steps
-    lose their oldest reasoning and the ends of their results, and last, the documents' excerpts and the saved memories
-    are dropped.
+    When space is short, recall is dropped first, then old turns' images and long results, then old turns, then the
+    summary. After that, the turn's own steps lose their oldest reasoning and the ends of their results, and last, the
+    documents' excerpts and the saved memories are dropped.
     """
 
     format: PromptFormat
     counter: TokenCounter
     budget: int
     policy: WindowPolicy = field(default_factory=WindowPolicy)
+    history_tokens: int = 0  # see `Sizes.history`
+    system_on: Callable[[date], str] | None = None  # gives the system text for another day
+    advice: str = ""  # for the operator, if a message does not fit
+
+    def as_of(self, day: date | None) -> "Assembler":
+        """The assembler whose system text is that of an earlier day. Today's date then follows the new message."""
+        today = self.format
+        if not (day and self.system_on) or day == today.day:
+            return self
+        system = self.system_on(day)
+        notes = [DATE_NOTE.format(day=today.day) if system != today.system else "", today.note]
+        return replace(self, format=replace(today, system=system, day=day, note="\n\n".join(filter(None, notes))))
 
     def require_fit(self, question: PromptInputs) -> int:
         """Count the prompt that holds only the system text and `question`. Raises MessageTooLong past the budget."""
         tokens = self._count(question)
         if tokens > self.budget:
-            raise MessageTooLong(self._describe_overflow(question, tokens))
+            raise MessageTooLong(f"{self._describe_overflow(question, tokens)} {self.advice}".strip())
+        if image_bytes(question.content) > self.policy.image_bytes:
+            raise MessageTooLong(f"{_too_many_images(question)} The limit is the model's image_bytes.")
         return tokens
 
     def plan(self, question: PromptInputs, history: History, for_recall: int = 0) -> PromptPlan:
@@ -91,7 +117,15 @@ class Assembler:
     def reassemble(self, inputs: PromptInputs) -> Prompt:
         """Build a prompt from as much of an earlier one's inputs as fits, after its question or budget has changed."""
         question = replace(inputs, summary=None, window=(), passages=(), max_result_bytes=None, reasoning_from=0)
-        return self.assemble(self.plan(question, History(1, inputs.window, inputs.summary)), inputs.passages)
+        own = self.as_of(inputs.system_day)
+        return own.assemble(own.plan(question, History(1, inputs.window, inputs.summary)), inputs.passages)
+
+    def abridge(self, turn: HistoryTurn) -> HistoryTurn:
+        """An earlier turn with its images only named, and its tools' results shortened."""
+        if turn.is_abridged or not turn.content:
+            return turn
+        abridged = replace(turn, is_abridged=True)
+        return replace(abridged, tokens=self.counter.count_turn(self.format.turn_messages(abridged)))
 
     def choose_excerpts(self, candidates: Iterable[Excerpt], room: int) -> list[Excerpt]:
         """The first of `candidates` that fit into `room` tokens."""
@@ -145,7 +179,7 @@ class Assembler:
             )
             if tokens <= self.budget:
                 breakdown = self._breakdown(plan, inputs, tokens)
-                return Prompt(self.format, inputs, messages, text, tokens, self.budget, breakdown)
+                return Prompt(self.format, inputs, messages, text, tokens, self.budget, breakdown, self.history_tokens)
             if inputs.passages:
                 inputs = replace(inputs, passages=inputs.passages[:-1])
             else:
@@ -153,19 +187,23 @@ class Assembler:
 
     def trim_ahead(self, history: History) -> History:
         """Trim the window now if the next turn would have to, so that summarising starts early."""
-        empty = PromptInputs("")
-        window = self._plan(empty, self._count(empty), history).inputs.window
-        if len(window) == len(history.turns):
+        empty, at_once = PromptInputs(""), replace(self, policy=replace(self.policy, waits_for_summary=False))
+        kept = len(at_once._plan(empty, self._count(empty), history).inputs.window)
+        if kept >= sum(turn.number >= history.start for turn in history.turns):
             return history
-        return replace(history, start=window[0].number if window else history.turns[-1].number + 1, turns=window)
+        window = history.turns[len(history.turns) - kept :]
+        trimmed = history if self.policy.waits_for_summary else history.with_last(window)
+        return replace(trimmed, start=window[0].number if window else history.turns[-1].number + 1)
 
     def _describe_overflow(self, question: PromptInputs, tokens: int) -> str:
         included = "the system text and the tools" if self.format.tools else "the system text"
         sizes = f"{tokens} tokens; the budget is {self.budget}."
         if not question.content:
             return f"With {included}, the message takes {sizes}"
-        parts = "this turn's tool calls" if calls_of(question.content) else "its images, documents and context"
-        return f"With {included}, the message and {parts} take {sizes} A larger context_tokens gives more room."
+        if calls_of(question.content):
+            return f"With {included}, the message and this turn's tool calls take {sizes}"
+        advice = f"{_too_many_images(question)} " if image_bytes(question.content) else ""
+        return f"{advice}With {included}, the message and its images, documents and context take {sizes}"
 
     def _count(self, inputs: PromptInputs) -> int:
         return self._tool_tokens + self.counter.count_prompt(
@@ -211,11 +249,12 @@ class Assembler:
             with_summary = replace(question, summary=history.summary)
             if (tokens := self._count(with_summary)) <= self.budget:
                 inputs, used = with_summary, tokens
-        limits = self.policy.limits(self.budget - used, has_older_turns=history.start > 1, for_recall=for_recall)
-        window = choose_window(history.turns, limits, self.counter.turn_overhead)
-        if len(window) < self.policy.sent_turns:
-            sent = history.turns[-self.policy.sent_turns :]
-            window = sent if self._window_tokens(sent) <= self.budget - used else window
+        image_room = self.policy.image_bytes - image_bytes(question.content)
+        window = WindowChooser(
+            self.policy, self.budget - used, image_room, self.counter.turn_overhead, self.abridge, for_recall
+        ).choose(history)
+        if window and window[0].number == 1:  # the window has grown back, and holds all that the summary covers
+            inputs, used = question, required
         return PromptPlan(replace(inputs, window=window), required, used - required)
 
     def _choose_passages(self, candidates: Iterable[Passage], room: int) -> list[Passage]:
@@ -235,8 +274,14 @@ class Assembler:
         return chosen
 
     def _breakdown(self, plan: PromptPlan, inputs: PromptInputs, total: int) -> Breakdown:
-        system_text = self.format.system_text(None, plan.inputs.memories)
+        system_text = self.format.system_text(None, plan.inputs.early_memories)
         system = min(plan.required_tokens, self.counter.count(system_text) + self._tool_tokens)
         history = max(0, total - plan.required_tokens - plan.summary_tokens)
         recall = max(0, history - self._window_tokens(inputs.window)) if inputs.passages else 0
         return Breakdown(system, plan.summary_tokens, history - recall, recall, plan.required_tokens - system)
+
+
+def _too_many_images(question: PromptInputs) -> str:
+    if (count := sum(file.is_image for file in files_of(question.content))) > 1:
+        return f"The assistant cannot look at these {count} pictures at once. Please send them one at a time."
+    return "The assistant cannot take this picture with this message. Please send a smaller one, or less text."

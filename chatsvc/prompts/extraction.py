@@ -100,6 +100,10 @@ class ReplyExtractor:
         """Remove `prompt` from the output, if the output starts with exactly that."""
         self._echo = prompt
 
+    def go_on_after_text(self) -> None:
+        """The reply has begun elsewhere, so a space at the start of the output belongs to it."""
+        self._has_text = True
+
     def restart(self) -> None:
         """Prepare for a new message that continues the same reply, and may have its own tag and reasoning."""
         self._at_start, self._reasoning = True, None

@@ -15,18 +15,19 @@ from typing import Annotated
 from pydantic import Field, TypeAdapter
 
 from chatsvc.domain.messages import Message
-from chatsvc.domain.parts import FilePart, SourcePart, author_of, calls_of, files_of, sources_of
+from chatsvc.domain.parts import FilePart, SourcePart, author_of, files_of, has_steps, sources_of
 from chatsvc.domain.sessions import Summary
 from chatsvc.domain.text import digest
 from chatsvc.domain.tools import ToolDefinition
 from chatsvc.prompts.inputs import Excerpt, HistoryTurn, Passage, PromptInputs, SavedMemory
 from chatsvc.prompts.markers import escape_markers
 from chatsvc.prompts.refusals import without_refusals
-from chatsvc.prompts.steps import NO_REPLY, StepWriter, source_within, without_tool_roles
+from chatsvc.prompts.steps import NO_REPLY, StepWriter, source_within, without_model_state, without_tool_roles
 from chatsvc.prompts.templates import SLOT, Template, fold_system
 
 # Stands for the user where the assistant speaks first, because many templates insist that the user does.
 NO_MESSAGE = "(The conversation begins.)"
+_Flag = Annotated[bool, Field(exclude_if=operator.not_)]
 
 
 @dataclass(frozen=True)
@@ -65,27 +66,32 @@ class PromptFormat:
         "<conversation_notes>\n{content}\n</conversation_notes>"
     )
     staff_heading: str = "[Written by a human member of staff:]"
+    # Earlier results are shortened only in abridged turns, and the running turn never loses signed reasoning.
+    cuts_only_for_room: _Flag = False
+    drops_earlier_reasoning: _Flag = False  # the server binds reasoning to a prompt that later turns do not repeat
 
     def render(self, inputs: PromptInputs) -> tuple[list[Message], str | None]:
         """The prompt as messages, and also as text if there is a template."""
-        system = self.system_text(inputs.summary, inputs.memories)
+        system = self.system_text(inputs.summary, inputs.early_memories)
         messages = [Message("system", system)] if system else []
         steps, unanswered = self._step_writer(), list[HistoryTurn]()
         for turn in inputs.window:
             unanswered.append(turn)
-            if answer := self._answer(turn, steps):
+            if answer := self._answer(turn, steps, with_reasoning=inputs.refused_reasoning == "none"):
                 messages += [self._question(unanswered, inputs.files), *answer]
                 unanswered = []
         new = HistoryTurn(0, inputs.message, "", inputs.opening, content=inputs.content)
         asked = self._question([*unanswered, new], inputs.files)
-        quoted = self.recall_text(inputs.passages) + self.excerpt_text(inputs.excerpts)
+        late = self._memories_text([it for it in inputs.memories if it.id in inputs.late_memories])
+        quoted = (late and f"{late}\n\n") + self.recall_text(inputs.passages) + self.excerpt_text(inputs.excerpts)
         quoted += "".join(
             self.source_text(source_within(it, inputs.max_result_bytes))
             for it in sources_of(inputs.content)
             if not it.step
         )
         messages.append(asked._replace(content=quoted + asked.content + (self.note and f"\n\n{self.note}")))
-        messages += steps.messages(inputs.content, inputs.max_result_bytes, inputs.reasoning_from)
+        own = without_model_state(inputs.content) if inputs.refused_reasoning == "all" else inputs.content
+        messages += steps.messages(own, inputs.max_result_bytes, inputs.reasoning_from)
         if inputs.content or any(turn.content or not turn.message for turn in inputs.window):
             messages = _alternating(messages)
         if not self.takes_tools and any(message.calls for message in messages):
@@ -108,7 +114,7 @@ class PromptFormat:
         documents = [file for file in files_of(turn.content) if not (file.is_image or file.in_excerpts)]
         asked = self._question([turn], {file.file_id: "" for file in documents})
         tokens = asked.extra_tokens + sum(file.tokens for file in documents)
-        return [asked._replace(extra_tokens=tokens), *self._answer(turn, self._step_writer())]
+        return [asked._replace(extra_tokens=tokens), *self._answer(turn, self._step_writer(), with_reasoning=True)]
 
     def escape(self, text: str) -> str:
         """Make untrusted text safe to put in this format's prompts."""
@@ -116,8 +122,7 @@ class PromptFormat:
 
     def system_text(self, summary: Summary | None, memories: Sequence[SavedMemory] = ()) -> str:
         """The system message: the profile's text, the saved memories, and last the summary, which changes most."""
-        lines = "\n".join(f"- {' '.join(memory.text.split())}" for memory in memories)
-        saved = lines and self._fenced(self.memories_fence, lines)
+        saved = self._memories_text(memories)
         notes = self._fenced(self.summary_fence, summary.text) if summary else ""
         return "\n\n".join(filter(None, [self.system, saved, notes]))
 
@@ -172,6 +177,10 @@ class PromptFormat:
         """Load a stored format."""
         return _FORMAT.validate_json(text)
 
+    def _memories_text(self, memories: Sequence[SavedMemory]) -> str:
+        lines = "\n".join(f"- {' '.join(memory.text.split())}" for memory in memories)
+        return lines and self._fenced(self.memories_fence, lines)
+
     def _quotation(self, fence: str, passages: Sequence[Passage]) -> str:
         lines = []
         for day, group in groupby(passages, key=lambda p: p.day):
@@ -186,31 +195,35 @@ class PromptFormat:
         for _, group in groupby(turns, key=lambda it: (it.message.strip(), [f.file_id for f in files_of(it.content)])):
             same = list(group)
             attached = files_of(same[-1].content)
-            texts += [self._file_text(file, files) for file in attached]
+            shows_images = self.takes_images and not same[-1].is_abridged
+            texts += [self._file_text(file, files, shows_images=shows_images) for file in attached]
             texts.append(self.user_text(same[-1].message, same[0].opening))
-            images += [file for file in attached if file.is_image and self.takes_images]
+            images += [file for file in attached if file.is_image and shows_images]
         ids, tokens = tuple(file.file_id for file in images), sum(file.tokens for file in images)
         return Message("user", "\n\n".join(filter(None, texts)), ids, extra_tokens=tokens)
 
-    def _file_text(self, file: FilePart, files: Mapping[str, str]) -> str:
+    def _file_text(self, file: FilePart, files: Mapping[str, str], *, shows_images: bool) -> str:
         name = self.escape(file.name)
         if file.is_image:
-            return "" if self.takes_images else f'[The image "{name}" was attached, and cannot be shown to you.]'
+            return "" if shows_images else f'[The image "{name}" was attached, and cannot be shown to you.]'
         if file.in_excerpts:
             return f'[The file "{name}" is attached. It is too long to show whole, so passages are quoted as needed.]'
         return f'The attached file "{name}". {self._fenced(self.input_fence, files[file.file_id])}'
 
-    def _answer(self, turn: HistoryTurn, steps: StepWriter) -> list[Message]:
+    def _answer(self, turn: HistoryTurn, steps: StepWriter, *, with_reasoning: bool) -> list[Message]:
         """The messages that followed an earlier turn's own. There are none if it went unanswered."""
         if author_of(turn.content):
             return [Message("assistant", f"{self.staff_heading}\n{self.escape(turn.reply)}")]
-        if not (turn.content and calls_of(turn.content)):
+        if not (turn.content and has_steps(turn.content)):
             return [Message("assistant", reply)] if (reply := self.reply_text(turn.reply)) else []
-        messages = steps.earlier_messages(turn.content, self.budget)
+        keeps_state = with_reasoning and not self.drops_earlier_reasoning
+        content = turn.content if keeps_state else without_model_state(turn.content)
+        is_abridged = turn.is_abridged or not self.cuts_only_for_room
+        messages = steps.earlier_messages(content, self.budget, is_abridged=is_abridged)
         return [*messages, Message("assistant", NO_REPLY)] if messages[-1].role == "tool" else messages
 
     def _step_writer(self) -> StepWriter:
-        return StepWriter(self.model, self.escape, self.reply_text, self.source_text)
+        return StepWriter(self.model, self.escape, self.reply_text, self.source_text, self.cuts_only_for_room)
 
     def _fenced(self, fence: str, text: str) -> str:
         return fence.replace(SLOT, self.escape(text))
@@ -225,7 +238,8 @@ def _alternating(messages: Sequence[Message]) -> list[Message]:
             if not (follows_reply and following):
                 joined.append(Message("user", NO_MESSAGE))
         elif message.role == "assistant" and follows_reply:
-            joined[-1] = message._replace(content="\n\n".join(filter(None, [joined[-1].content, message.content])))
+            text = "\n\n".join(filter(None, [joined[-1].content, message.content]))
+            joined[-1] = message._replace(content=text, commentary_chars=joined[-1].commentary_chars)
         else:
             joined.append(message)
     return joined

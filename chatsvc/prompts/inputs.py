@@ -1,16 +1,18 @@
 """The pieces of a conversation that a prompt is built from."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import date
 from typing import Literal
 
 from chatsvc.domain.parts import Content, FilePart, files_of, for_prompts, quotable_tools
 from chatsvc.domain.sessions import Summary
-from chatsvc.domain.turns import Turn
+from chatsvc.domain.turns import Omitted, Turn
 
 Side = Literal["message", "reply", "tools"]
 SIDES: tuple[Side, ...] = ("message", "reply", "tools")
+RefusedReasoning = Literal["none", "earlier", "all"]
+USUAL_BYTES_PER_IMAGE_TOKEN = 600  # for an image whose size was not recorded
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,7 @@ class HistoryTurn:
     opening: bool = False
     tokens: int = 0
     content: Content = ()  # empty unless the turn has files or tool calls, or is by staff; see `for_prompts`
+    is_abridged: bool = False  # to make room, its images are only named and its tools' results are shortened
 
     @classmethod
     def of(cls, turn: Turn) -> "HistoryTurn":
@@ -36,12 +39,40 @@ class HistoryTurn:
 
 
 @dataclass(frozen=True)
+class PromptStart:
+    """How a prompt began. The next one begins in the same way if it can, so that the server finds that in its cache."""
+
+    day: date | None  # the one in its system text
+    memories: tuple[str, ...]  # the IDs of those in its system message
+    summary: int | None  # the last turn that its summary covers
+    first_turn: int | None
+    abridged_through: int
+    history_tokens: int  # its profile's `Sizes.history`
+
+
+@dataclass(frozen=True)
 class History:
-    """What a session brings to its next prompt: the turns from number `start` on, and a summary of earlier ones."""
+    """What a session brings to its next prompt: the turns from number `start` on, and a summary of earlier ones.
+
+    `turns` may begin before `start`, with turns that have been trimmed and that the summary does not cover yet.
+    """
 
     start: int = 1
     turns: Sequence[HistoryTurn] = ()
     summary: Summary | None = None
+    earlier: Omitted = field(default_factory=Omitted)  # all that came before `turns`
+    previous: PromptStart | None = None
+
+    @property
+    def summarised(self) -> int:
+        """The number of the last turn that the summary covers, or 0."""
+        return self.summary.through if self.summary else 0
+
+    def with_last(self, kept: Sequence[HistoryTurn]) -> "History":
+        """The history with only its last turns, which `kept` gives as they are to be."""
+        dropped = self.turns[: len(self.turns) - len(kept)]
+        files = tuple(file.file_id for turn in dropped for file in files_of(turn.content))
+        return replace(self, turns=kept, earlier=self.earlier + Omitted(len(dropped), files))
 
 
 @dataclass(frozen=True)
@@ -104,9 +135,25 @@ class PromptInputs:
     excerpts: Sequence[Excerpt] = ()
     memories: Sequence[SavedMemory] = ()
     files: Mapping[str, str] = field(default_factory=dict)  # `FileContent.for_model` of the `whole_files`, by ID
+    # These two keep the system message as it was. Today's date and these memories then go with the new message.
+    system_day: date | None = None
+    late_memories: tuple[str, ...] = ()  # IDs
+    refused_reasoning: RefusedReasoning = "none"  # whose the server would not take back: earlier turns', or any
 
     @property
     def whole_files(self) -> list[FilePart]:
         """The attachments that the prompt holds in full."""
-        contents = (*(turn.content for turn in self.window), self.content)
-        return [file for content in contents if content for file in files_of(content) if not file.in_excerpts]
+        attached = ((file, turn.is_abridged) for turn in self.window if turn.content for file in files_of(turn.content))
+        earlier = (file for file, is_abridged in attached if not (is_abridged and file.is_image))
+        return [file for file in (*earlier, *files_of(self.content)) if not file.in_excerpts]
+
+    @property
+    def early_memories(self) -> list[SavedMemory]:
+        """The saved memories that go in the system message."""
+        return [memory for memory in self.memories if memory.id not in self.late_memories]
+
+
+def image_bytes(content: Content) -> int:
+    """What the images among these parts take of a request."""
+    images = (file for file in files_of(content) if file.is_image)
+    return sum(file.sent_bytes or file.tokens * USUAL_BYTES_PER_IMAGE_TOKEN for file in images)

@@ -12,7 +12,17 @@ from chatsvc.domain.sessions import Summary
 from chatsvc.domain.turns import Turn
 from chatsvc.prompts.assembly import Breakdown, Prompt
 from chatsvc.prompts.format import PromptFormat
-from chatsvc.prompts.inputs import Excerpt, FollowUp, HistoryTurn, Passage, PromptInputs, SavedMemory, Side
+from chatsvc.prompts.inputs import (
+    Excerpt,
+    FollowUp,
+    HistoryTurn,
+    Passage,
+    PromptInputs,
+    PromptStart,
+    RefusedReasoning,
+    SavedMemory,
+    Side,
+)
 
 ERASED = "[erased]"
 
@@ -50,6 +60,12 @@ class PromptManifest:
     # What these two quote can be erased or changed without this session. So each ends in a checksum of its text.
     other_passages: tuple[tuple[str, int, Side, int, int, date, int], ...] = ()  # each begins with its session's ID
     memories: tuple[tuple[str, int], ...] = ()
+    late_memories: tuple[str, ...] = ()
+    abridged_through: int = 0  # the turns in the window up to this one were abridged
+    refused_reasoning: RefusedReasoning = "none"
+    # The prompt can be rebuilt without these two. They are for the next one.
+    day: date | None = None
+    history_tokens: int = 0
 
     @classmethod
     def from_prompt(cls, prompt: Prompt) -> "PromptManifest":
@@ -75,7 +91,19 @@ class PromptManifest:
                 if p.session_id
             ),
             memories=tuple((memory.id, _checksum(memory.text)) for memory in inputs.memories),
+            late_memories=inputs.late_memories,
+            abridged_through=max((turn.number for turn in inputs.window if turn.is_abridged), default=0),
+            refused_reasoning=inputs.refused_reasoning,
+            day=prompt.format.day,
+            history_tokens=prompt.history_tokens,
         )
+
+    @property
+    def start(self) -> PromptStart:
+        """How the prompt began."""
+        memories = tuple(it for it, _ in self.memories if it not in self.late_memories)
+        first_turn = self.window[0][0] if self.window else None
+        return PromptStart(self.day, memories, self.summary, first_turn, self.abridged_through, self.history_tokens)
 
     @property
     def window_numbers(self) -> list[int]:
@@ -105,7 +133,7 @@ class PromptManifest:
             text = elsewhere.passage(session_id, number, side, start, end)
             passages.append(Passage(number, side, start, end, day, _unless_changed(text, checksum), session_id))
         memories = [SavedMemory(it, _unless_changed(elsewhere.memories.get(it), check)) for it, check in self.memories]
-        window = [turns[number] for number in self.window_numbers]
+        window = [replace(turns[it], is_abridged=it <= self.abridged_through) for it in self.window_numbers]
         inputs = PromptInputs(
             turn.message,
             turn.opening,
@@ -117,6 +145,8 @@ class PromptManifest:
             self.max_result_bytes,
             self.reasoning_from,
             self.must_answer,
+            late_memories=self.late_memories,
+            refused_reasoning=self.refused_reasoning,
         )
         whole = (file.file_id for file in inputs.whole_files if not file.is_image)
         texts = read_documents({*whole, *(excerpt[0] for excerpt in self.excerpts)})

@@ -6,12 +6,14 @@ Past prompts are rebuilt with these functions, so their results must never chang
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import groupby
+from typing import Any
 
 from chatsvc.domain.messages import Message, SentCall
 from chatsvc.domain.parts import (
     ModelState,
     Part,
     SourcePart,
+    TextPart,
     ToolCall,
     ToolResult,
     as_text,
@@ -34,6 +36,7 @@ class StepWriter:
     escape: Callable[[str], str]
     reply_text: Callable[[str], str]
     source_text: Callable[[SourcePart], str]
+    keeps_signatures: bool = False  # reasoning that is dropped for room leaves what a server cannot do without
     _used_ids: set[str] = field(default_factory=set)
 
     def messages(self, content: Sequence[Part], max_result_bytes: int | None, reasoning_from: int) -> list[Message]:
@@ -46,27 +49,38 @@ class StepWriter:
             messages += self._step(list(parts), max_result_bytes, with_reasoning=step >= reasoning_from)
         return messages
 
-    def earlier_messages(self, content: Sequence[Part], budget: int) -> list[Message]:
-        """The steps of an earlier turn, cut down so that it cannot push itself and all before it out of a prompt.
+    def earlier_messages(self, content: Sequence[Part], budget: int, *, is_abridged: bool) -> list[Message]:
+        """The steps of an earlier turn. Its reasoning may take a quarter of the `budget`.
 
-        Its results share half as many bytes as the `budget` has tokens, and its reasoning may take a quarter of it.
+        If it `is_abridged`, its results share half as many bytes as the budget has tokens.
         """
         room, sizes = budget // 2, sorted(len(part.text.encode()) for part in content if isinstance(part, ToolResult))
         while sizes and sizes[0] * len(sizes) <= room:  # a short result leaves the rest of its share to the others
             room -= sizes.pop(0)
-        share = max(MIN_RESULT_BYTES, room // len(sizes)) if sizes else None
+        share = max(MIN_RESULT_BYTES, room // len(sizes)) if sizes and is_abridged else None
         has_room_for_reasoning = reasoning_tokens(content) <= budget // 4
-        return self.messages(content, share, 0 if has_room_for_reasoning else next_step(content) + 1)
+        reasoning_from = 0 if has_room_for_reasoning else next_step(content) + 1
+        return replace(self, keeps_signatures=False).messages(content, share, reasoning_from)
 
     def _step(self, parts: Sequence[Part], max_result_bytes: int | None, *, with_reasoning: bool) -> Iterator[Message]:
         states = (part for part in parts if isinstance(part, ModelState) and part.model == self.model)
         state = next(states, ModelState("", 0))
-        if not with_reasoning:  # a server that wants the field accepts it empty
-            state = replace(state, fields={name: type(value)() for name, value in state.fields.items()}, tokens=0)
+        if not with_reasoning:
+            state = replace(
+                state, fields={name: self._emptied(name, it) for name, it in state.fields.items()}, tokens=0
+            )
         calls = {call.id: self._sent_call(call, state) for call in calls_of(parts)}
         if (text := self.reply_text(reply_of(parts))) or calls:
+            commentary = self.reply_text(
+                reply_of([it for it in parts if isinstance(it, TextPart) and it.is_commentary])
+            )
             yield Message(
-                "assistant", text, calls=tuple(calls.values()), fields=state.fields, extra_tokens=state.tokens
+                "assistant",
+                text,
+                calls=tuple(calls.values()),
+                fields=state.fields,
+                extra_tokens=state.tokens,
+                commentary_chars=len(commentary) if text.startswith(commentary) else 0,
             )
         results = {part.id: part for part in parts if isinstance(part, ToolResult)}
         for our_id, call in calls.items():
@@ -75,6 +89,14 @@ class StepWriter:
             output += f"\n\n{''.join(map(self.source_text, given)).rstrip()}" if given else ""
             yield Message("tool", f"Error: {output}" if results[our_id].is_error else output, call_id=call.id)
 
+    def _emptied(self, name: str, value: Any) -> Any:
+        """A server that wants the field accepts it empty. Within the running turn, it may insist on signed items."""
+        if self.keeps_signatures and name == "thinking_blocks":
+            return value
+        if self.keeps_signatures and name == "reasoning_details":
+            return [item for item in value if item.get("signature") or item.get("data")]
+        return type(value)()
+
     def _sent_call(self, call: ToolCall, state: ModelState) -> SentCall:
         """A model gets its own ID for the call back, unless the prompt has that one already."""
         fields = dict(state.call_fields.get(call.id, {}))
@@ -82,6 +104,11 @@ class StepWriter:
         sent_id = their_id if their_id and their_id not in self._used_ids else call.id
         self._used_ids.add(sent_id)
         return SentCall(sent_id, call.name, self.escape(as_text(call.arguments)), fields)
+
+
+def without_model_state(content: Sequence[Part]) -> list[Part]:
+    """The parts without anything that a server wanted back."""
+    return [part for part in content if not isinstance(part, ModelState)]
 
 
 def source_within(source: SourcePart, max_bytes: int | None) -> SourcePart:

@@ -5,10 +5,10 @@ window keeps its first turn until it exceeds a limit, and is then trimmed to abo
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from chatsvc.prompts.inputs import HistoryTurn
+from chatsvc.prompts.inputs import History, HistoryTurn, image_bytes
 
 # Once turns have left the window, this share of its room is kept free, or recall would never have any.
 # That does not apply to a window of only a few turns, which matter more than recall.
@@ -16,6 +16,8 @@ RECALL_RESERVE = 0.15
 RESERVE_AFTER_TURNS = 4
 # A question about what has left the window may take up to this share of the window's room, but never its last turn.
 MAX_RECALL_SHARE = 0.7
+# While its summary is being written, a window may grow to this many times the size at which it is trimmed.
+WAITING_FACTOR = 1.25
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,9 @@ class WindowPolicy:
     summarise_after: WindowLimit | None = None
     recall_tokens: int = 0
     sent_turns: int = 0  # the client has sent this many of the newest turns itself, and expects the model to see them
+    # Trimmed turns stay, if there is room, until the summary has them. Then the prompt's start changes only once.
+    waits_for_summary: bool = False
+    image_bytes: float = math.inf  # for all the images in a prompt
 
     def limits(self, room: int, *, has_older_turns: bool, for_recall: int = 0) -> list[WindowLimit]:
         """All the limits on a window for which the budget leaves `room` tokens, of which recall asks `for_recall`."""
@@ -54,6 +59,63 @@ class WindowPolicy:
         if for_recall:
             limits.append(WindowLimit(1, room - min(for_recall, self.recall_tokens, room * MAX_RECALL_SHARE)))
         return limits
+
+    def while_waiting(self) -> "WindowPolicy":
+        """The policy for a window whose first turns are only there until the summary has them."""
+        limit = self.summarise_after
+        return replace(self, summarise_after=limit and replace(limit, tokens=WAITING_FACTOR * limit.tokens))
+
+
+@dataclass(frozen=True)
+class WindowChooser:
+    """Chooses the window for one prompt, which has `room` tokens for it and `image_room` bytes for its images."""
+
+    policy: WindowPolicy
+    room: int
+    image_room: float
+    turn_overhead: int
+    abridge: Callable[[HistoryTurn], HistoryTurn]
+    for_recall: int = 0
+
+    def choose(self, history: History) -> Sequence[HistoryTurn]:
+        """As many of the newest turns as the policy keeps. Images and long results go before any turn does."""
+        limits = self._limits(self.policy, history)
+        trimmed = [turn for turn in history.turns if turn.number < history.start]
+        turns = self._abridged(history.turns[len(trimmed) :], limits)
+        window = choose_window(turns, limits, self.turn_overhead)
+        if len(window) < self.policy.sent_turns:
+            sent = [*trimmed, *turns][-self.policy.sent_turns :]
+            window = sent if self._fits(sent, [WindowLimit(tokens=self.room)]) else window
+        if self.policy.waits_for_summary and len(window) < len(history.turns):
+            waiting = [turn for turn in (*trimmed, *turns) if turn.number > history.summarised]
+            if len(waiting) > len(window) and self._fits(waiting, self._limits(self.policy.while_waiting(), history)):
+                return waiting
+        return window
+
+    def _limits(self, policy: WindowPolicy, history: History) -> list[WindowLimit]:
+        return policy.limits(self.room, has_older_turns=history.start > 1, for_recall=self.for_recall)
+
+    def _abridged(self, turns: Sequence[HistoryTurn], limits: Sequence[WindowLimit]) -> Sequence[HistoryTurn]:
+        """Abridge the oldest turns of a window that is too large, until it has room to grow again."""
+        limits = [limit for limit in limits if limit.tokens > 0]  # abridging is no help with a number of turns
+        if not any(turn.content for turn in turns) or self._fits(turns, limits):
+            return turns
+        turns, halves = list(turns), [limit.halved() for limit in limits]
+        for index, turn in enumerate(turns[:-1]):
+            if turn.content and not turn.is_abridged:
+                if self._fits(turns, halves, image_share=0.5):
+                    return turns
+                turns[index] = self.abridge(turn)
+        # The next message is most often about the last turn. Its results stay as long as it fits by itself.
+        weighed = turns if image_bytes(turns[-1].content) else turns[-1:]
+        if not self._fits(weighed, [WindowLimit(tokens=self.room)]):
+            turns[-1] = self.abridge(turns[-1])
+        return turns
+
+    def _fits(self, turns: Sequence[HistoryTurn], limits: Sequence[WindowLimit], image_share: float = 1) -> bool:
+        tokens = sum(turn.tokens + self.turn_overhead for turn in turns)
+        images = sum(image_bytes(turn.content) for turn in turns if turn.content and not turn.is_abridged)
+        return images <= image_share * self.image_room and not any(it.is_exceeded(len(turns), tokens) for it in limits)
 
 
 def choose_window(

@@ -12,7 +12,7 @@ from chatsvc.prompts.assembly import Assembler
 from chatsvc.prompts.inputs import PromptInputs
 
 # A message's documents are sent whole if together they take at most this share of the room that the message leaves.
-WHOLE_DOCUMENTS_SHARE = 0.5
+WHOLE_DOCUMENTS_SHARE = 0.8
 # Few texts have more characters to a token, so a document longer than this allows is not even counted.
 MAX_CHARS_PER_TOKEN = 8
 
@@ -47,7 +47,7 @@ def attach(
         files = [source.get_owned(user, file_id) for file_id in dict.fromkeys(file_ids)]
     except NotFound:
         raise NotFound("attachments: there is no such file. An upload that is not used expires.") from None
-    parts = [_part(file, profile) for file in files]
+    parts = [_part(file, profile, source) for file in files]
     if for_human:
         return _with_parts(question, parts)
     images = [file for file in files if file.width]
@@ -74,7 +74,8 @@ def _with_parts(question: PromptInputs, parts: Sequence[FilePart]) -> PromptInpu
     return replace(question, content=(*parts, *question.content))
 
 
-def _part(file: File, profile: Profile) -> FilePart:
+def _part(file: File, profile: Profile, source: FileSource) -> FilePart:
     if file.width and file.height:
-        return FilePart(file.id, file.name, file.media_type, profile.model.image_tokens(file.width, file.height))
+        tokens, [url] = profile.model.image_tokens(file.width, file.height), source.for_model([file.id]).values()
+        return FilePart(file.id, file.name, file.media_type, tokens, sent_bytes=len(url))
     return FilePart(file.id, file.name, file.media_type, in_excerpts=True)

@@ -14,7 +14,6 @@ from pydantic import AfterValidator, BeforeValidator, Field, PrivateAttr, Secret
 from chatsvc.domain.errors import SetupError
 from chatsvc.domain.memories import REMEMBER
 from chatsvc.domain.sessions import HAND_OVER
-from chatsvc.domain.spending import Purpose, Spending
 from chatsvc.domain.tools import TOOL_NAME
 from chatsvc.domain.turns import Usage
 from chatsvc.settings.section import Headers, HttpUrl, Section, Strings, Table, parse_json_text
@@ -122,30 +121,35 @@ class Price(Section):
     """Prompt tokens, and those of an embedding model."""
     cached: float | None = Field(None, ge=0)
     """Prompt tokens that the server had cached. Unset: the same as `prompt`."""
+    cache_write: float | None = Field(None, ge=0)
+    """Prompt tokens that the server added to its cache. Unset: the same as `prompt`."""
     reply: float = Field(0, ge=0)
     """Reply tokens, reasoning included."""
 
-    def of(self, usage: Usage) -> float:
+    def cost(self, usage: Usage) -> float:
         """What these tokens cost."""
-        cached = min(usage.cached_tokens, usage.prompt_tokens)
-        for_cached = cached * (self.prompt if self.cached is None else self.cached)
-        return ((usage.prompt_tokens - cached) * self.prompt + for_cached + usage.reply_tokens * self.reply) / 1e6
+        rates = (self.prompt if rate is None else rate for rate in (self.prompt, self.cached, self.cache_write))
+        for_prompt = sum(tokens * rate for tokens, rate in zip(usage.prompt_shares, rates, strict=True))
+        return (for_prompt + usage.reply_tokens * self.reply) / 1e6
 
 
 class ModelSettings(Section):
     """A `[models.NAME]` table."""
 
     base_url: HttpUrl | None = None
-    """An OpenAI-compatible server, usually ending in `/v1`. Unset: the embedded model."""
+    """The model's server, usually ending in `/v1`. Unset: the embedded model."""
     name: str | None = None
     """The model's name on the server; unset, a server with just one model is asked for it. For the embedded back end,
     a hub repository or a folder."""
     api_key: Annotated[SecretStr, AfterValidator(_header_value)] | None = None
-    """Sent as a bearer token."""
+    """Sent as a bearer token, or as `x-api-key` to the Messages API."""
     headers: Headers = {}
     """Sent with each request, such as `{ api-key = "…" }`. They replace any of the same name."""
-    api: Literal["chat", "responses"] = "chat"
-    """Whether messages go to `/chat/completions` or to `/responses`."""
+    api: Literal["chat", "responses", "anthropic"] = "chat"
+    """Whether messages go to OpenAI's `/chat/completions` or `/responses`, or to Anthropic's `/messages`."""
+    cache: Literal["none", "key", "breakpoints", "cache_control"] | None = None
+    """How the server is asked to cache prompts: not at all, by `prompt_cache_key`, by that and OpenAI's breakpoints, or
+    by Anthropic's marks. Unset: as the model's maker wants it."""
     tools: bool | None = None
     """The model can call tools. Unset: true for a server, unless there is a `template`."""
     images: bool | None = None
@@ -153,7 +157,10 @@ class ModelSettings(Section):
     image_tokens: int | None = Field(None, ge=1)
     """What one image takes of the window. Unset: a token for each square of 28 pixels, and at least 256."""
     context_tokens: int | None = Field(None, ge=16)
-    """The model's window, prompt and reply together. Unset: 4096, or 1280 for the embedded model."""
+    """The model's window, prompt and reply together. Unset: what the server says, else what the table of hosted
+    models does, else 4096. For the embedded model it is 1280."""
+    image_bytes: int = Field(16 * 2**20, ge=2**16)
+    """What the images in one request may take together, in base64."""
     tokenizer: str | None = Field(None, pattern=r"^(estimate|tiktoken:.+|hf:.+)$")
     """`tiktoken:ENCODING`, `hf:REPO_OR_FOLDER` or `estimate`. Unset: that of an `hf:` template or the embedded model;
     otherwise `tiktoken:o200k_base` if it loads in time, or else `estimate`."""
@@ -186,7 +193,8 @@ class ModelSettings(Section):
     skip_seconds: float = Field(30, ge=0)
     """After three failures in a row, a worker passes this model over for so long, if another can answer."""
     price: Annotated[Price | None, BeforeValidator(parse_json_text)] = None
-    """What a million tokens cost, such as `{ prompt = 0.15, cached = 0.075, reply = 0.6 }`."""
+    """What a million tokens cost, such as `{ prompt = 0.15, cached = 0.075, reply = 0.6 }`. Unset: from the
+    table of hosted models, in US dollars."""
     parallel: bool | None = None
     """The server answers several requests at once, so summaries need not wait for users. Unset: true for `https`."""
     query_prefix: str = ""
@@ -212,16 +220,14 @@ class ModelSettings(Section):
         """`images`, or its default."""
         return self.takes_messages if self.images is None else self.images
 
-    def spending(self, profile: str, purpose: Purpose, usage: Usage) -> Spending:
-        """The ledger's entry for tokens that this model has just used."""
-        return Spending(profile, self.name or "", purpose, usage, self.price.of(usage) if self.price else None)
-
     @model_validator(mode="after")
     def _check_connection(self) -> Self:
         if self.api_key and not self.base_url:
             raise ValueError("has an api_key but no base_url; say which server the key is for")
-        if not self.takes_messages and (self.tools or self.images or self.api == "responses"):
-            raise ValueError("needs a base_url and no template for tools, images or the Responses API")
+        if not self.takes_messages and (self.tools or self.images or self.api != "chat"):
+            raise ValueError(
+                "needs a base_url and no template for tools, images, the Responses API or the Messages API"
+            )
         if self.proxy and not self.proxy.startswith("http:"):
             raise ValueError("has a proxy that is not http://; an https base_url is tunnelled through such a one")
         return self
@@ -270,9 +276,10 @@ class ProfileSettings(Section):
     title_model: str | None = None
     """The key of a model that writes a title after a session's first turn. Unset: the title is the message's start."""
     temperature: float = Field(0.3, ge=0, le=2)
-    """The sampling temperature."""
+    """The sampling temperature. The Messages API has none."""
     reply_tokens: int | None = Field(None, ge=1)
-    """The longest reply. Unset: 1024, or a quarter of a window smaller than 2048."""
+    """The longest reply. Unset: an eighth of the window, from 1024 to 16,384 and within the model's own limit, or a
+    quarter of a window smaller than 2048."""
     continuations: int = Field(0, ge=0, le=10)
     """Follow-up requests when a reply is cut off by length."""
     max_turns: int = Field(0, ge=0)
@@ -281,16 +288,16 @@ class ProfileSettings(Section):
     """Fold the turns that leave the window into a rolling summary."""
     summary_model: str | None = None
     """The key of the model that writes summaries. Unset: the profile's own."""
-    summary_tokens: int = Field(400, ge=16)
-    """The longest summary. It never takes more than a fifth of the budget."""
+    summary_tokens: int | None = Field(None, ge=16)
+    """The longest summary. It never takes more than a fifth of the budget. Unset: from 400 to 2000, by the budget."""
     summary_after_turns: int = Field(8, ge=0)
     """With summaries on, the window is trimmed once it exceeds both this and `summary_after_tokens`."""
-    summary_after_tokens: int = Field(2500, ge=0)
-    """See `summary_after_turns`."""
+    summary_after_tokens: int | None = Field(None, ge=0)
+    """See `summary_after_turns`. Unset: the budget less a quarter or less 16,000, and at most 100,000."""
     recall: bool = True
     """Quote passages from outside the window that match the new message."""
-    recall_tokens: int = Field(2000, ge=0)
-    """The most that recalled passages may take."""
+    recall_tokens: int | None = Field(None, ge=0)
+    """The most that recalled passages may take. Unset: from 2000 to 4000, by the budget."""
     recall_scope: Literal["session", "user"] = "session"
     """With `user`, recall also searches the user's other sessions."""
     embedding_model: str | None = None
@@ -300,8 +307,9 @@ class ProfileSettings(Section):
     saved_memories: bool | None = None
     """Put the user's saved memories into every prompt. Unset: true if `tools` has `remember` or `recall_scope` is
     `user`."""
-    memory_tokens: int = Field(600, ge=0)
-    """The most that saved memories may take, and never more than a fifth of the budget. The newest are kept."""
+    memory_tokens: int | None = Field(None, ge=0)
+    """The most that saved memories may take, and never more than a fifth of the budget. The newest are kept. Unset:
+    from 600 to 3200, by the budget."""
     refusal_patterns: Annotated[list[re.Pattern[str]], BeforeValidator(parse_json_text)] = []
     """Regular expressions. A clause of a reply that matches one is left out of later prompts, but not the record."""
 

@@ -22,11 +22,12 @@ def _compile(pattern: object) -> object:
 
 def _require_one_group(pattern: re.Pattern[str]) -> re.Pattern[str]:
     if pattern.groups != 1 and pattern.pattern != "(?!)":
-        raise ValueError("should have one group, which matches the seconds")
+        raise ValueError("should have one group, which matches the number")
     return pattern
 
 
 ErrorPattern = Annotated[re.Pattern[str], BeforeValidator(_compile)]
+NumberPattern = Annotated[ErrorPattern, AfterValidator(_require_one_group)]
 
 
 class Adaptation(Section):
@@ -35,11 +36,15 @@ class Adaptation(Section):
     pattern: ErrorPattern
     """What the server's error says."""
     omit: str | None = None
-    """A parameter to leave out."""
+    """A parameter to leave out. `cache_hints` stands for all breakpoints and the cache key."""
     set: Table = {}
     """Values to put into the request, each under a path such as `"response_format.json_schema.strict"`."""
     set_on_calls: Table = {}
     """Values to put into each message that has tool calls and lacks them."""
+    set_on_replies: Table = {}
+    """Values to put into each of the assistant's messages in which they are missing or empty."""
+    set_on_each_call: Table = {}
+    """Values to put into each tool call that lacks them."""
     when_sent: str | None = None
     """Change only the requests that have this parameter."""
 
@@ -60,6 +65,10 @@ class ServerSettings(Section):
 
     overflow: dict[str, ErrorPattern]
     """Patterns of an error that says the prompt is too long."""
+    real_window: dict[str, NumberPattern]
+    """Patterns whose group gives the model's window, in such an error. Later prompts are made to fit it."""
+    max_reply: dict[str, NumberPattern]
+    """Patterns whose group gives the largest cap on a reply, in an error that refuses a larger one."""
     unsupported_parameter: dict[str, ErrorPattern]
     """Patterns of an error that refuses a parameter which it names. The request is sent again without that one."""
     adaptations: dict[str, Adaptation]
@@ -72,8 +81,12 @@ class ServerSettings(Section):
     """Patterns of a rate limit that clears within a minute, even if the error also matches `permanent`."""
     permanent: dict[str, ErrorPattern]
     """Patterns of an error that is not worth retrying, whatever its status."""
-    retry_delay: dict[str, Annotated[ErrorPattern, AfterValidator(_require_one_group)]]
+    retry_delay: dict[str, NumberPattern]
     """Patterns whose group gives the seconds to wait before a retry."""
+    hosted_only: dict[str, ErrorPattern]
+    """For a provider in the table of hosted models, the pattern of the names that nobody else can run."""
+    calls_as_text: dict[str, ErrorPattern]
+    """Patterns of a whole reply that is a tool call which the server did not recognise. `{name}` is a tool's name."""
     finish_reasons: dict[str, Literal["stop", "length", "content_filter", "error"]]
     """What each finish reason means, by its name in lower case."""
     markers: dict[str, MarkerSettings]

@@ -12,10 +12,10 @@ from chatsvc.concurrency import cooperatively
 from chatsvc.domain.errors import NotFound
 from chatsvc.domain.parts import for_prompts, load_content
 from chatsvc.domain.sessions import Session, Summary
-from chatsvc.domain.turns import MAX_TURN_NUMBER, Turn, Usage
+from chatsvc.domain.turns import MAX_OMITTED_FILES, MAX_TURN_NUMBER, Omitted, Turn, Usage
 from chatsvc.prompts.assembly import Prompt
 from chatsvc.prompts.format import PromptFormat
-from chatsvc.prompts.inputs import HistoryTurn, PromptInputs
+from chatsvc.prompts.inputs import HistoryTurn, PromptInputs, PromptStart
 from chatsvc.prompts.manifest import Elsewhere, PromptManifest, load_manifests
 from chatsvc.storage.files import FileStore
 from chatsvc.storage.leases import LOCK_SESSION
@@ -41,6 +41,16 @@ _RANGE = _OF_SESSION.where(
 ).limit(BATCH)
 _OLDEST_FIRST, _NEWEST_FIRST = (Statement.of(_RANGE.order_by(it)) for it in (turns.c.number, turns.c.number.desc()))
 _BY_NUMBERS = _OF_SESSION.where(turns.c.number.in_(sa.bindparam("numbers", expanding=True)))
+
+_USABLE_BEFORE = f"session_key = :session AND number < :before AND {IS_USABLE}"
+_LAST_MANIFESTS = Statement(
+    f"SELECT recipes FROM turns WHERE {_USABLE_BEFORE} AND recipes IS NOT NULL ORDER BY number DESC LIMIT 1"
+)
+_COUNT_BEFORE = Statement(f"SELECT count(*) AS turns FROM turns WHERE {_USABLE_BEFORE}")
+_FILES_BEFORE = Statement(
+    f"""SELECT file_id FROM attachments JOIN turns USING (session_key, number) WHERE {_USABLE_BEFORE}
+    ORDER BY number DESC, file_id DESC LIMIT {MAX_OMITTED_FILES}"""
+)
 
 # An edit supersedes every turn from some number on. So a summary is valid as long as its last turn is not superseded.
 _VALID_SUMMARIES = """FROM summaries WHERE session_key = :session AND through < :before
@@ -116,6 +126,18 @@ class HistoryStore:
         """The newest valid summary that ends before turn number `before`."""
         rows = self._database.fetch(_NEWEST_SUMMARY.bind(session=session.key, before=before))
         return Summary(*rows[0]) if rows else None
+
+    def previous_prompt(self, session: Session, before: int) -> PromptStart | None:
+        """How the prompt of the last usable turn below number `before` began, among those that have one."""
+        rows = self._database.fetch(_LAST_MANIFESTS.bind(session=session.key, before=before))
+        return load_manifests(rows[0].recipes)[0].start if rows else None
+
+    def all_before(self, session: Session, before: int) -> Omitted:
+        """The usable turns below number `before`, and their files."""
+        [count], files = (
+            self._database.fetch(it.bind(session=session.key, before=before)) for it in (_COUNT_BEFORE, _FILES_BEFORE)
+        )
+        return Omitted(count.turns, tuple(dict.fromkeys(row.file_id for row in reversed(files))))
 
     def add_summary(self, session: Session, base: Summary | None, new: NewSummary) -> VersionChange | None:
         """Store a summary that extends `base`.

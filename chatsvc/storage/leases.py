@@ -92,7 +92,7 @@ _PROGRESS = f"""reply = :reply, parts = :parts, steps = :steps, used_tools = use
     prompt_tokens = :prompt_tokens, reply_tokens = :reply_tokens, cached_tokens = :cached_tokens,
     reasoning_tokens = :reasoning_tokens, first_token_ms = :first_token_ms, recipes = :manifests, options = :options,
     model = :model, handed_over = :handed_over, awaits_staff = :awaits_staff, revision = :revision + 1,
-    {_THIS_CHANGE}"""
+    cache_write_tokens = :cache_write_tokens, omitted = :omitted, {_THIS_CHANGE}"""
 _CHECKPOINT = Statement(f"UPDATE turns SET {_PROGRESS} WHERE {_OUR_TURN} RETURNING cancel_requested")
 # A turn that has come to wait has stopped anyway. The flag would keep anyone from ever resuming it.
 _CLOSE_TURN = Statement(

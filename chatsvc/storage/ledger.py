@@ -28,7 +28,8 @@ ERASED_USER = ""
 MOVE_BATCH = 200
 
 UsageGrouping = Literal["day", "user", "profile", "model", "purpose"]
-_AMOUNTS = ("prompt_tokens", "reply_tokens", "cached_tokens", "reasoning_tokens", "unpriced_tokens", "cost")
+_TOKENS = tuple(f"{kind}_tokens" for kind in ("prompt", "reply", "cached", "cache_write", "reasoning", "unpriced"))
+_AMOUNTS = (*_TOKENS, "cost")
 
 
 # Work can end after its session was deleted. If that was because its user was erased, it must not bring the name back.
@@ -81,6 +82,7 @@ class UsageFigures:
     prompt_tokens: int
     reply_tokens: int
     cached_tokens: int
+    cache_write_tokens: int
     reasoning_tokens: int
     unpriced_tokens: int
     cost: float
@@ -166,6 +168,7 @@ class Ledger:
             "prompt_tokens": spent.usage.prompt_tokens,
             "reply_tokens": spent.usage.reply_tokens,
             "cached_tokens": spent.usage.cached_tokens,
+            "cache_write_tokens": spent.usage.cache_write_tokens,
             "reasoning_tokens": spent.usage.reasoning_tokens,
             "unpriced_tokens": spent.usage.total if spent.cost is None else 0,
             "cost": spent.cost or 0.0,
@@ -181,5 +184,5 @@ class Ledger:
 
 def _figures(key: str | None, rows: Iterable[Any]) -> UsageFigures:
     sums = [sum(column) for column in zip(*(row[1:] for row in rows), strict=True)] or [0] * len(_AMOUNTS)
-    prompt, reply, cached, reasoning, unpriced = map(int, sums[:-1])
-    return UsageFigures(key, prompt, reply, cached, reasoning, unpriced, round(float(sums[-1]), 9))
+    tokens = {name: int(count) for name, count in zip(_TOKENS, sums, strict=False)}
+    return UsageFigures(key, **tokens, cost=round(float(sums[-1]), 9))

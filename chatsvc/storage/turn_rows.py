@@ -10,12 +10,13 @@ from chatsvc.domain.errors import Interrupted
 from chatsvc.domain.parts import Content, calls_of, dump_content, files_of, load_content, with_outcomes_unknown
 from chatsvc.domain.requests import TurnOptions
 from chatsvc.domain.text import digest, without_spaces
-from chatsvc.domain.turns import Failure, Feedback, PastTurn, Step, Turn, Usage
+from chatsvc.domain.turns import Failure, Feedback, Omitted, PastTurn, Step, Turn, Usage
 from chatsvc.storage.search import index as search_index
 
 WORKER_LOST = Interrupted("The worker that ran this turn stopped before the reply was finished.")
 STEPS = TypeAdapter(tuple[Step, ...])
 OPTIONS = TypeAdapter(TurnOptions)
+OMITTED = TypeAdapter(Omitted)
 ECHOES = TypeAdapter(dict[int, dict[str, Any]])
 
 
@@ -30,6 +31,8 @@ def progress_columns(turn: Turn) -> dict[str, Any]:
         "reply_tokens": turn.usage.reply_tokens,
         "cached_tokens": turn.usage.cached_tokens,
         "reasoning_tokens": turn.usage.reasoning_tokens,
+        "cache_write_tokens": turn.usage.cache_write_tokens,
+        "omitted": dump_omitted(turn.omitted),
         "first_token_ms": turn.first_token_ms,
         "model": turn.model,
         "handed_over": turn.handed_over,
@@ -40,6 +43,11 @@ def progress_columns(turn: Turn) -> dict[str, Any]:
 def dump_options(options: TurnOptions | None) -> str | None:
     """The value of the column `options`."""
     return OPTIONS.dump_json(options).decode() if options else None
+
+
+def dump_omitted(omitted: Omitted | None) -> str | None:
+    """The value of the column `omitted`."""
+    return OMITTED.dump_json(omitted, exclude_defaults=True).decode() if omitted else None
 
 
 def dump_echoes(echoes: dict[int, dict[str, Any]] | None) -> str | None:
@@ -77,7 +85,7 @@ def analyse_row(row: Mapping[str, Any]) -> search_index.Analysis:
 
 def turn_from_row(row: Any) -> Turn:
     """Build a Turn from a row of `SELECT_TURNS`. One whose lease has expired reads as failed."""
-    usage = Usage(row.prompt_tokens, row.reply_tokens, row.cached_tokens, row.reasoning_tokens)
+    usage = Usage(row.prompt_tokens, row.reply_tokens, row.cached_tokens, row.reasoning_tokens, row.cache_write_tokens)
     only_step = (Step(row.finish_reason, usage),) if row.finish_reason or usage.total else ()
     content = load_content(row.parts, row.reply)
     if row.expired or row.status != "running":
@@ -100,6 +108,7 @@ def turn_from_row(row: Any) -> Turn:
         withdraw_if_unanswered=row.withdrawn,
         superseded_by=row.superseded_by,
         usage=usage,
+        omitted=OMITTED.validate_json(row.omitted) if row.omitted else None,
         first_token_ms=row.first_token_ms,
         created_at=row.created_at,
         finished_at=row.finished_at,

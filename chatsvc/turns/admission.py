@@ -138,7 +138,7 @@ class Admission:
             require_length("A tool's output", as_text(result.output), limits.tool_result_chars)
         claims = {name: caller.claims[name] for name in profile.settings.claims if name in caller.claims}
         claims = json.loads(repair_text(json.dumps(claims, ensure_ascii=False))) if claims else {}  # they may be stored
-        return TurnOptions(overrides, claims, first_step, len(request.sent_history))
+        return TurnOptions(overrides, claims, first_step, len(request.sent_history), request.begun)
 
     def profile_of(self, turn: Turn) -> Profile:
         """The profile of a stored turn. Raises InvalidRequest if the settings no longer have it."""
@@ -200,10 +200,11 @@ class Admission:
 
 def _require_allowed(caller: Caller, profile: Profile, request: TurnRequest) -> None:
     overrides = request.overrides
-    sampling = (overrides.temperature, overrides.top_p, overrides.reply_tokens, overrides.stop, overrides.parameters)
+    sampling = (overrides.temperature, overrides.top_p, overrides.stop, overrides.parameters)
+    raises_cap = (overrides.reply_tokens or 0) > profile.sizes.reply
     supplied: dict[Allowed, bool] = {
         "instructions": overrides.instructions is not None,
-        "sampling": any(value is not None for value in sampling),
+        "sampling": raises_cap or any(value is not None for value in sampling),
         "tools": bool(overrides.tools),
         "context": bool((request.original or request).sources),
     }
@@ -213,9 +214,15 @@ def _require_allowed(caller: Caller, profile: Profile, request: TurnRequest) -> 
 
 
 def unsupported_parameter(profile: Profile, overrides: TurnOverrides) -> str | None:
-    """The embedded model takes no further parameters, and the Responses API has no seed."""
-    model, names = profile.model.settings, overrides.parameters or ()
-    return next((it for it in names if not model.base_url or (it == "seed" and model.api == "responses")), None)
+    """The embedded model takes no further parameters, the Responses API has no seed, and the Messages API has one."""
+    model = profile.model.settings
+    for name in overrides.parameters or ():
+        lacks_it = (
+            name != "reasoning_effort" if model.api == "anthropic" else model.api == "responses" and name == "seed"
+        )
+        if lacks_it or not model.base_url:
+            return name
+    return None
 
 
 def _assembler(profile: Profile, options: TurnOptions, tools: Toolset, day: date) -> Assembler:

@@ -7,12 +7,14 @@ from typing import NamedTuple
 from chatsvc import metrics
 from chatsvc.domain.errors import ChatError, MessageTooLong, ModelError, ModelTimeout
 from chatsvc.domain.spending import Spending
-from chatsvc.domain.turns import Usage
+from chatsvc.domain.text import digest
+from chatsvc.domain.turns import Omitted, Usage
 from chatsvc.logs import log
 from chatsvc.memory.summary_scheduler import SummaryScheduler
 from chatsvc.models.backend import Finish
 from chatsvc.prompts.assembly import Prompt
 from chatsvc.prompts.inputs import History, PromptInputs
+from chatsvc.prompts.omissions import omitted_from
 from chatsvc.storage.history import HistoryStore
 from chatsvc.turns.admission import AdmittedTurn
 from chatsvc.turns.fallback import candidates
@@ -42,6 +44,7 @@ class StepAnswerer:
     first: FirstPrompt | None = field(default=None, init=False)  # of the model that was asked last
     spent: list[Spending] = field(default_factory=list, init=False)
     charged: int = field(default=0, init=False)  # how many entries of `spent` are in the ledger
+    omitted: Omitted | None = field(default=None, init=False)  # from the last prompt
     _built: Prompt | None = field(default=None, init=False)
 
     @property
@@ -88,7 +91,9 @@ class StepAnswerer:
             if base.format.model != admitted.profile.model.identity:
                 counted = [replace(it, tokens=admitted.profile.count_tokens(it)) for it in inputs.window]
                 inputs = replace(inputs, window=counted)
-            return admitted.assembler.reassemble(replace(inputs, content=live.content, must_answer=must_answer))
+            return admitted.assembler.reassemble(
+                replace(inputs, content=live.content, must_answer=must_answer, follow_up=None)
+            )
         question = admitted.question
         if turn.used_tools or must_answer:
             question = replace(question, content=live.content, must_answer=must_answer)
@@ -101,11 +106,13 @@ class StepAnswerer:
 
     def _ask(self, admitted: AdmittedTurn, step: int, prompt: Prompt) -> Finish:
         live, profile, model = self.live, admitted.profile, admitted.profile.model
-        overrides = admitted.options.overrides
+        overrides, begun = admitted.options.overrides, admitted.options.begun
         if step > admitted.options.first_step:  # a model that had to call a tool in every step could never answer
-            overrides = replace(overrides, tool_choice=None)
+            overrides, begun = replace(overrides, tool_choice=None), ""
+        # It tells the server which requests share a prefix, and nothing about the user.
+        cache_key = digest(f"{live.session.key} {live.session.created_at}" if live.session.key else profile.name)[:32]
         generator = ReplyGenerator(
-            profile, admitted.assembler, overrides, admitted.schema, live.cancellation, self._without_erased
+            profile, admitted.assembler, overrides, admitted.schema, live.cancellation, self._without_erased, cache_key
         )
         max_chars = model.max_reply_chars - len(live.turn.reply)
         held = HeldReply(live, profile.after_reply, max_chars) if profile.after_reply else None
@@ -113,9 +120,16 @@ class StepAnswerer:
         live.cancellation.restart_clock(model.settings.timeout_seconds)
         try:
             with self.schedulers[model.key].user_turn(live.is_waiting):
-                finish = generator.generate(prompt, held.hold if held else live.append, max_chars)
+                finish = generator.generate(prompt, held.hold if held else live.append, max_chars, begun)
         finally:
-            self.spent.append(model.settings.spending(profile.name, "turn", generator.usage))
-            if generator.prompts and not (self.first and self.first.admitted.profile is profile):
-                self.first = FirstPrompt(admitted, generator.prompts[0])
+            self.spent.append(model.spending(profile.name, "turn", generator.usage))
+            if generator.prompts:
+                self._note_prompts(admitted, generator)
         return held.release(finish) if held else finish
+
+    def _note_prompts(self, admitted: AdmittedTurn, generator: ReplyGenerator) -> None:
+        was_refused = generator.gave_up_history or bool(self.omitted and self.omitted.by_server)
+        omitted = omitted_from(generator.prompts[-1], self.history, generator.tokens_read)
+        self.omitted = omitted + Omitted(by_server=was_refused)
+        if not (self.first and self.first.admitted.profile is admitted.profile):
+            self.first = FirstPrompt(admitted, generator.prompts[0])

@@ -126,4 +126,5 @@ def report_turn(turn: Turn, *, window_trimmed: bool) -> None:
         prompt_tokens=turn.usage.prompt_tokens,
         reply_tokens=turn.usage.reply_tokens,
         cached_tokens=turn.usage.cached_tokens,
+        omitted_turns=turn.omitted and turn.omitted.turns,
     )

@@ -1,5 +1,6 @@
 """Gets the model's answer for one step of a turn, in as many requests as that takes."""
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -8,7 +9,7 @@ from functools import partial
 from chatsvc import metrics
 from chatsvc.concurrency import Cancellation
 from chatsvc.domain.errors import MessageTooLong, ModelError, StorageUnavailable
-from chatsvc.domain.parts import TextKind
+from chatsvc.domain.parts import OutputKind
 from chatsvc.domain.requests import TurnOverrides
 from chatsvc.domain.turns import Usage
 from chatsvc.logs import log
@@ -21,10 +22,8 @@ from chatsvc.prompts.inputs import FollowUp, PromptInputs
 from chatsvc.prompts.json_schema import JsonSchema
 from chatsvc.prompts.manifest import ERASED
 from chatsvc.prompts.reply_schema import SchemaViolation, check_reply
-
-# When a prompt is refused, it is tried again with these shares of its history. The last try has none at all.
-HISTORY_SHARES = (0.7, 0.3, 0)
-CONTINUE = "Your reply was cut off. Go on from exactly where it ends, without repeating or introducing anything."
+from chatsvc.turns.concessions import Concessions, Request
+from chatsvc.turns.growing_reply import GrowingReply
 
 
 class _QuotesErasedText(Exception):
@@ -34,7 +33,7 @@ class _QuotesErasedText(Exception):
 class ReplyGenerator:
     """Generates one answer: a reply, tool calls, or both.
 
-    It retries with less history if the prompt is refused, continues a reply that was cut off, and asks for a
+    It tries other versions of a request that is refused, continues a reply that was cut off, and asks for a
     correction of one that misses its schema. `prompts` and `usage` are always up to date, even if it fails.
     """
 
@@ -46,14 +45,17 @@ class ReplyGenerator:
         schema: JsonSchema | None,
         cancellation: Cancellation,
         without_erased: Callable[[PromptInputs], PromptInputs] = lambda inputs: inputs,
+        cache_key: str | None = None,
     ) -> None:
         self._without_erased = without_erased
         self._has_sent = False
         self._profile = profile
         self._assembler = assembler
         self._schema = schema
+        reply_tokens = overrides.reply_tokens or profile.sizes.reply
+        self._concessions = Concessions(profile, assembler, reply_tokens, overrides.reply_tokens is not None)
         self._sampling = Sampling(
-            overrides.reply_tokens or profile.reply_tokens,
+            reply_tokens,
             profile.settings.temperature if overrides.temperature is None else overrides.temperature,
             overrides.top_p,
             schema.source if schema else None,
@@ -61,31 +63,38 @@ class ReplyGenerator:
             overrides.parameters or {},
             overrides.tool_choice == "required" and (overrides.required_tool or True),
             overrides.parallel_tool_calls,
+            cache_key,
         )
         rules = profile.model.chat_format.reply_rules
         self._reply_rules = replace(rules, stop=(*rules.stop, *overrides.stop)) if overrides.stop else rules
-        self._cap_includes_reasoning = overrides.reply_tokens is not None
         self._cancellation = cancellation
         self.prompts: tuple[Prompt, ...] = ()
         self.usage = Usage()
+        self.gave_up_history = False  # because the server refused a prompt
+        self.tokens_read: int | None = None  # set if the server cut the last prompt to this size
 
-    def generate(self, prompt: Prompt, emit: Emit, max_chars: int) -> Finish:
-        """Pass the reasoning and up to `max_chars` of reply to `emit`. Raises ModelError, ModelTimeout or Cancelled."""
+    def generate(self, prompt: Prompt, emit: Emit, max_chars: int, begun: str = "") -> Finish:
+        """Pass the reasoning and up to `max_chars` of reply to `emit`. Raises ModelError, ModelTimeout or Cancelled.
+
+        The reply starts with `begun`, which the model wrote earlier, and which is emitted with its first new text.
+        """
         if self._schema:
             return self._generate_json(self._schema, prompt, emit, max_chars)
-        return self._generate_text(prompt, emit, max_chars)[1]
+        reply, finish = self._generate_text(prompt, emit, max_chars, begun)
+        self._require_no_call_as_text(reply, finish, prompt)
+        return finish
 
     def _generate_json(self, schema: JsonSchema, prompt: Prompt, emit: Emit, max_chars: int) -> Finish:
         """Emit no reply until it is valid, because text that has been sent cannot be taken back.
 
-        Text beside tool calls is dropped, since it would spoil the JSON. A refusal is passed on as it is.
+        Commentary and text beside tool calls are dropped, since they would spoil the JSON. A refusal is passed on.
         """
         has_refused = False
 
-        def hold_back(kind: TextKind, text: str) -> None:
+        def hold_back(kind: OutputKind, text: str) -> None:
             nonlocal has_refused
             has_refused = has_refused or kind == "refusal"
-            emit(kind, "" if kind == "text" else text)
+            emit(kind, "" if kind in ("text", "commentary") else text)
 
         for is_last_try in (False, True):
             draft, finish = self._generate_text(prompt, hold_back, max_chars)
@@ -102,69 +111,100 @@ class ReplyGenerator:
         owner = "profile" if schema is self._profile.schema else "request"
         raise ModelError(f"The model's reply missed the {owner}'s JSON schema twice: {result.rule}.")
 
-    def _generate_text(self, prompt: Prompt, emit: Emit, room: int) -> tuple[str, Finish]:
+    def _generate_text(self, prompt: Prompt, emit: Emit, max_chars: int, begun: str = "") -> tuple[str, Finish]:
         """Get a reply, and ask for up to `continuations` more pieces of it while it is cut off."""
-        extractor, pieces = ReplyExtractor(self._reply_rules), list[str]()
-
-        def collect(kind: TextKind, text: str) -> None:
-            nonlocal room
-            if kind != "reasoning":
-                text, room = text[: max(0, room)], room - len(text)
-                pieces.append(text)
-            emit(kind, text)
-
-        finish = self._call_model(prompt, extractor, collect)
+        reply, extractor = GrowingReply(emit, max_chars, begun), ReplyExtractor(self._reply_rules)
+        if begun:
+            extractor.go_on_after_text()
+            prompt = self._assembler.reassemble(replace(prompt.inputs, follow_up=reply.ask_for_more(prompt, "")))
+        allowance = self._profile.model.reasoning.tokens
+        finish = self._call_model(prompt, extractor, reply.add)
+        if finish.reason == "length" and not reply.has_output and self._has_more_for_reasoning(allowance):
+            self.prompts = self.prompts[:-1]
+            finish = self._call_model(prompt, extractor, reply.add)
         for _ in range(self._profile.settings.continuations):
-            if finish.reason != "length" or finish.calls or room <= 0 or not (so_far := "".join(pieces)):
+            reply.end_piece()
+            if finish.reason != "length" or finish.calls or reply.room <= 0 or not reply.text:
                 break
-            request = CONTINUE if prompt.text is None else None
-            if not (continuation := self._follow_up_prompt(FollowUp(so_far + extractor.held, request))):
+            follow_up = reply.ask_for_more(prompt, extractor.held)
+            if not (continuation := self._follow_up_prompt(follow_up)):
                 break
-            if request:
+            if follow_up.request:
                 extractor.restart()
             try:
-                finish = self._call_model(continuation, extractor, collect)
+                finish = self._call_model(continuation, extractor, reply.add)
             except ModelError as error:
                 # The text so far is still a usable reply, and is reported as cut off.
                 log.warning("continuation_failed", cause=error.message)
                 break
         rest = extractor.finish(cut_off=finish.reason != "stop")
-        collect("reasoning", extractor.take_reasoning())
-        collect("text", rest)
-        reason = "length" if room < 0 else finish.reason
+        reply.add("reasoning", extractor.take_reasoning())
+        reply.add("text", rest)
+        reply.end()
+        reason = "length" if reply.room < 0 else finish.reason
         # The arguments of a call that was cut off may parse, and still not be what the model meant.
         may_call = reason == "stop" and prompt.format.tools
-        return "".join(pieces), replace(finish, reason=reason, calls=finish.calls if may_call else ())
+        return reply.text, replace(finish, reason=reason, calls=finish.calls if may_call else ())
 
-    def _call_model(self, first: Prompt, extractor: ReplyExtractor, emit: Emit) -> Finish:
-        """Send a prompt, and then smaller requests for as long as the server refuses them."""
+    def _has_more_for_reasoning(self, before: int) -> bool:
+        """Whether the model has just turned out to reason, so that the same request would get an allowance for it."""
+        return self._profile.model.reasoning.tokens > before and not self._concessions.is_cap_fixed
+
+    def _require_no_call_as_text(self, reply: str, finish: Finish, prompt: Prompt) -> None:
+        """Such text is never run, since a model may only be quoting it. But it is no answer either."""
+        if finish.calls or not prompt.format.tools:
+            return
+        names = f"(?:{'|'.join(re.escape(tool.name) for tool in prompt.format.tools)})"
+        for shape in self._profile.model.known.calls_as_text.values():
+            if re.fullmatch(shape.pattern.replace("{name}", names), reply, shape.flags):
+                raise ModelError(
+                    "The model wrote a tool call as text, so the tool was not run. Its server may need a parser for "
+                    "this model's calls; `chatsvc doctor` tests that."
+                )
+
+    def _call_model(self, prompt: Prompt, extractor: ReplyExtractor, emit: Emit) -> Finish:
+        """Send a prompt, and then other versions of the request for as long as the server refuses them."""
         model, earlier = self._profile.model, self.prompts
-        attempts = self._attempts(first)
-        prompt, allowance = next(attempts)
+        request = first = self._concessions.first(prompt)
+        versions: Iterator[Request] | None = None
         refusal: PromptRefused | None = None
         while True:
-            self.prompts = (*earlier, self._for_the_record(prompt))
-            call = ModelCall(model, prompt, replace(self._sampling, max_tokens=self._sampling.max_tokens + allowance))
+            self.prompts = (*earlier, self._for_the_record(request.prompt))
+            call = ModelCall(model, request.prompt, self._sampling_of(request))
             try:
-                with self._cancellation.requiring(partial(self._require_nothing_erased, prompt.inputs)):
+                with self._cancellation.requiring(partial(self._require_nothing_erased, request.prompt.inputs)):
                     finish = call.stream(self._cancellation, extractor, emit)
             except _QuotesErasedText:
-                prompt = self._assembler.reassemble(self._without_erased(prompt.inputs))
+                assembler = replace(self._assembler, budget=request.prompt.budget)
+                request = replace(request, prompt=assembler.reassemble(self._without_erased(request.prompt.inputs)))
             except PromptRefused as error:
-                if call.usage.total or not (retry := next(attempts, None)):
+                # An overflow may show only once the server has no other objection.
+                if not (versions and type(error) in (type(refusal), PromptRefused)):
+                    versions, refusal = self._concessions.after(request, error), error
+                if call.usage.total or not (retry := next(versions, None)):
                     raise
-                refusal = error
-                event = "prompt_refused_as_too_long" if isinstance(refusal, PromptTooLong) else "prompt_refused"
-                log.warning(event, tokens=prompt.tokens, retry_tokens=retry[0].tokens)
-                if retry[0] is not prompt:
+                event = "prompt_refused_as_too_long" if isinstance(error, PromptTooLong) else "prompt_refused"
+                log.warning(event, tokens=request.prompt.tokens, retry_tokens=retry.prompt.tokens)
+                if retry.lacks_history:
                     metrics.truncations.labels("overflow").inc()
-                prompt, allowance = retry
+                request = retry
             else:
-                if refusal and not isinstance(refusal, PromptTooLong) and prompt is first:
-                    model.reasoning.note_accepted(allowance, self._room_after(first))
+                if refusal and not isinstance(refusal, PromptTooLong) and request.allowance < first.allowance:
+                    self._note_allowance(request, first)
+                self.gave_up_history = self.gave_up_history or request.lacks_history
+                self.tokens_read = call.usage.prompt_tokens if call.was_truncated else None
                 return finish
             finally:
                 self.usage += call.usage
+
+    def _sampling_of(self, request: Request) -> Sampling:
+        cache_key = self._sampling.cache_key if request.asks_for_caching else None
+        return replace(self._sampling, max_tokens=request.reply_tokens + request.allowance, cache_key=cache_key)
+
+    def _note_allowance(self, accepted: Request, first: Request) -> None:
+        if accepted.prompt is first.prompt:
+            room = self._concessions.room_after(first.prompt, first.reply_tokens)
+            self._profile.model.reasoning.note_accepted(accepted.allowance, room)
 
     def _require_nothing_erased(self, inputs: PromptInputs) -> None:
         """A step's first request has only just been built. Any other may quote what has been erased since."""
@@ -179,25 +219,9 @@ class ReplyGenerator:
             return prompt
         return replace(prompt, inputs=replace(prompt.inputs, follow_up=replace(follow_up, reply=ERASED)))
 
-    def _attempts(self, first: Prompt) -> Iterator[tuple[Prompt, int]]:
-        """The prompts to try, each with its allowance for reasoning. The allowance is cut before the history is."""
-        yield from ((first, allowance) for allowance in self._allowances(first))
-        required, last_tokens = first.breakdown.system + first.breakdown.message, first.tokens
-        for share in HISTORY_SHARES:
-            self._assembler = replace(self._assembler, budget=required + int(share * (first.tokens - required)))
-            prompt = self._assembler.reassemble(first.inputs)
-            if prompt.tokens < last_tokens:
-                last_tokens, allowances = prompt.tokens, self._allowances(prompt)
-                yield prompt, min(filter(None, allowances), default=0)
-
-    def _allowances(self, prompt: Prompt) -> list[int]:
-        return [0] if self._cap_includes_reasoning else self._profile.model.reasoning.to_try(self._room_after(prompt))
-
-    def _room_after(self, prompt: Prompt) -> int:
-        return self._profile.model.context_tokens - prompt.tokens - self._sampling.max_tokens
-
     def _follow_up_prompt(self, follow_up: FollowUp) -> Prompt | None:
+        first = self.prompts[0]
         try:
-            return self._assembler.reassemble(replace(self.prompts[0].inputs, follow_up=follow_up))
+            return replace(self._assembler, budget=first.budget).reassemble(replace(first.inputs, follow_up=follow_up))
         except MessageTooLong:
             return None

@@ -1,7 +1,7 @@
 """Keeps a step's text from everyone until the profile's `after_reply` hook has passed it."""
 
 from chatsvc.domain.hooks import Block, HookCall, Replace
-from chatsvc.domain.parts import TextKind
+from chatsvc.domain.parts import OutputKind
 from chatsvc.hooks import Hook
 from chatsvc.models.backend import Finish
 from chatsvc.turns.live import LiveTurn
@@ -17,13 +17,14 @@ class HeldReply:
         self._hook = hook
         self._max_chars = max_chars
         self._pieces: list[str] = []
-        self._kind: TextKind = "text"
+        self._kind: OutputKind = "text"
 
-    def hold(self, kind: TextKind, text: str) -> None:
+    def hold(self, kind: OutputKind, text: str) -> None:
         """Take a piece of the model's output. Reasoning passes, since plain users of such a profile never see it."""
         self._live.append(kind, text if kind == "reasoning" else "")
         if text and kind != "reasoning":
-            self._pieces.append(text)
+            follows_commentary = self._kind == "commentary" != kind
+            self._pieces.append(f"\n\n{text}" if follows_commentary else text)
             self._kind = kind
 
     def release(self, finish: Finish) -> Finish:

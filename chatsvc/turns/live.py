@@ -9,7 +9,7 @@ from dataclasses import replace
 from chatsvc.concurrency import Cancellation
 from chatsvc.domain.callers import GUEST_PREFIX
 from chatsvc.domain.errors import ChatError, NotFound, StorageUnavailable
-from chatsvc.domain.parts import Content, TextKind, TextPart
+from chatsvc.domain.parts import Content, OutputKind, TextPart
 from chatsvc.domain.sessions import Session
 from chatsvc.domain.turns import Turn
 from chatsvc.prompts.manifest import PromptLog, PromptManifest
@@ -66,20 +66,22 @@ class LiveTurn:
         self._earlier_prompts, self._generator = earlier, generator
         self._step, self._has_output = number, False
 
-    def append(self, kind: TextKind, text: str) -> None:
+    def append(self, kind: OutputKind, text: str) -> None:
         """Add to the last part, or begin one. Empty text records that the model has started."""
         self._has_output = True
         if not text:
             return
-        content = self.content
-        if content and isinstance(last := content[-1], TextPart) and last.type == kind and last.step == self._step:
-            self.content = (*content[:-1], TextPart(last.text + text, kind, self._step))
+        content, is_commentary = self.content, kind == "commentary"
+        new = TextPart(text, "text" if kind == "commentary" else kind, self._step, is_commentary=is_commentary)
+        last = content[-1] if content else None
+        if isinstance(last, TextPart) and (last.type, last.paragraph) == (new.type, new.paragraph):
+            self.content = (*content[:-1], TextPart(last.text + text, new.type, new.step, is_commentary=is_commentary))
         elif kind != "reasoning":
             if self.first_token_ms is None:
                 self.first_token_ms = round(1000 * (time.monotonic() - self._began))
-            self.content = (*content, TextPart(text, kind, self._step))
+            self.content = (*content, new)
         elif text.strip() and len(content) - len(self.turn.content) < MAX_TEXT_PARTS_PER_STEP:
-            self.content = (*content, TextPart(text.lstrip(), kind, self._step))
+            self.content = (*content, replace(new, text=text.lstrip()))
         if self._reader_signals:
             self._wake_readers()
 

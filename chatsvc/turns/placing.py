@@ -9,7 +9,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from chatsvc.domain.callers import Caller
-from chatsvc.domain.errors import InvalidRequest, SessionBusy
+from chatsvc.domain.errors import InvalidRequest, SessionBusy, StaleRequest
+from chatsvc.domain.paging import PageRequest
 from chatsvc.domain.parts import (
     Content,
     ToolCall,
@@ -19,15 +20,17 @@ from chatsvc.domain.parts import (
     next_step,
     outputs_of,
     sent_sources,
+    sources_of,
     with_calls_closed,
     with_result,
 )
-from chatsvc.domain.requests import AfterTurn, NewSession, TurnRequest
+from chatsvc.domain.requests import AfterTurn, Continuation, NewSession, TurnRequest
 from chatsvc.domain.sessions import Session
 from chatsvc.domain.tools import Answers, CallerResult
 from chatsvc.domain.turns import PastTurn, Turn
 from chatsvc.profiles import Profile, Profiles
-from chatsvc.sessions.recognition import Match, Recogniser, is_same_message
+from chatsvc.prompts.inputs import HistoryTurn
+from chatsvc.sessions.recognition import Match, Recogniser, is_same_message, is_same_turn
 from chatsvc.storage.stores import Stores
 
 # A history that lacks its session's first turns identifies that session only if it has at least this many.
@@ -91,6 +94,8 @@ class TurnPlacer:
 
     def place(self, caller: Caller, session: Session | None, request: TurnRequest) -> Placement | Resumption:
         """Place a request for the session that it names, if any. Raises InvalidRequest, Forbidden or SessionBusy."""
+        if request.continues:
+            return self._continuing(request, *self._cut_off_turn(caller, session, request, request.continues))
         if isinstance(target := request.target, NewSession):
             if request.results:
                 raise _no_such_call(request.results[0])
@@ -105,6 +110,48 @@ class TurnPlacer:
         else:
             last = next(iter(self._stores.turns.latest(session, 1)), None)
         return self._after(caller, session, last, request)
+
+    def _cut_off_turn(
+        self, caller: Caller, session: Session | None, request: TurnRequest, wanted: Continuation
+    ) -> tuple[Session, Turn]:
+        """The turn whose reply is to be continued. Raises InvalidRequest if it has none that was cut off."""
+        if session and wanted.number:
+            if not (turn := self._stores.turns.get(session, wanted.number)).is_cut_off:
+                raise InvalidRequest(f"Turn {turn.number} has no reply that was cut off at its length limit.")
+            return session, turn
+        assert wanted.sent
+        sent = replace(wanted.sent, message=request.message)  # as any hook has left it
+        if session:
+            found = [
+                (session, it) for it in self._stores.turns.latest(session, 1) if is_same_turn(sent, HistoryTurn.of(it))
+            ]
+        else:
+            matches = self._recogniser.find(
+                caller.user, [*request.history, sent], lambda it: it.profile == request.profile
+            )
+            matches.sort(key=lambda it: (it.is_exact, it.is_current, it.number == it.session.turn_count), reverse=True)
+            whole = (it for it in matches if len(it.turns) > len(request.history))
+            found = [(it.session, self._stores.turns.get(it.session, it.number)) for it in whole]
+        if cut_off := next((it for it in found if it[1].is_cut_off), None):
+            return cut_off
+        raise InvalidRequest(
+            "messages: the last message should be the user's, a tool's output, or a reply that was cut off."
+        )
+
+    def _continuing(self, request: TurnRequest, session: Session, turn: Turn) -> Placement:
+        """The longer reply is a new version of the turn, so the short one stays if the model fails."""
+        [last] = self._stores.turns.list_for_session(session, PageRequest(1, descending=True)).items
+        content = before_step(turn.content, next_step(turn.content))
+        given = request.hook_sources or [it for it in sources_of(content) if it.role == "tool" and not it.step]
+        request = _derived(request, begun=turn.last_text, hook_sources=given, message_id=turn.message_id)
+        placement = self._again(session, turn, request, content)
+        if not placement.must_fork:
+            return replace(placement, request=replace(placement.request, last_turn=last.number))
+        if isinstance(request.target, NewSession):
+            return placement
+        raise StaleRequest(
+            f"Turn {turn.number} is no longer the last, so it cannot be continued.", session_id=session.id
+        )
 
     def _with_finished_steps(self, session: Session, request: TurnRequest) -> TurnRequest:
         """Regenerating a turn that failed after a call is how most frontends retry, so the call is not made again."""

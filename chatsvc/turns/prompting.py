@@ -1,9 +1,11 @@
 """The third step of a turn: gathering its prompts' inputs from memory, and assembling them."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from chatsvc import tracing
+from chatsvc.domain.errors import MessageTooLong
 from chatsvc.domain.parts import files_of
 from chatsvc.domain.sessions import Session
 from chatsvc.domain.turns import Turn
@@ -14,16 +16,18 @@ from chatsvc.memory.window import WindowLoader
 from chatsvc.profiles import Profile
 from chatsvc.prompts.assembly import Assembler, Prompt, PromptPlan
 from chatsvc.prompts.inputs import History, HistoryTurn, Passage, PromptInputs, SavedMemory
+from chatsvc.prompts.manifest import PromptManifest
 from chatsvc.sessions.attachments import FileSource
 from chatsvc.storage.memories import MemoryStore
 from chatsvc.turns.admission import AdmittedTurn
 
-# The share of the free budget, and the most tokens, that passages of documents may take.
-EXCERPTS_OF_NEW_DOCUMENTS = (0.5, 8000)
-EXCERPTS_OF_EARLIER_DOCUMENTS = (0.25, 2000)
+# Passages of documents may take this share of the free budget, and at most this many times `Sizes.excerpts`.
+EXCERPTS_OF_NEW_DOCUMENTS = (0.5, 4)
+EXCERPTS_OF_EARLIER_DOCUMENTS = (0.25, 1)
 # No cache can reuse recalled text, so a message that is no direct question gets at most this share of the budget.
 RECALL_IN_PASSING = 0.22
-MEMORIES_SHARE = 0.2
+# The system text keeps its date for no longer than this, so that it cannot mislead for long.
+MAX_DAYS_KEPT = 7
 
 
 @dataclass(frozen=True)
@@ -57,15 +61,16 @@ class PromptBuilder:
         question: PromptInputs,
         last: int,
         sent: Sequence[HistoryTurn],
-    ) -> Prompt:
-        """The prompt from the turns that were `sent`, after those of any session up to turn number `last`."""
+    ) -> tuple[History, Prompt]:
+        """As `build`, from the turns that were `sent`, after those of any session up to turn number `last`."""
         if not session:
             plan = admitted.assembler.plan(
                 self._with_files(self._with_memories(user, admitted, question)), History(1, sent)
             )
-            return admitted.assembler.assemble(replace(plan, inputs=self._with_files(plan.inputs)))
+            return History(1, sent), admitted.assembler.assemble(replace(plan, inputs=self._with_files(plan.inputs)))
         history = self.windows.load(session, admitted.profile, last, last + 1 if last < session.turn_count else None)
-        return self._assemble(session, admitted, question, replace(history, turns=[*history.turns, *sent]), last + 1)
+        history = replace(history, turns=[*history.turns, *sent])
+        return history, self._assemble(session, admitted, question, history, last + 1)
 
     def preview(self, session: Session, admitted: AdmittedTurn, waiting: Turn | None) -> Prompt:
         """The prompt that a new message would get. That would end a `waiting` turn, which is therefore in it."""
@@ -77,12 +82,15 @@ class PromptBuilder:
     def _assemble(
         self, session: Session, admitted: AdmittedTurn, question: PromptInputs, history: History, end: int
     ) -> Prompt:
+        question = self._with_files(self._with_memories(session.user, admitted, question, (session.id, end)))
+        plan = admitted.assembler.plan(question, history)
+        if kept := _with_start_kept(question, admitted.assembler, plan, history):
+            with suppress(MessageTooLong):
+                assembler = admitted.assembler.as_of(kept.system_day)
+                plan, admitted = assembler.plan(kept, history), replace(admitted, assembler=assembler)
         profile, assembler = admitted.profile, admitted.assembler
-        plan = assembler.plan(
-            self._with_files(self._with_memories(session.user, admitted, question, (session.id, end))), history
-        )
         if session.has_documents or any(file.in_excerpts for file in files_of(question.content)):
-            plan = self._with_excerpts(session, assembler, plan, history, end)
+            plan = self._with_excerpts(session, admitted, plan, history, end)
         has_older_turns = history.start > 1 or len(plan.inputs.window) < len(history.turns)
         can_recall = assembler.policy.recall_tokens and (has_older_turns or profile.settings.recall_scope == "user")
         if not (can_recall and (query := read_query(question.message, [turn.message for turn in history.turns]))):
@@ -112,11 +120,11 @@ class PromptBuilder:
         self, user: str, admitted: AdmittedTurn, question: PromptInputs, end: tuple[str, int] = ("", 0)
     ) -> PromptInputs:
         """`end` is a session and a turn. What was saved from there on is left out, as an edit is replacing it."""
-        settings, assembler = admitted.profile.settings, admitted.assembler
-        if not settings.uses_saved_memories:
+        assembler = admitted.assembler
+        if not admitted.profile.settings.uses_saved_memories:
             return question
         saved = (it for it in self.memories.of_user(user) if it.session_id != end[0] or (it.turn or 0) < end[1])
-        room = min(settings.memory_tokens, int(MEMORIES_SHARE * assembler.budget))
+        room = admitted.profile.sizes.memories
         return replace(
             question, memories=assembler.choose_memories([SavedMemory(it.id, it.text) for it in saved], room)
         )
@@ -126,12 +134,15 @@ class PromptBuilder:
         return replace(inputs, files={**inputs.files, **self.files.for_model(missing)}) if missing else inputs
 
     def _with_excerpts(
-        self, session: Session, assembler: Assembler, plan: PromptPlan, history: History, end: int
+        self, session: Session, admitted: AdmittedTurn, plan: PromptPlan, history: History, end: int
     ) -> PromptPlan:
         """Excerpts count as part of the message, so old turns make room for them."""
         is_new = any(file.in_excerpts for file in files_of(plan.inputs.content))
-        share, most = EXCERPTS_OF_NEW_DOCUMENTS if is_new else EXCERPTS_OF_EARLIER_DOCUMENTS
-        room = min(most, int(share * (assembler.budget - plan.required_tokens)))
+        assembler, (share, times) = (
+            admitted.assembler,
+            EXCERPTS_OF_NEW_DOCUMENTS if is_new else EXCERPTS_OF_EARLIER_DOCUMENTS,
+        )
+        room = min(times * admitted.profile.sizes.excerpts, int(share * (assembler.budget - plan.required_tokens)))
         while excerpts := assembler.choose_excerpts(self.documents.search(session, plan.inputs, end), room):
             before = plan.inputs
             plan = assembler.plan(replace(before, summary=None, window=(), excerpts=excerpts), history)
@@ -156,10 +167,32 @@ def history_after(turn: Turn, before: History, first: Prompt | None, admitted: A
         return None
     window = list(first.inputs.window)
     start = before.start if len(window) == len(before.turns) else window[0].number if window else turn.number
-    start = min(start, turn.number)  # a turn that failed and carried on may have left the window in between
-    window.append(_counted(turn, admitted.profile))
-    history = admitted.assembler.trim_ahead(History(start, window, before.summary))
+    # A turn that failed and carried on may have left the window in between.
+    start = min(max(start, before.start), turn.number)
+    kept, previous = before.with_last(window), PromptManifest.from_prompt(first).start
+    window = [*window, _counted(turn, admitted.profile)]
+    history = admitted.assembler.trim_ahead(replace(kept, start=start, turns=window, previous=previous))
     return NextHistory(history, window[-1].tokens, was_trimmed=history.start != before.start)
+
+
+def _with_start_kept(
+    question: PromptInputs, assembler: Assembler, plan: PromptPlan, history: History
+) -> PromptInputs | None:
+    """The question under the previous prompt's system message, if that would change for nothing but a new date or a
+    new memory. Once the start of the prompt changes for another reason, it is brought up to date."""
+    previous, inputs = history.previous, plan.inputs
+    if not (previous and previous.day and 0 <= (assembler.format.day - previous.day).days <= MAX_DAYS_KEPT):
+        return None
+    saved = [memory.id for memory in question.memories]
+    late = tuple(it for it in saved if it not in previous.memories)
+    is_same_start = (
+        previous.first_turn in (None, inputs.window[0].number if inputs.window else None)
+        and previous.summary == (inputs.summary.through if inputs.summary else None)
+        and len(saved) - len(late) == len(previous.memories)
+    )
+    if is_same_start and (late or previous.day != assembler.format.day):
+        return replace(question, system_day=previous.day, late_memories=late)
+    return None
 
 
 def _start(plan: PromptPlan, end: int) -> int:

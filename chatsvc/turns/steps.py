@@ -10,6 +10,7 @@ from chatsvc.domain.errors import ChatError, StorageUnavailable
 from chatsvc.domain.parts import (
     Content,
     ModelState,
+    TextPart,
     calls_of,
     next_step,
     open_calls,
@@ -77,13 +78,24 @@ class StepLoop:
             return self._take_steps()
         except (Cancelled, LeaseLost):
             if not (error := self.live.stop_cause):
-                return self._turn(with_calls_closed(self.live.content), status="cancelled")
+                return self._turn(self._with_begun(with_calls_closed(self.live.content)), status="cancelled")
         except ChatError as failure:
             error = failure
         except Exception:
             log.exception("turn_crashed", session_id=self.live.turn.session_id, turn=self.live.turn.number)
             error = ChatError("The turn met an unexpected error; the service's log has the details.")
-        return self._turn(with_outcomes_unknown(self._unconfirmed or self.live.content)).failed(error)
+        return self._turn(self._with_begun(with_outcomes_unknown(self._unconfirmed or self.live.content))).failed(error)
+
+    def _with_begun(self, content: Content) -> Content:
+        """A turn with calls takes the place of the one that it continues, however it ends. So it must keep its text."""
+        options = self.admitted.options
+        if (
+            options.begun
+            and calls_of(content)
+            and not reply_of([it for it in content if it.step >= options.first_step])
+        ):
+            return (*content, TextPart(options.begun, step=options.first_step))
+        return content
 
     def _take_steps(self) -> Turn:
         live, options = self.live, self.admitted.options
@@ -175,6 +187,7 @@ class StepLoop:
             finish_reason=reason,
             steps=self._steps,
             usage=self._usage_before + self.answerer.usage,
+            omitted=self.answerer.omitted or self.live.turn.omitted,
             model=self.answerer.current.profile.model.name if self.answerer.first else self.live.turn.model,
             handed_over=self._is_handed_over and status == "completed",
             first_token_ms=self.live.first_token_ms,

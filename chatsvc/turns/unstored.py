@@ -69,16 +69,14 @@ class UnstoredTurns:
             for_model: AdmittedTurn, question: PromptInputs, _replaces: int | None
         ) -> tuple[History, Prompt]:
             prompts = replace(self.prompts, files=files)
-            return History(), prompts.build_unstored(caller.user, session, for_model, question, last, sent)
+            return prompts.build_unstored(caller.user, session, for_model, question, last, sent)
 
         answerer = StepAnswerer(live, admitted, first_prompt, self.stores.history, self.schedulers)
         steps = StepLoop(live, admitted, answerer, lambda _: Committed(None, False, True), self.max_result_chars)
         with ExitStack() as slot:
             slot.enter_context(self.worker.reserve_slot())
             self.stores.quotas.count_turn(caller.user)
-            self.stores.ledger.open_entry(
-                caller.user, admitted.profile.model.settings.spending(turn.profile, "turn", Usage())
-            )
+            self.stores.ledger.open_entry(caller.user, admitted.profile.model.spending(turn.profile, "turn", Usage()))
             held = slot.pop_all()
         spawn(lambda: self._answer(live, steps, held))
         return _UnstoredHandle(self.stores, self.worker, live.session, turn, live=live)

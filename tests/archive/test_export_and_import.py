@@ -53,7 +53,7 @@ def test_a_bad_line_is_reported_by_number_and_leaves_nothing(stack, empty, fill)
     long = json.loads(lines[2])
     broken = [
         lines[0][:-20],
-        json.dumps(long | {"version": 4}).encode(),
+        json.dumps(long | {"version": 99}).encode(),
         json.dumps(long | {"turns": long["turns"][1:]}).encode(),
         json.dumps(long | {"frames": {}}).encode(),
         lines[2].replace(b"Which badge?", b"\\u0000"),
@@ -67,7 +67,7 @@ def test_a_bad_line_is_reported_by_number_and_leaves_nothing(stack, empty, fill)
     problems = [line for line in result.stderr.splitlines() if line.startswith("line")]
     causes = [
         "not valid JSON",
-        "version is 4",
+        "version is 99",
         "numbered from 1",
         "refers to",
         "turns.5.message",

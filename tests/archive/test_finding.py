@@ -79,6 +79,7 @@ def test_stats_by_local_day_profile_and_user(stack, fill):
         "prompt_tokens": 80,
         "reply_tokens": 10,
         "cached_tokens": 20,
+        "cache_write_tokens": 0,
         "cached_share": 0.25,
         "summary_tokens": 0,
         "reasoning_tokens": 0,

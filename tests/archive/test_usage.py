@@ -41,7 +41,7 @@ def test_usage_is_priced_when_it_happens_and_summed_by_local_day(stack):
     )
     assert usage(api, "model", user="alice", until="2026-03-02") == {"scripted": 1000}
     total = {"prompt_tokens": 3000, "reply_tokens": 300, "cached_tokens": 1200, "reasoning_tokens": 90}
-    total |= {"key": None, "unpriced_tokens": 1100, "cost": pytest.approx(COST + 0.001)}
+    total |= {"key": None, "cache_write_tokens": 0, "unpriced_tokens": 1100, "cost": pytest.approx(COST + 0.001)}
     assert ok(api.admin.get("admin/usage"))["total"] == total
     assert json.loads(stack.run("archive", "usage", "--by", "model", "--json").stdout)["total"] == total
     assert refusal(api.admin.get("admin/usage", usr="alice"))[0] == 422

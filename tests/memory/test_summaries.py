@@ -62,8 +62,8 @@ def test_no_turn_is_skipped_or_summarised_twice_across_a_restart_and_a_flush(sta
     assert [turn["message"] for turn in chat.turns()] == facts(20).split()
 
 
-def test_the_window_is_trimmed_once_it_has_passed_both_eight_turns_and_2500_tokens(lite, start, scribe):
-    api = start(lite, profile={"max_turns": 0}, model={"context_tokens": 32_000})
+def test_the_window_is_trimmed_once_it_has_passed_both_eight_turns_and_its_tokens(lite, start, scribe):
+    api = start(lite, profile={"max_turns": 0, "summary_after_tokens": 2500}, model={"context_tokens": 32_000})
     for turns, words, summarised in [(30, 10, False), (7, 600, False), (8, 600, True)]:
         chat = api.session().add(*[("q", "word " * words)] * turns)
         talk(lite, chat, [1])

@@ -24,7 +24,7 @@ class Wire(BaseHTTPRequestHandler):
 
     def do_POST(self):
         self.body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        if not self.path.endswith(("completions", "responses")):
+        if not self.path.endswith(("completions", "responses", "messages")):
             return self.do_GET()
         if self.server.summaries_apart and self.asks_for_summary:
             self.server.summary_requests.append(self.body)
@@ -210,3 +210,7 @@ class ScriptedModel(ThreadingHTTPServer):
     def said(self):
         """The texts of the last prompt, after its system message."""
         return [message["content"] for message in self.last["messages"] if message["role"] != "system"]
+
+    def tell_window(self, tokens):
+        """As vLLM does."""
+        self.documents["/v1/models"] = {"data": [{"id": "scripted", "max_model_len": tokens}]}

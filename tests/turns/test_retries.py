@@ -154,7 +154,7 @@ def test_an_unmarked_repeat_runs_no_tool_again_whether_its_turn_runs_failed_or_e
         attempts = [pool.submit(send) for _ in range(3)]
         assert held.reached.wait(30)
         held.release()
-    assert all(it.is_success and " a " in it.text for it in [*(it.result() for it in attempts), send()])
+    assert all(it.is_success and "time." in it.text for it in [*(it.result() for it in attempts), send()])
     assert ([turn["status"] for turn in stored(api, "Refund SO-1.")], shop.names) == (["completed"], ["refund"])
 
 

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from tests.support.api import ok, refusal
@@ -103,7 +105,7 @@ def test_a_message_over_the_budget_is_refused_with_both_counts(lite, model):
     ):
         status, code, message = refusal(response)
         assert (status, code) == (413, "message_too_long")
-        assert message.endswith("takes 223 tokens; the budget is 100.")
+        assert re.search(r"takes 223 tokens; the budget is 100\..* 200, from the settings.*context_tokens", message)
     assert [session["turn_count"] for session in api.all("sessions")] == [0]
     assert model.requests == []
 

@@ -1,4 +1,4 @@
-"""What the answers of the chat and Responses APIs have in common."""
+"""What the answers of all the APIs have in common."""
 
 import time
 from collections.abc import Iterable, Iterator
@@ -64,10 +64,17 @@ def finish_reason(reported: object, known: ServerSettings) -> FinishReason:
     return meaning or "stop"
 
 
-def plausible_usage(prompt: Any, reply: Any, cached: Any, reasoning: Any) -> Usage | None:
-    """A server's token counts, or None if they are zeros or absurd. Our own count is used then."""
-    counts = [int(count or 0) for count in (prompt, reply, cached, reasoning)]
-    return Usage(*counts) if counts[0] and all(0 <= count < 10**8 for count in counts) else None
+def plausible_usage(prompt: Any, reply: Any, cached: Any, reasoning: Any, written: Any, total: Any = 0) -> Usage | None:
+    """A server's token counts, or None if they are zeros or absurd. Our own count is used then.
+
+    Some servers leave reasoning out of the reply's tokens. It then shows in the total, or by being the larger figure.
+    """
+    counts = [int(count or 0) for count in (prompt, reply, cached, reasoning, written, total)]
+    if not (counts[0] and all(0 <= count < 10**8 for count in counts)):
+        return None
+    prompt, reply, cached, reasoning, written, total = counts
+    apart = max(0, total - prompt - reply) or (reasoning if reasoning > reply else 0)
+    return Usage(prompt, reply + apart, cached, min(reasoning or apart, reply + apart), written)
 
 
 def _blocks(response: HttpResponse) -> Iterator[bytes]:

@@ -1,4 +1,4 @@
-"""The back end for OpenAI-compatible servers, whichever of OpenAI's APIs they offer."""
+"""The back end for model servers, whether they offer one of OpenAI's APIs or Anthropic's."""
 
 import logging
 import random
@@ -10,9 +10,12 @@ from chatsvc.concurrency import Cancellation
 from chatsvc.domain.errors import ModelError
 from chatsvc.http_client import NetworkError
 from chatsvc.logs import log
-from chatsvc.models.backend import CompletionRequest, ModelOutput, Reasoning, Refusal
-from chatsvc.models.remote import chat_api, responses_api
+from chatsvc.models.backend import Commentary, CompletionRequest, Finish, ModelOutput, Reasoning, Refusal
+from chatsvc.models.limits import ModelLimits
+from chatsvc.models.remote import chat_api, messages_api, responses_api
+from chatsvc.models.remote.adapting import adapted
 from chatsvc.models.remote.answers import with_text_joined
+from chatsvc.models.remote.caching import CacheHints, CacheStyle
 from chatsvc.models.remote.errors import ErrorResponse, RetryableModelError, without_words_of
 from chatsvc.models.remote.server import MAX_DOCUMENT_BYTES, ModelServer
 from chatsvc.settings import ModelSettings
@@ -22,25 +25,31 @@ FIRST_BACKOFF_SECONDS = 0.2
 FIRST_THROTTLED_BACKOFF_SECONDS = 5
 MAX_WAIT_SECONDS = 60
 _REPLY_CAP_NAMES = ("max_tokens", "max_completion_tokens")
-_OPTIONAL_PARAMETERS: tuple[str, ...] = (
+_OPTIONAL_PARAMETERS = (
     *_REPLY_CAP_NAMES,
     "temperature",
     "top_p",
     "stop",
+    "stop_sequences",
     "stream_options",
     "response_format",
+    "tool_choice",
+    "include",
 )
-_OPTIONAL_PARAMETERS += ("tool_choice", "include")
+_ROUTES = {"chat": "/chat/completions", "responses": "/responses", "anthropic": "/messages"}
+_READERS = {"chat": chat_api.read_answer, "responses": responses_api.read_answer, "anthropic": messages_api.read_answer}
 
 
 class RemoteBackend:
     """Streams completions from a server. It retries temporary failures, and adapts its requests to what is refused."""
 
-    def __init__(self, settings: ModelSettings, known: ServerSettings) -> None:
+    def __init__(self, settings: ModelSettings, known: ServerSettings, limits: ModelLimits, cache: CacheStyle) -> None:
         self._settings = settings
         self._known = known
         self._server = ModelServer(settings)
-        self._is_responses = settings.api == "responses"
+        self._limits = limits
+        self._cache = cache
+        self._uses_phases = False
         self._adaptations: list[Adaptation] = []
 
     def stream(self, request: CompletionRequest, cancellation: Cancellation) -> Generator[ModelOutput, None, None]:
@@ -50,8 +59,9 @@ class RemoteBackend:
             try:
                 with closing(self._attempt(request, cancellation)) as pieces:
                     for piece in pieces:
-                        has_text = has_text or (isinstance(piece, str | Refusal) and bool(piece))
+                        has_text = has_text or (isinstance(piece, str | Refusal | Commentary) and bool(piece))
                         has_reasoning = has_reasoning or isinstance(piece, Reasoning)
+                        self._uses_phases = self._uses_phases or (isinstance(piece, Finish) and piece.has_phases)
                         yield piece
                 return
             except ModelError as error:
@@ -70,8 +80,7 @@ class RemoteBackend:
         self._server.close()
 
     def _attempt(self, request: CompletionRequest, cancellation: Cancellation) -> Generator[ModelOutput, None, None]:
-        route = "/responses" if self._is_responses else "/chat/completions" if request.text is None else "/completions"
-        read_answer = responses_api.read_answer if self._is_responses else chat_api.read_answer
+        route = _ROUTES[self._settings.api] if request.text is None else "/completions"
         adaptations = list(self._adaptations)
         while True:
             body = self._body(request, adaptations)
@@ -80,11 +89,14 @@ class RemoteBackend:
                 if response.status == 200:
                     # An adaptation is remembered only once it has worked.
                     self._adaptations += [it for it in adaptations if it not in self._adaptations]
-                    yield from with_text_joined(read_answer(response, self._known))
+                    yield from with_text_joined(_READERS[self._settings.api](response, self._known))
                     return
                 refusal = ErrorResponse.parse(response.status, "")
                 with suppress(NetworkError):  # if the body breaks off, the status still says what is wrong
                     refusal = ErrorResponse.parse(response.status, response.text(MAX_DOCUMENT_BYTES))
+            if (most := refusal.max_reply(self._known)) and most < self._cap(request):
+                self._limits.note_max_reply(most)
+                continue
             if error := refusal.unsupported_parameter(self._known, request):
                 raise error
             candidates = refusal.adaptations(self._known, [name for name in _OPTIONAL_PARAMETERS if name in body])
@@ -94,41 +106,32 @@ class RemoteBackend:
             if not (adaptation := next(useful, None)):
                 unsupported = refusal.unsupported_input(self._known, request)
                 raise unsupported or refusal.to_error(self._known, response.headers.get("retry-after"))
-            log.warning(
-                "model_refused_parameter",
-                parameter=adaptation.omit or ", ".join(adaptation.set | adaptation.set_on_calls),
-            )
+            added = adaptation.set | adaptation.set_on_calls | adaptation.set_on_replies | adaptation.set_on_each_call
+            log.warning("model_refused_parameter", parameter=adaptation.omit or ", ".join(added))
             adaptations.append(adaptation)
 
     def _body(self, request: CompletionRequest, adaptations: Sequence[Adaptation]) -> dict[str, Any]:
-        sampling = request.sampling
-        body: dict[str, Any] = {
-            "model": self._settings.name,
-            "stream": True,
-            "temperature": sampling.temperature,
-            "top_p": sampling.top_p,
-            "tool_choice": self._tool_choice(request) if request.tools else None,
-            "parallel_tool_calls": sampling.parallel_tool_calls if request.tools else None,
-            **(responses_api.request_body(request) if self._is_responses else chat_api.request_body(request)),
-        }
+        settings = self._settings
+        is_uncached = "cache_hints" in (*settings.omit, *(it.omit for it in adaptations))
+        cache = CacheHints.of(request, "none" if is_uncached else self._cache)
+        match settings.api:
+            case "chat":
+                own, cap_names = chat_api.request_body(request, cache), [settings.reply_cap, *_REPLY_CAP_NAMES]
+            case "responses":
+                own = responses_api.request_body(request, cache, with_phases=self._uses_phases)
+                cap_names = ["max_output_tokens"]
+            case "anthropic":
+                own, cap_names = messages_api.request_body(request, cache), ["max_tokens"]
+        body = {"model": settings.name, "stream": True, **own}
         applying = [it for it in adaptations if not it.when_sent or body.get(it.when_sent) is not None]
-        omitted = {*self._settings.omit, *(it.omit for it in applying)}
-        cap_names = ["max_output_tokens"] if self._is_responses else [self._settings.reply_cap, *_REPLY_CAP_NAMES]
+        omitted = {*settings.omit, *(it.omit for it in applying)}
         for name in [name for name in cap_names if name not in omitted][:1]:
-            body[name] = sampling.max_tokens
+            body[name] = self._cap(request)
         body = {name: value for name, value in body.items() if value is not None and name not in omitted}
-        for path, value in (entry for it in applying for entry in it.set.items()):
-            body = _with_value(body, path.split("."), value)
-        for values in (it.set_on_calls for it in applying if it.set_on_calls and "messages" in body):
-            body["messages"] = [values | it if "tool_calls" in it else it for it in body["messages"]]
-        return body | self._settings.extra_body
+        return adapted(body, applying) | settings.extra_body
 
-    def _tool_choice(self, request: CompletionRequest) -> object:
-        if request.must_answer:
-            return "none"
-        if not isinstance(name := request.sampling.must_call, str):
-            return "required" if name else None
-        return {"type": "function", **({"name": name} if self._is_responses else {"function": {"name": name}})}
+    def _cap(self, request: CompletionRequest) -> int:
+        return min(request.sampling.max_tokens, self._limits.max_reply or request.sampling.max_tokens)
 
     def _hide_key_and_log(self, error: ModelError, request: CompletionRequest) -> None:
         secrets = [self._settings.api_key, *self._settings.headers.values()]
@@ -143,12 +146,3 @@ class RemoteBackend:
 def _wait_seconds(error: RetryableModelError, attempt: int) -> float:
     backoff = FIRST_THROTTLED_BACKOFF_SECONDS * 3**attempt if error.is_throttle else FIRST_BACKOFF_SECONDS * 2**attempt
     return error.wait_seconds or float(backoff * random.uniform(0.75, 1.25))
-
-
-def _with_value(document: dict[str, Any], path: Sequence[str], value: object) -> dict[str, Any]:
-    """A copy of `document` with `value` at `path`. It is unchanged if the objects on the way there do not exist."""
-    name, *rest = path
-    if not rest:
-        return document | {name: value}
-    inner = document.get(name)
-    return document | {name: _with_value(inner, rest, value)} if isinstance(inner, dict) else document

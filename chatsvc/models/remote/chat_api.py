@@ -1,7 +1,7 @@
 """OpenAI's chat and text completions: the body of a request, and the output in its answer."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -10,7 +10,8 @@ from chatsvc.domain.turns import Usage
 from chatsvc.http_client import HttpResponse
 from chatsvc.models.backend import CompletionRequest, Finish, ModelOutput, Reasoning, Refusal
 from chatsvc.models.remote.answers import CAUGHT_UP, documents, finish_reason, plausible_usage
-from chatsvc.models.remote.chat_calls import CallCollector
+from chatsvc.models.remote.caching import CacheHints
+from chatsvc.models.remote.chat_calls import THINKING_CHUNK, CallCollector
 from chatsvc.models.remote.errors import ErrorResponse, RetryableModelError
 from chatsvc.models.remote.sse import DONE
 from chatsvc.settings.servers import ServerSettings
@@ -20,18 +21,32 @@ _TEXT_PARTS = ("text", "output_text", "refusal")
 _TEXT_FIELDS = {"content", "role"}
 
 
-def request_body(request: CompletionRequest) -> dict[str, Any]:
-    """The parameters that are particular to this API."""
+def request_body(request: CompletionRequest, cache: CacheHints) -> dict[str, Any]:
+    """All the parameters but the model and the cap."""
     body = {"stream_options": {"include_usage": True}, "stop": list(request.stop[:MAX_STOP_STRINGS]) or None}
-    body |= request.sampling.parameters
+    body |= openai_parameters(request, lambda name: {"function": {"name": name}})
     if request.text is not None:
         return body | {"prompt": request.text}
     schema = {"type": "json_schema", "json_schema": {"name": "reply", "schema": request.sampling.schema}}
+    messages = chat_messages(request.messages, request.images)
     return body | {
-        "messages": chat_messages(request.messages, request.images),
+        "messages": [_marked(message, cache.mark(index)) for index, message in enumerate(messages)],
         "tools": [{"type": "function", "function": asdict(tool)} for tool in request.tools] or None,
         "response_format": None if request.sampling.schema is None else schema,
+        **cache.openai_parameters,
     }
+
+
+def openai_parameters(request: CompletionRequest, naming: Callable[[str], dict[str, Any]]) -> dict[str, Any]:
+    """The parameters that both of OpenAI's APIs have. `naming` gives the fields by which `tool_choice` names a tool."""
+    sampling = request.sampling
+    body = {"temperature": sampling.temperature, "top_p": sampling.top_p, **sampling.parameters}
+    if not request.tools:
+        return body
+    choice: object = "none" if request.must_answer else "required" if sampling.must_call else None
+    if isinstance(sampling.must_call, str) and not request.must_answer:
+        choice = {"type": "function", **naming(sampling.must_call)}
+    return body | {"tool_choice": choice, "parallel_tool_calls": sampling.parallel_tool_calls}
 
 
 def chat_messages(messages: Sequence[Message], images: Mapping[str, str] | None) -> list[dict[str, Any]]:
@@ -58,15 +73,17 @@ def read_answer(response: HttpResponse, known: ServerSettings) -> Iterator[Model
         try:
             if chunk.get("error") or chunk.get("error_code") or chunk.get("object") == "error":
                 raise ErrorResponse.parse(200, json.dumps(chunk)).to_error(known)
-            if chunk.get("usage"):
-                usage = _usage(chunk) or usage
             choice = (chunk.get("choices") or [{}])[0]
+            if counts := chunk.get("usage") or choice.get("usage"):
+                usage = _usage(counts, chunk.get("timings") or {}) or usage
             reason = choice.get("finish_reason") or reason
             delta = choice.get("delta") or choice.get("message") or {}
             reasoning, text = _reasoning_and_text(delta, choice)
             refusal = "" + (delta.get("refusal") or "")
             if not _TEXT_FIELDS.issuperset(delta):
                 collector.add(delta)
+            if reasoning and isinstance(delta.get("content"), list):
+                collector.add_thinking(reasoning)
         except (ValueError, TypeError, AttributeError, LookupError):
             raise RetryableModelError("The model server sent something that is not a completion chunk.") from None
         has_text = has_text or bool(text or refusal)
@@ -94,7 +111,19 @@ def _message(message: Message, images: Mapping[str, str] | None) -> dict[str, An
         ]
     if message.call_id:
         sent["tool_call_id"] = message.call_id
-    return {**sent, **message.fields} if message.fields else sent
+    fields = dict(message.fields or {})
+    if thinking := fields.pop(THINKING_CHUNK, None):
+        sent["content"] = [{"type": "thinking", "thinking": [{"type": "text", "text": thinking}]}]
+        sent["content"] += [{"type": "text", "text": message.content}] if message.content else []
+    return sent | fields
+
+
+def _marked(message: dict[str, Any], mark: dict[str, object]) -> dict[str, Any]:
+    if not mark:
+        return message
+    content = message["content"]
+    *parts, last = [{"type": "text", "text": content}] if isinstance(content, str) else content
+    return message | {"content": [*parts, last | mark]}
 
 
 def _reasoning_and_text(delta: dict[str, Any], choice: dict[str, Any]) -> tuple[str, str]:
@@ -114,12 +143,14 @@ def _part_text(part: dict[str, Any]) -> str:
     return "".join(map(_part_text, value)) if isinstance(value, list) else "" + value
 
 
-def _usage(chunk: dict[str, Any]) -> Usage | None:
-    usage = chunk["usage"]
-    cached = (
-        (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
-        or usage.get("prompt_cache_hit_tokens")
-        or (chunk.get("timings") or {}).get("cache_n")
+def _usage(counts: dict[str, Any], timings: dict[str, Any]) -> Usage | None:
+    prompt = {**counts, **{name: it for name, it in (counts.get("prompt_tokens_details") or {}).items() if it}}
+    reasoning = (counts.get("completion_tokens_details") or {}).get("reasoning_tokens")
+    return plausible_usage(
+        counts.get("prompt_tokens"),
+        counts.get("completion_tokens"),
+        prompt.get("cached_tokens") or prompt.get("prompt_cache_hit_tokens") or timings.get("cache_n"),
+        reasoning or counts.get("reasoning_tokens"),
+        prompt.get("cache_write_tokens") or prompt.get("cache_creation_input_tokens"),
+        counts.get("total_tokens"),
     )
-    reasoning = (usage.get("completion_tokens_details") or {}).get("reasoning_tokens")
-    return plausible_usage(usage.get("prompt_tokens"), usage.get("completion_tokens"), cached, reasoning)

@@ -10,6 +10,7 @@ from chatsvc.models.backend import MAX_CALLS, MAX_STEP_DATA_CHARS, RequestedCall
 from chatsvc.models.remote.sse import parse_json
 
 _REASONING_FIELDS = ("reasoning_content", "reasoning")
+THINKING_CHUNK = "thinking_chunk"  # reasoning that came as a part of the content, as Mistral's does, and goes back so
 
 
 @dataclass
@@ -41,6 +42,10 @@ class CallCollector:
             self._count(pieces)
             for piece in pieces:
                 self._add_piece(piece)
+
+    def add_thinking(self, text: str) -> None:
+        """Take a piece of reasoning that was a part of the content."""
+        self._reasoning.setdefault(THINKING_CHUNK, []).append(text)
 
     @property
     def calls(self) -> tuple[RequestedCall, ...]:

@@ -10,7 +10,7 @@ from typing import Any
 
 from chatsvc.domain.errors import ModelError
 from chatsvc.domain.text import repair_text
-from chatsvc.models.backend import CompletionRequest, PromptRefused, PromptTooLong
+from chatsvc.models.backend import CompletionRequest, ImagesRefused, PromptRefused, PromptTooLong
 from chatsvc.settings.servers import Adaptation, ServerSettings
 
 MAX_ERROR_CHARS = 8000
@@ -72,6 +72,7 @@ class ErrorResponse:
         sampling = request.sampling
         given = [*sampling.parameters, *["tool_choice"] * bool(sampling.must_call)]
         given += ["parallel_tool_calls"] * (sampling.parallel_tool_calls is not None)
+        given += ["effort"] * ("reasoning_effort" in sampling.parameters)
         text = f"{self.param} {self.message}".replace(".", "_")
         named = next((name for name in given if name in text), None)
         if not named or self.status not in (400, 422) or self._matches(known.overflow):
@@ -82,6 +83,7 @@ class ErrorResponse:
 
     def unsupported_input(self, known: ServerSettings, request: CompletionRequest) -> ModelError | None:
         """The exception to raise if the server says that its model cannot take the request's tools or images."""
+        error: ModelError
         if request.tools and self.param == "reasoning_effort":
             error = ModelError('This model calls tools only through the Responses API. Set its api = "responses".')
         elif request.tools and self._matches(known.no_tools):
@@ -89,7 +91,7 @@ class ErrorResponse:
                 "The model, or its server's set-up, does not support tools. `chatsvc doctor` shows the server's reason."
             )
         elif any(message.images for message in request.messages) and self._matches(known.no_images):
-            error = ModelError("The model cannot read images. Set its images = false, or use another model.")
+            error = ImagesRefused("The model cannot read images. Set its images = false, or use another model.")
         else:
             return None
         error.detail = self.message
@@ -105,6 +107,7 @@ class ErrorResponse:
         error: ModelError
         if self.status != 429 and self._matches(known.overflow):
             error = PromptTooLong("The model server refused the prompt as too long. Lower context_tokens.")
+            error.window = self._size(known.real_window)
         elif is_throttle or (may_pass and not self._matches(known.permanent)):
             error = RetryableModelError(message)
             error.is_throttle = is_throttle
@@ -115,6 +118,14 @@ class ErrorResponse:
             error = ModelError(message)
         error.detail = self.message
         return error
+
+    def max_reply(self, known: ServerSettings) -> int | None:
+        """The largest cap on a reply that the server takes, if it has refused ours and says so."""
+        return self._size(known.max_reply) if self.status in (400, 422) else None
+
+    def _size(self, patterns: Mapping[str, re.Pattern[str]]) -> int | None:
+        sizes = (found[1] or "" for pattern in patterns.values() if (found := pattern.search(self.body)))
+        return next((int(size) for size in sizes if re.fullmatch("[0-9]{1,9}", size)), None)
 
     def _matches(self, patterns: Mapping[str, re.Pattern[str]]) -> bool:
         return any(pattern.search(self.body) for pattern in patterns.values())

@@ -14,6 +14,7 @@ from chatsvc.http_client import HttpResponse
 from chatsvc.models.backend import (
     MAX_CALLS,
     MAX_STEP_DATA_CHARS,
+    Commentary,
     CompletionRequest,
     Finish,
     ModelOutput,
@@ -22,6 +23,8 @@ from chatsvc.models.backend import (
     RequestedCall,
 )
 from chatsvc.models.remote.answers import CAUGHT_UP, documents, finish_reason, plausible_usage
+from chatsvc.models.remote.caching import CacheHints
+from chatsvc.models.remote.chat_api import openai_parameters
 from chatsvc.models.remote.errors import ErrorResponse, RetryableModelError
 from chatsvc.settings.servers import ServerSettings
 
@@ -33,10 +36,16 @@ _REASONING_DELTAS = (
 _LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")
 
 
-def request_body(request: CompletionRequest) -> dict[str, Any]:
-    """The parameters that are particular to this API."""
+def request_body(request: CompletionRequest, cache: CacheHints, *, with_phases: bool) -> dict[str, Any]:
+    """All the parameters but the model and the cap. `with_phases` is for a model that labels its messages."""
+    with_phases = with_phases or any(message.commentary_chars for message in request.messages)
     body: dict[str, Any] = {
-        "input": [item for message in request.messages for item in _items(message, request.images)],
+        "input": [
+            item
+            for index, message in enumerate(request.messages)
+            for item in _items(message, request.images, cache.mark(index), with_phases=with_phases)
+        ],
+        **cache.openai_parameters,
         "store": False,
         "include": ["reasoning.encrypted_content"],
     }
@@ -49,7 +58,7 @@ def request_body(request: CompletionRequest) -> dict[str, Any]:
         ]
     if (schema := request.sampling.schema) is not None:
         body["text"] = {"format": {"type": "json_schema", "name": "reply", "schema": schema, "strict": False}}
-    body |= request.sampling.parameters
+    body |= openai_parameters(request, lambda name: {"name": name})
     if effort := body.pop("reasoning_effort", None):
         body["reasoning"] = {"effort": effort}
     if verbosity := body.pop("verbosity", None):
@@ -61,7 +70,7 @@ def read_answer(response: HttpResponse, known: ServerSettings) -> Iterator[Model
     """Yield the output as it arrives, None after each read, and last a Finish. Raises ModelError if it breaks off."""
     items: list[dict[str, Any]] = []
     has_text = has_reasoning = False
-    chars = 0
+    chars, phase = 0, None
     try:
         for event in documents(response):
             if event is CAUGHT_UP:
@@ -70,7 +79,10 @@ def read_answer(response: HttpResponse, known: ServerSettings) -> Iterator[Model
             kind = "response.completed" if event.get("object") == "response" else event.get("type")
             if kind in ("response.output_text.delta", "response.refusal.delta"):
                 has_text = True
-                yield Refusal("" + event["delta"]) if "refusal" in kind else "" + event["delta"]
+                yield Refusal("" + event["delta"]) if "refusal" in kind else _text(event["delta"], phase)
+            elif kind == "response.output_item.added" and event["item"].get("type") == "message":
+                earlier, phase = phase, event["item"].get("phase")
+                yield _text("\n\n" if has_text and earlier == phase else "", phase)
             elif kind in _REASONING_DELTAS:
                 has_reasoning = True
                 yield Reasoning("" + event["delta"])
@@ -97,19 +109,34 @@ def read_answer(response: HttpResponse, known: ServerSettings) -> Iterator[Model
     raise RetryableModelError("The model server's stream ended before the reply was finished.")
 
 
-def _items(message: Message, images: Mapping[str, str]) -> Iterator[dict[str, Any]]:
+def _items(
+    message: Message, images: Mapping[str, str], mark: dict[str, object], *, with_phases: bool
+) -> Iterator[dict[str, Any]]:
+    as_parts = [{"type": "input_text", "text": message.content, **mark}] if message.content else []
     if message.role == "tool":
-        yield {"type": "function_call_output", "call_id": message.call_id, "output": message.content}
-        return
-    yield from (message.fields or {}).get("reasoning_items", ())
-    content: str | list[dict[str, str]] = message.content
-    if message.images:
-        content = [{"type": "input_image", "image_url": images[it], "detail": "auto"} for it in message.images]
-        content += [{"type": "input_text", "text": message.content}] if message.content else []
-    if content:
+        output = as_parts if mark else message.content
+        yield {"type": "function_call_output", "call_id": message.call_id, "output": output}
+    elif message.role == "assistant":
+        yield from (message.fields or {}).get("reasoning_items", ())
+        yield from _said(message, with_phases=with_phases)
+        for call in message.calls:
+            yield {"type": "function_call", "call_id": call.id, "name": call.name, "arguments": call.arguments}
+    elif message.images or message.content:
+        shown = [{"type": "input_image", "image_url": images[it], "detail": "auto"} for it in message.images]
+        content = [*shown, *as_parts] if shown or mark else message.content
         yield {"type": "message", "role": message.role, "content": content}
-    for call in message.calls:
-        yield {"type": "function_call", "call_id": call.id, "name": call.name, "arguments": call.arguments}
+
+
+def _said(message: Message, *, with_phases: bool) -> Iterator[dict[str, Any]]:
+    split = len(message.content) if with_phases and message.calls else message.commentary_chars
+    texts = {"commentary": message.content[:split], "final_answer": message.content[split:]}
+    for phase, text in texts.items():
+        if text := text.removeprefix("\n\n"):
+            yield {"type": "message", "role": "assistant", "content": text} | ({"phase": phase} if with_phases else {})
+
+
+def _text(text: str, phase: object) -> ModelOutput:
+    return Commentary("" + text) if phase == "commentary" else "" + text
 
 
 def _unstreamed(items: list[dict[str, Any]], *, has_text: bool, has_reasoning: bool) -> Iterator[ModelOutput]:
@@ -119,7 +146,8 @@ def _unstreamed(items: list[dict[str, Any]], *, has_text: bool, has_reasoning: b
             yield Reasoning("\n\n".join(part["text"] for part in item.get("summary") or item.get("content") or ()))
         elif item.get("type") == "message" and not has_text:
             for part in item["content"]:
-                yield Refusal("" + part["refusal"]) if part["type"] == "refusal" else "" + part.get("text", "")
+                is_refusal = part["type"] == "refusal"
+                yield Refusal("" + part["refusal"]) if is_refusal else _text(part.get("text", ""), item.get("phase"))
 
 
 def _finish(whole: dict[str, Any], items: list[dict[str, Any]], known: ServerSettings) -> Finish:
@@ -133,6 +161,8 @@ def _finish(whole: dict[str, Any], items: list[dict[str, Any]], known: ServerSet
         counts.get("output_tokens"),
         (counts.get("input_tokens_details") or {}).get("cached_tokens"),
         (counts.get("output_tokens_details") or {}).get("reasoning_tokens"),
+        (counts.get("input_tokens_details") or {}).get("cache_write_tokens"),
+        counts.get("total_tokens"),
     )
     calls = tuple(
         RequestedCall(str(it["name"]), as_text(it.get("arguments") or ""), {"id": str(it.get("call_id") or "")})
@@ -147,4 +177,5 @@ def _finish(whole: dict[str, Any], items: list[dict[str, Any]], known: ServerSet
         for it in items
         if it.get("type") == "reasoning" and (it.get("encrypted_content") or it.get("content"))
     ]
-    return Finish(reason, usage, calls, {"reasoning_items": reasoning} if reasoning else {})
+    has_phases = any(it.get("phase") for it in items)
+    return Finish(reason, usage, calls, {"reasoning_items": reasoning} if reasoning else {}, has_phases)

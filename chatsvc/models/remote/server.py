@@ -15,8 +15,9 @@ from chatsvc.models.remote.errors import RetryableModelError
 from chatsvc.settings import ModelSettings
 from chatsvc.settings.section import revealed
 
-FETCH_SECONDS = 10
+FETCH_SECONDS = 5
 MAX_DOCUMENT_BYTES = 4 * 2**20
+ANTHROPIC_VERSION = "2023-06-01"
 
 
 class ModelServer:
@@ -28,8 +29,11 @@ class ModelServer:
         self.base_path = quote(url.path.rstrip("/"), "/%:@")
         self._query = f"?{url.query}" if url.query else ""
         headers = {"Content-Type": "application/json"}
-        if settings.api_key:
-            headers["Authorization"] = f"Bearer {settings.api_key.get_secret_value()}"
+        key = settings.api_key.get_secret_value() if settings.api_key else None
+        if settings.api == "anthropic":
+            headers |= {"anthropic-version": ANTHROPIC_VERSION} | ({"x-api-key": key} if key else {})
+        elif key:
+            headers["Authorization"] = f"Bearer {key}"
         self._client = HttpClient(settings.base_url, headers | revealed(settings.headers), settings.proxy)
 
     @contextmanager
@@ -49,14 +53,15 @@ class ModelServer:
                 self._client.close()  # the other idle connections are probably stale too
 
     def fetch_json(self, path: str, body: Mapping[str, Any] | None = None) -> Any:
-        """Fetch a small JSON document. Raises ModelError."""
+        """Fetch a small JSON document. Raises ModelError, which is retryable if the server is down or starting."""
         try:
             with self.request(path, body, Cancellation(FETCH_SECONDS)) as response:
                 text = response.text(MAX_DOCUMENT_BYTES)
         except DeadlineExceeded:
-            raise ModelError(f"The model server did not answer within {FETCH_SECONDS} seconds.") from None
+            raise RetryableModelError(f"The model server did not answer within {FETCH_SECONDS} seconds.") from None
         if response.status != 200:
-            raise ModelError(f"The model server answered {response.status}.")
+            is_down = response.status in (429, 500, 502, 503, 504)
+            raise (RetryableModelError if is_down else ModelError)(f"The model server answered {response.status}.")
         try:
             return json.loads(text)
         except ValueError:

@@ -11,6 +11,7 @@ from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.functions import FunctionElement
 
 from chatsvc.concurrency import cooperatively
+from chatsvc.domain.turns import Usage
 from chatsvc.storage.archive.queries import ArchiveQueries, Filters
 from chatsvc.storage.sql.database import Database
 from chatsvc.storage.sql.schema import sessions, summaries, turns
@@ -34,6 +35,7 @@ class Figures:
     prompt_tokens: int
     reply_tokens: int
     cached_tokens: int
+    cache_write_tokens: int
     reasoning_tokens: int
     summary_tokens: int
     rated_up: int
@@ -81,10 +83,8 @@ _TURN_SUMS = {
     "rated_up": sa.func.count().filter(turns.c.rating == "up"),
     "rated_down": sa.func.count().filter(turns.c.rating == "down"),
     "timed": sa.func.count(turns.c.first_token_ms),
-    **{
-        name: sa.func.sum(turns.c[name])
-        for name in ("prompt_tokens", "reply_tokens", "cached_tokens", "reasoning_tokens", "first_token_ms")
-    },
+    "first_token_ms": sa.func.sum(turns.c.first_token_ms),
+    **{field.name: sa.func.sum(turns.c[field.name]) for field in fields(Usage)},
 }
 
 

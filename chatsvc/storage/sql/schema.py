@@ -176,6 +176,8 @@ turns = sa.Table(
     _flag("handed_over"),
     _flag("awaits_staff"),  # it counts only while the turn is waiting
     sa.Column("change_number", sa.BigInteger),
+    _count("cache_write_tokens"),
+    sa.Column("omitted", sa.Text),  # `Omitted` as JSON
     sa.CheckConstraint(
         "status IN ('queued', 'running', 'waiting', 'completed', 'cancelled', 'failed')", name="turns_status_check"
     ),
@@ -333,6 +335,7 @@ ledger = sa.Table(
     *(sa.Column(name, sa.Text, primary_key=True) for name in ("profile", "model", "purpose")),
     *(_total(f"{kind}_tokens") for kind in ("prompt", "reply", "cached", "reasoning", "unpriced")),
     sa.Column("cost", sa.Double, nullable=False, server_default="0"),
+    _total("cache_write_tokens"),
     sa.Index("ledger_by_period", "period"),
 )
 

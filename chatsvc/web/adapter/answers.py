@@ -57,6 +57,14 @@ class Answer:
         return None if self.calls else self.turn.finish_reason
 
     @property
+    def omitted(self) -> dict[str, object] | None:
+        """What the model did not get whole, as the native API shows it, or None if it got everything."""
+        omitted = self.turn.omitted
+        return (
+            {"turns": omitted.turns, "files": omitted.files} if omitted and (omitted.turns or omitted.files) else None
+        )
+
+    @property
     def notice(self) -> str | None:
-        """Why it has neither a reply nor calls, if that is known."""
+        """See `Turn.notice`."""
         return None if self.calls else self.turn.notice

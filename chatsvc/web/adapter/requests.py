@@ -6,7 +6,7 @@ from dataclasses import replace
 from chatsvc.concurrency import cooperatively
 from chatsvc.domain.errors import InvalidRequest
 from chatsvc.domain.parts import calls_of, files_of, open_calls, with_calls_reopened
-from chatsvc.domain.requests import ExistingSession, NewSession, TurnOverrides, TurnRequest, TurnTarget
+from chatsvc.domain.requests import Continuation, ExistingSession, NewSession, TurnOverrides, TurnRequest, TurnTarget
 from chatsvc.domain.sent_messages import SentMessage, read_messages
 from chatsvc.domain.transcripts import Transcript, group_into_turns
 from chatsvc.domain.turns import PastTurn
@@ -37,12 +37,18 @@ def turn_request(
     target: TurnTarget,
     overrides: TurnOverrides = TurnOverrides(),
     profile: str | None = None,
+    *,
+    may_continue: bool = False,
 ) -> TurnRequest:
-    """The request that answers these messages. Their system texts follow any instructions in `overrides`."""
+    """The request that answers these messages. Their system texts follow any instructions in `overrides`.
+
+    With `may_continue`, they may end with a reply, which the model is then to go on with.
+    """
     last = next((message for message in reversed(messages) if message.role != "system"), None)
     if last and last.role == "user" and not (last.text.strip() or last.files):
         raise InvalidRequest("message: it is empty.")
-    if (last.role == "assistant") if last else not isinstance(target, ExistingSession):
+    continues = bool(may_continue and last and last.role == "assistant" and last.text.strip() and not last.calls)
+    if (last.role == "assistant" and not continues) if last else not isinstance(target, ExistingSession):
         raise InvalidRequest(f"{field}: the last message should be the user's, or a tool's output.")
     transcript = parse_transcript(field, messages, files)
     turns = _without_greeting(transcript.turns, target.profile if isinstance(target, NewSession) else profile)
@@ -57,7 +63,8 @@ def turn_request(
         attachments=[file.file_id for file in files_of(new.content)],
         overrides=replace(overrides, instructions=instructions or None),
         profile=profile,
-        goes_on=not last or last.role == "tool",
+        goes_on=not last or last.role != "user",
+        continues=Continuation(sent=new) if continues else None,
         steps=tuple(part for part in new.content if part.step) if calls_of(new.content) else (),
         results=transcript.results,
     )

@@ -9,6 +9,7 @@ from chatsvc.domain.parts import SourcePart, TextPart, ToolCall, ToolResult
 from chatsvc.domain.turns import Turn
 from chatsvc.turns.handle import TurnHandle
 from chatsvc.web import sse
+from chatsvc.web.adapter.answers import Answer
 from chatsvc.web.adapter.streams import StreamAdapter
 from chatsvc.web.ai_sdk.messages import call_fields, reply_id, source_part
 from chatsvc.web.native.schema import Schema
@@ -106,7 +107,11 @@ class UIStream(StreamAdapter):
             yield from self.step_start(self.first_step)
         if self._is_in_step:
             yield _chunk("finish-step")
-        if problem := turn.error.message if turn.error else not (is_waiting or turn.handed_over) and turn.notice:
+        if (
+            problem := turn.error.message
+            if turn.error
+            else not (is_waiting or turn.handed_over) and turn.why_unanswered
+        ):
             yield _chunk("error", errorText=problem)
         else:
             reason = "tool-calls" if is_waiting else (turn.finish_reason or "other").replace("_", "-")
@@ -120,7 +125,8 @@ class UIStream(StreamAdapter):
 
 
 def _metadata(turn: Turn) -> dict[str, object]:
-    return {"turn": turn.number, "sessionId": turn.session_id} | ({"handedOver": True} if turn.handed_over else {})
+    seldom = {"handedOver": turn.handed_over, "omitted": Answer(turn).omitted}
+    return {"turn": turn.number, "sessionId": turn.session_id} | {name: it for name, it in seldom.items() if it}
 
 
 def _chunk(kind: ChunkType, /, **fields: Any) -> str:

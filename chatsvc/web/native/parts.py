@@ -23,6 +23,8 @@ class TextPart(Schema):
     text: str
     author: str | None = _left_out_if_none()
     """The member of staff who wrote it, if its role is `agent`."""
+    is_commentary: bool | None = _left_out_if_none()
+    """True if the model marked it as a remark on its work, apart from its answer."""
 
 
 class FilePart(Schema):

@@ -43,6 +43,15 @@ class Session(Schema):
     last_active_at: datetime
 
 
+class Omitted(Schema):
+    """What the model did not get whole."""
+
+    turns: int
+    """How many earlier turns were outside its window. A summary or recalled passages may have stood in for them."""
+    files: Sequence[str]
+    """The IDs of the files of which it got only passages, the name, or nothing. At most the latest 100 are listed."""
+
+
 class Turn(Schema):
     """One message and the reply to it."""
 
@@ -60,7 +69,9 @@ class Turn(Schema):
     finish_reason: FinishReason | None
     error: Failure | None
     notice: str | None
-    """Why a turn that has not failed lacks an answer, and which setting would help."""
+    """Why a turn that has not failed lacks an answer, or that the model's server did not take its whole prompt."""
+    omitted: Omitted | None
+    """It is null until the model has been asked, and for turns that were imported or stored before version 0.3."""
     model: str | None
     """The name of the model that was asked last, which may be a fallback."""
     handed_over: bool

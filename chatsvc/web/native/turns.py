@@ -7,7 +7,7 @@ from flask import Response
 from chatsvc.concurrency import cooperatively
 from chatsvc.domain import turns
 from chatsvc.domain.paging import Page
-from chatsvc.domain.requests import ExistingSession, NewSession, TurnRequest
+from chatsvc.domain.requests import Continuation, ExistingSession, NewSession, TurnRequest
 from chatsvc.domain.turns import Feedback
 from chatsvc.web import openapi
 from chatsvc.web.context import blueprint, caller, json_response, service
@@ -61,6 +61,13 @@ def resume_turn(path: TurnPath, header: Idempotent, body: Resume) -> Response:
     turn = handle.wait()
     turn.raise_if_failed()
     return json_response(shown(turn))
+
+
+@routes.post(f"{_TURN}/continue", responses={200: _TURN_OR_EVENTS})
+def continue_turn(path: TurnPath, header: Idempotent, body: Delivery) -> Response:
+    """Continue the last reply, if it was cut off. The longer reply is a new turn that replaces this one."""
+    target, continues = ExistingSession(path.session_id), Continuation(path.number)
+    return _respond(TurnRequest(target, "", continues=continues, idempotency_key=header.idempotency_key), body)
 
 
 @routes.get("/sessions/<session_id>/turns", responses={200: TurnPage})

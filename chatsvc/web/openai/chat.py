@@ -10,6 +10,7 @@ from pydantic import Field
 from chatsvc.domain.errors import NotFound
 from chatsvc.domain.parts import TextKind, TextPart, ToolCall, as_text, reply_of
 from chatsvc.domain.requests import ExistingSession, NewSession
+from chatsvc.domain.text import without_spaces
 from chatsvc.domain.turns import Turn
 from chatsvc.domain.validation import Name
 from chatsvc.turns.handle import TurnHandle
@@ -79,36 +80,53 @@ def create_chat_completion(header: InSession, body: ChatCompletionRequest) -> Re
     reply_tokens = body.max_completion_tokens or body.max_tokens
     overrides = body.to_overrides(reply_tokens, body.response_format, body.reasoning_effort, body.verbosity)
     messages = parse_messages("messages", body.messages)
-    request = turn_request("messages", messages, RequestFiles(), target, overrides, body.model)
+    request = turn_request("messages", messages, RequestFiles(), target, overrides, body.model, may_continue=True)
     request = replace(request, idempotency_key=header.idempotency_key, attempt=openai_attempt())
+    known = _KnownText(messages[-1].text if request.continues else "")
     if body.stream:
         handle = service().pipeline.start(caller(), request)
         with_usage = bool((body.stream_options or {}).get("include_usage"))
-        chunks = _Chunks(handle, request.first_step(handle.turn), with_usage=with_usage)
+        chunks = _Chunks(handle, request.first_step(handle.turn), known, with_usage=with_usage)
         return chunks.response({"X-Session-Id": handle.session.id})
     turn = service().pipeline.run(caller(), request)
-    response = json_response(_completion(Answer.for_caller(turn, request.first_step(turn)), body.metadata))
+    response = json_response(_completion(Answer.for_caller(turn, request.first_step(turn)), known, body.metadata))
     response.headers["X-Session-Id"] = turn.session_id
     return response
+
+
+class _KnownText:
+    """The start of a reply that the client has already, and to which it will add what it is sent."""
+
+    def __init__(self, text: str) -> None:
+        self._left = len(without_spaces(text))  # clients trim and reflow
+
+    def skip(self, text: str) -> str:
+        """What is new in the reply's next piece."""
+        for index, character in enumerate(text):
+            if not self._left:
+                return text[index:]
+            self._left -= not character.isspace()
+        return ""
 
 
 class _Chunks(StreamAdapter):
     """Writes `ChatCompletionChunk`s. There is one for each piece of text, so they are plain dictionaries."""
 
-    def __init__(self, handle: TurnHandle, first_step: int, *, with_usage: bool) -> None:
+    def __init__(self, handle: TurnHandle, first_step: int, known: _KnownText, *, with_usage: bool) -> None:
         super().__init__(handle, first_step)
         self._head = {**_head(Answer(handle.turn, first_step)), "object": "chat.completion.chunk"}
         self._with_usage = with_usage
         self._call_count = 0
-        self._step_of_text = 0
+        self._known = known
+        self._last_text: TextPart | None = None
 
     def start(self, turn: Turn) -> Iterator[str]:
         yield self._chunk({"role": "assistant", "content": ""})
 
     def text_delta(self, part: TextPart, text: str) -> Iterator[str]:
         if part.type == "text":
-            text = f"\n\n{text}" if 0 < self._step_of_text < part.step else text
-            self._step_of_text = part.step
+            is_new_paragraph = self._last_text and self._last_text.paragraph != part.paragraph
+            text, self._last_text = self._known.skip(f"\n\n{text}" if is_new_paragraph else text), part
         yield self._chunk({_DELTA_FIELDS[part.type]: text})
 
     def call(self, call: ToolCall) -> Iterator[str]:
@@ -122,7 +140,7 @@ class _Chunks(StreamAdapter):
             fields = {"code": error.code, "message": error.message, "type": "server_error", "param": None}
             yield sse.event({"error": fields})
         else:
-            self._head |= {"notice": answer.notice} if answer.notice else {}
+            self._head |= {name: it for name, it in (("notice", answer.notice), ("omitted", answer.omitted)) if it}
             yield self._chunk({}, _finish_reason(answer))
             if self._with_usage:
                 yield sse.event(self._head | {"choices": [], "usage": _usage(answer).model_dump()})
@@ -137,18 +155,23 @@ def _models() -> list[schemas.Model]:
     return [schemas.Model(id=profile.name) for profile in service().profiles.offered_to(caller())]
 
 
-def _completion(answer: Answer, metadata: dict[str, Any] | None) -> schemas.ChatCompletion:
+def _completion(answer: Answer, known: _KnownText, metadata: dict[str, Any] | None) -> schemas.ChatCompletion:
     texts = [part for part in answer.content if isinstance(part, TextPart)]
     text, refusal = (reply_of([part for part in texts if part.type == kind]) for kind in ("text", "refusal"))
     message = schemas.ChatMessage(
-        content=text or (None if refusal or answer.calls else ""),
+        content=known.skip(text) or (None if refusal or answer.calls else ""),
         refusal=refusal or None,
         reasoning_content="".join(part.text for part in texts if part.type == "reasoning"),
         tool_calls=list(map(_tool_call, answer.calls)),
     )
     choice = schemas.ChatChoice(message=message, finish_reason=_finish_reason(answer))
     return schemas.ChatCompletion(
-        **_head(answer), choices=[choice], usage=_usage(answer), metadata=metadata, notice=answer.notice
+        **_head(answer),
+        choices=[choice],
+        usage=_usage(answer),
+        metadata=metadata,
+        notice=answer.notice,
+        omitted=answer.omitted,
     )
 
 
@@ -172,6 +195,6 @@ def _usage(answer: Answer) -> schemas.ChatUsage:
         prompt_tokens=usage.prompt_tokens,
         completion_tokens=usage.reply_tokens,
         total_tokens=usage.total,
-        prompt_tokens_details={"cached_tokens": usage.cached_tokens},
+        prompt_tokens_details={"cached_tokens": usage.cached_tokens, "cache_write_tokens": usage.cache_write_tokens},
         completion_tokens_details={"reasoning_tokens": usage.reasoning_tokens},
     )

@@ -148,7 +148,9 @@ class ResponseObject(Schema):
     incomplete_details: dict[Literal["reason"], str] | None
     error: ResponseError | None
     notice: str | None = Field(None, exclude_if=operator.not_)
-    """Why there is no reply, and which setting would help."""
+    """Why there is no reply, or that the model's server did not take the whole prompt."""
+    omitted: dict[str, Any] | None = Field(None, exclude_if=operator.not_)
+    """If the model did not get everything whole: how many earlier `turns`, and which `files`."""
     output: list[Item]
     usage: ResponseUsage | None
     previous_response_id: str | None = None

@@ -52,7 +52,10 @@ def response_object(answer: Answer, temperature: float) -> ResponseObject:
     status = "completed" if answer.calls and not answer.error else status
     usage = ResponseUsage(
         input_tokens=answer.usage.prompt_tokens,
-        input_tokens_details={"cached_tokens": answer.usage.cached_tokens, "cache_write_tokens": 0},
+        input_tokens_details={
+            "cached_tokens": answer.usage.cached_tokens,
+            "cache_write_tokens": answer.usage.cache_write_tokens,
+        },
         output_tokens=answer.usage.reply_tokens,
         output_tokens_details={"reasoning_tokens": answer.usage.reasoning_tokens},
         total_tokens=answer.usage.total,
@@ -67,6 +70,7 @@ def response_object(answer: Answer, temperature: float) -> ResponseObject:
         "incomplete_details": cut_by and {"reason": cut_by},
         "error": answer.error and ResponseError(message=answer.error.message),
         "notice": answer.notice,
+        "omitted": answer.omitted,
         "output": _output(answer),
         "usage": None if status in ("queued", "in_progress") else usage,
     }

@@ -96,7 +96,7 @@ class ChatUsage(Schema):
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
-    prompt_tokens_details: dict[Literal["cached_tokens"], int]
+    prompt_tokens_details: dict[Literal["cached_tokens", "cache_write_tokens"], int]
     completion_tokens_details: dict[Literal["reasoning_tokens"], int]
 
 
@@ -111,7 +111,9 @@ class ChatCompletion(Schema):
     usage: ChatUsage
     metadata: dict[str, Any] | None = Field(None, exclude_if=operator.not_)
     notice: str | None = Field(None, exclude_if=operator.not_)
-    """Why there is no reply, and which setting would help."""
+    """Why there is no reply, or that the model's server did not take the whole prompt."""
+    omitted: dict[str, Any] | None = Field(None, exclude_if=operator.not_)
+    """If the model did not get everything whole: how many earlier `turns`, and which `files`."""
 
 
 class ChunkToolCall(ChatToolCall):
@@ -149,3 +151,5 @@ class ChatCompletionChunk(Schema):
     choices: list[ChunkChoice]
     usage: ChatUsage | None = Field(None, exclude_if=operator.not_)
     notice: str | None = Field(None, exclude_if=operator.not_)
+    omitted: dict[str, Any] | None = Field(None, exclude_if=operator.not_)
+    """If the model did not get everything whole: how many earlier `turns`, and which `files`."""

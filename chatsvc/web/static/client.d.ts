@@ -47,6 +47,7 @@ export interface TextPart {
   text: string;
   /** The member of staff who wrote it, if its role is "agent". */
   author?: string | null;
+  is_commentary?: boolean | null;
 }
 
 export interface FilePart {
@@ -97,6 +98,7 @@ export interface Usage {
   reply_tokens: number;
   cached_tokens: number;
   reasoning_tokens: number;
+  cache_write_tokens: number;
 }
 
 export interface Turn {
@@ -112,6 +114,8 @@ export interface Turn {
   finish_reason: FinishReason | null;
   error: { code: string; message: string } | null;
   notice: string | null;
+  /** What the model did not get whole: how many earlier turns, and the IDs of files. */
+  omitted: { turns: number; files: string[] } | null;
   model: string | null;
   handed_over: boolean;
   feedback: { rating: Rating | null; comment: string | null } | null;
@@ -281,6 +285,8 @@ export class Client {
   send(id: string, message: string, options?: SendOptions): AsyncGenerator<Turn, void>;
   /** Gives a waiting turn its `results` or `approvals`, and yields it as `send` does. A failed one needs neither. */
   resume(id: string, number: number, options?: ResumeOptions): AsyncGenerator<Turn, void>;
+  /** Continues the last reply, if it was cut off, and yields the new turn that has all of it, as `send` does. */
+  continueReply(id: string, number: number, options?: Pick<SendOptions, "signal" | "events" | "idempotencyKey">): AsyncGenerator<Turn, void>;
   /** Yields a turn from the start of its reply to its end, as after a reload. */
   follow(id: string, number: number, options?: Listening): AsyncGenerator<Turn, void>;
   /** Yields all that happens in a session, beginning with the session as it is. It reconnects by itself. */

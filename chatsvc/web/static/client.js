@@ -63,6 +63,11 @@ export class Client {
     return this.#post(`${at(id, number)}/resume`, answers, signal);
   }
 
+  /** Continues the last reply, if it was cut off, and yields the new turn that has all of it, as `send` does. */
+  continueReply(id, number, { signal, idempotencyKey, ...options } = {}) {
+    return this.#post(`${at(id, number)}/continue`, options, signal, idempotencyKey);
+  }
+
   /** Yields a turn from the start of its reply to its end, as after a reload. */
   follow(id, number, { signal, events } = {}) {
     return this.#watch(() => this.events("GET", `${at(id, number)}/events`, { query: { events }, signal }), signal);
@@ -210,10 +215,11 @@ const fileAt = (id) => `files/${encodeURIComponent(id)}`;
 const withText = (turn, index, text) =>
   withPart(turn, index, { ...turn.parts[index], text: turn.parts[index].text + text });
 
-/** The reply is the assistant's texts and refusals, with a blank line between those of different steps. */
+/** The reply is the assistant's texts and refusals, with a blank line between steps and after commentary. */
 function withPart(turn, index, part) {
   const parts = Object.assign([...turn.parts], { [index]: part });
   const said = parts.filter(({ role, type }) => role !== "user" && (type === "text" || type === "refusal"));
-  const reply = said.map(({ text, step }, n) => (n > 0 && step !== said[n - 1].step ? "\n\n" : "") + text).join("");
+  const isApart = (one, other) => one.step !== other.step || one.is_commentary !== other.is_commentary;
+  const reply = said.map((it, n) => (n > 0 && isApart(it, said[n - 1]) ? "\n\n" : "") + it.text).join("");
   return { ...turn, status: "running", parts, reply };
 }

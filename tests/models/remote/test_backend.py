@@ -40,7 +40,7 @@ def test_odd_chunks_keep_their_text_and_usage(chat, model):
     turn = chat.say("hello")
     assert (turn["reply"], turn["usage"]) == (
         "Hi",
-        {"prompt_tokens": 30, "reply_tokens": 2, "cached_tokens": 20, "reasoning_tokens": 0},
+        {"prompt_tokens": 30, "reply_tokens": 2, "cached_tokens": 20, "reasoning_tokens": 0, "cache_write_tokens": 0},
     )
 
 

@@ -38,4 +38,4 @@ def test_the_doctor_finds_nothing_wrong(lite, name):
     lite.run("migrate")
     result = lite.run("doctor", model=wired(name))
     assert result.exit_code == 0, result.output
-    assert "within the real 1024" in result.output
+    assert "The window is 1024 tokens" in result.output

@@ -6,22 +6,12 @@ from pydantic import TypeAdapter
 
 from tests.support.api import of_type, refusal
 from tests.support.model import data, refuses, writes
+from tests.support.responses_model import delta, responds
 from tests.support.uploads import image
 
 REASONING = {"type": "reasoning", "id": "rs_1", "summary": [{"type": "summary_text", "text": "Hm."}]}
 REASONING["encrypted_content"] = "opaque"
 CALL = {"type": "function_call", "id": "fc_1", "call_id": "call_1", "name": "refund", "arguments": '{"order": "A"}'}
-USAGE = {"input_tokens": 900, "output_tokens": 30, "input_tokens_details": {"cached_tokens": 800}}
-USAGE["output_tokens_details"] = {"reasoning_tokens": 20}
-
-
-def responds(*events, last="completed", **response):
-    final = {"type": f"response.{last}", "response": {"status": last, "usage": USAGE, "output": []} | response}
-    return writes(*map(data, [{"type": "response.created"}, *events, final]))
-
-
-def delta(kind, text):
-    return {"type": f"response.{kind}.delta", "delta": text}
 
 
 @pytest.fixture
@@ -35,7 +25,7 @@ def test_a_tool_call_goes_back_with_its_encrypted_reasoning(chat, model):
     model.script(responds(delta("output_text", "Re"), delta("output_text", "funded.")))
     turn = chat.say("Go")
     assert (turn["reply"], of_type(turn, "reasoning")[0]["text"]) == ("Refunded.", "Hm.")
-    assert turn["usage"] == {"prompt_tokens": 1800, "reply_tokens": 60, "cached_tokens": 1600, "reasoning_tokens": 40}
+    assert list(turn["usage"].values()) == [1800, 60, 1600, 40, 0]
     sent = model.last
     assert sent["input"][2:] == [
         REASONING,

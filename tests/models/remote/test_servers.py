@@ -191,9 +191,9 @@ def test_an_automatic_allowance_is_cut_to_the_window_if_the_server_insists(lite,
 
 
 def test_an_automatic_allowance_is_cut_to_a_servers_limit_on_output(lite, model):
-    too_large = refuses(400, error("Range of max_tokens should be [1, 8192]"))
+    too_large = refuses(400, error("The cap is out of range."))
     model.default = lambda wire: (too_large if wire.body["max_tokens"] > 8192 else says("<think>a</think>Hi"))(wire)
-    chat = lite.start(model={"context_tokens": 32768}).session()
+    chat = lite.start(model={"context_tokens": 32768}, profile={"reply_tokens": 1024}).session()
     assert [chat.say(text)["reply"] for text in "abc"] == ["Hi"] * 3
     assert [request["max_tokens"] - 1024 for request in model.requests] == [0, 8192, 4096, 4096]
 

@@ -355,3 +355,17 @@ def test_the_language_is_the_browsers_until_another_is_chosen(chat_page, node):
     page.goto(f"{node.url}/admin")
     sign_in(page, token("root", "admin"))
     expect(link(page, "Sessions")).to_be_visible()
+
+
+def test_a_reply_that_was_cut_off_is_continued_and_what_was_left_out_is_said(visit, node, scripted):
+    page = visit(re.search(r"http\S+#token=\S+", node.banner)[0])
+    scripted.script(says("Step one is", finish="length"), says(" to mix."))
+    rows = {"name": "rows.csv", "mimeType": "text/csv", "buffer": b"1,item,7.50,2026-01-01\n" * 2000}
+    page.locator("input[type=file]").set_input_files(rows)
+    expect(page.get_by_text("rows.csv")).to_be_visible()
+    page.wait_for_load_state("networkidle")
+    send(page, "How?")
+    button(page, "Continue").click()
+    expect(page.locator(".reply")).to_have_text(["Step one is to mix."])
+    expect(button(page, "Continue")).to_have_count(0)
+    expect(page.locator(".omitted")).to_have_text("Read only in part, or not at all: rows.csv.")

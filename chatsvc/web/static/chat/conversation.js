@@ -94,6 +94,11 @@ export class Conversation {
     return this.#resume(turn, {});
   }
 
+  /** Gets the rest of a reply that was cut off. */
+  continueReply(turn) {
+    return this.live.start((options) => this.client.continueReply(this.id, turn.number, options));
+  }
+
   decide(turn, call, approved) {
     return this.#resume(turn, { approvals: [{ id: call.id, approved }] });
   }

@@ -36,6 +36,8 @@ export function turnsView(conversation, profile) {
 
 const openingView = (profile) => h("div.opening", {}, h("h2", {}, t("What is on your mind?")), h("p.hint", {}, profile?.description));
 
+const isCutOff = (turn) => turn.steps.at(-1)?.finish_reason === "length" && turn.status === "completed" && turn.parts.at(-1)?.type === "text" && turn.reply !== "";
+
 function ownTurnView(conversation, turn, { before, isLast, isAttempt, mayChange }) {
   const { live, draft } = conversation;
   const hasMessage = turn.message !== "" || filesOf(turn).length > 0;
@@ -53,6 +55,7 @@ function ownTurnView(conversation, turn, { before, isLast, isAttempt, mayChange 
     decide: (call, approved) => conversation.decide(turn, call, approved),
     problem: isAttempt && before?.number >= turn.replaces ? `${problem ?? ""} ${t("Nothing was replaced.")}` : problem,
     remedies: [
+      mayRetry && isCutOff(turn) && button(t("Continue"), () => conversation.continueReply(turn)),
       mayRetry && button(t("Retry"), () => (turn.error && hasCalls(turn) ? conversation.carryOn(turn) : regenerate(conversation, turn))),
       isAttempt && !isLast && !repeatsBefore && button(t("Copy to the message box"), reuse),
       turn.status === "queued" && button(t("Withdraw"), () => conversation.cancel(turn)),

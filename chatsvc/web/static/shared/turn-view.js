@@ -20,6 +20,7 @@ export function turnView(live, turn, { head, asked, messageTools, replyTools, re
     head,
     asked ?? messageView(live.files, turn.message, filesOf(turn), messageTools),
     replyView(live, turn, options),
+    omittedView(live, turn),
     problem && noticeBox(problem, { isError: Boolean(turn.error) }, remedies),
     h("div.tools", {}, replyTools),
   );
@@ -29,6 +30,18 @@ export const messageView = (fileStore, text, files, tools) => [
   files.length > 0 && h("div.files", {}, files.map((file) => fileStore.view(file))),
   (text !== "" || files.length > 0) && h("div.asked", {}, h("div.tools", {}, tools), text !== "" && h("div.message", { dir: "auto" }, text)),
 ];
+
+/** What the model did not get whole. A file is named if its turn is loaded. */
+function omittedView(live, { omitted }) {
+  if (!omitted?.turns && !omitted?.files.length) return null;
+  const attached = live.list.items.flatMap(filesOf);
+  const names = omitted.files.map((id) => attached.find((file) => file.file_id === id)?.name ?? t("an earlier file"));
+  const sentences = [
+    omitted.turns > 0 && t("Earlier turns that the assistant did not see in full: {count}.", { count: omitted.turns }),
+    names.length > 0 && t("Read only in part, or not at all: {names}.", { names: [...new Set(names)].join(", ") }),
+  ];
+  return h("p.hint.omitted", {}, sentences.filter(Boolean).join(" "));
+}
 
 export function rawButton({ rawTurns }, { number }) {
   const toggle = () => rawTurns.delete(number) || rawTurns.add(number);
