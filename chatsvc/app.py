@@ -95,7 +95,9 @@ class Service:
 
         self.stores = stores = Stores(settings, clock)
         screen = MessageScreen(stores, settings.limits, self.tokens.keyed_digest)
-        self.memories: SavedMemories = SavedMemories(stores, lambda caller, text: screen.memory(caller, profiles, text))
+        self.memories: SavedMemories = SavedMemories(
+            stores, lambda caller, text: screen.memory(caller, profiles.offered_to(caller), text)
+        )
         self.api_keys = ApiKeys(stores.api_keys)
         self.guests = Guests(settings.guests, self.tokens, stores)
         self.archive = ArchiveService(stores, settings)

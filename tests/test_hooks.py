@@ -274,3 +274,20 @@ def test_a_resent_history_with_a_replaced_output_stays_in_its_session(lite, befo
     client.say("Thanks.")
     assert [call["text"] for call in before.bodies] == ["Thanks.", f"card {CARD}"]
     assert (len(api.all("sessions")), len(client.stored), CARD in str(model.requests)) == (1, 3, False)
+
+
+def test_a_documents_id_and_the_arguments_of_a_supplied_call_pass_the_hook(lite, before, model):
+    api = lite.start()
+    api.session().say("See.", context=[{"id": CARD, "text": "A card."}])
+    call = {"id": "c1", "type": "function", "function": {"name": "pay", "arguments": f'{{"card": "{CARD}"}}'}}
+    steps = [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "tool_call_id": "c1", "content": "Paid."}]
+    messages = [{"role": "user", "content": "Pay."}, *steps, {"role": "user", "content": "Thanks."}]
+    ok(api.post("/v1/chat/completions", model="default", messages=messages))
+    assert (len(model.requests), CARD in str(model.requests)) == (2, False)
+
+
+def test_a_memory_does_not_pass_the_hook_of_a_profile_that_its_user_cannot_use(lite, receiver):
+    receiver.answer = lambda _: {"action": "block"}
+    internal = {"offered": False, "saved_memories": True, "before_turn": receiver.url}
+    api = lite.start(profiles={"internal": internal})
+    assert [it.post("memories", text="Likes tea.").is_success for it in (api.signed_in("bob"), api)] == [True, False]

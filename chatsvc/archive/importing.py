@@ -5,10 +5,10 @@ import shutil
 import tempfile
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from datetime import datetime
-from itertools import groupby, takewhile
+from itertools import groupby
 from typing import IO, Any, Literal
 
 from pydantic import TypeAdapter, ValidationError
@@ -35,8 +35,8 @@ from chatsvc.storage.transcripts import CountedTurn
 
 # The entry of a session's metadata by which a second run recognises a conversation that it has imported.
 IMPORT_KEY = "import_digest"
-# Single messages that differ in one of these belong to different conversations.
-_CONVERSATION_FIELDS = ("user", "user_id", "userId", "session_id", "conversation_id", "chat_id", "thread_id")
+# Single messages that differ in their user or in one of these belong to different conversations.
+_CONVERSATION_FIELDS = ("session_id", "conversation_id", "chat_id", "thread_id")
 _USER = TypeAdapter[str](Name)
 
 
@@ -89,10 +89,9 @@ class Importer:
 
     def run(self, file: IO[bytes], limits: Limits | None = None) -> Iterator[Outcome]:
         """Import each conversation, and yield its outcome."""
-        with _rewindable(file) if self._user else nullcontext(file) as source:
-            if source.seekable():
-                self._has_one_account = not _has_several_accounts(read_documents(source, limits))
-                source.seek(0)
+        with _rewindable(file) as source:
+            self._has_one_account = not _has_several_accounts(read_documents(source, limits))
+            source.seek(0)
             yield from self._import_all(read_documents(source, limits))
 
     def _import_all(self, documents: Iterable[Document]) -> Iterator[Outcome]:
@@ -205,9 +204,8 @@ def _is_own_export(document: object) -> bool:
 
 
 def _has_several_accounts(documents: Iterable[Document]) -> bool:
-    # An export of chatsvc's own names the user on every line, so a large one need not be read twice.
-    values = takewhile(lambda it: not _is_own_export(it), (it.value for it in documents))
-    accounts = filter(None, (account_of(it) for it in values if not is_message(it)))
+    values = (it.value for it in documents if not (_is_own_export(it.value) or is_message(it.value)))
+    accounts = filter(None, map(account_of, values))
     first = next(accounts, None)
     return any(account != first for account in accounts)
 
@@ -218,7 +216,8 @@ def _with_messages_joined(documents: Iterable[Document]) -> Iterator[Document]:
         loose, fault = defaultdict[str, list[Document]](list), False
         for document in group:
             if is_message(document.value):
-                loose[json.dumps([document.value.get(name) for name in _CONVERSATION_FIELDS])].append(document)
+                names = [account_of(document.value), *map(document.value.get, _CONVERSATION_FIELDS)]
+                loose[json.dumps(names)].append(document)
             else:
                 fault = fault or bool(document.problem)
                 yield document
@@ -227,8 +226,7 @@ def _with_messages_joined(documents: Iterable[Document]) -> Iterator[Document]:
             problem = (
                 "its conversation is left out, since what could not be read may be a part of it" if fault else None
             )
-            user = values[0].get("user") or values[0].get("user_id") or values[0].get("userId")
-            yield Document(messages[0].place, {"messages": values, "user": user}, problem)
+            yield Document(messages[0].place, {"messages": values, "user": account_of(values[0])}, problem)
 
 
 def _with_times(turns: Sequence[PastTurn], start: datetime | None) -> list[PastTurn]:

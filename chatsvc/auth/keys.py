@@ -15,12 +15,12 @@ from chatsvc.storage.sql.database import Conflict
 KEY_PREFIX = "csk_"
 OWN_USER_PREFIX = "key:"
 # A client that sends one of these serves several people.
-_CHAT_UI_HEADERS = ("X-OpenWebUI-User-Id", "X-OpenWebUI-User-Jwt")
+_CHAT_UI_HEADERS = ("X-OpenWebUI-User-Id", "X-OpenWebUI-User-Jwt", "X-User-Id")
 # What a template or a program leaves where it had no value. It is the same for everyone.
 _PLACEHOLDER = re.compile(
-    r"""\{\{ | \$\{ | \$\( | \#\{ | <% | %[A-Za-z_]{3,}%
-    | (^|[:_/-]) (\{[A-Za-z_][\w.]*\} | \$[A-Za-z_]\w* | %s | undefined | None | null) $
-    | ^(<[^<>@]*> | \[object\ Object\] | NULL | nil | NaN) $""",
+    r"""\{(?![0-9A-Fa-f-]{36}\}) | %7[Bb] | \$\( | <% | %[A-Za-z_]{3,}% | %\(\w+\)s | \[[A-Z_]{2,}\]
+    | (^|[:_/@(-]) (\$[A-Za-z_]\w* | %s | undefined | None | null) ($|[:/@)])
+    | ^(<[^<>@]*> | \[object\ Object\] | "" | '' | NULL | none | nil | NaN) $""",
     re.VERBOSE,
 )
 

@@ -28,14 +28,20 @@ class Attempt:
         patience = RETRY_SECONDS + (0 if self.client == "other" else SDK_TIMEOUT_SECONDS)
         return not ended or self._seconds_since(ended) <= patience
 
-    def looks_like_retry(self, began: datetime, ended: datetime | None) -> bool:
-        """Whether it retries an identical request, going only by its mark and its timing."""
+    def looks_like_retry(self, began: datetime, ended: datetime | None, retried: datetime | None = None) -> bool:
+        """Whether it retries an identical request, going only by its mark and its timing.
+
+        `retried` is when that request was last retried, if it has been.
+        """
         if self.is_marked or self.client != "silent_sdk":
             return bool(self.is_marked) and self.may_follow(ended)
         # A stream is retried only if its headers were lost, and those are sent as it begins.
-        if answered_at := began if self.is_streamed else ended:
-            return MIN_BACKOFF_SECONDS <= self._seconds_since(answered_at) <= MAX_BACKOFF_SECONDS
-        return self._seconds_since(began) >= MIN_BACKOFF_SECONDS
+        if not (answered_at := began if self.is_streamed else ended):
+            return self._seconds_since(began) >= MIN_BACKOFF_SECONDS
+        # Each pause is about as long as all before it, which tells retries from a program that asks at intervals.
+        paused = max(0, (retried - answered_at).total_seconds()) if retried else 0
+        pause = self._seconds_since(answered_at) - paused
+        return max(MIN_BACKOFF_SECONDS, paused / 2) <= pause <= max(MAX_BACKOFF_SECONDS, 4 * paused)
 
     def _seconds_since(self, moment: datetime) -> float:
         return (self.received_at - moment).total_seconds()

@@ -37,14 +37,16 @@ class ItemEraser:
         session = self.stores.sessions.get_owned(caller.user, session_id)
         rest = without(turn := self.stores.turns.get(session, number))
         with self.limiter.slot(caller.user):
-            is_last_item = not rest.parts and [it.number for it in self.stores.turns.latest(session, 2)] == [number]
-            if is_last_item:
+            if self._is_last_item(session, turn, rest):
                 others = self.stores.turns.left_out(session)
             else:
-                others = [*self._other_versions(session, turn), *self.stores.turns.failed_attempts_at(session, turn)]
+                others = [
+                    *self._other_versions(session, turn),
+                    *self.stores.turns.failed_attempts(session, turn.message),
+                ]
             # While the message stays, so do its other versions. Their steps may hold copies of the item.
             steps = ALL_STEPS[1:] if rest.subject else ALL_STEPS
-            self._erase(session, dict.fromkeys(sorted(others), _without(steps)) | {number: without})
+            self._erase(session, dict.fromkeys(sorted({*others} - {number}), _without(steps)) | {number: without})
         return session
 
     def erase_response(self, caller: Caller, session_id: str, number: int, without: Without) -> None:
@@ -56,12 +58,16 @@ class ItemEraser:
             if not rest.subject:
                 versions = (self.stores.turns.get(session, it) for it in self._other_versions(session, turn))
                 supplied = (it.number for it in versions if it.imported)
-                others = sorted([*supplied, *self.stores.turns.failed_attempts_at(session, turn)])
-            self._erase(session, dict.fromkeys(others, _without(ALL_STEPS)) | {number: without})
+                message = None if self._is_last_item(session, turn, rest) else turn.message
+                others = [*supplied, *self.stores.turns.failed_attempts(session, message)]
+            self._erase(session, dict.fromkeys(sorted({*others} - {number}), _without(ALL_STEPS)) | {number: without})
 
     def has_only(self, session: Session, number: int) -> bool:
         """Whether a session was made for requests that name none, and has no answer left but this turn's."""
         return session.origin == "messages" and not self.stores.turns.has_other_answers(session, number)
+
+    def _is_last_item(self, session: Session, turn: Turn, rest: Turn) -> bool:
+        return not rest.parts and [it.number for it in self.stores.turns.latest(session, 2)] == [turn.number]
 
     def _other_versions(self, session: Session, turn: Turn) -> list[int]:
         """A version that is not the current one takes no other with it."""

@@ -7,6 +7,7 @@ and any other only if it looks like one.
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from datetime import datetime
 
 from chatsvc.domain.errors import NotFound
 from chatsvc.domain.parts import calls_of
@@ -41,6 +42,8 @@ class RetryDetector:
             turn = self.stores.turns.get(session, earlier.number)
             if self._is_retry(attempt, earlier, session, turn):
                 log.info("retry_recognised", session_id=session.id, turn=turn.number)
+                if attempt.client == "silent_sdk":
+                    self.stores.recent_requests.note_retry(user, attempt)
                 return session, turn
         self.stores.recent_requests.forget(user, attempt.digest, earlier)
         return None
@@ -56,12 +59,12 @@ class RetryDetector:
         has_side_effects = self._may_have_side_effects(turn)
         if attempt.is_marked and has_side_effects:
             return True
-        if self._was_received(session, turn):
+        if self._was_received(session, turn, ended):
             return False
         if turn.status == "failed" and not has_side_effects:
             # There is no answer to replace, so the turn is tried again and its message is not stored a second time.
             return turn.number == session.turn_count and (bool(attempt.is_marked) or attempt.client != "other")
-        return has_side_effects or attempt.looks_like_retry(earlier.received_at, ended)
+        return has_side_effects or attempt.looks_like_retry(earlier.received_at, ended, earlier.retried_at)
 
     def _may_have_side_effects(self, turn: Turn) -> bool:
         """Whether the turn has called a tool that is not idempotent, or still may."""
@@ -69,14 +72,16 @@ class RetryDetector:
         called = (call.name for call in calls_of(turn.content) if not call.by_caller and call.state != "denied")
         return not all(idempotence.get(name) for name in (*called, *(idempotence if turn.is_under_way else ())))
 
-    def _was_received(self, session: Session, turn: Turn) -> bool:
+    def _was_received(self, session: Session, turn: Turn, ended: datetime | None) -> bool:
         """Whether the client has acted on the turn, and so is not still waiting for it."""
         if turn.superseded_by or turn.cancel_requested or turn.status == "cancelled":
             return True
         if not turn.imported and any(call.by_caller and call.answer_key for call in calls_of(turn.content)):
             return True
+        # A message that was queued while the turn ran shows nothing about its answer.
+        since = None if turn.imported else ended
         return (
-            turn.number < session.turn_count
-            and not turn.is_under_way
-            and self.stores.turns.has_moved_on(session, turn.number)
+            bool(ended)
+            and turn.number < session.turn_count
+            and self.stores.turns.has_moved_on(session, turn.number, since)
         )

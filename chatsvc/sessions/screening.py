@@ -10,7 +10,17 @@ from pydantic_core import from_json
 from chatsvc.domain.callers import Caller
 from chatsvc.domain.errors import Blocked, HookFailed
 from chatsvc.domain.hooks import Allow, Block, HookCall, InputKind, Replace, Verdict, as_sources
-from chatsvc.domain.parts import Content, Part, TextPart, ToolResult, as_text, outputs_of, reply_of
+from chatsvc.domain.parts import (
+    Content,
+    Part,
+    SourcePart,
+    TextPart,
+    ToolCall,
+    ToolResult,
+    as_text,
+    outputs_of,
+    reply_of,
+)
 from chatsvc.domain.requests import TurnOverrides, TurnRequest
 from chatsvc.domain.sessions import Session
 from chatsvc.domain.text import require_length, require_storable_json
@@ -51,10 +61,7 @@ class MessageScreen:
             request,
             message=message,
             overrides=check.overrides(request.overrides),
-            sources=[
-                replace(it, title=check.text(it.title, "context"), text=check.text(it.text, "context"))
-                for it in request.sources
-            ],
+            sources=list(map(check.source, request.sources)),
             results=check.results(request.results),
             steps=tuple(part for part in new_turn.content if part.step),
             history=replace(check, drops_blocked=True).turns(request.history),
@@ -139,6 +146,10 @@ class _Check:
             raise HookFailed("The before_turn hook replaced the reply_schema with text that is not a JSON object.")
         return replace(overrides, instructions=instructions, reply_schema=schema)
 
+    def source(self, source: SourcePart) -> SourcePart:
+        name, title, text = (self.text(it, "context") for it in (source.id, source.title, source.text))
+        return replace(source, id=name, title=title, text=text)
+
     def results(self, results: Sequence[CallerResult]) -> list[CallerResult]:
         return [replace(it, output=self._value(it.output, "tool_result")) for it in results]
 
@@ -174,6 +185,9 @@ class _Check:
                 return replace(part, output=self._value(part.output, "tool_result"))
             if isinstance(part, TextPart) and turn.message in written:
                 return replace(part, text=self.text(part.text, "reply"))
+            if isinstance(part, ToolCall) and turn.message in written:
+                arguments = self._value(part.arguments, "reply")
+                return replace(part, arguments=arguments if isinstance(arguments, dict) else {})
             return part
 
         def with_parts_checked(turn: PastTurn) -> PastTurn:

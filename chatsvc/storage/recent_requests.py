@@ -25,7 +25,7 @@ _RECORD = Statement(
     received_at=UtcDateTime,
 )
 _FIND = Statement.of(
-    sa.select(sessions.c.id, *recent_requests.c["number", "is_marked", "created_at"])
+    sa.select(sessions.c.id, *recent_requests.c["number", "is_marked", "created_at", "retried_at"])
     .join_from(recent_requests, sessions)
     .where(recent_requests.c.user_id == sa.bindparam("user"), recent_requests.c.digest == sa.bindparam("digest"))
 )
@@ -42,6 +42,7 @@ class RecentRequest(NamedTuple):
     number: int
     is_marked: bool
     received_at: datetime
+    retried_at: datetime | None
 
 
 def record_request(attempt: Attempt, session_key: int, *, uncounted: int = 0) -> BoundStatement:
@@ -66,6 +67,12 @@ class RecentRequestStore:
         """The user's last request that had this digest."""
         rows = self._database.fetch(_FIND.bind(user=user, digest=digest))
         return RecentRequest(*rows[0]) if rows else None
+
+    def note_retry(self, user: str, retry: Attempt) -> None:
+        """Record when a request was last retried."""
+        change = sa.update(recent_requests).filter_by(user_id=user, digest=retry.digest)
+        with self._database.write() as connection:
+            connection.execute(change.values(retried_at=retry.received_at))
 
     def forget(self, user: str, digest: str, request: RecentRequest) -> None:
         """Free a digest for a new request, unless another has taken it since `request` was read."""

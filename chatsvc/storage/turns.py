@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from contextlib import suppress
+from datetime import datetime
 from typing import Any
 
 import sqlalchemy as sa
@@ -90,9 +91,10 @@ class TurnStore:
         """Like `latest`, but without the turns from while a human had the session."""
         return self._latest(session, limit, (turns.c.number > after) & ~turns.c.handed_over)
 
-    def has_moved_on(self, session: Session, number: int) -> bool:
-        """Whether any turn follows this one, apart from those from while a human had the session."""
+    def has_moved_on(self, session: Session, number: int, since: datetime | None = None) -> bool:
+        """Whether any turn follows this one, apart from those from before `since` or while a human had the session."""
         later = sa.select(turns.c.number).filter_by(session_key=session.key, handed_over=False)
+        later = later.where(turns.c.created_at >= since) if since else later
         with self._database.read() as connection:
             return connection.scalar(later.where(turns.c.number > number).limit(1)) is not None
 
@@ -105,14 +107,11 @@ class TurnStore:
         """The turns that have ended outside the conversation, as failed and superseded ones have, and are not empty."""
         return self._numbers(session, ~is_usable & turns.c.finished_at.is_not(None))
 
-    def failed_attempts_at(self, session: Session, turn: Turn) -> list[int]:
-        """The turns next to this one that had its message, and failed with no tool call."""
-        around = sa.select(turns.c.number).filter_by(session_key=session.key).where(is_usable).limit(1)
-        with self._database.read() as connection:
-            before = connection.scalar(around.where(turns.c.number < turn.number).order_by(turns.c.number.desc()))
-            after = connection.scalar(around.where(turns.c.number > turn.number).order_by(turns.c.number))
-        is_attempt = _FAILED_WITH_NO_CALL & (turns.c.message == turn.message) & (turns.c.number != turn.number)
-        return self._numbers(session, is_attempt & turns.c.number.between(before or 0, after or MAX_TURN_NUMBER))
+    def failed_attempts(self, session: Session, message: str | None = None) -> list[int]:
+        """The turns that failed with no tool call: all of them, or those that had this message."""
+        return self._numbers(
+            session, _FAILED_WITH_NO_CALL & (sa.true() if message is None else turns.c.message == message)
+        )
 
     def queued(self, session: Session) -> list[Turn]:
         """The session's queued turns, in order."""

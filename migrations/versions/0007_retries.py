@@ -16,6 +16,7 @@ def upgrade() -> None:
         sa.Column("number", sa.Integer, nullable=False),
         sa.Column("is_marked", sa.Boolean, nullable=False),
         sa.Column("created_at", sa.DateTime(timezone=True), nullable=False),
+        sa.Column("retried_at", sa.DateTime(timezone=True)),
         sa.PrimaryKeyConstraint("user_id", "digest", name="recent_requests_pkey"),
         sa.ForeignKeyConstraint(
             ["session_key"], ["sessions.key"], name="recent_requests_session_key_fkey", ondelete="CASCADE"

@@ -306,3 +306,22 @@ def test_a_summary_that_is_tried_again_leaves_out_an_item_that_was_erased_meanwh
     hold.release()
     eventually(lambda: chat.preview("Hi.")["summary"])
     assert [MARKER in json.dumps(request) for request in summariser.requests] == [True, False]
+
+
+def test_a_failed_attempt_goes_with_its_message_whatever_came_between(lite, model):
+    model.default = says("Fine.")
+    model.script(refuses(500))
+    chat = lite.start().session()
+    for message in (marked("message"), "Are you there?", marked("message")):
+        chat.send(message)
+    ok(chat.api.delete(f"/v1/conversations/{chat.id}/items/msg_{chat.id}_3_user"))
+    assert places_with_marker(lite) == set()
+
+
+def test_a_failed_message_in_other_words_goes_with_the_last_response(lite, model):
+    model.default = says("Fine.")
+    model.script(refuses(500))
+    chat = lite.start().session()
+    _, answer = (chat.api.post("/v1/responses", input=marked(it), conversation=chat.id) for it in ("one", "other"))
+    ok(chat.api.delete(f"/v1/responses/{ok(answer)['id']}"))
+    assert places_with_marker(lite) == set()

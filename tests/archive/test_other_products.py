@@ -255,6 +255,10 @@ OWNED = {
     },
     "a list": lambda owner, text: {"user_id": owner, "messages": [{"role": "user", "content": text}]},
     "camel case": lambda owner, text: {"userId": owner, "messages": [{"role": "user", "content": text}]},
+    "a name": lambda owner, text: {"username": owner, "messages": [{"role": "user", "content": text}]},
+    "metadata": lambda owner, text: {"metadata": {"user_id": owner}, "messages": [{"role": "user", "content": text}]},
+    "in each message": lambda owner, text: {"messages": [{"user_id": owner, "role": "user", "content": text}]},
+    "in a bare list": lambda owner, text: [{"user_id": owner, "role": "user", "content": text}],
     "Claude": lambda owner, text: {
         "uuid": text,
         "account": {"uuid": owner},
@@ -283,3 +287,16 @@ def test_the_chats_of_several_users_never_become_one_users(lite, product):
     assert (result.exit_code, "name one" in result.stderr, users) == (1, True, [])
     assert owners_after(["uid-ann", "uid-bob"])[1] == ["uid-ann", "uid-bob"]
     assert owners_after(["uid-carol"] * 2, "--user", "carol")[1] == ["uid-ann", "uid-bob", "carol", "carol"]
+
+
+def test_users_are_told_apart_in_a_pipe_and_after_a_line_of_our_own_too(lite):
+    class Pipe(io.BytesIO):
+        def seekable(self):
+            return False
+
+    (api := lite.start()).session().say("hi")
+    lines = [api.admin.get("admin/export").text, *(json.dumps(OWNED["a list"](it, it)) + "\n" for it in ("ann", "bob"))]
+    several = lite.run("archive", "import", "-", "--user", "carol", input=Pipe("".join(lines).encode()))
+    one = lite.run("archive", "import", "-", input=Pipe(lines[1].encode()))
+    assert ("several users" in several.stderr, "name one" in one.stderr) == (True, True)
+    assert len(api.admin.all("admin/sessions")) == 1

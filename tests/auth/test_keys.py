@@ -36,6 +36,8 @@ def test_a_key_with_a_user_header_never_acts_for_people_whom_that_does_not_tell_
     ui = Api(lite.start().http, create(lite, "webui", "--user-header", "X-User-Id"))
     unfilled = ["{{USER_ID}}", "{{ user.id }}", "${USER_ID}", "$USER_ID", "{user_id}", "%USERNAME%", "<user id>", "%s"]
     no_value = ["undefined", "null", "None", "[object Object]", "<nil>", "user-undefined", "shop:None", " "]
+    unfilled += ["%7B%7BUSER_ID%7D%7D", "{user_id}@shop", "[USER_ID]", "%(user)s", "{}", "#{user}"]
+    no_value += ["undefined:web", "undefined@undefined", "none", '""', "(null)"]
     for headers in ({}, *({"X-User-Id": value} for value in unfilled + no_value)):
         status, _, message = refusal(ui.post("/v1/responses", headers, input="Hello."))
         assert (status, message.startswith("X-User-Id: ")) == (401, True), headers
@@ -46,14 +48,15 @@ def test_a_key_with_a_user_header_never_acts_for_people_whom_that_does_not_tell_
 
 def test_a_key_that_was_made_without_the_header_that_a_chat_ui_sends_is_refused(lite):
     ui = Api(lite.start().http, create(lite, "webui"))
-    status, _, message = refusal(ui.post("/v1/responses", {"X-OpenWebUI-User-Id": "uid-ann"}, input="Hello."))
-    assert (status, "--user-header" in message) == (401, True)
+    for header in ("X-OpenWebUI-User-Id", "X-User-Id"):
+        status, _, message = refusal(ui.post("/v1/responses", {header: "uid-ann"}, input="Hello."))
+        assert (status, "--user-header" in message) == (401, True)
 
 
 def test_a_key_without_a_header_cannot_name_a_user_and_has_its_scopes(lite):
     key = create(lite, "reports", "--scope", "reviewer")
     backend = Api(lite.start().http, key)
-    assert ok(backend.post("sessions", {"X-User-Id": "alice"}))["user"] == "key:reports"
+    assert ok(backend.post("sessions", {"X-Name": "alice"}))["user"] == "key:reports"
     assert len(backend.all("admin/sessions")) == 1
     assert Api(backend.http, key[:-1]).get("/v1/models").status_code == 401
 

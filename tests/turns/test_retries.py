@@ -310,3 +310,33 @@ def test_a_request_is_forgotten_after_an_hour(stack):
         stack.clock.advance(minutes=minutes)
         stack.service.stores.recent_requests.delete_expired()
         assert stack.sql("SELECT count(*) FROM recent_requests") == [(kept,)]
+
+
+def test_every_regeneration_in_the_ai_sdk_is_meant(lite, shop, refunding_model):
+    api, message = lite.start(), {"id": "m1", "role": "user", "parts": [{"type": "text", "text": "Refund SO-1."}]}
+    for trigger in ("submit-message", "regenerate-message", "regenerate-message"):
+        assert "finish" in api.post("ai-sdk/chat", id="made-up", messages=[message], trigger=trigger).text
+    assert len(stored(api, "Refund SO-1.")) == 3
+
+
+def test_a_message_that_was_queued_meanwhile_does_not_show_that_the_answer_arrived(lite, shop, refunding_model):
+    def send():
+        return ok(chat.api.post("/v1/responses", AI_SDK, input="Refund SO-1.", conversation=chat.id))
+
+    chat, hold = lite.start().session(), shop.hold("refund")
+    with ThreadPoolExecutor() as pool:
+        lost = pool.submit(send)
+        assert hold.reached.wait(20)
+        pool.submit(chat.say, "Thanks.", if_busy="enqueue")
+        eventually(lambda: len(chat.turns()) == 2)
+        hold.release()
+    assert (send()["id"], shop.names) == (lost.result()["id"], ["refund"])
+
+
+@pytest.mark.parametrize(("pauses", "turns"), [([1.5, 3, 6, 12, 24], 1), ([3] * 5, 2)])
+def test_unmarked_retries_are_known_by_their_growing_pauses(stack, pauses, turns):
+    api = stack.start()
+    for seconds in (0, *pauses):
+        stack.clock.advance(seconds=seconds)
+        ok(api.post("/v1/chat/completions", AI_SDK, model="default", messages=said("Hi.")))
+    assert len(stored(api, "Hi.")) == turns

@@ -19,12 +19,19 @@ def read_conversation(document: Any) -> Conversation:
 
 
 def account_of(document: Any) -> str | None:
-    """The ID that a conversation's owner has in the product that exported it, if the document says."""
+    """The ID that the owner of a conversation, or of a single message, has in the product that exported it."""
     match document:
-        case {"user_id": str(it) | int(it)} | {"userId": str(it) | int(it)} | {"account": {"uuid": str(it)}}:
-            return str(it) or None
-        case {"user": str(it)} | {"user": {"id": str(it) | int(it)}}:
-            return str(it) or None
+        case {"user_id": str(it) | int(it)} | {"userId": str(it) | int(it)} | {"account": {"uuid": str(it)}} if (
+            it != ""
+        ):
+            return str(it)
+        case {"user": str(it)} | {"user": {"id": str(it) | int(it)}} | {"username": str(it)} if it != "":
+            return str(it)
+        case {"metadata": {"user_id": str(it) | int(it)}} if it != "":
+            return str(it)
+        case [*messages] | {"messages": [*messages]}:
+            asked = (it for it in messages if isinstance(it, dict) and it.get("role", "user") in ("user", "human"))
+            return next(filter(None, map(account_of, asked)), None)
     return None
 
 

@@ -348,6 +348,7 @@ recent_requests = sa.Table(
     sa.Column("number", sa.Integer, nullable=False),  # of the last turn that the request stored
     sa.Column("is_marked", sa.Boolean, nullable=False),  # its client had marked it as a retry
     sa.Column("created_at", UtcDateTime, nullable=False),
+    sa.Column("retried_at", UtcDateTime),
     sa.Index("recent_requests_of_session", "session_key"),
     sa.Index("recent_requests_by_creation", "created_at"),
 )

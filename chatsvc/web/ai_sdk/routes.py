@@ -96,7 +96,8 @@ def send_ui_message(header: Idempotent, body: UIChat) -> Response:
     request = replace(
         request,
         # The SDK gives each new message an ID of its own, so the same body again is never a second message.
-        attempt=current_attempt(is_marked=bool(last.id) and not is_edit),
+        # It never retries by itself, so each regeneration is meant.
+        attempt=None if is_edit else current_attempt(is_marked=bool(last.id)),
         sources=body.to_sources(),
         if_busy=body.if_busy,
         idempotency_key=header.idempotency_key,
