@@ -4,7 +4,7 @@ INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check -c constraints
 NPM := tests/web
 DIALOGUES = $(if $(LOCOMO),--locomo $(LOCOMO)) $(if $(BEAM),--beam $(BEAM))
 
-.PHONY: run example test test-quick lint docs bench bench-all constraints release-fixtures
+.PHONY: run example test test-all test-quick lint docs bench bench-all constraints release-fixtures
 
 run: .venv/run.done
 	@$(BIN)/chatsvc serve $(ARGS)
@@ -14,6 +14,9 @@ example: .venv/run.done
 
 test: .venv/dev.done $(if $(shell command -v npm),$(NPM)/node_modules)
 	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal $(ARGS)
+
+test-all:
+	$(MAKE) test ARGS="--all $(ARGS)"
 
 test-quick: .venv/dev.done
 	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal --quick -rfE -q $(ARGS)
@@ -33,7 +36,7 @@ bench: .venv/bench.done
 	$(BIN)/python -m benchmarks.speed
 
 bench-all: bench $(NPM)/node_modules
-	for name in streams idle stalls footprint archive clients faults; do $(BIN)/python -m benchmarks.$$name || exit; done
+	for name in stages streams idle stalls footprint archive clients faults; do $(BIN)/python -m benchmarks.$$name || exit; done
 	$(BIN)/python -m benchmarks.cache $(DIALOGUES)
 	$(BIN)/python -m benchmarks.recall $(DIALOGUES) --long --plot docs/images/recall.png
 	$(if $(LOCOMO),$(BIN)/python -m benchmarks.recall_cost $(LOCOMO))

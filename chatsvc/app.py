@@ -28,8 +28,8 @@ from chatsvc.profiles import Profiles
 from chatsvc.sessions.editing import TranscriptEditor
 from chatsvc.sessions.erasing import ItemEraser
 from chatsvc.sessions.listening import SessionListeners
+from chatsvc.sessions.matching import HistoryMatcher
 from chatsvc.sessions.own_data import OwnData
-from chatsvc.sessions.recognition import Recogniser
 from chatsvc.sessions.retries import RetryDetector
 from chatsvc.sessions.screening import MessageScreen
 from chatsvc.sessions.service import SessionService
@@ -43,22 +43,20 @@ from chatsvc.tools.built_in import hand_over_tool, remember_tool
 from chatsvc.tools.catalog import ToolCatalog
 from chatsvc.tools.python import PythonTool
 from chatsvc.turns.admission import Admission
-from chatsvc.turns.committing import TurnCommitter
-from chatsvc.turns.cut_replies import CutReplies
 from chatsvc.turns.handover import HandoverService
 from chatsvc.turns.pipeline import TurnPipeline
-from chatsvc.turns.placing import TurnPlacer
+from chatsvc.turns.plan import Planner
 from chatsvc.turns.prompting import PromptBuilder
-from chatsvc.turns.resuming import TurnResumer
+from chatsvc.turns.recorder import SqlRecorder
 from chatsvc.turns.service import TurnService
-from chatsvc.turns.starting import TurnStarter
+from chatsvc.turns.stream import TurnStreams
 from chatsvc.turns.titles import TITLE_JOB, TitleWriter
 from chatsvc.turns.unstored import UnstoredTurns
 from chatsvc.turns.worker import TurnWorker
 from chatsvc.webhooks import WebhookSender
 
 EXPIRE_KEYS_SECONDS = 5
-POLL_QUEUES_SECONDS = 1
+POLL_SECONDS = 1  # for the turns and queues that a worker has left
 
 
 class Service:
@@ -116,53 +114,53 @@ class Service:
         self.worker = worker = TurnWorker(stores, settings.limits.running_turns)
         # Costly requests get only half of the connections, so that turns and their leases always find one.
         self.limiter = CostlyRequestLimiter(settings.limits.costly_requests, max(1, settings.database_pool_size // 2))
-        supplied, recogniser = SuppliedTurns(stores.files, settings.limits, clock), Recogniser(stores)
-        retries = RetryDetector(stores, self.tools.idempotence)
+        supplied, matcher = SuppliedTurns(stores.files, settings.limits, clock), HistoryMatcher(stores)
+        retries = RetryDetector(stores, self.tools.idempotence, screen.has_fingerprint)
         self.sessions = SessionService(stores, settings, profiles, supplied, screen, retries, self.limiter, worker.stop)
         keep_deleted = settings.sessions.keep_deleted
-        self.editor = TranscriptEditor(stores, profiles, supplied, screen, recogniser, retries, self.limiter)
+        self.editor = TranscriptEditor(stores, profiles, supplied, screen, matcher, retries, self.limiter)
         self.eraser = ItemEraser(stores, self.limiter, keep_deleted)
         self.own_data = OwnData(stores, self.sessions, keep_deleted)
         self.listeners = SessionListeners(stores, settings.limits.listeners, lambda: worker.is_draining)
         self.inbox = InboxWatcher(stores, lambda: worker.is_draining)
         self.files = FileService(stores, settings)
-        admission = Admission(stores, settings, profiles, windows, self.tools, screen)
+        admission = Admission(stores, settings, profiles, windows, self.tools, screen, matcher)
         indexes = IndexCache(stores, settings)
         recall = Recall(stores.recall, indexes, QueryEmbedder(stores.ledger))
         prompts = PromptBuilder(windows, recall, stores.memories, DocumentRetriever(stores), stores.files)
         self.turns = TurnService(stores, worker, admission, prompts, self.limiter)
+        streams = TurnStreams(stores, worker)
         self.pipeline = TurnPipeline(
-            placer=TurnPlacer(stores, profiles, recogniser),
-            cut_replies=CutReplies(stores, worker),
-            admission=admission,
-            starter=TurnStarter(stores, self.sessions, screen, retries, worker),
-            resumer=TurnResumer(stores, settings, admission, worker),
-            worker=worker,
-            prompts=prompts,
-            schedulers=schedulers,
-            committer=TurnCommitter(stores, windows, self.jobs),
-            stores=stores,
-            max_result_chars=settings.limits.tool_result_chars,
+            stores,
+            admission,
+            retries,
+            Planner(stores.turns, stores.branches, profiles, matcher, streams),
+            self.sessions,
+            worker,
+            streams,
+            SqlRecorder(stores, prompts, windows, self.jobs),
+            schedulers,
+            settings.limits.tool_result_chars,
         )
         self.handovers: HandoverService = HandoverService(
             stores, profiles, screen, worker, self.pipeline, settings.limits.message_chars
         )
         self.unstored = UnstoredTurns(
-            admission, supplied, recogniser, worker, prompts, schedulers, stores, settings.limits.tool_result_chars
+            admission, supplied, matcher, worker, prompts, schedulers, stores, settings.limits.tool_result_chars
         )
 
         retention = Retention(stores, settings.sessions.delete_after_days)
-        self._periodic_tasks = [
-            PeriodicTask(EXPIRE_KEYS_SECONDS, stores.redis.expire_keys),
-            PeriodicTask(EXPIRE_KEYS_SECONDS, indexes.evict),
-            PeriodicTask(retention.sweep_interval_seconds, retention.sweep),
+        maintenance = [
+            (EXPIRE_KEYS_SECONDS, stores.redis.expire_keys),
+            (EXPIRE_KEYS_SECONDS, indexes.evict),
+            (retention.sweep_interval_seconds, retention.sweep),
         ]
         if not own_jobs_only:
-            self._periodic_tasks.append(PeriodicTask(POLL_QUEUES_SECONDS, self.pipeline.advance_stalled_queues))
-        if self._webhooks:  # a turn whose worker has died is otherwise marked as failed only when someone reads it
-            self._periodic_tasks.append(
-                PeriodicTask(settings.sessions.lease_seconds, stores.turns.fail_abandoned_turns)
-            )
+            maintenance += [
+                (POLL_SECONDS, stores.turn_writes.expire),
+                (POLL_SECONDS, self.pipeline.advance_stalled_queues),
+            ]
+        self._periodic_tasks = [PeriodicTask(seconds, task) for seconds, task in maintenance]
 
     def migrate(self, progress: Progress = log_progress) -> list[str]:
         """Bring the database up to this version, and return the names of the migrations that were applied."""

@@ -18,9 +18,10 @@ from chatsvc.logs import log
 T = TypeVar("T")
 
 TIME_SLICE_SECONDS = 0.005
+ALARM_SECONDS = 0.1  # a blocked read ends up to this long after its deadline
 
 
-def spawn(task: Callable[[], None], *, for_request: bool = True) -> threading.Thread:
+def spawn(task: Callable[[], object], *, for_request: bool = True) -> threading.Thread:
     """Run `task` in the background. If it is `for_request`, it belongs to the current request in logs and traces."""
     context = contextvars.copy_context() if for_request else contextvars.Context()
     thread = threading.Thread(target=context.run, args=(_run_and_log_errors, task), daemon=True)
@@ -46,7 +47,7 @@ class PeriodicTask:
         self._thread.join()
 
 
-def _run_and_log_errors(task: Callable[[], None]) -> None:
+def _run_and_log_errors(task: Callable[[], object]) -> None:
     try:
         task()
     except StorageUnavailable:
@@ -160,16 +161,48 @@ class Cancellation:
     @contextmanager
     def interrupting(self, interrupt: Callable[[], object]) -> Iterator[None]:
         """Within the block, call `interrupt` on cancellation or at the deadline, so that a blocked read wakes up."""
-        # A millisecond late, so that `check` agrees that the deadline has passed.
-        timer = threading.Timer(self.check() + 0.001, interrupt)
-        timer.daemon = True
+        self.check()
         self._interrupt = interrupt
-        timer.start()
+        _alarms.set(name := object(), self._deadline, interrupt)
         try:
             yield
         finally:
             self._interrupt = None
-            timer.cancel()
+            _alarms.clear(name)
+
+
+class _Alarms:
+    """Calls functions just after their deadlines. One thread serves all, and it lives only while some are set."""
+
+    def __init__(self) -> None:
+        self._pending: dict[object, tuple[float, Callable[[], object]]] = {}
+        self._watcher: threading.Thread | None = None
+        self._lock = threading.Lock()
+
+    def set(self, name: object, deadline: float, ring: Callable[[], object]) -> None:
+        with self._lock:
+            self._pending[name] = deadline, ring
+            if not (self._watcher and self._watcher.is_alive()):  # no thread survives a fork
+                self._watcher = spawn(self._watch, for_request=False)
+
+    def clear(self, name: object) -> None:
+        self._pending.pop(name, None)
+
+    def _watch(self) -> None:
+        while True:
+            time.sleep(ALARM_SECONDS)
+            now = time.monotonic()
+            for name, (deadline, ring) in self._pending.copy().items():
+                if deadline < now and name in self._pending:
+                    self.clear(name)
+                    _run_and_log_errors(ring)
+            with self._lock:
+                if not self._pending:
+                    self._watcher = None
+                    return
+
+
+_alarms = _Alarms()
 
 
 def call_within(cancellation: Cancellation, function: Callable[[], T]) -> T:

@@ -29,7 +29,7 @@ from chatsvc.settings import ProfileSettings, Settings
 from chatsvc.settings.schema import Allowed
 
 # Raise this when the contents of a hot copy change their meaning, so that older copies are not used.
-HOT_COPY_VERSION = 4
+HOT_COPY_VERSION = 5
 _ANY_DAY = date(2000, 1, 1)
 _ACTIONS = {
     "sampling": "Supplying sampling values",
@@ -165,6 +165,11 @@ class Profile:
             return counter.count_turn(prompt_format.turn_messages(turn))
         asked, answered = prompt_format.user_text(turn.message, turn.opening), prompt_format.reply_text(turn.reply)
         return counter.count(asked) + counter.count(answered)
+
+    def prepare(self, turn: HistoryTurn, *, is_counted: bool = False) -> HistoryTurn:
+        """A turn with all worked out that later prompts need to know of it, so that they need not read its texts."""
+        wording = self._base_format.wording if self._base_format.is_verbatim(turn) else ""
+        return turn._replace(tokens=turn.tokens if is_counted else self.count_tokens(turn), verbatim_in=wording)
 
     def abridge(self, turn: HistoryTurn) -> HistoryTurn:
         """See `Assembler.abridge`."""

@@ -107,7 +107,11 @@ def scripted(chat: ChatSvc, respond: Callable[[Messages], Answer] | None = None)
 def _handler(answer_to: Callable[[dict[str, Any]], Answer]) -> type[BaseHTTPRequestHandler]:
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self) -> None:
-            answer = answer_to(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            if "messages" not in body:  # the service is asking for the model's window
+                self.send_error(404)
+                return
+            answer = answer_to(body)
             with suppress(ConnectionError):  # the turn may have been cancelled
                 self.send_response(answer.status if isinstance(answer, Failure) else 200)
                 self.send_header("Content-Type", "text/event-stream")

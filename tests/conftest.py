@@ -1,6 +1,7 @@
 import gc
 import logging
 import os
+import shutil
 from contextlib import ExitStack
 
 import pytest
@@ -12,7 +13,7 @@ from chatsvc.settings.sources import merged
 from tests.support.api import SECRET
 from tests.support.model import ScriptedModel
 from tests.support.receiver import Receiver
-from tests.support.servers import Missing, PostgreSQL, Redis
+from tests.support.servers import FakeRedis, Missing, PostgreSQL, Redis
 from tests.support.shared_nodes import SharedNodes
 from tests.support.shop import Shop
 from tests.support.stack import Stack
@@ -25,9 +26,13 @@ def pytest_addoption(parser):
     parser.addoption(
         "--quick", action="store_true", help="skip slow tests, and those that need a server or a real model"
     )
+    parser.addoption("--all", action="store_true", help="also run the long storms and the fuzzing")
 
 
 def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--all"):
+        config.hook.pytest_deselected(items=[it for it in items if it.get_closest_marker("long")])
+        items[:] = [it for it in items if not it.get_closest_marker("long")]
     for item in items:
         if config.getoption("--quick") and item.get_closest_marker("slow"):
             item.add_marker(pytest.mark.skip("not in the quick tier"))
@@ -100,7 +105,7 @@ def postgresql():
 
 @pytest.fixture(scope="session")
 def shared_redis():
-    with Redis() as server:
+    with Redis() if shutil.which("redis-server") or os.environ.get("CI") else FakeRedis() as server:
         yield server
 
 

@@ -27,7 +27,7 @@ _DECODER = json.JSONDecoder()
 
 
 @dataclass(frozen=True)
-class Document:
+class FileValue:
     """One value of a file, or what is wrong where one should be."""
 
     place: str  # such as "line 3"
@@ -44,7 +44,7 @@ class Limits:
     values: int  # in one document
 
 
-def read_documents(file: IO[bytes], limits: Limits | None = None) -> Iterator[Document]:
+def read_documents(file: IO[bytes], limits: Limits | None = None) -> Iterator[FileValue]:
     """Yield each line, item or object. After a syntax error, reading goes on at the next line that is not indented."""
     head = file.read(CHUNK_BYTES)
     if head.startswith(b"PK\x03\x04"):
@@ -52,7 +52,7 @@ def read_documents(file: IO[bytes], limits: Limits | None = None) -> Iterator[Do
     return _from_chunks(chain([head], iter(partial(file.read, CHUNK_BYTES), b"")), limits)
 
 
-def _from_zip(file: IO[bytes], limits: Limits | None) -> Iterator[Document]:
+def _from_zip(file: IO[bytes], limits: Limits | None) -> Iterator[FileValue]:
     try:
         if not file.seekable():
             raise ValueError("a zip cannot be read from a pipe; name it as a file")
@@ -67,12 +67,12 @@ def _from_zip(file: IO[bytes], limits: Limits | None) -> Iterator[Document]:
                     for found in _from_chunks(iter(partial(content.read, CHUNK_BYTES), b""), limits):
                         yield replace(found, place=f"{member.filename[-80:]}, {found.place}")
     except ValueError as error:
-        yield Document("the file", problem=str(error))
+        yield FileValue("the file", problem=str(error))
     except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, OSError):
-        yield Document("the file", problem="the zip is damaged, cut short or encrypted")
+        yield FileValue("the file", problem="the zip is damaged, cut short or encrypted")
 
 
-def _from_chunks(chunks: Iterator[bytes], limits: Limits | None) -> Iterator[Document]:
+def _from_chunks(chunks: Iterator[bytes], limits: Limits | None) -> Iterator[FileValue]:
     encoding = json.detect_encoding(head := next(chunks, b""))
     reader = _Reader(codecs.iterdecode(chain([head], chunks), encoding, "surrogateescape"), limits)
     try:
@@ -81,16 +81,16 @@ def _from_chunks(chunks: Iterator[bytes], limits: Limits | None) -> Iterator[Doc
             try:
                 yield from _items(reader) if first == "[" else [reader.read(place)]
             except _Unreadable as error:
-                yield Document(place, problem=str(error))
+                yield FileValue(place, problem=str(error))
     except UnicodeDecodeError:
-        yield Document("the file", problem=f"it begins as {encoding.upper()} does, but is not; save it as UTF-8")
+        yield FileValue("the file", problem=f"it begins as {encoding.upper()} does, but is not; save it as UTF-8")
 
 
-def _items(reader: "_Reader") -> Iterator[Document]:
+def _items(reader: "_Reader") -> Iterator[FileValue]:
     line = reader.line
     reader.take("[")
     if line > 1 and reader.peek() == "]":  # an empty export is `[]`, but a line among others should hold something
-        yield Document(f"line {line}", [])
+        yield FileValue(f"line {line}", [])
     for number in count(1):
         place = f"item {number}" if line == 1 else f"line {line}, item {number}"
         if reader.take("]"):
@@ -98,10 +98,10 @@ def _items(reader: "_Reader") -> Iterator[Document]:
         try:
             yield replace(reader.read(place), array=line)
         except _Unreadable as error:
-            yield Document(place, problem=f"{error}. The rest of its array cannot be read", array=line)
+            yield FileValue(place, problem=f"{error}. The rest of its array cannot be read", array=line)
             return
         if not reader.take(",") and reader.peek() != "]":
-            yield Document(f"after {place}", problem="it is not valid JSON: a comma or a ] is missing", array=line)
+            yield FileValue(f"after {place}", problem="it is not valid JSON: a comma or a ] is missing", array=line)
             reader.skip()
             return
 
@@ -133,7 +133,7 @@ class _Reader:
             self._at += 1
         return is_next
 
-    def read(self, place: str) -> Document:
+    def read(self, place: str) -> FileValue:
         """The next value. If it cannot be parsed, this skips it and raises _Unreadable."""
         self.peek()
         try:
@@ -145,7 +145,7 @@ class _Reader:
             raise _Unreadable(error) from None
         is_undecoded = _UNDECODED_BYTE.search(self._text, self._at, end)
         self._advance(end)
-        return Document(place, problem=_NOT_UTF8) if is_undecoded else Document(place, value)
+        return FileValue(place, problem=_NOT_UTF8) if is_undecoded else FileValue(place, value)
 
     def skip(self) -> None:
         """Go to the next line that is not indented."""

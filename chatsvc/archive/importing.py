@@ -13,7 +13,7 @@ from typing import IO, Any, Literal
 
 from pydantic import TypeAdapter, ValidationError
 
-from chatsvc.archive.documents import Document, Limits, read_documents
+from chatsvc.archive.documents import FileValue, Limits, read_documents
 from chatsvc.archive.formats import Conversation, account_of, is_message, read_conversation
 from chatsvc.archive.formats.conversation import LeftOut
 from chatsvc.archive.records import FORMAT, MEMORY_FORMAT, READABLE_VERSIONS, VERSION, MemoryRecord, SessionRecord
@@ -94,7 +94,7 @@ class Importer:
             source.seek(0)
             yield from self._import_all(read_documents(source, limits))
 
-    def _import_all(self, documents: Iterable[Document]) -> Iterator[Outcome]:
+    def _import_all(self, documents: Iterable[FileValue]) -> Iterator[Outcome]:
         for document in _with_messages_joined(documents):
             try:
                 if document.problem:
@@ -203,17 +203,17 @@ def _is_own_export(document: object) -> bool:
     return isinstance(document, dict) and document.get("format") in (FORMAT, MEMORY_FORMAT)
 
 
-def _has_several_accounts(documents: Iterable[Document]) -> bool:
+def _has_several_accounts(documents: Iterable[FileValue]) -> bool:
     values = (it.value for it in documents if not (_is_own_export(it.value) or is_message(it.value)))
     accounts = filter(None, map(account_of, values))
     first = next(accounts, None)
     return any(account != first for account in accounts)
 
 
-def _with_messages_joined(documents: Iterable[Document]) -> Iterator[Document]:
+def _with_messages_joined(documents: Iterable[FileValue]) -> Iterator[FileValue]:
     """Join single messages into conversations, as a file from LangChain or a dump of a table needs."""
     for _, group in groupby(documents, lambda document: document.array):
-        loose, fault = defaultdict[str, list[Document]](list), False
+        loose, fault = defaultdict[str, list[FileValue]](list), False
         for document in group:
             if is_message(document.value):
                 names = [account_of(document.value), *map(document.value.get, _CONVERSATION_FIELDS)]
@@ -226,7 +226,7 @@ def _with_messages_joined(documents: Iterable[Document]) -> Iterator[Document]:
             problem = (
                 "its conversation is left out, since what could not be read may be a part of it" if fault else None
             )
-            yield Document(messages[0].place, {"messages": values, "user": account_of(values[0])}, problem)
+            yield FileValue(messages[0].place, {"messages": values, "user": account_of(values[0])}, problem)
 
 
 def _with_times(turns: Sequence[PastTurn], start: datetime | None) -> list[PastTurn]:

@@ -12,6 +12,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, model_validat
 
 from chatsvc.concurrency import TimeSlice, cooperatively
 from chatsvc.domain.files import FILE_ID, File, FileContent
+from chatsvc.domain.lifecycle import TurnStatus
 from chatsvc.domain.memories import MAX_MEMORY_CHARS, MEMORY_ID
 from chatsvc.domain.parts import (
     Content,
@@ -26,21 +27,21 @@ from chatsvc.domain.parts import (
 from chatsvc.domain.requests import TurnOptions
 from chatsvc.domain.sessions import SESSION_ID, Handler, Origin
 from chatsvc.domain.text import require_storable_json
-from chatsvc.domain.turns import MAX_TURN_NUMBER, FinishReason, Omitted, Rating, Step, TurnStatus
+from chatsvc.domain.turns import MAX_TURN_NUMBER, FinishReason, Omitted, Rating, Step
 from chatsvc.domain.validation import Instant, JsonObject, Metadata, Name, Text
 from chatsvc.prompts.format import PromptFormat
 from chatsvc.prompts.manifest import PromptManifest, dump_manifests, load_manifests
 from chatsvc.storage.archive.backup import SessionRows
 from chatsvc.storage.bulk import Row
-from chatsvc.storage.turn_rows import (
-    ECHOES,
+from chatsvc.storage.turns.rows import (
     OMITTED,
     OPTIONS,
+    RESPONSE_FIELDS,
     STEPS,
     WORKER_LOST,
-    dump_echoes,
     dump_omitted,
     dump_options,
+    dump_response_fields,
     recognition_columns,
 )
 
@@ -178,6 +179,7 @@ class TurnRecord(UsageRecord):
     handed_over: bool = False
     cache_write_tokens: Count = 0
     omitted: Omitted | None = None
+    message_stays: bool = False
 
     @classmethod
     def from_turn_row(cls, row: Row) -> Self:
@@ -188,7 +190,7 @@ class TurnRecord(UsageRecord):
             parts=row["parts"] and load_content(row["parts"], ""),
             steps=row["steps"] and STEPS.validate_json(row["steps"]),
             options=row["options"] and OPTIONS.validate_json(row["options"]),
-            echoes=row["echoes"] and ECHOES.validate_json(row["echoes"]),
+            echoes=row["echoes"] and RESPONSE_FIELDS.validate_json(row["echoes"]),
             omitted=row["omitted"] and OMITTED.validate_json(row["omitted"]),
         )
 
@@ -199,7 +201,7 @@ class TurnRecord(UsageRecord):
             "parts": dump_content(self.parts or ()),
             "steps": None if self.steps is None else STEPS.dump_json(self.steps).decode(),
             "options": dump_options(self.options),
-            "echoes": dump_echoes(self.echoes),
+            "echoes": dump_response_fields(self.echoes),
             "omitted": dump_omitted(self.omitted),
             "awaits_staff": awaits_staff(self.parts or ()),
             "used_tools": bool(calls_of(self.parts or ())),
@@ -207,6 +209,7 @@ class TurnRecord(UsageRecord):
         }
         if self.status in ("running", "queued"):  # an import must not set a model or a tool to work
             values |= {"status": "failed", "error_code": WORKER_LOST.code, "error_message": WORKER_LOST.message}
+            values["finished_at"] = self.created_at
         return values
 
     @model_validator(mode="after")

@@ -70,7 +70,6 @@ class ArchiveService:
     def stats(self, caller: Caller, filters: Filters, by: Grouping) -> Statistics:
         """Statistics over the turns that `filters` select."""
         _authorise_and_audit(caller, "read_stats", by=by, **_for_audit(filters))
-        self.stores.turns.fail_abandoned_turns()
         return compute_statistics(self.stores.database, self.stores.archive, filters, by)
 
     def usage(self, caller: Caller, filters: UsageFilters, by: UsageGrouping) -> UsageReport:
@@ -102,7 +101,6 @@ class ArchiveService:
     def export(self, caller: Caller, filters: Filters, form: ExportFormat) -> Iterator[bytes]:
         """Stream an export: the selected sessions, each whole, as JSONL; or the selected turns as CSV."""
         _authorise_and_audit(caller, "export", format=form, **_for_audit(filters))
-        self.stores.turns.fail_abandoned_turns()
         return (jsonl_lines if form == "jsonl" else csv_lines)(self.stores, filters)
 
     def import_file(

@@ -33,8 +33,7 @@ from chatsvc.domain.tools import Answers, Approval, CallerResult
 from chatsvc.domain.turns import Turn
 from chatsvc.domain.validation import JsonObject
 from chatsvc.prompts.steps import shortened
-from chatsvc.turns.handle import TurnHandle
-from chatsvc.turns.streaming import end_of
+from chatsvc.turns.stream import TurnHandle, end_of
 
 SHOWN_CHARS = 500
 

@@ -74,7 +74,7 @@ def _reply(profile: Profile, assembler: Assembler, prompt: Prompt, temperature: 
     try:
         reason = generator.generate(prompt, collect, profile.model.max_reply_chars).reason
     except ModelError as error:
-        if not generator.usage.total:
+        if not generator.usages:
             raise
         return f"[{error.message}]"  # a reply that misses its schema is a result of that temperature
     return printable("".join(pieces)).expandtabs(4) + (" [cut off]" if reason == "length" else "")

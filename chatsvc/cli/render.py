@@ -53,7 +53,7 @@ def render(file: BinaryIO, template: str | None, tokenizer: str | None, extract:
     assert chat_format.template
     day = datetime.now(settings.timezone).date()
     prompt = chat_format.template.render(_as_sent(messages, chat_format), day)
-    tokens = chat_format.counter.count_prompt([], prompt, [], day)
+    tokens = chat_format.counter.count_prompt([], prompt, day)
     if as_json:
         facts = {"tokens": tokens, "tokenizer": chat_format.tokenizer.name, "stop": chat_format.reply_rules.stop}
         click.echo(json.dumps({"text": prompt, **facts}, ensure_ascii=False))

@@ -28,3 +28,12 @@ class Message(NamedTuple):
     fields: Mapping[str, Any] | None = None  # see `ModelState`
     extra_tokens: int = 0  # what the images and `fields` take
     commentary_chars: int = 0  # so much of the start of an assistant's `content` was commentary
+
+
+_DEFAULTS = tuple(Message._field_defaults.values())
+
+
+def plain_exchange(message: str, reply: str) -> tuple[Message, Message]:
+    """A user's text and the reply to it. A window has hundreds, and `Message(...)` would take twice as long."""
+    new = tuple.__new__
+    return new(Message, ("user", message, *_DEFAULTS)), new(Message, ("assistant", reply, *_DEFAULTS))

@@ -60,7 +60,7 @@ class TurnOverrides:
 
 @dataclass(frozen=True)
 class TurnOptions:
-    """What any worker needs to take a queued or waiting turn further. It is stored until the turn has ended."""
+    """What any worker needs to take a queued or waiting turn further. It is stored for as long as that may be."""
 
     overrides: TurnOverrides
     claims: dict[str, Any]  # those of the caller's token that the profile's system text uses
@@ -94,10 +94,10 @@ class TurnRequest:
     message_id: str | None = None
     profile: str | None = None  # an existing session changes to this profile if the turn is accepted
     sources: Sequence[SourcePart] = ()
-    goes_on: bool = False  # it does not end with a new message, so the model goes on from what is there
+    continues_turn: bool = False  # it does not end with a new message, so the model goes on from what is there
     steps: Content = ()  # what followed the message, if the client sent that too. It ends with tool results.
     results: Sequence[CallerResult] = ()  # for calls that the client did not send again
-    echo: dict[str, Any] | None = None  # see `Turn.echoes`
+    response_fields: dict[str, Any] | None = None  # see `Turn.response_fields`
     original: "TurnRequest | None" = None  # the request as it was sent, if this one has been derived from it
     hook_sources: Sequence[SourcePart] = ()  # the prompt gets as many of these as fit
     continues: Continuation | None = None
@@ -122,11 +122,11 @@ class TurnRequest:
 
     def first_step(self, turn: Turn) -> int:
         """The step of its turn that this request began, which is the one after the calls that it answers."""
-        if not self.goes_on:
+        if not self.continues_turn:
             return 1
         answered = {it.id for it in calls_of(self.steps)} or {it.id for it in self.results}
         steps = [call.step + 1 for call in calls_of(turn.content) if call.id in answered]
-        return max(steps) if steps else min(turn.echoes, default=1)
+        return max(steps) if steps else min(turn.response_fields, default=1)
 
     @property
     def fingerprint(self) -> str:
@@ -148,6 +148,8 @@ class TurnRequest:
         overrides = {name: value for name, value in asdict(self.overrides).items() if value is not None}
         fields: list[object] = [target, self.message, self.replaces, overrides, *self.attachments]
         fields += filter(None, [dump_content((*self.sources, *self.steps)), list(map(asdict, self.results))])
+        if self.history and not isinstance(self.target, NewSession):
+            fields.append([(turn.message, turn.reply) for turn in self.history])
         if continues := self.continues:
             fields += ["continues", continues.number, continues.sent and continues.sent.reply]
         return digest(json.dumps(fields, sort_keys=True))

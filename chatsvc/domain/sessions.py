@@ -40,7 +40,7 @@ class Session:
     created_at: datetime
     last_active_at: datetime
     deleted_at: datetime | None
-    version: str  # changes with every write that affects prompts, which makes older hot copies stale
+    cache_token: str  # changes with every write that affects prompts, which makes older hot copies stale
     window_start: int  # the number of the first turn in the next prompt's window
     format_digest: str | None  # identifies the PromptFormat of the latest prompt
     is_hidden: bool  # it is being erased, or is not written in full yet
@@ -53,6 +53,7 @@ class Session:
     handed_over_at: datetime | None = None
     backend_metadata: Mapping[str, Any] = field(default_factory=dict)
     title_by_model: bool = False
+    has_open_turn: bool = False  # one is running or waiting
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,9 @@ from typing import Any, Literal
 
 from pydantic import ConfigDict
 
+from chatsvc.domain import lifecycle
 from chatsvc.domain.errors import ChatError, error_class
+from chatsvc.domain.lifecycle import TurnStatus
 from chatsvc.domain.parts import (
     Content,
     ModelState,
@@ -24,14 +26,13 @@ from chatsvc.domain.parts import (
 
 FinishReason = Literal["stop", "length", "content_filter"]
 StepReason = Literal["stop", "length", "content_filter", "tool_calls"]
-TurnStatus = Literal["queued", "running", "waiting", "completed", "cancelled", "failed"]
 Rating = Literal["up", "down"]
 
 MAX_TURN_NUMBER = 2**31 - 1
 ALL_STEPS = range(2**31)
 MAX_OMITTED_FILES = 100
-# In `Turn.echoes`, it stands for a request whose answer has been deleted.
-DELETED_ECHO = {"deleted": True}
+# In `Turn.response_fields`, it stands for a request whose answer has been deleted.
+DELETED_RESPONSE = {"deleted": True}
 NO_REPLY_NOTICE = (
     "The model used up its tokens, on reasoning or on a tool call, before it began to answer. "
     "Raise the model's reasoning_tokens or the profile's reply_tokens."
@@ -149,11 +150,12 @@ class Turn:
     content: Content = ()  # everything after the user's text. `reply` is made from it.
     steps: tuple[Step, ...] = ()
     revision: int = 0  # counts the writes that change its state, so that a stale write can be refused
-    attempt: int = 0  # how often it has been carried on after a failure
+    attempt: int = 0  # how often it has been retried after a failure
     cancel_requested: bool = False
     handed_over: bool = False  # a human had the session, so no model was to answer it, or none any further
     # What the protocol must repeat about each request for this turn, by the number of the step that it began.
-    echoes: dict[int, dict[str, Any]] = field(default_factory=dict)
+    response_fields: dict[int, dict[str, Any]] = field(default_factory=dict)
+    message_stays: bool = False  # see `lifecycle.is_in_prompts`
 
     @property
     def parts(self) -> list[Part]:
@@ -174,7 +176,12 @@ class Turn:
     @property
     def is_under_way(self) -> bool:
         """Whether the turn will go on with no word from the client."""
-        return self.status in ("queued", "running")
+        return lifecycle.is_under_way(self)
+
+    @property
+    def has_expired(self) -> bool:
+        """Whether it reads as failed only because its lease has run out, which is yet to be recorded."""
+        return self.status == "failed" and bool(self.worker_id)
 
     @property
     def used_tools(self) -> bool:
@@ -182,7 +189,7 @@ class Turn:
         return any(isinstance(part, ToolCall) for part in self.content)
 
     @property
-    def can_carry_on(self) -> bool:
+    def is_retryable(self) -> bool:
         """Whether it has failed after calling a tool, and a repeat of its request would take it on from there."""
         return self.status == "failed" and self.used_tools and not self.cancel_requested
 
@@ -199,9 +206,8 @@ class Turn:
 
     @property
     def usable(self) -> bool:
-        """Whether later prompts may hold this turn. With no reply, they hold its message alone."""
-        counts = self.status in ("completed", "cancelled") or (self.status == "failed" and self.used_tools)
-        return counts and not self.withdrawn and self.superseded_by is None
+        """Whether it is part of the conversation."""
+        return lifecycle.is_usable(self)
 
     @property
     def is_cut_off(self) -> bool:
@@ -248,11 +254,13 @@ class Turn:
     def without_steps(self, steps: Container[int]) -> "Turn":
         """What is left of this turn without the parts of these steps.
 
-        Step 0 is the user's message. It takes its request's echo with it, as a step does that of its results.
+        Step 0 is the user's message. The response fields of a request go with the message or the results that it
+        brought.
         """
         rest = self.with_content(tuple(part for part in self.content if part.step not in steps))
-        erased = (step for step, echo in self.echoes.items() if step - 1 in steps and echo != DELETED_ECHO)
-        return replace(rest, message="" if 0 in steps else self.message, echoes=self.echoes | {it: {} for it in erased})
+        erased = (step for step, it in self.response_fields.items() if step - 1 in steps and it != DELETED_RESPONSE)
+        rest = replace(rest, response_fields=self.response_fields | {step: {} for step in erased})
+        return replace(rest, message="", message_stays=False) if 0 in steps else rest
 
     def without_reasoning(self) -> "Turn":
         """A copy of this turn for a reader who may not see the model's reasoning."""
@@ -260,7 +268,9 @@ class Turn:
 
     def failed(self, error: ChatError) -> "Turn":
         """A copy of this turn that has failed with `error`."""
-        return replace(self, status="failed", finish_reason=None, error=Failure(error.code, error.message))
+        stays = self.message_stays and error.status >= 500  # the message itself was not at fault
+        failure = Failure(error.code, error.message)
+        return replace(self, status="failed", finish_reason=None, error=failure, message_stays=stays)
 
     def raise_if_failed(self) -> None:
         """Raise the turn's error, if it has one, with the session's ID and the turn's number."""

@@ -15,7 +15,7 @@ from chatsvc.domain.paging import iter_pages
 from chatsvc.domain.requests import ExistingSession, NewSession, TurnRequest
 from chatsvc.domain.turns import Turn as StoredTurn
 from chatsvc.domain.validation import describe_errors
-from chatsvc.turns.handle import TurnHandle
+from chatsvc.turns.stream import TurnHandle
 from chatsvc.web.application import create_app
 from chatsvc.web.inputs import Idempotent
 from chatsvc.web.native import sessions

@@ -63,7 +63,7 @@ class IndexCache:
             entry = self._entries.setdefault(scope, _Entry())
             self._entries.move_to_end(scope)
             entry.used_at = time.monotonic()
-        own = SessionState(session.key, session.version, session.turn_count, session.rewrites)
+        own = SessionState(session.key, session.cache_token, session.turn_count, session.rewrites)
         with entry.lock:
             states = [own] if scope.session_key else self._stores.recall.sessions_of(scope.user)
             index, progress = entry.index, dict(entry.progress)

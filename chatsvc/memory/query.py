@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from chatsvc.concurrency import cooperatively
+from chatsvc.prompts.inputs import HistoryTurn
 from chatsvc.storage.search.keywords import WORD_LISTS, is_stop_word
 from chatsvc.storage.search.words import all_words, pieces
 
@@ -45,11 +46,11 @@ class Query:
     is_direct_question: bool  # it is short, and is one sentence or begins with a question
 
 
-def read_query(message: str, earlier: Sequence[str] = ()) -> Query | None:
-    """The query for a message, or None if it has nothing to look for. `earlier` are the messages before it."""
+def read_query(message: str, earlier: Sequence[HistoryTurn] = ()) -> Query | None:
+    """The query for a message, or None if it has nothing to look for. `earlier` are the turns before it."""
     words, text = dict.fromkeys(_search_words(message), 1.0), _ends(message)
     asked = message
-    for before in reversed(earlier[-FOLLOW_UP_REACH:]):
+    for before in (turn.message for turn in reversed(earlier[-FOLLOW_UP_REACH:])):
         if not _is_follow_up(asked):
             break
         if borrowed := _search_words(before):

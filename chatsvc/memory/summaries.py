@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Mapping
-from dataclasses import replace
 from datetime import date
 from itertools import accumulate
 
@@ -153,7 +152,7 @@ class Summariser:
     ) -> list[TranscriptBatch]:
         """The transcripts up to the first one that ends with a whole turn."""
         turns = self._windows.iter_turns(session, profile, base.through + 1 if base else 1, session.window_start - 1)
-        shown = (replace(turn, reply=without_refusals(turn.reply, profile.refusal_patterns)) for turn in turns)
+        shown = (turn._replace(reply=without_refusals(turn.reply, profile.refusal_patterns)) for turn in turns)
         batches = []
         for batch in cooperatively(transcript_batches(shown, room, prompts.count)):
             batches.append(batch)
@@ -162,7 +161,7 @@ class Summariser:
         return batches
 
     def _store(self, session: Session, profile: Profile, base: Summary | None, new: NewSummary) -> None:
-        versions = self._stores.history.add_summary(session, base, new)
-        metrics.summaries.labels("stored" if versions else "overtaken").inc()
-        if versions and (history := self._windows.read_hot_copy(session, profile, versions.old)):
-            self._windows.write_hot_copy(session, profile, versions.new, replace(history, summary=new.summary))
+        change = self._stores.history.add_summary(session, base, new)
+        metrics.summaries.labels("stored" if change else "overtaken").inc()
+        if change:
+            self._windows.keep_summary(session, profile, change, new.summary)

@@ -5,11 +5,13 @@ from dataclasses import replace
 
 from chatsvc import metrics
 from chatsvc.concurrency import cooperatively
-from chatsvc.domain.sessions import Session
+from chatsvc.domain.lifecycle import IS_IN_PROMPTS
+from chatsvc.domain.sessions import Session, Summary
 from chatsvc.domain.turns import Omitted
 from chatsvc.profiles import Profile
 from chatsvc.prompts.inputs import History, HistoryTurn, PromptStart
 from chatsvc.prompts.manifest import window_start_of
+from chatsvc.storage.history import CacheTokenChange
 from chatsvc.storage.stores import Stores
 
 # Turns that were trimmed come back once the profile has this many times the room, so that half of it holds no fewer.
@@ -28,7 +30,7 @@ class WindowLoader:
             # An edit starts from the window that the replaced turn had.
             start = window_start_of(self._stores.history.manifests(session, replaces))
             return self._load_from_sql(session, profile, start, replaces)
-        history = self.read_hot_copy(session, profile, session.version)
+        history = self._stores.hot_copies.get(session.id, _stamp(profile, session.cache_token))
         history = None if history and history.start > 1 and _has_grown(profile, history.previous) else history
         metrics.hot_reads.labels("hit" if history else "miss").inc()
         return history or self._load_from_sql(session, profile, session.window_start, last + 1)
@@ -40,28 +42,28 @@ class WindowLoader:
             return replace(history, summary=None)
         return replace(history.with_last(history.turns[1:]), start=history.turns[1].number)
 
-    def read_hot_copy(self, session: Session, profile: Profile, version: str) -> History | None:
-        """The hot copy, if it was written for this version of the session."""
-        return self._stores.hot_copies.get(session.id, f"{version}/{profile.history_digest}")
+    def keep(self, session: Session, profile: Profile, token: str, before: History | None, after: History) -> None:
+        """Cache the history that a turn has left, under this cache token. `before` is the one that it began with."""
+        self._stores.hot_copies.put(session.id, _stamp(profile, token), after, before)
 
-    def write_hot_copy(self, session: Session, profile: Profile, version: str, history: History) -> None:
-        """Cache `history` as that of this version of the session."""
-        self._stores.hot_copies.put(session.id, f"{version}/{profile.history_digest}", history)
+    def keep_summary(self, session: Session, profile: Profile, change: CacheTokenChange, summary: Summary) -> None:
+        """Put a new summary into the hot copy, if that was up to date."""
+        if history := self._stores.hot_copies.get(session.id, _stamp(profile, change.old)):
+            self.keep(session, profile, change.new, history, replace(history, summary=summary))
 
     def iter_turns(
         self, session: Session, profile: Profile, first: int, last: int, *, backwards: bool = False
     ) -> Iterator[HistoryTurn]:
         """Yield the turns in a range of numbers that prompts may hold, counted by the profile's tokenizer."""
-        for stored in cooperatively(self._stores.history.iter_turns(session, first, last, backwards=backwards)):
-            turn = stored.turn
-            if stored.counted_by != profile.counter_name:
-                turn = replace(turn, tokens=profile.count_tokens(turn))
-            yield turn
+        for stored in cooperatively(
+            self._stores.history.iter_turns(session, first, last, backwards=backwards, which=IS_IN_PROMPTS)
+        ):
+            yield profile.prepare(stored.turn, is_counted=stored.counted_by == profile.counter_name)
 
     def is_opening(self, session: Session, profile: Profile, replaces: int | None) -> bool:
         """Whether the next message is the first that the model will see, so that the profile's task applies to it."""
         last = min(replaces - 1, session.turn_count) if replaces else session.turn_count
-        return bool(profile.settings.task) and not any(self.iter_turns(session, profile, 1, last))
+        return bool(profile.settings.task) and not any(self._stores.history.iter_turns(session, 1, last))
 
     def _load_from_sql(
         self, session: Session, profile: Profile, start: int, end: int, limit: int | None = None
@@ -82,6 +84,10 @@ class WindowLoader:
                 break
         earlier = store.all_before(session, turns[-1].number if turns else min(first, end)) if has_more else Omitted()
         return History(start, turns[::-1], summary, earlier, previous)
+
+
+def _stamp(profile: Profile, cache_token: str) -> str:
+    return f"{cache_token}/{profile.history_digest}"
 
 
 def _has_grown(profile: Profile, previous: PromptStart | None) -> bool:

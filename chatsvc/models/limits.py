@@ -53,7 +53,10 @@ class ModelLimits:
     def window(self) -> Figure:
         """The tokens of a prompt and its reply together."""
         expected = self._expected_window()
-        if self._real_window and self._real_window < expected.tokens and time.monotonic() < self._real_window_until:
+        if self._real_window and time.monotonic() > self._real_window_until:  # it may have been given a larger one
+            self._real_window_until = time.monotonic() + REFRESH_SECONDS
+            self._real_window = self._real_window if self.reported_window() == self._real_window else None
+        if self._real_window and self._real_window < expected.tokens:
             return Figure(self._real_window, "the server")
         return expected
 
@@ -83,27 +86,25 @@ class ModelLimits:
     def note_reply(self, prompt_tokens: int) -> None:
         """The model has answered. So its server is up, and is asked just once more if it has told nothing so far."""
         self._most_read = max(self._most_read, prompt_tokens)
-        if self._is_pending and not self._has_replied:
-            self._has_replied, self._ask_at = True, 0
+        if not self._has_replied and (self._is_pending or self._is_assumed):
+            self._ask_at = 0
+        self._has_replied = True
 
     def note_max_reply(self, tokens: int) -> None:
         """The server has refused a cap above this."""
         self._real_max_reply = tokens
 
-    def note_overflow(self, window: int | None, for_seconds: float = math.inf) -> None:
+    def note_overflow(self, window: int | None) -> None:
         """The server has refused or cut a prompt, and may have shown its real `window`. Later prompts will fit it."""
         if window and MIN_LEARNED_WINDOW <= window < self.window.tokens:
             log.warning("window_is_smaller", model=self._key, expected=self.window.tokens, real=window)
-            self._real_window, self._real_window_until = window, time.monotonic() + for_seconds
+            self._real_window, self._real_window_until = window, time.monotonic() + REFRESH_SECONDS
 
     def note_probable_cut(self, sent_tokens: int, read_tokens: int) -> bool:
-        """A server that tells no window has counted far fewer tokens than were sent. Returns whether it cut them.
-
-        It may only count in its own way, so the window that this suggests is kept to just for a while.
-        """
+        """A server that tells no window has counted far fewer tokens than were sent. Returns whether it cut them."""
         window = 1 << (max(read_tokens, self._most_read) - 1).bit_length()  # such windows are powers of two
         if was_cut := not self._hosted and MIN_LEARNED_WINDOW <= window < sent_tokens:
-            self.note_overflow(window, REFRESH_SECONDS)
+            self.note_overflow(window)
         return was_cut
 
     def reported_window(self) -> int | None:
@@ -111,6 +112,11 @@ class ModelLimits:
         if self._model.base_url and time.monotonic() - self._asked_at > RECHECK_SECONDS:
             self._ask_at = 0
         return self._current().window
+
+    @property
+    def _is_assumed(self) -> bool:
+        """A proxy may answer for a server that is down, so a server that has told nothing is asked again."""
+        return bool(self._model.base_url and not (self._model.context_tokens or self._told.window or self._hosted))
 
     def _expected_window(self) -> Figure:
         if self._model.context_tokens:
@@ -144,4 +150,4 @@ class ModelLimits:
         if before and told.window and told.window != before:
             self._real_window = None
         self._told, self._is_pending = told if told.window or not before else self._told, False
-        self._ask_at = time.monotonic() + REFRESH_SECONDS if self._told.is_self_hosted else math.inf
+        self._ask_at = time.monotonic() + REFRESH_SECONDS if self._told.is_self_hosted or self._is_assumed else math.inf

@@ -15,6 +15,7 @@ from chatsvc.domain.errors import SetupError
 from chatsvc.models.hub import tokenizer_folder
 
 DOWNLOAD_SECONDS = 10
+REMEMBERED_LINES = 20_000
 
 
 class Tokenizer(Protocol):
@@ -54,15 +55,27 @@ class Tiktoken:
     """One of OpenAI's vocabularies."""
 
     implied_start = ""
+    _LINE_START = re.compile(r"(?<=\S\n)(?=[^\s/])")  # no token spans such a place
 
     def __init__(self, encoding: tiktoken.Encoding) -> None:
         self.name = f"tiktoken:{encoding.name}"
         self.control_tokens: Sequence[str] = sorted(encoding.special_tokens_set)
         self._encoding = encoding
+        self._counts: dict[int, int] = {}  # by the hash of a line, so that no text is kept
 
     def count(self, text: str) -> int:
-        """The number of tokens in `text`. Control tokens count as plain text."""
-        return len(self._encoding.encode(text, disallowed_special=()))
+        """The number of tokens in `text`. Control tokens count as plain text.
+
+        Each line is counted once, though it is seen again as a part of a message, a quotation or a transcript.
+        """
+        if len(self._counts) > REMEMBERED_LINES:
+            self._counts = {}
+        counts, total = self._counts, 0
+        for line in self._LINE_START.split(text):
+            if (tokens := counts.get(key := hash(line))) is None:
+                tokens = counts[key] = len(self._encoding.encode_ordinary(line))
+            total += tokens
+        return total
 
     def added_tokens_of(self, model_name: str | None) -> Sequence[str] | None:
         """The control tokens, but only for an OpenAI model with this vocabulary, since it is the default for all."""

@@ -20,15 +20,16 @@ def check_for_truncation(model: Model, prompt: Prompt, server_tokens: int) -> bo
     # Our count of images, reasoning and tools is too rough to compare.
     rough = sum(it.extra_tokens for it in prompt.messages) + model.chat_format.counter.count_tools(prompt.format.tools)
     sent, limits = prompt.tokens - rough, model.limits
-    if server_tokens >= SUSPICIOUS_SHARE * sent:
+    may_ask = prompt.tokens > MIN_LEARNED_WINDOW and (server_tokens < SUSPICIOUS_SHARE * sent or not limits.hosted)
+    if server_tokens >= SUSPICIOUS_SHARE * prompt.tokens:
         return False
-    if sent > MIN_LEARNED_WINDOW and (window := limits.reported_window()):
-        if sent <= window:
+    if may_ask and (window := limits.reported_window()):
+        if sent + rough // 2 <= window:
             return False
         limits.note_overflow(window)
         is_certain = True
     elif _is_far_below(model, prompt, server_tokens, sent):
-        is_certain = limits.note_probable_cut(sent, server_tokens)
+        is_certain = not _is_just_new_text(prompt, server_tokens) and limits.note_probable_cut(sent, server_tokens)
     else:
         return False
     metrics.truncations.labels("server").inc()
@@ -40,6 +41,14 @@ def check_for_truncation(model: Model, prompt: Prompt, server_tokens: int) -> bo
         advice="Give the server a larger window.",
     )
     return is_certain
+
+
+def _is_just_new_text(prompt: Prompt, server_tokens: int) -> bool:
+    """Some servers leave out what they had in their cache, which is all but the last turn and the new message."""
+    if not (window := prompt.inputs.window):
+        return False
+    new = prompt.breakdown.message + prompt.breakdown.recall
+    return new / 2 <= server_tokens <= (new + window[-1].tokens) / SUSPICIOUS_SHARE
 
 
 def _is_far_below(model: Model, prompt: Prompt, server_tokens: int, our_tokens: int) -> bool:

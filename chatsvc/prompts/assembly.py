@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import date
 from functools import cached_property
+from itertools import islice
 
 from chatsvc.domain.errors import MessageTooLong
 from chatsvc.domain.messages import Message
@@ -17,7 +18,7 @@ from chatsvc.prompts.format import PromptFormat
 from chatsvc.prompts.inputs import Excerpt, History, HistoryTurn, Passage, PromptInputs, SavedMemory, image_bytes
 from chatsvc.prompts.steps import MIN_RESULT_BYTES, reasoning_tokens, shortened
 from chatsvc.prompts.summary import truncate_to_tokens
-from chatsvc.prompts.window import WindowChooser, WindowPolicy
+from chatsvc.prompts.window import WindowChooser, WindowPolicy, window_tokens
 
 # Once this many passages have not fitted, it is not worth the time to count the rest.
 MAX_SKIPPED_PASSAGES = 10
@@ -58,8 +59,9 @@ class Prompt:
     def stable_messages(self) -> int:
         """How many of the messages the next turn's prompt will begin with. What is quoted for this turn is not kept."""
         inputs = self.inputs
-        asked = [index for index, message in enumerate(self.messages) if message.role == "user"]
-        own = asked[-2] if inputs.follow_up and inputs.follow_up.request and len(asked) > 1 else asked[-1]
+        newest_first = reversed(range(len(self.messages)))
+        asked = list(islice((index for index in newest_first if self.messages[index].role == "user"), 2))
+        own = asked[-1] if inputs.follow_up and inputs.follow_up.request else asked[0]
         is_quoting = inputs.passages or inputs.excerpts or inputs.late_memories or self.format.note
         return own if is_quoting or any(not it.step for it in sources_of(inputs.content)) else own + 1
 
@@ -124,8 +126,8 @@ class Assembler:
         """An earlier turn with its images only named, and its tools' results shortened."""
         if turn.is_abridged or not turn.content:
             return turn
-        abridged = replace(turn, is_abridged=True)
-        return replace(abridged, tokens=self.counter.count_turn(self.format.turn_messages(abridged)))
+        abridged = turn._replace(is_abridged=True)
+        return abridged._replace(tokens=self.counter.count_turn(self.format.turn_messages(abridged)))
 
     def choose_excerpts(self, candidates: Iterable[Excerpt], room: int) -> list[Excerpt]:
         """The first of `candidates` that fit into `room` tokens."""
@@ -173,10 +175,10 @@ class Assembler:
         # Count the rendered prompt again, because token counts do not add up exactly.
         while True:
             messages, text = self.format.render(inputs)
-            # With a follow-up, the counter could not tell which messages are the window's.
-            tokens = self._tool_tokens + self.counter.count_prompt(
-                messages, text, () if inputs.follow_up else inputs.window, self.format.day
-            )
+            if text is None and not self.counter.template:  # then a prompt is the sum of its messages
+                tokens = self._count(replace(inputs, window=())) + self._window_tokens(inputs.window)
+            else:
+                tokens = self._tool_tokens + self.counter.count_prompt(messages, text, self.format.day)
             if tokens <= self.budget:
                 breakdown = self._breakdown(plan, inputs, tokens)
                 return Prompt(self.format, inputs, messages, text, tokens, self.budget, breakdown, self.history_tokens)
@@ -189,7 +191,7 @@ class Assembler:
         """Trim the window now if the next turn would have to, so that summarising starts early."""
         empty, at_once = PromptInputs(""), replace(self, policy=replace(self.policy, waits_for_summary=False))
         kept = len(at_once._plan(empty, self._count(empty), history).inputs.window)
-        if kept >= sum(turn.number >= history.start for turn in history.turns):
+        if kept >= len(history.turns) - history.trimmed:
             return history
         window = history.turns[len(history.turns) - kept :]
         trimmed = history if self.policy.waits_for_summary else history.with_last(window)
@@ -206,15 +208,13 @@ class Assembler:
         return f"{advice}With {included}, the message and its images, documents and context take {sizes}"
 
     def _count(self, inputs: PromptInputs) -> int:
-        return self._tool_tokens + self.counter.count_prompt(
-            *self.format.render(inputs), inputs.window, self.format.day
-        )
+        return self._tool_tokens + self.counter.count_prompt(*self.format.render(inputs), self.format.day)
 
     def _count_escaped(self, text: str) -> int:
         return self.counter.count(self.format.escape(text))
 
     def _window_tokens(self, turns: Sequence[HistoryTurn]) -> int:
-        return sum(turn.tokens + self.counter.turn_overhead for turn in turns)
+        return window_tokens(turns, self.counter.turn_overhead)
 
     @cached_property
     def _tool_tokens(self) -> int:

@@ -7,6 +7,7 @@ is therefore asked to repeat its last words, and the repeat is dropped.
 CONTINUE = (
     "Your reply was cut off. Repeat its last five words exactly, and go straight on from there, with no introduction."
 )
+REPEATED_WORDS = 5
 # A shorter likeness between the end of one piece and the start of the next may be chance.
 MIN_OVERLAP_BYTES = 8
 
@@ -29,7 +30,10 @@ class Seam:
         """What has been held back, less the repeat."""
         held, self._held = self._held or "", None
         start = held.lstrip()
-        sizes = range(min(len(start), len(self._so_far)), 0, -1)
-        size = next((it for it in sizes if self._so_far.endswith(start[:it])), 0)
-        is_repeat = size == len(self._so_far) > 1 or len(start[:size].encode()) >= MIN_OVERLAP_BYTES
+        sizes = [it for it in range(1, min(len(start), len(self._so_far)) + 1) if self._so_far.endswith(start[:it])]
+        # Text that repeats itself, such as the rows of a table, overlaps in several ways.
+        asked = len(" ".join(self._so_far.rsplit(maxsplit=REPEATED_WORDS)[-REPEATED_WORDS:]))
+        is_restarted = len(self._so_far) in sizes
+        size = len(self._so_far) if is_restarted else min(sizes, key=lambda it: abs(it - asked), default=0)
+        is_repeat = (is_restarted and size > 1) or len(start[:size].encode()) >= MIN_OVERLAP_BYTES
         return start[size:] if is_repeat else held

@@ -8,7 +8,6 @@ from functools import cached_property
 from chatsvc.domain.messages import Message
 from chatsvc.domain.parts import as_text
 from chatsvc.domain.tools import ToolDefinition
-from chatsvc.prompts.inputs import HistoryTurn
 from chatsvc.prompts.steps import without_tool_roles
 from chatsvc.prompts.templates import Template
 
@@ -27,18 +26,16 @@ class TokenCounter:
     template: Template | None = None
     start_tokens: int = 0
 
-    def count_prompt(
-        self, messages: Sequence[Message], text: str | None, window: Sequence[HistoryTurn], day: date
-    ) -> int:
+    def count_prompt(self, messages: Sequence[Message], text: str | None, day: date) -> int:
         """The tokens of a rendered prompt, including the template's markers but not the definitions of tools."""
         if text is not None:
             return self.start_tokens + self.count(text)
         beyond_text = _beyond_text(messages)
         if any(message.calls for message in messages):
-            messages, window = without_tool_roles(messages), ()
+            messages = without_tool_roles(messages)
         if self.template:
             return self.start_tokens + self.count(self.template.render(messages, day)) + beyond_text
-        contents = self._count_contents(messages, window)
+        contents = sum(self.count(message.content) for message in messages)
         return REQUEST_OVERHEAD + MESSAGE_OVERHEAD * len(messages) + contents + beyond_text
 
     def count_turn(self, messages: Sequence[Message]) -> int:
@@ -51,14 +48,6 @@ class TokenCounter:
         """The tokens that offering these tools adds to a prompt."""
         texts = (f"{tool.name} {tool.description} {as_text(tool.parameters)}" for tool in tools)
         return TOOLS_OVERHEAD + sum(DEFINITION_OVERHEAD + self.count(text) for text in texts) if tools else 0
-
-    def _count_contents(self, messages: Sequence[Message], window: Sequence[HistoryTurn]) -> int:
-        """Use the window's stored counts, if each of its turns is just two messages of text."""
-        is_unjoined = len(messages) == 2 * len(window) + 2 and messages[0].role == "system"
-        if not (window and is_unjoined) or any(turn.content or not turn.message for turn in window):
-            return sum(self.count(message.content) for message in messages)
-        around = [messages[0], messages[-1]]
-        return sum(turn.tokens for turn in window) + sum(self.count(message.content) for message in around)
 
     @cached_property
     def turn_overhead(self) -> int:

@@ -8,13 +8,13 @@ import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import date
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import groupby
 from typing import Annotated
 
 from pydantic import Field, TypeAdapter
 
-from chatsvc.domain.messages import Message
+from chatsvc.domain.messages import Message, plain_exchange
 from chatsvc.domain.parts import FilePart, SourcePart, author_of, files_of, has_steps, sources_of
 from chatsvc.domain.sessions import Summary
 from chatsvc.domain.text import digest
@@ -76,6 +76,9 @@ class PromptFormat:
         messages = [Message("system", system)] if system else []
         steps, unanswered = self._step_writer(), list[HistoryTurn]()
         for turn in inputs.window:
+            if turn.verbatim_in == self.wording and not unanswered:
+                messages += plain_exchange(turn.message, turn.reply)
+                continue
             unanswered.append(turn)
             if answer := self._answer(turn, steps, with_reasoning=inputs.refused_reasoning == "none"):
                 messages += [self._question(unanswered, inputs.files), *answer]
@@ -92,7 +95,7 @@ class PromptFormat:
         messages.append(asked._replace(content=quoted + asked.content + (self.note and f"\n\n{self.note}")))
         own = without_model_state(inputs.content) if inputs.refused_reasoning == "all" else inputs.content
         messages += steps.messages(own, inputs.max_result_bytes, inputs.reasoning_from)
-        if inputs.content or any(turn.content or not turn.message for turn in inputs.window):
+        if inputs.content or [turn for turn in inputs.window if turn.content or not turn.message]:
             messages = _alternating(messages)
         if not self.takes_tools and any(message.calls for message in messages):
             messages = without_tool_roles(messages)
@@ -115,6 +118,12 @@ class PromptFormat:
         asked = self._question([turn], {file.file_id: "" for file in documents})
         tokens = asked.extra_tokens + sum(file.tokens for file in documents)
         return [asked._replace(extra_tokens=tokens), *self._answer(turn, self._step_writer(), with_reasoning=True)]
+
+    def is_verbatim(self, turn: HistoryTurn) -> bool:
+        """Whether a turn is just two messages that go into a prompt as they are."""
+        is_plain = bool(turn.message and turn.reply) and not turn.content
+        texts = (turn.message, turn.reply)
+        return is_plain and (self.user_text(turn.message, turn.opening), self.reply_text(turn.reply)) == texts
 
     def escape(self, text: str) -> str:
         """Make untrusted text safe to put in this format's prompts."""
@@ -161,6 +170,11 @@ class PromptFormat:
         """A document that came as context, under its ID and title."""
         name = self.escape(f'[{source.id}] "{source.title}"')
         return f"The source {name}. {self._fenced(self.input_fence, source.text)}\n\n"
+
+    @cached_property
+    def wording(self) -> str:
+        """Formats with the same wording agree on `is_verbatim`, so a turn can remember that answer under this name."""
+        return _wording(self.markers, self.refusal_patterns, self.task)
 
     @cached_property
     def json(self) -> str:
@@ -227,6 +241,11 @@ class PromptFormat:
 
     def _fenced(self, fence: str, text: str) -> str:
         return fence.replace(SLOT, self.escape(text))
+
+
+@lru_cache
+def _wording(*rules: object) -> str:
+    return digest(repr(rules))[:8]
 
 
 def _alternating(messages: Sequence[Message]) -> list[Message]:

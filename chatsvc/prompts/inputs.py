@@ -1,9 +1,10 @@
 """The pieces of a conversation that a prompt is built from."""
 
+from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import date
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from chatsvc.domain.parts import Content, FilePart, files_of, for_prompts, quotable_tools
 from chatsvc.domain.sessions import Summary
@@ -15,9 +16,11 @@ RefusedReasoning = Literal["none", "earlier", "all"]
 USUAL_BYTES_PER_IMAGE_TOKEN = 600  # for an image whose size was not recorded
 
 
-@dataclass(frozen=True)
-class HistoryTurn:
-    """An earlier turn, as prompts use it. `tokens` counts what it holds, without the template's markers."""
+class HistoryTurn(NamedTuple):
+    """An earlier turn, as prompts use it. `tokens` counts what it holds, without the template's markers.
+
+    It is a tuple because each request makes a whole window of them.
+    """
 
     number: int
     message: str
@@ -26,6 +29,8 @@ class HistoryTurn:
     tokens: int = 0
     content: Content = ()  # empty unless the turn has files or tool calls, or is by staff; see `for_prompts`
     is_abridged: bool = False  # to make room, its images are only named and its tools' results are shortened
+    is_unanswered: bool = False  # it failed with no call, so only its message is left
+    verbatim_in: str = ""  # see `PromptFormat.wording`
 
     @classmethod
     def of(cls, turn: Turn) -> "HistoryTurn":
@@ -62,11 +67,24 @@ class History:
     summary: Summary | None = None
     earlier: Omitted = field(default_factory=Omitted)  # all that came before `turns`
     previous: PromptStart | None = None
+    copy_id: str | None = field(default=None, compare=False)  # of the hot copy that it was read from
 
     @property
     def summarised(self) -> int:
         """The number of the last turn that the summary covers, or 0."""
         return self.summary.through if self.summary else 0
+
+    @property
+    def trimmed(self) -> int:
+        """How many of `turns` come before `start`."""
+        return bisect_left(self.turns, self.start, key=lambda turn: turn.number)
+
+    def without_attempts_at(self, question: "PromptInputs") -> "History":
+        """The history without its last turns, if they failed and `question` is their message again."""
+        turns, asked = self.turns, (question.message, files_of(question.content))
+        while turns and turns[-1].is_unanswered and (turns[-1].message, files_of(turns[-1].content)) == asked:
+            turns = turns[:-1]
+        return self if len(turns) == len(self.turns) else replace(self, turns=turns)
 
     def with_last(self, kept: Sequence[HistoryTurn]) -> "History":
         """The history with only its last turns, which `kept` gives as they are to be."""

@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import astuple, dataclass, replace
+from dataclasses import dataclass, replace
 from datetime import date
 from typing import Annotated, NamedTuple
 
@@ -75,7 +75,7 @@ class PromptManifest:
             format_digest=prompt.format.digest,
             budget=prompt.budget,
             tokens=prompt.tokens,
-            breakdown=astuple(prompt.breakdown),
+            breakdown=tuple(vars(prompt.breakdown).values()),
             window=_ranges([turn.number for turn in inputs.window]),
             summary=inputs.summary.through if inputs.summary else None,
             passages=tuple((p.number, p.side, p.start, p.end, p.day) for p in inputs.passages if not p.session_id),
@@ -133,7 +133,7 @@ class PromptManifest:
             text = elsewhere.passage(session_id, number, side, start, end)
             passages.append(Passage(number, side, start, end, day, _unless_changed(text, checksum), session_id))
         memories = [SavedMemory(it, _unless_changed(elsewhere.memories.get(it), check)) for it, check in self.memories]
-        window = [replace(turns[it], is_abridged=it <= self.abridged_through) for it in self.window_numbers]
+        window = [turns[it]._replace(is_abridged=it <= self.abridged_through) for it in self.window_numbers]
         inputs = PromptInputs(
             turn.message,
             turn.opening,
@@ -199,6 +199,8 @@ def _unless_changed(text: str | None, checksum: int) -> str:
 
 
 def _ranges(numbers: Sequence[int]) -> tuple[tuple[int, int], ...]:
+    if numbers and numbers[-1] - numbers[0] == len(numbers) - 1:
+        return ((numbers[0], numbers[-1]),)
     ranges: list[tuple[int, int]] = []
     for number in numbers:
         first = ranges.pop()[0] if ranges and ranges[-1][1] == number - 1 else number

@@ -7,6 +7,7 @@ window keeps its first turn until it exceeds a limit, and is then trimmed to abo
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from operator import attrgetter
 
 from chatsvc.prompts.inputs import History, HistoryTurn, image_bytes
 
@@ -18,6 +19,7 @@ RESERVE_AFTER_TURNS = 4
 MAX_RECALL_SHARE = 0.7
 # While its summary is being written, a window may grow to this many times the size at which it is trimmed.
 WAITING_FACTOR = 1.25
+_TOKENS, _CONTENT = attrgetter("tokens"), attrgetter("content")
 
 
 @dataclass(frozen=True)
@@ -80,7 +82,7 @@ class WindowChooser:
     def choose(self, history: History) -> Sequence[HistoryTurn]:
         """As many of the newest turns as the policy keeps. Images and long results go before any turn does."""
         limits = self._limits(self.policy, history)
-        trimmed = [turn for turn in history.turns if turn.number < history.start]
+        trimmed = history.turns[: history.trimmed]
         turns = self._abridged(history.turns[len(trimmed) :], limits)
         window = choose_window(turns, limits, self.turn_overhead)
         if len(window) < self.policy.sent_turns:
@@ -98,7 +100,7 @@ class WindowChooser:
     def _abridged(self, turns: Sequence[HistoryTurn], limits: Sequence[WindowLimit]) -> Sequence[HistoryTurn]:
         """Abridge the oldest turns of a window that is too large, until it has room to grow again."""
         limits = [limit for limit in limits if limit.tokens > 0]  # abridging is no help with a number of turns
-        if not any(turn.content for turn in turns) or self._fits(turns, limits):
+        if not any(map(_CONTENT, turns)) or self._fits(turns, limits):
             return turns
         turns, halves = list(turns), [limit.halved() for limit in limits]
         for index, turn in enumerate(turns[:-1]):
@@ -113,16 +115,21 @@ class WindowChooser:
         return turns
 
     def _fits(self, turns: Sequence[HistoryTurn], limits: Sequence[WindowLimit], image_share: float = 1) -> bool:
-        tokens = sum(turn.tokens + self.turn_overhead for turn in turns)
+        tokens = window_tokens(turns, self.turn_overhead)
         images = sum(image_bytes(turn.content) for turn in turns if turn.content and not turn.is_abridged)
         return images <= image_share * self.image_room and not any(it.is_exceeded(len(turns), tokens) for it in limits)
+
+
+def window_tokens(turns: Sequence[HistoryTurn], turn_overhead: int) -> int:
+    """What these turns take of a prompt."""
+    return sum(map(_TOKENS, turns)) + turn_overhead * len(turns)
 
 
 def choose_window(
     turns: Sequence[HistoryTurn], limits: Sequence[WindowLimit], turn_overhead: int
 ) -> Sequence[HistoryTurn]:
     """All of `turns` if they exceed no limit. Otherwise the newest of them, up to half a limit plus one turn."""
-    total = sum(turn.tokens + turn_overhead for turn in turns)
+    total = window_tokens(turns, turn_overhead)
     if not any(limit.is_exceeded(len(turns), total) for limit in limits):
         return turns
     halves = [limit.halved() for limit in limits]

@@ -43,7 +43,7 @@ class Server(BaseApplication):  # type: ignore[misc]
 
     def load(self) -> Any:
         """Build the service. This runs in each worker, after the fork."""
-        gc.set_threshold(OBJECTS_PER_COLLECTION)  # first, since the imports are quicker for it too
+        gc.disable()  # nothing that start-up makes is garbage
         from chatsvc import logs, tracing
         from chatsvc.extension.loading import import_app
 
@@ -56,6 +56,8 @@ class Server(BaseApplication):  # type: ignore[misc]
         self.service = chat.start(migrate=False)
         # Objects from start-up are never freed, so spare the garbage collector from scanning them while streams wait.
         gc.freeze()
+        gc.set_threshold(OBJECTS_PER_COLLECTION)
+        gc.enable()
         logs.log.info("worker_started", pid=os.getpid())
         return chat.wsgi_app
 

@@ -14,7 +14,7 @@ from chatsvc.domain.transcripts import group_into_turns
 from chatsvc.domain.turns import PastTurn, Turn
 from chatsvc.limiter import CostlyRequestLimiter
 from chatsvc.profiles import Profile, Profiles
-from chatsvc.sessions.recognition import Recogniser
+from chatsvc.sessions.matching import HistoryMatcher
 from chatsvc.sessions.retries import RetryDetector
 from chatsvc.sessions.screening import MessageScreen
 from chatsvc.sessions.supplied_turns import MAX_UNANSWERED_TURNS, SuppliedTurns, require_may_supply
@@ -42,7 +42,7 @@ class TranscriptEditor:
     profiles: Profiles
     supplied: SuppliedTurns
     screen: MessageScreen
-    recogniser: Recogniser
+    matcher: HistoryMatcher
     retries: RetryDetector
     limiter: CostlyRequestLimiter
 
@@ -88,7 +88,7 @@ class TranscriptEditor:
         if not self._is_on_record(caller, profile, latest[bool(last) :][:1], transcript.turns):
             require_may_supply(caller, profile, transcript.turns)
         counted, rewrite = self.supplied.count(caller.user, profile, transcript.turns), None
-        self.stores.end_waiting_turn(session)
+        self.stores.turn_writes.make_idle(session)
         if last:
             last = self.stores.turns.get(session, last.number) if last.status == "waiting" else last
             rewrite = Rewrite.of(last, last.with_content(counted.pop(0).turn.content))
@@ -103,7 +103,7 @@ class TranscriptEditor:
         if profile.allows(caller, "history") or len(turns) > MAX_UNANSWERED_TURNS:
             return False
         history = [*(it.as_past for it in before), *turns]
-        matches = self.recogniser.find(caller.user, history, lambda session: session.profile == profile.name)
+        matches = self.matcher.find(caller.user, history, lambda session: session.profile == profile.name)
         return any(len(match.turns) == len(history) and match.is_exact for match in matches)
 
 

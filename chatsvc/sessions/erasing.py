@@ -80,7 +80,7 @@ class ItemEraser:
 
     def _erase(self, session: Session, by_number: Mapping[int, Without]) -> None:
         """The turn that the client named comes last, so that it can ask again if this is cut short."""
-        self.stores.end_waiting_turn(session)
+        self.stores.turn_writes.make_idle(session)
         for number, without in cooperatively(by_number.items()):
             self._erase_from(session, number, without)
         self.stores.hot_copies.delete(session.id)

@@ -106,9 +106,6 @@ class SessionListeners:
         """Whether the session has changed before a heartbeat was due."""
         listener.is_idle = True
         if not listener.signal.wait(min(HEARTBEAT_SECONDS, ends_at - time.time())):
-            if listener.session.running_turn:
-                with self._readers:
-                    self._stores.turns.running(listener.session)  # if its worker has died, reading it marks it so
             return False
         listener.signal.clear()
         return True

@@ -1,16 +1,18 @@
-"""Finds what the first attempt at a request has stored, when a client retries with no idempotency key.
+"""Finds what the first attempt at a request has stored, when a client retries.
 
-A retry and a deliberate repeat are the same bytes. A repeat that could run a tool twice is always taken for a retry,
-and any other only if it looks like one.
+With no idempotency key, a retry and a deliberate repeat are the same bytes. A repeat that could run a tool twice is
+always taken for a retry, and any other only if it looks like one.
 """
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
+from typing import cast
 
-from chatsvc.domain.errors import NotFound
+from chatsvc.domain.errors import InvalidRequest, NotFound
 from chatsvc.domain.parts import calls_of
+from chatsvc.domain.requests import NewSession, TurnRequest
 from chatsvc.domain.retries import Attempt
 from chatsvc.domain.sessions import Session
 from chatsvc.domain.turns import Turn
@@ -25,6 +27,25 @@ class RetryDetector:
 
     stores: Stores
     idempotence: Callable[[str], Mapping[str, bool]]
+    has_fingerprint: Callable[[TurnRequest, str], bool]
+
+    def find_turn(self, user: str, request: TurnRequest) -> tuple[Session, Turn] | None:
+        """The turn that an earlier attempt at this request started, by its key or else by its body."""
+        if not (key := request.idempotency_key):
+            return self.find_first_attempt(user, request.attempt)
+        if not (found := self.stores.turns.find_by_idempotency_key(user, key)):
+            return None
+        turn, fingerprint = found
+        if not self.has_fingerprint(request, fingerprint):
+            raise InvalidRequest("Idempotency-Key: this key was used for a different request.")
+        return self.stores.sessions.get_owned(user, turn.session_id), turn
+
+    def with_attempt_if_useful(self, session: Session | None, request: TurnRequest) -> TurnRequest:
+        """The request, less its `attempt` if it has a key, or if nothing could make it count as a retry."""
+        profile = request.profile or session.profile if session else cast(NewSession, request.target).profile
+        if request.attempt and (request.idempotency_key or not self.applies_to(request.attempt, profile)):
+            return replace(request, attempt=None)
+        return request
 
     def applies_to(self, attempt: Attempt, profile: str) -> bool:
         """Whether a request could be taken for a retry at all. If not, it is neither looked up nor recorded."""

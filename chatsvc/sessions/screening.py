@@ -172,7 +172,7 @@ class _Check:
 
     def _answers_in(self, turns: Sequence[PastTurn], unrecorded: set[str], passed: Content = ()) -> list[PastTurn]:
         """Check the tools' outputs, and the replies that the caller has written."""
-        recorded = self.screen.stores.lookalikes.recorded_outputs(self.caller.user, turns)
+        recorded = self.screen.stores.match_candidates.recorded_outputs(self.caller.user, turns)
         new_outputs = {it for turn in turns for it in outputs_of(turn.content).items()} - recorded
         self._require_few(new_outputs)
         # Anyone else's reply is refused, unless it turns out to be the start of a stored one.
@@ -205,8 +205,8 @@ class _Check:
         return checked
 
     def _unrecorded(self, turns: Sequence[PastTurn]) -> set[str]:
-        lookalikes = self.screen.stores.lookalikes
-        return lookalikes.not_on_record(self.caller.user, self.profile.name, turns) if turns else set()
+        candidates = self.screen.stores.match_candidates
+        return candidates.not_on_record(self.caller.user, self.profile.name, turns) if turns else set()
 
     def _require_few(self, texts: set[Any]) -> None:
         require_few_enough(texts)

@@ -9,7 +9,7 @@ from chatsvc.domain.errors import InvalidRequest
 from chatsvc.domain.paging import Page, PageRequest
 from chatsvc.domain.retries import Attempt
 from chatsvc.domain.sessions import Origin, Session, SessionDraft
-from chatsvc.domain.turns import MAX_TURN_NUMBER, PastTurn, Turn
+from chatsvc.domain.turns import PastTurn, Turn
 from chatsvc.limiter import CostlyRequestLimiter
 from chatsvc.profiles import Profiles
 from chatsvc.sessions.retries import RetryDetector
@@ -135,9 +135,7 @@ class SessionService:
         if not self._settings.sessions.keep_deleted:
             self._stores.erase(session)
             return
-        self._stores.end_waiting_turn(session)
-        self._stores.sessions.soft_delete(session)
-        self._stores.hot_copies.delete(session_id)
+        self._stores.soft_delete(session)
         if running := self._stores.turns.running(session):
             self._stop_turn(running)
 
@@ -168,7 +166,7 @@ class SessionService:
         require_may_supply(caller, profile := self._profiles.choose(caller, session.profile), history)
         with self._limiter.slot(caller.user):
             if past := self._supplied.count(caller.user, profile, history):
-                self._stores.end_waiting_turn(session, session.turn_count + 1 if if_unchanged else MAX_TURN_NUMBER)
+                self._stores.turn_writes.make_idle(session, session.turn_count + 1 if if_unchanged else None)
                 return self._stores.transcripts.append(session, past, if_unchanged=if_unchanged)
         return session
 

@@ -37,6 +37,8 @@ class Adaptation(Section):
     """What the server's error says."""
     omit: str | None = None
     """A parameter to leave out. `cache_hints` stands for all breakpoints and the cache key."""
+    once: bool = False
+    """The refusal is of one request's own values, so later requests go without the change."""
     set: Table = {}
     """Values to put into the request, each under a path such as `"response_format.json_schema.strict"`."""
     set_on_calls: Table = {}

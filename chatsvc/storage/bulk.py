@@ -13,7 +13,7 @@ from chatsvc.concurrency import cooperatively
 from chatsvc.storage.search.index import Analysis
 from chatsvc.storage.sql.database import Database
 from chatsvc.storage.sql.schema import turns
-from chatsvc.storage.turn_rows import analyse_row
+from chatsvc.storage.turns.rows import LARGE_PARTS, analyse_row
 
 T = TypeVar("T")
 
@@ -45,7 +45,7 @@ def turn_batches(rows: Iterable[Row]) -> Iterator[list[Row]]:
 
 def iter_turn_rows(database: Database, key: int, condition: sa.ColumnElement[bool], first: int) -> Iterator[Any]:
     """Yield a session's rows of `turns` from a number on. No connection is held between batches."""
-    query = sa.select(turns).filter_by(session_key=key).where(condition).order_by(turns.c.number).limit(32)
+    query = sa.select(turns, LARGE_PARTS).filter_by(session_key=key).where(condition).order_by(turns.c.number).limit(32)
     while True:
         with database.read() as connection:
             rows = connection.execute(query.where(turns.c.number >= first)).all()

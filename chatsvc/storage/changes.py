@@ -15,8 +15,8 @@ from chatsvc.domain.turns import Turn
 from chatsvc.storage.sql.database import Database
 from chatsvc.storage.sql.schema import turns
 from chatsvc.storage.sql.statements import Statement, given_rows
-from chatsvc.storage.turn_rows import turn_from_row
-from chatsvc.storage.turns import SELECT_TURNS
+from chatsvc.storage.turns.reads import SELECT_TURNS
+from chatsvc.storage.turns.rows import turn_from_row
 
 SESSIONS_PER_QUERY, TURNS_PER_QUERY = 1000, 20
 

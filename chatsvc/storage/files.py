@@ -33,7 +33,7 @@ _session_of_file = (
 
 
 @dataclass(frozen=True)
-class Document:
+class AttachedDocument:
     """An attached document, ready to be searched."""
 
     file_id: str
@@ -187,12 +187,12 @@ class FileStore:
         with self._database.read() as connection:
             return list(connection.scalars(query.limit(limit)))
 
-    def document(self, file_id: str) -> Document:
+    def document(self, file_id: str) -> AttachedDocument:
         """A document's passages. Raises NotFound."""
         query = sa.select(files.c.name, file_contents.c.passages).join_from(files, file_contents)
         with self._database.read() as connection:
             if row := connection.execute(query.where(files.c.id == file_id)).first():
-                return Document(file_id, row.name, row.passages)
+                return AttachedDocument(file_id, row.name, row.passages)
         raise no_such_file()
 
     def delete(self, file: File) -> None:

@@ -10,7 +10,8 @@ import sqlalchemy as sa
 
 from chatsvc.concurrency import cooperatively
 from chatsvc.domain.errors import NotFound
-from chatsvc.domain.parts import for_prompts, load_content
+from chatsvc.domain.lifecycle import IS_IN_PROMPTS, IS_USABLE
+from chatsvc.domain.parts import calls_of, files_of, for_prompts, load_content
 from chatsvc.domain.sessions import Session, Summary
 from chatsvc.domain.turns import MAX_OMITTED_FILES, MAX_TURN_NUMBER, Omitted, Turn, Usage
 from chatsvc.prompts.assembly import Prompt
@@ -18,11 +19,9 @@ from chatsvc.prompts.format import PromptFormat
 from chatsvc.prompts.inputs import HistoryTurn, PromptInputs, PromptStart
 from chatsvc.prompts.manifest import Elsewhere, PromptManifest, load_manifests
 from chatsvc.storage.files import FileStore
-from chatsvc.storage.leases import LOCK_SESSION
-from chatsvc.storage.sessions import new_version, no_such_session
+from chatsvc.storage.sessions import LOCK_SESSION, new_cache_token, no_such_session
 from chatsvc.storage.sql.database import Database
 from chatsvc.storage.sql.schema import (
-    IS_USABLE,
     UtcDateTime,
     memories,
     prompt_formats,
@@ -36,19 +35,23 @@ from chatsvc.storage.sql.statements import Statement
 BATCH = 32
 TURN_COLUMNS = turns.c["number", "message", "reply", "opening", "tokens", "counted_by", "created_at", "parts", "status"]
 _OF_SESSION = sa.select(*TURN_COLUMNS).where(turns.c.session_key == sa.bindparam("key"))
-_RANGE = _OF_SESSION.where(
-    sa.text(IS_USABLE), turns.c.number.between(sa.bindparam("first"), sa.bindparam("last"))
-).limit(BATCH)
-_OLDEST_FIRST, _NEWEST_FIRST = (Statement.of(_RANGE.order_by(it)) for it in (turns.c.number, turns.c.number.desc()))
+_RANGE = _OF_SESSION.where(turns.c.number.between(sa.bindparam("first"), sa.bindparam("last"))).limit(BATCH)
+_RANGES = {
+    (which, backwards): Statement.of(
+        _RANGE.where(sa.text(which)).order_by(turns.c.number.desc() if backwards else turns.c.number)
+    )
+    for which in (IS_USABLE, IS_IN_PROMPTS)
+    for backwards in (False, True)
+}
 _BY_NUMBERS = _OF_SESSION.where(turns.c.number.in_(sa.bindparam("numbers", expanding=True)))
 
-_USABLE_BEFORE = f"session_key = :session AND number < :before AND {IS_USABLE}"
+_BEFORE = f"session_key = :session AND number < :before AND {IS_IN_PROMPTS}"
 _LAST_MANIFESTS = Statement(
-    f"SELECT recipes FROM turns WHERE {_USABLE_BEFORE} AND recipes IS NOT NULL ORDER BY number DESC LIMIT 1"
+    f"SELECT recipes FROM turns WHERE {_BEFORE} AND {IS_USABLE} AND recipes IS NOT NULL ORDER BY number DESC LIMIT 1"
 )
-_COUNT_BEFORE = Statement(f"SELECT count(*) AS turns FROM turns WHERE {_USABLE_BEFORE}")
+_COUNT_BEFORE = Statement(f"SELECT count(*) AS turns FROM turns WHERE {_BEFORE}")
 _FILES_BEFORE = Statement(
-    f"""SELECT file_id FROM attachments JOIN turns USING (session_key, number) WHERE {_USABLE_BEFORE}
+    f"""SELECT file_id FROM attachments JOIN turns USING (session_key, number) WHERE {_BEFORE}
     ORDER BY number DESC, file_id DESC LIMIT {MAX_OMITTED_FILES}"""
 )
 
@@ -60,7 +63,7 @@ _NEWEST_SUMMARY = Statement(f"SELECT through, text {_VALID_SUMMARIES}")
 _VERSION_FOR_SUMMARY = Statement(
     f"""UPDATE sessions SET version = :version
     WHERE key = :session AND rewrites = :rewrites AND COALESCE((SELECT through {_VALID_SUMMARIES}), 0) = :base
-        AND EXISTS (SELECT 1 FROM turns WHERE session_key = :session AND number = :through AND {IS_USABLE})"""
+        AND EXISTS (SELECT 1 FROM turns WHERE session_key = :session AND number = :through AND {IS_IN_PROMPTS})"""
 )
 _ADD_SUMMARY = Statement(
     """INSERT INTO summaries (session_key, through, text, model, prompt_tokens, reply_tokens, cached_tokens, created_at)
@@ -90,8 +93,8 @@ class NewSummary:
     created_at: datetime
 
 
-class VersionChange(NamedTuple):
-    """A session's version before and after a write."""
+class CacheTokenChange(NamedTuple):
+    """A session's cache token before and after a write."""
 
     old: str
     new: str
@@ -104,10 +107,12 @@ class HistoryStore:
         self._database = database
         self._files = file_store
 
-    def iter_turns(self, session: Session, first: int, last: int, *, backwards: bool = False) -> Iterator[StoredTurn]:
-        """Yield the usable turns in a range of numbers. They are read in batches, and no connection is held between."""
+    def iter_turns(
+        self, session: Session, first: int, last: int, *, backwards: bool = False, which: str = IS_USABLE
+    ) -> Iterator[StoredTurn]:
+        """Yield the turns in a range of numbers. They are read in batches, and no connection is held between."""
+        query = _RANGES[which, backwards]
         while first <= last:
-            query = _NEWEST_FIRST if backwards else _OLDEST_FIRST
             rows = self._database.fetch(query.bind(key=session.key, first=first, last=last))
             yield from map(stored_turn, rows)
             if len(rows) < BATCH:
@@ -139,12 +144,12 @@ class HistoryStore:
         )
         return Omitted(count.turns, tuple(dict.fromkeys(row.file_id for row in reversed(files))))
 
-    def add_summary(self, session: Session, base: Summary | None, new: NewSummary) -> VersionChange | None:
+    def add_summary(self, session: Session, base: Summary | None, new: NewSummary) -> CacheTokenChange | None:
         """Store a summary that extends `base`.
 
         Returns None, having stored nothing, if `base` is no longer the latest summary or the turns have been edited.
         """
-        values = {"session": session.key, "through": new.summary.through, "version": (version := new_version())}
+        values = {"session": session.key, "through": new.summary.through, "version": (version := new_cache_token())}
         locked, _, added = self._database.execute_batch(
             [
                 LOCK_SESSION.bind(session=session.key),
@@ -162,7 +167,7 @@ class HistoryStore:
                 ),
             ]
         )
-        return VersionChange(locked[0].version, version) if added else None
+        return CacheTokenChange(locked[0].version, version) if added else None
 
     def manifests(self, session: Session, number: int) -> list[PromptManifest]:
         """One manifest for each model request that a turn made."""
@@ -254,8 +259,10 @@ def stored_turn(row: Any) -> StoredTurn:
     """Build a turn from a row that begins with `TURN_COLUMNS`."""
     number, message, reply, opening, tokens, counted_by, created_at, parts, status, *_ = row
     content = for_prompts(load_content(parts, reply)) if parts else ()
+    if is_unanswered := status == "failed" and not calls_of(content):
+        reply, content = "", tuple(files_of(content))
     return StoredTurn(
-        HistoryTurn(number, message, reply, opening, tokens or 0, content),
+        HistoryTurn(number, message, reply, opening, tokens or 0, content, is_unanswered=is_unanswered),
         counted_by,
         created_at,
         status == "completed",

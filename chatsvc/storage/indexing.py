@@ -12,7 +12,7 @@ from chatsvc.storage.bulk import analyse_turns, iter_turn_rows, turn_batches
 from chatsvc.storage.search import index as search_index
 from chatsvc.storage.sql.database import Database
 from chatsvc.storage.sql.schema import sessions, turns
-from chatsvc.storage.turn_rows import recognition_columns
+from chatsvc.storage.turns.rows import recognition_columns
 
 INDEX_JOB = "index"
 # Nodes that migrate together pick at random among this many sessions, so that they seldom do the same one.

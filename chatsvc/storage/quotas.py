@@ -18,14 +18,20 @@ from chatsvc.storage.sql.database import Database
 from chatsvc.storage.sql.schema import allowances
 from chatsvc.storage.sql.statements import BoundStatement, Statement
 
-_CHARGE = Statement(
-    """INSERT INTO allowances (digest, used, resets_at) VALUES (:digest, :amount, :resets_at)
-    ON CONFLICT (digest) DO UPDATE SET
-        used = excluded.used + CASE WHEN allowances.resets_at <= :now THEN 0 ELSE allowances.used END,
-        resets_at = CASE WHEN allowances.resets_at <= :now OR allowances.resets_at > excluded.resets_at
-            THEN excluded.resets_at ELSE allowances.resets_at END
-    RETURNING used, resets_at"""
-)
+
+def charge_if(condition: str) -> Statement:
+    """The statement that adds to a counter if this SQL condition holds."""
+    return Statement(
+        f"""INSERT INTO allowances (digest, used, resets_at) SELECT :digest, :amount, :resets_at WHERE {condition}
+        ON CONFLICT (digest) DO UPDATE SET
+            used = excluded.used + CASE WHEN allowances.resets_at <= :now THEN 0 ELSE allowances.used END,
+            resets_at = CASE WHEN allowances.resets_at <= :now OR allowances.resets_at > excluded.resets_at
+                THEN excluded.resets_at ELSE allowances.resets_at END
+        RETURNING used, resets_at"""
+    )
+
+
+_CHARGE = charge_if("TRUE")
 
 
 @dataclass(frozen=True)
@@ -44,10 +50,10 @@ class Quota:
         """The counter's key in SQL. It is a digest so that the table holds no user names or addresses."""
         return digest(self.name)
 
-    def charge(self, amount: int) -> BoundStatement:
+    def charge(self, amount: int, statement: Statement = _CHARGE, **values: object) -> BoundStatement:
         """The statement that adds `amount` to the counter, whether or not that passes the limit."""
         now, resets_at = self.now.timestamp(), self.resets_at.timestamp()
-        return _CHARGE.bind(digest=self.digest, amount=amount, now=now, resets_at=resets_at)
+        return statement.bind(**values, digest=self.digest, amount=amount, now=now, resets_at=resets_at)
 
     def enforce(self, connection: sa.Connection, amount: int = 0) -> None:
         """Add `amount` to the counter, and raise if the limit had been reached already."""
@@ -83,8 +89,17 @@ class QuotaStore:
     def require_turn_allowed(self, user: str) -> None:
         """Raise QuotaExceeded or RateLimited if the user may not start a turn now. Nothing is charged."""
         with self._database.write() as connection:
-            for quota in filter(None, (self.turn_rate(user), self.daily_tokens(user))):
-                quota.enforce(connection)
+            self.enforce_limits(connection, user)
+
+    def enforce_limits(self, connection: sa.Connection, user: str, *, with_tokens: bool = True) -> None:
+        """The same, within the caller's transaction."""
+        for quota in filter(None, (self.turn_rate(user), self.daily_tokens(user) if with_tokens else None)):
+            quota.enforce(connection)
+
+    def lock_rate(self, connection: sa.Connection, user: str) -> None:
+        """Lock the user's rate counter, in a transaction that will lock a session and may then count a turn."""
+        if rate := self.turn_rate(user):
+            rate.charge(0).execute(connection)
 
     def count_turn(self, user: str) -> None:
         """Count a turn that is not stored. Raises RateLimited or QuotaExceeded."""

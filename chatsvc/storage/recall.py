@@ -7,11 +7,12 @@ from typing import NamedTuple
 import sqlalchemy as sa
 
 from chatsvc.concurrency import cooperatively
+from chatsvc.domain.lifecycle import IS_USABLE
 from chatsvc.domain.parts import for_prompts, load_content
 from chatsvc.prompts.inputs import HistoryTurn
 from chatsvc.storage.search.index import analyse_turn
 from chatsvc.storage.sql.database import Database
-from chatsvc.storage.sql.schema import IS_USABLE, UtcDateTime, is_usable, sessions, turns
+from chatsvc.storage.sql.schema import UtcDateTime, is_usable, sessions, turns
 from chatsvc.storage.sql.statements import Statement, given_rows
 
 MAX_SESSIONS = 5000

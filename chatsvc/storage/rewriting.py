@@ -15,10 +15,10 @@ from chatsvc.storage.files import detach_file
 from chatsvc.storage.search import index as search_index
 from chatsvc.storage.search.matching import has_metadata
 from chatsvc.storage.search.scrubbing import mark_scrub_due
-from chatsvc.storage.sessions import SessionStore, new_version, next_change, require_locked
+from chatsvc.storage.sessions import SessionStore, new_cache_token, next_change, require_locked
 from chatsvc.storage.sql.database import Conflict, Database
 from chatsvc.storage.sql.schema import is_open, memories, prompt_formats, recent_requests, sessions, summaries, turns
-from chatsvc.storage.turn_rows import dump_echoes, progress_columns, recognition_columns
+from chatsvc.storage.turns.rows import recognition_columns, state_columns
 
 
 @dataclass(frozen=True)
@@ -42,13 +42,12 @@ class Rewrite:
         old, new = self.old, self.new
         change = sa.update(turns).filter_by(session_key=session.key, number=old.number, revision=old.revision)
         change = change.values(
-            **progress_columns(new),
+            **state_columns(new),
+            used_tools=new.used_tools,
             **recognition_columns(new.message, new.reply, new.content),
             message=new.message,
-            withdrawn=new.withdrawn,
-            echoes=dump_echoes(new.echoes),
             revision=old.revision + 1,
-            cancel_requested=True,  # a failed turn must not carry on from steps that have changed
+            cancel_requested=True,  # a failed turn must not be retried from steps that have changed
             options=None,
             tokens=None,
             counted_by=None,
@@ -60,7 +59,7 @@ class Rewrite:
         connection.execute(sa.delete(summaries).where(covering))
         search_index.replace_entries(connection, session.key, {old.number: self.analysis})
         renewal = sa.update(sessions).filter_by(key=session.key)
-        connection.execute(renewal.values(version=new_version(), rewrites=sessions.c.rewrites + 1))
+        connection.execute(renewal.values(version=new_cache_token(), rewrites=sessions.c.rewrites + 1))
 
 
 def require_idle(connection: sa.Connection, session: Session, queued_turns: int) -> None:

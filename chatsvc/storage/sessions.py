@@ -21,6 +21,7 @@ from chatsvc.storage.sql.schema import (
     deliveries,
     files,
     holds_idempotency_key,
+    is_open,
     is_queued,
     is_running,
     is_usable,
@@ -35,7 +36,15 @@ from chatsvc.storage.sql.statements import Statement
 FEW_SESSIONS = 50
 
 _running_turn = sa.select(turns.c.number).where(turns.c.session_key == sessions.c.key, is_running, ~lease_has_expired)
-SELECT_SESSIONS = sa.select(sessions, _running_turn.scalar_subquery().label("running_turn"))
+HAS_OPEN_TURN = (
+    sa.exists().where(turns.c.session_key == sessions.c.key, is_open).correlate_except(turns).label("has_open_turn")
+)
+SELECT_SESSIONS = sa.select(sessions, _running_turn.scalar_subquery().label("running_turn"), HAS_OPEN_TURN)
+# Every transition of a turn takes this lock first.
+LOCK_SESSION = Statement(
+    """SELECT version, closed_at IS NULL AS open, deleted_at IS NOT NULL AS deleted, queued_turns, handler
+    FROM sessions WHERE key = :session {lock_rows}"""
+)
 _BY_ID = Statement.of(SELECT_SESSIONS.where(sessions.c.id == sa.bindparam("id")))
 _RAISE_COUNTER = sa.text(
     """INSERT INTO session_counters (prefix_digest, last) VALUES (:prefix, :minimum)
@@ -45,10 +54,10 @@ _RAISE_COUNTER = sa.text(
 )
 
 
-def new_version() -> str:
-    """A new value for `Session.version`.
+def new_cache_token() -> str:
+    """A new value for `Session.cache_token`, which is the column `version`.
 
-    It is random, because a counter in a database that was restored from a backup would reach the version of an old hot
+    It is random, because a counter in a database that was restored from a backup would reach the token of an old hot
     copy again.
     """
     return secrets.token_hex(8)
@@ -143,7 +152,7 @@ class SessionStore:
             "client_id": draft.client_id,
             "created_at": draft.created_at or now,
             "last_active_at": draft.last_active_at or now,
-            "version": new_version(),
+            "version": new_cache_token(),
         }
         try:
             row = connection.execute(sa.insert(sessions).returning(sessions), values).one()
@@ -212,18 +221,21 @@ class SessionStore:
             if row := connection.execute(change.returning(sessions.c.metadata)).first():
                 search_index.index_session(connection, session.key, title, row.metadata)
 
-    def soft_delete(self, session: Session) -> None:
-        """Hide a session from its user and cancel its running and queued turns. Admins can still read it."""
-        with self._database.write() as connection:
-            now = self._clock()
-            hide = sa.update(sessions).filter_by(key=session.key)
-            connection.execute(hide.values(deleted_at=now, queued_turns=0, client_id=None, handler="bot"))
-            connection.execute(sa.delete(deliveries).filter_by(session_key=session.key))
-            its_turns = sa.update(turns).filter_by(session_key=session.key)
-            connection.execute(its_turns.where(is_running).values(cancel_requested=True))
-            withdrawal = its_turns.where(is_queued).values(status="cancelled", withdrawn=True, finished_at=now)
-            connection.execute(withdrawal.values(options=None))
-            connection.execute(its_turns.where(turns.c.idempotency_key.is_not(None)).values(idempotency_key=None))
+    def soft_delete(self, connection: sa.Connection, session: Session) -> None:
+        """Hide a session from its user, and flag its running turn as cancelled. Admins can still read it."""
+        hide = sa.update(sessions).filter_by(key=session.key)
+        connection.execute(hide.values(deleted_at=self._clock(), client_id=None, handler="bot"))
+        connection.execute(sa.delete(deliveries).filter_by(session_key=session.key))
+        its_turns = sa.update(turns).filter_by(session_key=session.key)
+        connection.execute(its_turns.where(is_running).values(cancel_requested=True))
+        connection.execute(its_turns.where(turns.c.idempotency_key.is_not(None)).values(idempotency_key=None))
+
+    def with_stalled_queues(self, limit: int) -> list[Session]:
+        """Sessions that have a queued turn, and no running one whose worker would start it."""
+        queued = sa.select(turns.c.session_key).where(is_queued)
+        query = sa.select(sessions).where(sessions.c.key.in_(queued), sessions.c.deleted_at.is_(None))
+        with self._database.read() as connection:
+            return list(map(self.from_row, connection.execute(query.where(~_running_turn.exists()).limit(limit))))
 
     def transfer(self, from_user: str, to_user: str) -> int:
         """Give a user's sessions, files and memories to another, under the same IDs, and count the sessions."""
@@ -260,7 +272,7 @@ class SessionStore:
             created_at=row.created_at,
             last_active_at=row.last_active_at,
             deleted_at=row.deleted_at,
-            version=row.version,
+            cache_token=row.version,
             window_start=row.window_start,
             format_digest=row.frame_digest,
             is_hidden=row.erasing,
@@ -273,4 +285,5 @@ class SessionStore:
             handed_over_at=row.handed_over_at,
             backend_metadata=row.backend_metadata or {},
             title_by_model=row.title_by_model,
+            has_open_turn=bool(getattr(row, "has_open_turn", False)),
         )

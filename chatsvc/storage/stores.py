@@ -9,24 +9,18 @@ from chatsvc.concurrency import cooperatively
 from chatsvc.domain.clock import Clock
 from chatsvc.domain.sessions import Erased, Session
 from chatsvc.domain.spending import Spending
-from chatsvc.domain.turns import MAX_TURN_NUMBER
 from chatsvc.settings import Settings
 from chatsvc.storage.api_keys import ApiKeyStore
 from chatsvc.storage.archive.queries import ArchiveQueries
-from chatsvc.storage.branches import BranchStore
 from chatsvc.storage.changes import ChangeStore
 from chatsvc.storage.files import FileStore
 from chatsvc.storage.handover import HandoverStore
 from chatsvc.storage.history import HistoryStore
 from chatsvc.storage.indexing import Indexer
 from chatsvc.storage.jobs import JobStore
-from chatsvc.storage.leases import LOCK_SESSION, LeaseStore
 from chatsvc.storage.ledger import Ledger
-from chatsvc.storage.lookalikes import LookalikeStore
 from chatsvc.storage.memories import MemoryStore
-from chatsvc.storage.new_turns import NewTurnStore
 from chatsvc.storage.outbox import Outbox
-from chatsvc.storage.pending import PendingTurnStore
 from chatsvc.storage.quotas import QuotaStore
 from chatsvc.storage.readiness import ReadinessCheck
 from chatsvc.storage.recall import RecallStore
@@ -35,10 +29,14 @@ from chatsvc.storage.redis.client import RedisClient
 from chatsvc.storage.redis.hot_copies import HotCopyStore
 from chatsvc.storage.redis.relay import Relay
 from chatsvc.storage.rewriting import ErasureStore
-from chatsvc.storage.sessions import SessionStore
+from chatsvc.storage.sessions import LOCK_SESSION, SessionStore
 from chatsvc.storage.sql.database import Database
 from chatsvc.storage.transcripts import TranscriptStore
-from chatsvc.storage.turns import TurnStore
+from chatsvc.storage.turns.branches import BranchStore
+from chatsvc.storage.turns.leases import LeaseStore
+from chatsvc.storage.turns.match_candidates import MatchCandidateStore
+from chatsvc.storage.turns.reads import TurnStore
+from chatsvc.storage.turns.writes import TurnWriter
 from chatsvc.storage.vectors import VectorStore
 
 ERASE_BATCH = 100
@@ -58,14 +56,22 @@ class Stores:
         self.jobs = JobStore(self.database, clock, worker_id, lease_seconds)
         self.outbox = Outbox(self.database, self.jobs, settings, clock)
         self.ledger = Ledger(self.database, settings.timezone, clock)
-        self.turns = TurnStore(self.database, self.outbox, clock)
+        self.turns = TurnStore(self.database, self.outbox)
         self.changes = ChangeStore(self.database)
-        self.handovers = HandoverStore(self.database, self.sessions, self.quotas, self.outbox, clock)
-        self.leases = LeaseStore(
-            self.database, self.quotas, self.jobs, self.ledger, self.outbox, worker_id, lease_seconds, clock
+        self.leases = LeaseStore(self.database, worker_id, lease_seconds)
+        self.turn_writes = TurnWriter(
+            self.database,
+            self.sessions,
+            self.turns,
+            self.leases,
+            self.quotas,
+            self.ledger,
+            self.jobs,
+            self.outbox,
+            clock,
+            settings.limits.queued_turns,
         )
-        self.new_turns = NewTurnStore(self.database, self.quotas, self.leases, settings.limits.queued_turns)
-        self.pending = PendingTurnStore(self.database, self.sessions, self.leases, self.quotas, self.outbox, clock)
+        self.handovers = HandoverStore(self.turn_writes)
         self.files = FileStore(self.database, self.quotas, settings, clock)
         self.history = HistoryStore(self.database, self.files)
         self.branches = BranchStore(self.database, clock)
@@ -75,7 +81,7 @@ class Stores:
         self.indexer = Indexer(self.database)
         self.transcripts = TranscriptStore(self.database, self.sessions, self.jobs, self.vectors, clock)
         self.erasure = ErasureStore(self.database, self.sessions)
-        self.lookalikes = LookalikeStore(self.database, self.sessions)
+        self.match_candidates = MatchCandidateStore(self.database, self.sessions)
         self.recent_requests = RecentRequestStore(self.database, clock)
         self.api_keys = ApiKeyStore(self.database, clock)
         self.archive = ArchiveQueries(self.database, self.sessions, self.turns, settings.timezone)
@@ -116,13 +122,14 @@ class Stores:
         """Erase a user's saved memories, and the files that no session uses."""
         return Erased(files=self.files.delete_unused_of(user), memories=self.memories.delete(user))
 
-    def end_waiting_turn(self, session: Session, before: int = MAX_TURN_NUMBER) -> None:
-        """Close the open calls of the session's waiting turn, if it has one below number `before`.
-
-        A running turn whose worker has died is marked as interrupted on the way.
-        """
-        if (turn := self.turns.open(session)) and turn.status == "waiting" and turn.number < before:
-            self.pending.cancel(session, turn)
+    def soft_delete(self, session: Session) -> None:
+        """Hide a session from its user, and cancel its turns. Admins can still read it."""
+        self.turn_writes.make_idle(session)
+        with self.turn_writes.transaction() as transaction:
+            self.sessions.soft_delete(transaction.connection, session)
+            for queued in self.turns.queued(session, transaction.connection):
+                self.turn_writes.cancel(session, queued, transaction)
+        self.hot_copies.delete(session.id)
 
     def close(self) -> None:
         """Close the connections to the database and Redis."""

@@ -14,7 +14,7 @@ import sqlalchemy as sa
 from chatsvc.concurrency import cooperatively, pause
 from chatsvc.domain.clock import Clock
 from chatsvc.domain.errors import StorageUnavailable
-from chatsvc.domain.parts import calls_of, dump_content, load_content, with_calls_closed
+from chatsvc.domain.parts import calls_of, dump_content, with_calls_closed
 from chatsvc.domain.retries import Attempt
 from chatsvc.domain.sessions import Erased, Origin, Session, SessionDraft
 from chatsvc.domain.turns import PastTurn
@@ -26,10 +26,10 @@ from chatsvc.storage.recent_requests import record_request
 from chatsvc.storage.rewriting import Rewrite, require_idle
 from chatsvc.storage.search import index as search_index
 from chatsvc.storage.search.scrubbing import mark_scrub_due
-from chatsvc.storage.sessions import SessionStore, new_version, no_such_session, set_default_title
+from chatsvc.storage.sessions import SessionStore, new_cache_token, no_such_session, set_default_title
 from chatsvc.storage.sql.database import Conflict, Database
 from chatsvc.storage.sql.schema import DatabaseClock, memories, sessions, summaries, took_effect, turns
-from chatsvc.storage.turn_rows import history_digest, recognition_columns
+from chatsvc.storage.turns.rows import history_digest, load_parts, recognition_columns
 from chatsvc.storage.vectors import VectorStore
 
 # A session that is being written counts as abandoned if nothing is added to it for this long.
@@ -75,7 +75,7 @@ class TranscriptStore:
         def copies() -> Iterator[CountedTurn]:
             for row in self._branch(source, branch):
                 numbers[row.number] = len(numbers) + 1
-                content = with_calls_closed(load_content(row.parts, ""))
+                content = with_calls_closed(load_parts(row) if row.parts else ())
                 past = PastTurn(row.message, row.reply, row.created_at, row.opening, content)
                 yield CountedTurn(past, row.tokens, row.counted_by)
 
@@ -161,7 +161,7 @@ class TranscriptStore:
         grow = sa.update(sessions).filter_by(key=session.key, user_id=session.user, deleted_at=None)
         grow = grow.values(
             turn_count=sessions.c.turn_count + len(past),
-            version=new_version(),
+            version=new_cache_token(),
             last_active_at=self._clock(),
             closed_at=None,
             changes=sessions.c.changes + 1,

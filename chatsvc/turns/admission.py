@@ -1,24 +1,25 @@
-"""The first step of a turn: every check that can be made before anything is stored."""
+"""Every check of a request that can be made before anything is stored."""
 
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from datetime import date
+from datetime import date, datetime
 
 from chatsvc.domain.callers import Caller
 from chatsvc.domain.errors import InvalidRequest
-from chatsvc.domain.parts import SourcePart, as_text, before_step, next_step, sent_sources
+from chatsvc.domain.parts import SourcePart, as_text, before_step, next_step, reply_of, sent_sources
 from chatsvc.domain.requests import NewSession, TurnOptions, TurnOverrides, TurnRequest, TurnTarget
 from chatsvc.domain.sessions import Session
 from chatsvc.domain.text import repair_text, require_length
 from chatsvc.domain.tools import Answers
-from chatsvc.domain.turns import Turn
+from chatsvc.domain.turns import Step, Turn, Usage
 from chatsvc.memory.window import WindowLoader
 from chatsvc.profiles import Profile, Profiles
 from chatsvc.prompts.assembly import Assembler
 from chatsvc.prompts.inputs import PromptInputs
 from chatsvc.prompts.json_schema import JsonSchema
 from chatsvc.sessions.attachments import FileSource, attach
+from chatsvc.sessions.matching import HistoryMatcher
 from chatsvc.sessions.screening import MessageScreen
 from chatsvc.sessions.supplied_turns import require_within_limits
 from chatsvc.settings import Settings
@@ -41,6 +42,28 @@ class AdmittedTurn:
     assembler: Assembler
     question: PromptInputs  # the new message with its files, and no history yet
 
+    def draft(self, session_id: str, user: str, request: TurnRequest, now: datetime) -> Turn:
+        """The running turn for a request, with no number yet. It has any steps that the client sent."""
+        first_step, fields = next_step(request.steps), request.response_fields
+        return Turn(
+            session_id=session_id,
+            number=0,
+            user=user,
+            profile=self.profile.name,
+            message=request.message,
+            created_at=now,
+            reply=reply_of(request.steps),
+            model=self.profile.model.name,
+            opening=self.question.opening,
+            replaces=request.replaces,
+            message_id=request.message_id,
+            content=self.question.content + request.steps,
+            steps=(Step("tool_calls", Usage()),) * (first_step - 1),
+            response_fields={first_step: fields or {}} if fields or first_step > 1 else {},
+            # A client that sends its history decides for itself whether a failed message belongs to it.
+            message_stays=not (request.replaces or request.sent_history),
+        )
+
     def with_profile(self, profile: Profile) -> "AdmittedTurn":
         """The same turn for one of its profile's fallbacks, whose model has its own tokenizer and window."""
         if profile is self.profile:
@@ -61,6 +84,7 @@ class Admission:
         windows: WindowLoader,
         tools: ToolCatalog,
         screen: MessageScreen,
+        matcher: HistoryMatcher,
     ) -> None:
         self._stores = stores
         self._settings = settings
@@ -68,6 +92,7 @@ class Admission:
         self._windows = windows
         self._tools = tools
         self._screen = screen
+        self._matcher = matcher
 
     def find_session(self, caller: Caller, target: TurnTarget) -> Session | None:
         """The caller's session that a request names, if it names one. Raises NotFound."""
@@ -76,7 +101,13 @@ class Admission:
         )
 
     def screen(self, caller: Caller, session: Session | None, request: TurnRequest) -> TurnRequest:
-        """The request as its profile's `before_turn` hook leaves it. This comes before anything else reads its text."""
+        """The request without any messages from staff in its history, and as its `before_turn` hook leaves it.
+
+        This comes before anything else reads its text.
+        """
+        history = request.history and self._matcher.without_staff_messages(caller.user, request.history)
+        if history is not request.history:
+            request = replace(request, history=history, fingerprint_as_sent=request.fingerprint)
         profile = self._choose_profile(caller, session, request)
         # The request may name another profile, and its text still end up under the session's.
         if session and session.profile != profile.name and (own := self._profiles.get(session.profile)):
@@ -154,7 +185,7 @@ class Admission:
         profile = self.profile_of(turn)
         is_opening = self._is_opening(session, profile, None) if turn.status == "queued" else turn.opening
         question = PromptInputs(turn.message, is_opening, content=before_step(turn.content, 1))
-        return self._prepare(profile, options or self._stores.pending.options(session, turn.number), question)
+        return self._prepare(profile, options or self._stores.turns.options(session, turn.number), question)
 
     def _prepare(self, profile: Profile, options: TurnOptions, question: PromptInputs) -> AdmittedTurn:
         overrides, schema = options.overrides, profile.schema
@@ -199,7 +230,7 @@ class Admission:
 
 
 def _require_allowed(caller: Caller, profile: Profile, request: TurnRequest) -> None:
-    overrides = request.overrides
+    overrides = (request.original or request).overrides
     sampling = (overrides.temperature, overrides.top_p, overrides.stop, overrides.parameters)
     raises_cap = (overrides.reply_tokens or 0) > profile.sizes.reply
     supplied: dict[Allowed, bool] = {

@@ -46,6 +46,8 @@ class Concessions:
         """Yield the versions to try, each different from those before it."""
         tried = [refused]
         for request in self._versions(refused, refusal):
+            if request.lacks_history and len(tried) == 1 and not isinstance(refusal, PromptTooLong):
+                yield refused  # a gateway may pass on a passing fault as a refusal
             if not any(_is_same(request, it) for it in tried):
                 tried.append(request)
                 yield request

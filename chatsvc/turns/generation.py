@@ -25,6 +25,8 @@ from chatsvc.prompts.reply_schema import SchemaViolation, check_reply
 from chatsvc.turns.concessions import Concessions, Request
 from chatsvc.turns.growing_reply import GrowingReply
 
+MIN_CONTINUED_CHARS = 200
+
 
 class _QuotesErasedText(Exception):
     pass
@@ -34,7 +36,7 @@ class ReplyGenerator:
     """Generates one answer: a reply, tool calls, or both.
 
     It tries other versions of a request that is refused, continues a reply that was cut off, and asks for a
-    correction of one that misses its schema. `prompts` and `usage` are always up to date, even if it fails.
+    correction of one that misses its schema. `prompts` and `usages` are always up to date, even if it fails.
     """
 
     def __init__(
@@ -69,7 +71,7 @@ class ReplyGenerator:
         self._reply_rules = replace(rules, stop=(*rules.stop, *overrides.stop)) if overrides.stop else rules
         self._cancellation = cancellation
         self.prompts: tuple[Prompt, ...] = ()
-        self.usage = Usage()
+        self.usages: list[Usage] = []  # one for each request, since a price can depend on a request's size
         self.gave_up_history = False  # because the server refused a prompt
         self.tokens_read: int | None = None  # set if the server cut the last prompt to this size
 
@@ -116,7 +118,7 @@ class ReplyGenerator:
         reply, extractor = GrowingReply(emit, max_chars, begun), ReplyExtractor(self._reply_rules)
         if begun:
             extractor.go_on_after_text()
-            prompt = self._assembler.reassemble(replace(prompt.inputs, follow_up=reply.ask_for_more(prompt, "")))
+            prompt = self._continuing(prompt, reply.ask_for_more(prompt, ""))
         allowance = self._profile.model.reasoning.tokens
         finish = self._call_model(prompt, extractor, reply.add)
         if finish.reason == "length" and not reply.has_output and self._has_more_for_reasoning(allowance):
@@ -145,6 +147,14 @@ class ReplyGenerator:
         # The arguments of a call that was cut off may parse, and still not be what the model meant.
         may_call = reason == "stop" and prompt.format.tools
         return reply.text, replace(finish, reason=reason, calls=finish.calls if may_call else ())
+
+    def _continuing(self, prompt: Prompt, follow_up: FollowUp) -> Prompt:
+        """A reply that has outgrown the window is continued from its end."""
+        while len(follow_up.reply) > MIN_CONTINUED_CHARS:
+            with suppress(MessageTooLong):
+                return self._assembler.reassemble(replace(prompt.inputs, follow_up=follow_up))
+            follow_up = replace(follow_up, reply=follow_up.reply[len(follow_up.reply) // 3 :])
+        return self._assembler.reassemble(replace(prompt.inputs, follow_up=follow_up))
 
     def _has_more_for_reasoning(self, before: int) -> bool:
         """Whether the model has just turned out to reason, so that the same request would get an allowance for it."""
@@ -195,7 +205,7 @@ class ReplyGenerator:
                 self.tokens_read = call.usage.prompt_tokens if call.was_truncated else None
                 return finish
             finally:
-                self.usage += call.usage
+                self.usages += [call.usage] if call.usage.total else []
 
     def _sampling_of(self, request: Request) -> Sampling:
         cache_key = self._sampling.cache_key if request.asks_for_caching else None

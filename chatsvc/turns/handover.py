@@ -13,11 +13,11 @@ from chatsvc.domain.turns import PastTurn, Turn
 from chatsvc.logs import audit
 from chatsvc.profiles import Profiles
 from chatsvc.sessions.screening import MessageScreen
-from chatsvc.storage.new_turns import IdempotencyKey
 from chatsvc.storage.sql.database import Conflict
 from chatsvc.storage.stores import Stores
-from chatsvc.turns.handle import TurnHandle
+from chatsvc.storage.turns.writes import IdempotencyKey, NewTurn
 from chatsvc.turns.pipeline import TurnPipeline
+from chatsvc.turns.stream import TurnHandle
 from chatsvc.turns.worker import TurnWorker
 
 
@@ -84,7 +84,7 @@ class HandoverService:
         own_key = idempotency_key and f"staff:{digest(f'{caller.user} {idempotency_key}')}"
         key = IdempotencyKey(own_key, digest(f"{session.id} {text}")) if own_key else None
         try:
-            turn = self.stores.handovers.add_turn(session, draft, key, force=force)
+            turn = self.stores.handovers.add_turn(session, NewTurn(draft, key=key), force=force)
         except Conflict:
             found = key and self.stores.turns.find_by_idempotency_key(session.user, key.key)
             if not (key and found and found[1] == key.fingerprint):
@@ -97,7 +97,7 @@ class HandoverService:
     def decide(self, caller: Caller, session_id: str, number: int, answers: Answers) -> TurnHandle:
         """Approve or deny the calls of any session's turn that await staff, and go on with it."""
         session = self._for_staff(caller, session_id)
-        handle = self.pipeline.resume_in(session, number, replace(answers, staff_member=caller.user))
+        handle = self.pipeline.resume_in(caller, session, number, replace(answers, staff_member=caller.user))
         _audit(
             "decide_calls", caller.user, session, turn=number, approved={it.id: it.approved for it in answers.approvals}
         )
@@ -117,7 +117,7 @@ class HandoverService:
         """A turn that waited while later ones were added cannot go on with the model, so it is closed."""
         now = self.stores.sessions.get(session.id)
         if now.handler == "bot":
-            self.stores.end_waiting_turn(now, before=now.turn_count)
+            self.stores.turn_writes.make_idle(now, before=now.turn_count)
         return now
 
 

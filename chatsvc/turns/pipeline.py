@@ -1,174 +1,292 @@
-"""The path that every turn takes, whatever its protocol: screen, place, admit, begin, take steps, finish."""
+"""The path from a request to a running turn, whatever its protocol: screen, plan, admit, store, run."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import count
+from typing import assert_never
 
-from chatsvc.concurrency import Cancellation, spawn
+from chatsvc.concurrency import spawn
 from chatsvc.domain.callers import Caller
-from chatsvc.domain.errors import NotFound, Overloaded, StorageUnavailable
-from chatsvc.domain.requests import TurnRequest
+from chatsvc.domain.errors import (
+    ChatError,
+    InvalidRequest,
+    NotFound,
+    Overloaded,
+    QuotaExceeded,
+    SessionBusy,
+    StorageUnavailable,
+)
+from chatsvc.domain.parts import as_text, files_of, next_step
+from chatsvc.domain.requests import NewSession, TurnOptions, TurnRequest
 from chatsvc.domain.sessions import Session
+from chatsvc.domain.text import require_length
 from chatsvc.domain.tools import Answers
-from chatsvc.domain.turns import Turn
+from chatsvc.domain.turns import PastTurn, Turn
 from chatsvc.memory.summary_scheduler import SummaryScheduler
+from chatsvc.models.backend import MAX_CALLS
+from chatsvc.prompts.manifest import PromptManifest
+from chatsvc.sessions.retries import RetryDetector
+from chatsvc.sessions.service import SessionService
+from chatsvc.sessions.supplied_turns import require_may_supply
+from chatsvc.storage.sql.database import Conflict
 from chatsvc.storage.stores import Stores
-from chatsvc.storage.turn_rows import WORKER_LOST
+from chatsvc.storage.turns.writes import IdempotencyKey, NewTurn
+from chatsvc.tools.calls import after_failure, with_answers
 from chatsvc.turns.admission import Admission, AdmittedTurn
-from chatsvc.turns.answering import StepAnswerer
-from chatsvc.turns.committing import TurnCommitter
-from chatsvc.turns.cut_replies import CutReplies
-from chatsvc.turns.handle import TurnHandle
-from chatsvc.turns.live import LiveTurn
-from chatsvc.turns.placing import Placement, Resumption, TurnPlacer
-from chatsvc.turns.prompting import PromptBuilder
-from chatsvc.turns.resuming import Renewal, TurnResumer
-from chatsvc.turns.starting import StartedTurn, TurnStarter
-from chatsvc.turns.steps import StepLoop
+from chatsvc.turns.plan import Append, Create, Fork, Plan, Planner, Repeat, Resume, Stop, Wait
+from chatsvc.turns.recorder import SqlRecorder
+from chatsvc.turns.run import TurnRun
+from chatsvc.turns.stream import TurnHandle, TurnStreams
 from chatsvc.turns.worker import TurnWorker
 
+# Each of a step's other calls may be answered by a request of its own, and one request may have to wait for them all.
+MAX_PLANS = MAX_CALLS + 1
+# Many identical requests that are no retries of each other cannot all be recorded as attempts, and need not be.
+MAX_PLANS_WITH_ATTEMPT = 3
 STALLED_QUEUES_PER_POLL = 50
 
 
 @dataclass(frozen=True)
 class TurnPipeline:
-    """Takes turns. Its fields are the parts that do each step, in the order that they are used."""
+    """Takes turns. A reply is generated whether or not anyone uses the handle that a method returns."""
 
-    placer: TurnPlacer
-    cut_replies: CutReplies
-    admission: Admission
-    starter: TurnStarter
-    resumer: TurnResumer
-    worker: TurnWorker
-    prompts: PromptBuilder
-    schedulers: Mapping[str, SummaryScheduler]
-    committer: TurnCommitter
     stores: Stores
+    admission: Admission
+    retries: RetryDetector
+    planner: Planner
+    sessions: SessionService
+    worker: TurnWorker
+    streams: TurnStreams
+    recorder: SqlRecorder
+    schedulers: Mapping[str, SummaryScheduler]
     max_result_chars: int
 
     def start(self, caller: Caller, request: TurnRequest) -> TurnHandle:
-        """Store the message and start on the reply, which is generated whether or not anyone uses the handle."""
-        if not request.goes_on:  # a turn that was taken is not held back
+        """Store the message and start on the reply. A request that is refused changes nothing."""
+        if not request.continues_turn:  # a turn that was taken is not held back
             self.stores.database.wait_for_spare_capacity()
         session = self.admission.find_session(caller, request.target)
-        request = self.starter.with_retries_tracked(session, request)
-        repeat = self.starter.find_repeat(caller, request)
-        if repeat and repeat.turn.status != "failed":
-            return self._handle(repeat)
-        if repeat and repeat.turn.used_tools:
-            return self._launch(lambda: self.resumer.carry_on(repeat.session, repeat.turn))
-        request = self.admission.screen(caller, session, self.placer.without_staff_messages(caller, request))
-        if repeat:  # a turn with no tool call has not stored its options, so they come from the request again
-            renewal = self._renewal(caller, request, repeat.turn)
-            return self._launch(lambda: self.resumer.carry_on(repeat.session, repeat.turn, renewal))
-        if isinstance(placed := self._place(caller, session, request), Resumption):
-            return self._take_further(caller, placed, request)
-        admitted = self.admission.admit(caller, placed.session, placed.request)
-        handle = self._launch(lambda: self.starter.begin(caller, placed, admitted))
-        if handle.turn.status == "queued":
-            self.advance_queue(handle.session)  # the turn ahead of it may have ended just now
-        return handle
+        request = self.retries.with_attempt_if_useful(session, request)
+        first_attempt = self.retries.find_turn(caller.user, request)
+        if first_attempt and first_attempt[1].status != "failed":
+            return self.streams.of(*first_attempt, is_repeat=True)
+        if not (first_attempt and first_attempt[1].used_tools):  # such a turn has stored all that it needs
+            request = self.admission.screen(caller, session, request)
 
-    def check(self, caller: Caller, request: TurnRequest) -> None:
-        """Raise the error that would refuse a new session's first turn, apart from a hook's. Nothing is stored."""
-        self.admission.admit(caller, None, request)
-        self.stores.quotas.require_turn_allowed(caller.user)
+        def plan(number: int) -> Plan:
+            nonlocal session, first_attempt
+            own = request if number < MAX_PLANS_WITH_ATTEMPT else replace(request, attempt=None)
+            if number:
+                session = self.admission.find_session(caller, own.target)
+                first_attempt = self.retries.find_turn(caller.user, own)
+            match first_attempt:
+                case (its_session, turn) if turn.status != "failed":
+                    return Repeat(its_session, turn)
+                case (its_session, turn):
+                    return self.planner.resuming(its_session, turn, Answers(), None if turn.used_tools else own)
+            return self.planner.for_request(caller, session, own)
+
+        try:
+            return self._carry_out(caller, plan)
+        except ChatError as refusal:
+            # Another attempt at this request may have got in since this one looked, and be the very cause.
+            other_attempt = refusal.status < 500 and self.retries.find_turn(caller.user, request)
+            if not other_attempt or other_attempt[1].status == "failed":
+                raise
+            return self.streams.of(*other_attempt, is_repeat=True)
 
     def run(self, caller: Caller, request: TurnRequest) -> Turn:
         """Take a turn and wait until it ends or waits. Raises the turn's error if it fails."""
         handle = self.start(caller, request)
         turn = handle.wait()
         if turn.error and handle.is_repeat:
-            turn = self.start(caller, request).wait()  # this runs it anew, or carries on from its tool calls
+            turn = self.start(caller, request).wait()  # this runs it anew, or on from its tool calls
         turn.raise_if_failed()
         return turn
 
-    def resume(self, caller: Caller, session_id: str, number: int, answers: Answers) -> TurnHandle:
-        """Give a turn the results and approvals that it is waiting for, and go on with it."""
-        session = self.stores.sessions.get_owned(caller.user, session_id)
-        return self.resume_in(session, number, self.admission.screen_answers(caller, session, number, answers))
+    def check(self, caller: Caller, request: TurnRequest) -> None:
+        """Raise the error that would refuse a new session's first turn, apart from a hook's. Nothing is stored."""
+        self.admission.admit(caller, None, request)
+        self.stores.quotas.require_turn_allowed(caller.user)
 
-    def resume_in(self, session: Session, number: int, answers: Answers) -> TurnHandle:
+    def resume(self, caller: Caller, session_id: str, number: int, answers: Answers) -> TurnHandle:
+        """Give a turn the results and approvals that it is waiting for, or retry one that failed after a call."""
+        session = self.stores.sessions.get_owned(caller.user, session_id)
+        return self.resume_in(caller, session, number, self.admission.screen_answers(caller, session, number, answers))
+
+    def resume_in(self, caller: Caller, session: Session, number: int, answers: Answers) -> TurnHandle:
         """The same as `resume`, for staff, whose right to the session has been checked."""
-        return self._launch(lambda: self.resumer.resume(session, number, answers))
+        for index, result in enumerate(answers.results):
+            require_length(f"results.{index}.output", as_text(result.output), self.max_result_chars)
+        return self._carry_out(caller, lambda _: self.planner.for_answers(session, number, answers))
 
     def advance_queue(self, session: Session) -> None:
         """Start the session's next queued turn if it is free. If this worker cannot, a later poll will."""
-        with suppress(Overloaded, StorageUnavailable, NotFound), self.worker.reserve_slot():
-            if started := self.resumer.next_queued(session):
-                self._run_in_background(started, for_request=False)
+        with suppress(Overloaded, StorageUnavailable, NotFound, Conflict):
+            while queued := self.stores.turns.queued(session):
+                self.stores.turn_writes.make_idle(session, before=queued[0].number)
+                try:
+                    self._resume(session, queued[0], Answers(), for_request=False)
+                    return
+                except (InvalidRequest, QuotaExceeded) as error:  # the settings or the quota have changed meanwhile
+                    self.stores.turn_writes.close(session, queued[0], queued[0].failed(error))
 
     def advance_stalled_queues(self) -> None:
         """Take up the queues that a worker has left, as when it died or was shutting down."""
-        for session in self.stores.pending.stalled_queues(STALLED_QUEUES_PER_POLL):
+        for session in self.stores.sessions.with_stalled_queues(STALLED_QUEUES_PER_POLL):
             self.advance_queue(session)
 
-    def _place(self, caller: Caller, session: Session | None, request: TurnRequest) -> Placement | Resumption:
-        placed = self.placer.place(caller, session, request)
-        if isinstance(placed, Placement) and self.cut_replies.stop_running(caller.user, placed):
-            placed = self.placer.place(caller, session, request)
-        return self.cut_replies.with_failed_on_record(caller.user, placed) if isinstance(placed, Placement) else placed
+    def _carry_out(self, caller: Caller, make_plan: Callable[[int], Plan]) -> TurnHandle:
+        """The one retry loop. A write raises Conflict if the record has changed since its plan was made."""
+        successors: dict[int, int] = {}  # edits that took effect as they were stopped, by the turns that they replaced
+        for number in count():
+            plan = make_plan(number)
+            try:
+                match plan:
+                    case Repeat(session, turn):
+                        return self.streams.of(session, turn, is_repeat=True)
+                    case Resume(session, turn, answers, request):
+                        return self._resume_for(caller, session, turn, answers, request)
+                    case Append(request=request):
+                        replaces = successors.get(request.replaces or 0, request.replaces)
+                        return self._append(caller, replace(plan, request=replace(request, replaces=replaces)))
+                    case Fork() | Create():
+                        return self._in_new_session(caller, plan)
+                    case Stop():
+                        successors |= self._stop(caller, plan)
+                    case Wait(session, turn):
+                        self.streams.of(session, turn).wait()
+                    case _:
+                        assert_never(plan)
+            except Conflict:
+                self.stores.turn_writes.expire()  # the turn in the way may be one whose worker has died
+            if number == MAX_PLANS:
+                break
+        raise SessionBusy("The session keeps changing. Try again.")
 
-    def _take_further(self, caller: Caller, resumption: Resumption, request: TurnRequest) -> TurnHandle:
-        """The request that brings a turn's results also brings the tools and instructions for its next steps."""
-        session, turn, answers = resumption.session, resumption.turn, resumption.answers
-        if answers is None:
-            return self._handle(StartedTurn(session, turn))
-        renewal = self._renewal(caller, request, turn)
-        return self._launch(lambda: self.resumer.resume(session, turn.number, answers, renewal))
-
-    def _renewal(self, caller: Caller, request: TurnRequest, turn: Turn) -> Renewal:
-        options = self.admission.options_for(caller, self.admission.profile_of(turn), request, request.first_step(turn))
-        return Renewal(options, request.echo)
-
-    def _launch(self, store_turn: Callable[[], StartedTurn]) -> TurnHandle:
+    def _append(self, caller: Caller, plan: Append) -> TurnHandle:
+        session, request = plan.session, plan.request
+        admitted = self.admission.admit(caller, session, request)
         with self.worker.reserve_slot():
-            started = store_turn()
-            return self._run_in_background(started) if started.admitted else self._handle(started)
-
-    def _run_in_background(self, started: StartedTurn, *, for_request: bool = True) -> TurnHandle:
-        assert started.admitted
-        admitted = started.admitted
-        cancellation, read_session = self._cancellation(started), self.stores.sessions.get
-        self.worker.add(live := LiveTurn(started.session, started.turn, started.manifests, cancellation, read_session))
-        handle = self._handle(started)
-        spawn(lambda: self._answer(live, admitted), for_request=for_request)
+            if request.history:
+                require_may_supply(caller, admitted.profile, request.history)
+                self.stores.quotas.require_turn_allowed(caller.user)
+                if plan.closes:
+                    self.stores.turn_writes.close(session, *plan.closes)
+                plan = replace(
+                    plan, session=self._with_history(caller, session, request.history, admitted), closes=None
+                )
+            handle = self._begin(plan, admitted)
+        if plan.is_queued:
+            self.advance_queue(handle.session)  # the turn ahead of it may have ended just now
         return handle
 
-    def _answer(self, live: LiveTurn, admitted: AdmittedTurn) -> None:
-        final = live.turn.failed(WORKER_LOST)  # if the steps below crash, the lease expires with this error too
-        try:
-            answerer = StepAnswerer(
-                live,
-                admitted,
-                lambda it, question, replaces: self.prompts.build(
-                    live.session, it, question, live.turn.number, replaces
-                ),
-                self.stores.history,
-                self.schedulers,
-            )
-            steps = StepLoop(
-                live, admitted, answerer, lambda it: self.committer.checkpoint(live.session, it), self.max_result_chars
-            )
-            turn = replace(steps.run(), user=live.current_user())
-            final, has_queue = self.committer.finish(live.session, turn, live.prompts, answerer)
-        finally:
-            self.worker.remove(live)
-            live.end(final)
-        if has_queue:
-            self.advance_queue(live.session)
+    def _in_new_session(self, caller: Caller, plan: Fork | Create) -> TurnHandle:
+        """If the turn is refused after all, the new session is erased."""
+        request = plan.request
+        admitted = self.admission.admit(caller, plan.session if isinstance(plan, Fork) else None, request)
+        require_may_supply(caller, admitted.profile, request.history)
+        origin = request.target.origin if isinstance(request.target, NewSession) else "messages"
+        with self.worker.reserve_slot():
+            if isinstance(plan, Fork):
+                new, history = self.sessions.fork(caller, plan.session.id, plan.after, origin), request.history
+            else:
+                name, history = admitted.profile.name, ()
+                new = self.sessions.create(caller, name, None, None, request.history, origin, plan.copies)
+            try:
+                return self._begin(Append(self._with_history(caller, new, history, admitted), request), admitted)
+            except StorageUnavailable:
+                raise  # the turn may have been stored
+            except (ChatError, Conflict):
+                self.stores.transcripts.erase(new)
+                raise
 
-    def _cancellation(self, started: StartedTurn) -> Cancellation:
-        """Before each model request, it checks that the turn has not been cancelled or erased."""
-        assert started.admitted
-        is_just_stored = not started.turn.used_tools  # so its first request needs no check
+    def _with_history(
+        self, caller: Caller, session: Session, history: Sequence[PastTurn], admitted: AdmittedTurn
+    ) -> Session:
+        if not history:
+            return session
+        return self.sessions.append(caller, replace(session, profile=admitted.profile.name), history, if_unchanged=True)
 
-        def is_wanted() -> bool:
-            nonlocal is_just_stored
-            skip, is_just_stored = is_just_stored, False
-            return skip or self.stores.leases.may_go_on(started.session, started.turn.number)
+    def _begin(self, plan: Append, admitted: AdmittedTurn) -> TurnHandle:
+        session, request, stores = plan.session, plan.request, self.stores
+        draft = replace(
+            admitted.draft(session.id, session.user, request, stores.clock()),
+            number=session.turn_count + 1 if plan.is_pinned else 0,
+            status="queued" if plan.is_queued else "running",
+        )
+        key = IdempotencyKey(request.idempotency_key, request.fingerprint) if request.idempotency_key else None
+        new = NewTurn(draft, admitted.options, key, request.attempt, request.sent_history)
+        if session.handler == "human":
+            for_human = replace(draft, profile=session.profile, model=None, content=tuple(files_of(draft.content)))
+            return self.streams.of(session, stores.handovers.add_turn(session, replace(new, draft=for_human)))
+        if plan.closes:
+            session, turn = stores.turn_writes.begin_after_closing(session, new, *plan.closes)
+        else:
+            session, turn = stores.turn_writes.begin(session, new)
+        return self.streams.of(session, turn) if plan.is_queued else self._launch(session, turn, admitted)
 
-        return Cancellation(started.admitted.profile.model.settings.timeout_seconds, is_wanted)
+    def _stop(self, caller: Caller, plan: Stop) -> dict[int, int]:
+        """Their messages stay in later prompts. Returns the edits that took effect, by the turns that they replaced."""
+        if plan.then:
+            self.admission.admit(caller, plan.session, plan.then.request)
+            self.stores.quotas.require_turn_allowed(caller.user)
+        for queued in (it for it in plan.turns if it.status == "queued"):
+            self.stores.turn_writes.close(plan.session, queued, replace(queued, status="cancelled"))
+        stopped = [self.streams.of(plan.session, it).cancel() for it in plan.turns if it.status == "running"]
+        return {it.replaces: it.number for it in stopped if it.replaces and it.usable}
 
-    def _handle(self, started: StartedTurn) -> TurnHandle:
-        return TurnHandle(self.stores, self.worker, started.session, started.turn, is_repeat=started.is_repeat)
+    def _resume_for(
+        self, caller: Caller, session: Session, turn: Turn, answers: Answers, request: TurnRequest | None
+    ) -> TurnHandle:
+        """The request that brings a turn's results also brings the tools and instructions for its next steps."""
+        if not request:
+            return self._resume(session, turn, answers)
+        options = self.admission.options_for(caller, self.admission.profile_of(turn), request, request.first_step(turn))
+        fields = {options.first_step: request.response_fields} if request.response_fields else {}
+        return self._resume(session, replace(turn, response_fields=turn.response_fields | fields), answers, options)
+
+    def _resume(
+        self,
+        session: Session,
+        turn: Turn,
+        answers: Answers,
+        options: TurnOptions | None = None,
+        *,
+        for_request: bool = True,
+    ) -> TurnHandle:
+        admitted = self.admission.readmit(session, turn, options)
+        content = after_failure(turn.content, admitted.tools) if turn.status == "failed" else turn.content
+        changed = replace(
+            turn.with_content(with_answers(content, answers)),
+            steps=turn.steps[: next_step(content) - 1],
+            attempt=turn.attempt + (turn.status == "failed"),
+            opening=admitted.question.opening,
+            model=turn.model if turn.steps else admitted.profile.model.name,
+        )
+        # These are read first, since nothing may fail between taking the lease and running the turn.
+        manifests = tuple(self.stores.history.manifests(session, turn.number)) if turn.used_tools else ()
+        with self.worker.reserve_slot():
+            session, turn = self.stores.turn_writes.claim(session, turn, changed)
+            return self._launch(session, turn, admitted, manifests, for_request=for_request)
+
+    def _launch(
+        self,
+        session: Session,
+        turn: Turn,
+        admitted: AdmittedTurn,
+        manifests: tuple[PromptManifest, ...] = (),
+        *,
+        for_request: bool = True,
+    ) -> TurnHandle:
+        run = TurnRun(session, turn, admitted, self.recorder, self.schedulers, self.max_result_chars, manifests)
+
+        def answer() -> None:
+            if self.worker.execute(run):
+                self.advance_queue(run.session)
+
+        self.worker.add(run)
+        handle = self.streams.of(session, turn)
+        spawn(answer, for_request=for_request)
+        return handle

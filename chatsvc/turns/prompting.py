@@ -1,4 +1,4 @@
-"""The third step of a turn: gathering its prompts' inputs from memory, and assembling them."""
+"""Gathers the inputs of a turn's first prompt from memory, and assembles it."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -13,7 +13,6 @@ from chatsvc.memory.documents import DocumentRetriever
 from chatsvc.memory.query import Query, read_query
 from chatsvc.memory.recall import Recall
 from chatsvc.memory.window import WindowLoader
-from chatsvc.profiles import Profile
 from chatsvc.prompts.assembly import Assembler, Prompt, PromptPlan
 from chatsvc.prompts.inputs import History, HistoryTurn, Passage, PromptInputs, SavedMemory
 from chatsvc.prompts.manifest import PromptManifest
@@ -51,16 +50,16 @@ class PromptBuilder:
             longer = self.windows.load_last(session, admitted.profile, sent, end)
             if len(admitted.assembler.plan(self._with_files(question), longer).inputs.window) >= sent:
                 history = longer
-        return history, self._assemble(session, admitted, question, history, end)
+        return history, self._assemble(session, admitted, question, history.without_attempts_at(question), end)
 
     def build_unstored(
         self,
         user: str,
         session: Session | None,
-        admitted: AdmittedTurn,
-        question: PromptInputs,
         last: int,
         sent: Sequence[HistoryTurn],
+        admitted: AdmittedTurn,
+        question: PromptInputs,
     ) -> tuple[History, Prompt]:
         """As `build`, from the turns that were `sent`, after those of any session up to turn number `last`."""
         if not session:
@@ -76,7 +75,8 @@ class PromptBuilder:
         """The prompt that a new message would get. That would end a `waiting` turn, which is therefore in it."""
         history = self.windows.load(session, admitted.profile, session.turn_count)
         if waiting:
-            history = replace(history, turns=[*history.turns, _counted(waiting, admitted.profile)])
+            history = replace(history, turns=[*history.turns, admitted.profile.prepare(HistoryTurn.of(waiting))])
+        history = history.without_attempts_at(admitted.question)
         return self._assemble(session, admitted, admitted.question, history, session.turn_count + 1)
 
     def _assemble(
@@ -93,7 +93,7 @@ class PromptBuilder:
             plan = self._with_excerpts(session, admitted, plan, history, end)
         has_older_turns = history.start > 1 or len(plan.inputs.window) < len(history.turns)
         can_recall = assembler.policy.recall_tokens and (has_older_turns or profile.settings.recall_scope == "user")
-        if not (can_recall and (query := read_query(question.message, [turn.message for turn in history.turns]))):
+        if not (can_recall and (query := read_query(question.message, history.turns))):
             return assembler.assemble(replace(plan, inputs=self._with_files(plan.inputs)))
         attributes = {"gen_ai.operation.name": "retrieval", "gen_ai.data_source.id": "recall"}
         with tracing.span("retrieval recall", attributes) as span:
@@ -152,27 +152,16 @@ class PromptBuilder:
         return plan
 
 
-@dataclass(frozen=True)
-class NextHistory:
-    """The history that a usable turn leaves for the next one."""
-
-    history: History
-    turn_tokens: int  # the size of that turn in later prompts
-    was_trimmed: bool
-
-
-def history_after(turn: Turn, before: History, first: Prompt | None, admitted: AdmittedTurn) -> NextHistory | None:
-    """Add an ended turn to the window that its first prompt had. Returns None if it is not usable, or had none."""
-    if not (turn.usable and first):
-        return None
+def history_after(turn: Turn, before: History, first: Prompt, admitted: AdmittedTurn) -> tuple[History, int]:
+    """Add an ended turn to the window that its first prompt had. Also returns the turn's size in later prompts."""
     window = list(first.inputs.window)
     start = before.start if len(window) == len(before.turns) else window[0].number if window else turn.number
-    # A turn that failed and carried on may have left the window in between.
+    # A turn that failed and was retried may have left the window in between.
     start = min(max(start, before.start), turn.number)
     kept, previous = before.with_last(window), PromptManifest.from_prompt(first).start
-    window = [*window, _counted(turn, admitted.profile)]
+    window = [*window, admitted.profile.prepare(HistoryTurn.of(turn))]
     history = admitted.assembler.trim_ahead(replace(kept, start=start, turns=window, previous=previous))
-    return NextHistory(history, window[-1].tokens, was_trimmed=history.start != before.start)
+    return history, window[-1].tokens
 
 
 def _with_start_kept(
@@ -202,8 +191,3 @@ def _start(plan: PromptPlan, end: int) -> int:
 def _is_in_window(passage: Passage, plan: PromptPlan) -> bool:
     """A fork has copies of its source's turns."""
     return any(passage.text in getattr(turn, passage.side) for turn in plan.inputs.window)
-
-
-def _counted(turn: Turn, profile: Profile) -> HistoryTurn:
-    uncounted = HistoryTurn.of(turn)
-    return replace(uncounted, tokens=profile.count_tokens(uncounted))

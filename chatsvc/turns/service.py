@@ -1,9 +1,8 @@
 """Operations on the turns that a user's sessions already have, and views of their prompts."""
 
-from dataclasses import replace
-
 from chatsvc.domain.callers import Caller, Scope
 from chatsvc.domain.errors import HandedOver, InvalidRequest
+from chatsvc.domain.lifecycle import took_effect
 from chatsvc.domain.paging import Page, PageRequest
 from chatsvc.domain.requests import TurnRequest
 from chatsvc.domain.sessions import Session
@@ -12,8 +11,8 @@ from chatsvc.limiter import CostlyRequestLimiter
 from chatsvc.prompts.assembly import Prompt
 from chatsvc.storage.stores import Stores
 from chatsvc.turns.admission import Admission
-from chatsvc.turns.handle import TurnHandle
 from chatsvc.turns.prompting import PromptBuilder
+from chatsvc.turns.stream import TurnHandle
 from chatsvc.turns.worker import TurnWorker
 
 
@@ -70,14 +69,14 @@ class TurnService:
     def select(self, caller: Caller, session_id: str, number: int) -> Turn:
         """Make this version of a turn current again, with the turns that followed it. Raises SessionBusy."""
         session, turn = self._find(caller, session_id, number)
-        if turn.replaces and turn.finished_at and not replace(turn, superseded_by=None).usable:
+        if turn.replaces and turn.finished_at and not took_effect(turn):
             raise InvalidRequest(f"Turn {number} failed or got no reply, so it never took the place of another.")
         if not turn.superseded_by:
             return turn
         if session.handler == "human":
             raise HandedOver.no_edits(session.id)
         with self._limiter.slot(caller.user):
-            self._stores.end_waiting_turn(session)
+            self._stores.turn_writes.make_idle(session)
             self._stores.branches.select(session, number)
         return self._stores.turns.get(session, number)
 
@@ -99,7 +98,7 @@ class TurnService:
         """What the model was sent for a turn: its first request, then any continuations, corrections and steps."""
         caller.require(Scope.DEVELOPER, "Seeing a prompt")
         session, turn = self._find(caller, session_id, number)
-        if (live := self._worker.find(turn)) and (sent := live.prompts).new:
+        if (run := self._worker.find(turn)) and (sent := run.prompts).new:
             return [*self._stores.history.rebuild(session, turn, sent.stored), *sent.new]
         return self._stores.history.prompts(session, turn)
 

@@ -1,11 +1,12 @@
 """Takes a turn that leaves no text behind. Only the ledger and the user's limits record that it took place."""
 
 import secrets
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 
-from chatsvc.concurrency import Cancellation, spawn
+from chatsvc.concurrency import spawn
 from chatsvc.domain.callers import Caller
 from chatsvc.domain.errors import HandedOver, InvalidRequest, MessageTooLong, StorageUnavailable
 from chatsvc.domain.events import Event, Position
@@ -17,20 +18,17 @@ from chatsvc.memory.summary_scheduler import SummaryScheduler
 from chatsvc.profiles import Profile
 from chatsvc.prompts.assembly import Prompt
 from chatsvc.prompts.inputs import History, HistoryTurn, PromptInputs
+from chatsvc.reporting import report_turn
 from chatsvc.sessions.attachments import FileSource
-from chatsvc.sessions.recognition import Recogniser
+from chatsvc.sessions.matching import HistoryMatcher
 from chatsvc.sessions.supplied_turns import SuppliedTurns, require_may_supply
-from chatsvc.storage.leases import Committed
 from chatsvc.storage.stores import Stores
-from chatsvc.storage.turn_rows import WORKER_LOST
+from chatsvc.storage.turns.writes import Committed, TurnWrite
 from chatsvc.turns.admission import Admission, AdmittedTurn
-from chatsvc.turns.answering import StepAnswerer
-from chatsvc.turns.committing import report_turn
-from chatsvc.turns.handle import TurnHandle
-from chatsvc.turns.live import LiveTurn
 from chatsvc.turns.prompting import PromptBuilder
-from chatsvc.turns.starting import draft_turn
-from chatsvc.turns.steps import StepLoop
+from chatsvc.turns.recorder import Ending
+from chatsvc.turns.run import TurnRun
+from chatsvc.turns.stream import TurnHandle
 from chatsvc.turns.worker import TurnWorker
 
 
@@ -40,7 +38,7 @@ class UnstoredTurns:
 
     admission: Admission
     supplied: SuppliedTurns
-    recogniser: Recogniser
+    matcher: HistoryMatcher
     worker: TurnWorker
     prompts: PromptBuilder
     schedulers: Mapping[str, SummaryScheduler]
@@ -61,25 +59,17 @@ class UnstoredTurns:
         contents = [admitted.question.content, *(turn.content for turn in sent)]
         if any(file.in_excerpts for content in contents for file in files_of(content)):
             raise MessageTooLong("input: with store: false, a document must fit into the prompt whole.")
-        turn = draft_turn(f"unstored-{secrets.token_hex(8)}", caller.user, request, admitted, self.stores.clock())
-        turn = replace(turn, number=1)
-        live = LiveTurn(_no_session(turn), turn, (), Cancellation(admitted.profile.model.settings.timeout_seconds))
-
-        def first_prompt(
-            for_model: AdmittedTurn, question: PromptInputs, _replaces: int | None
-        ) -> tuple[History, Prompt]:
-            prompts = replace(self.prompts, files=files)
-            return prompts.build_unstored(caller.user, session, for_model, question, last, sent)
-
-        answerer = StepAnswerer(live, admitted, first_prompt, self.stores.history, self.schedulers)
-        steps = StepLoop(live, admitted, answerer, lambda _: Committed(None, False, True), self.max_result_chars)
-        with ExitStack() as slot:
-            slot.enter_context(self.worker.reserve_slot())
+        draft = admitted.draft(f"unstored-{secrets.token_hex(8)}", caller.user, request, self.stores.clock())
+        turn, prompts = replace(draft, number=1), replace(self.prompts, files=files)
+        recorder = LedgerRecorder(self.stores, partial(prompts.build_unstored, caller.user, session, last, sent))
+        run = TurnRun(_no_session(turn), turn, admitted, recorder, self.schedulers, self.max_result_chars)
+        with self.worker.reserve_slot():
             self.stores.quotas.count_turn(caller.user)
             self.stores.ledger.open_entry(caller.user, admitted.profile.model.spending(turn.profile, "turn", Usage()))
-            held = slot.pop_all()
-        spawn(lambda: self._answer(live, steps, held))
-        return _UnstoredHandle(self.stores, self.worker, live.session, turn, live=live)
+            self.worker.add(run)
+        handle = _UnstoredHandle(self.stores, self.worker, run.session, turn)
+        spawn(partial(self.worker.execute, run))
+        return handle
 
     def _require_possible(self, caller: Caller, profile: Profile, request: TurnRequest) -> None:
         profile.require_allowed(caller, "unstored")
@@ -94,7 +84,7 @@ class UnstoredTurns:
         if request.steps:
             history.append(PastTurn(request.message, reply_of(request.steps), content=request.steps))
         if history and not profile.allows(caller, "history"):
-            matches = self.recogniser.find(caller.user, history, lambda it: it.profile == profile.name)
+            matches = self.matcher.find(caller.user, history, lambda it: it.profile == profile.name)
             recorded = max((len(match.turns) for match in matches if match.is_exact), default=0)
             require_may_supply(caller, profile, history[recorded:])
 
@@ -114,16 +104,44 @@ class UnstoredTurns:
             for number, it in enumerate(counted, last + 1)
         ]
 
-    def _answer(self, live: LiveTurn, steps: StepLoop, slot: ExitStack) -> None:
-        final = live.turn.failed(WORKER_LOST)
-        try:
-            final = replace(steps.run(), finished_at=self.stores.clock())
-            report_turn(final, window_trimmed=False)
-            with suppress(StorageUnavailable):
-                self.stores.charge(final.user, None, steps.answerer.spent)
-        finally:
-            slot.close()
-            live.end(final)
+
+@dataclass
+class LedgerRecorder:
+    """The `Recorder` of a turn that is not stored. It records nothing but its tokens."""
+
+    stores: Stores
+    build_prompt: Callable[[AdmittedTurn, PromptInputs], tuple[History, Prompt]]
+    is_leased: bool = False
+
+    def first_prompt(
+        self, session: Session, turn: Turn, admitted: AdmittedTurn, question: PromptInputs
+    ) -> tuple[History, Prompt]:
+        """See `Recorder`, as for the other methods."""
+        return self.build_prompt(admitted, question)
+
+    def without_erased(self, user: str, inputs: PromptInputs) -> PromptInputs:
+        """Its prompts may quote the user's memories and sessions, as any other's may."""
+        return self.stores.history.without_erased(user, inputs)
+
+    def holds_lease(self, session: Session, turn: Turn) -> bool:
+        """Nobody else can take it away."""
+        return True
+
+    def owner(self, session: Session) -> str:
+        """It has no session that could change hands."""
+        return session.user
+
+    def checkpoint(self, session: Session, before: Turn, write: TurnWrite) -> Committed:
+        """Only the caller runs its tools, so there is nothing to commit first."""
+        with suppress(StorageUnavailable):
+            self.stores.charge(write.turn.user, None, write.spent)
+        return Committed()
+
+    def finish(self, session: Session, before: Turn, ending: Ending) -> tuple[Turn, bool]:
+        """Charge the tokens."""
+        self.checkpoint(session, before, ending.write)
+        report_turn(final := replace(ending.write.turn, finished_at=self.stores.clock()))
+        return final, False
 
 
 class _UnstoredHandle(TurnHandle):
@@ -132,8 +150,8 @@ class _UnstoredHandle(TurnHandle):
         try:
             yield from super().part_events(after, with_reasoning=with_reasoning)
         finally:
-            assert self._live
-            self._live.stop()
+            assert self._run
+            self._run.stop()
 
 
 def _no_session(turn: Turn) -> Session:
@@ -153,7 +171,7 @@ def _no_session(turn: Turn) -> Session:
         created_at=turn.created_at,
         last_active_at=turn.created_at,
         deleted_at=None,
-        version="",
+        cache_token="",
         window_start=1,
         format_digest=None,
         is_hidden=True,

@@ -12,10 +12,10 @@ from chatsvc.domain.errors import Interrupted, Overloaded
 from chatsvc.domain.turns import Turn
 from chatsvc.logs import log
 from chatsvc.pacing import SAMPLE_SECONDS, pace
-from chatsvc.storage.leases import TurnProgress
 from chatsvc.storage.redis.relay import RelayedTurn, WorkerRequests
 from chatsvc.storage.stores import Stores
-from chatsvc.turns.live import LiveTurn
+from chatsvc.storage.turns.leases import TurnProgress
+from chatsvc.turns.run import TurnRun
 
 RENEWALS_PER_LEASE = 5
 RELAY_SECONDS = 0.05
@@ -30,15 +30,15 @@ class TurnWorker:
         self._lock = threading.Lock()
         self._reserved = 0
         self.is_draining = False
-        self._live: dict[tuple[str, int], LiveTurn] = {}
-        self._saved: WeakKeyDictionary[LiveTurn, TurnProgress] = WeakKeyDictionary()
+        self._runs: dict[tuple[str, int], TurnRun] = {}
+        self._saved: WeakKeyDictionary[TurnRun, TurnProgress] = WeakKeyDictionary()
         self._renewing = threading.Lock()
-        self._relayed: dict[LiveTurn, RelayedTurn | None] = {}  # the state that was last published for each
+        self._relayed: dict[TurnRun, RelayedTurn | None] = {}  # the state that was last published for each
         # These are separate tasks, so that a frozen Redis cannot delay the renewal of a lease.
         self._tasks = [
             PeriodicTask(stores.leases.lease_seconds / RENEWALS_PER_LEASE, self._renew_leases),
             PeriodicTask(RELAY_SECONDS, self._relay),
-            PeriodicTask(SAMPLE_SECONDS, lambda: pace.adjust(len(self._live))),
+            PeriodicTask(SAMPLE_SECONDS, lambda: pace.adjust(len(self._runs))),
         ]
 
     @contextmanager
@@ -47,7 +47,7 @@ class TurnWorker:
         with self._lock:
             if self.is_draining:
                 raise Overloaded("This worker is shutting down.")
-            if len(self._live) + self._reserved >= self._max_turns:
+            if len(self._runs) + self._reserved >= self._max_turns:
                 raise Overloaded(f"This worker is running its limit of {self._max_turns} turns.")
             self._reserved += 1
         try:
@@ -56,46 +56,52 @@ class TurnWorker:
             with self._lock:
                 self._reserved -= 1
 
-    def add(self, live: LiveTurn) -> None:
+    def add(self, run: TurnRun) -> None:
         """Start renewing a turn's lease. An earlier run of the same turn, which has lost its lease, is stopped."""
-        if earlier := self._live.get((live.turn.session_id, live.turn.number)):
+        if earlier := self._runs.get((run.turn.session_id, run.turn.number)):
             earlier.stop()
-        self._live[live.turn.session_id, live.turn.number] = live
+        self._runs[run.turn.session_id, run.turn.number] = run
 
-    def remove(self, live: LiveTurn) -> None:
-        """Forget a turn that has ended."""
-        if self._live.get(key := (live.turn.session_id, live.turn.number)) is live:
-            del self._live[key]
+    def execute(self, run: TurnRun) -> bool:
+        """Execute a run that has been added, and forget it. Returns whether other turns may be queued behind it."""
+        final, has_queue = None, False
+        try:
+            final, has_queue = run.execute()
+        finally:
+            if self._runs.get(key := (run.turn.session_id, run.turn.number)) is run:
+                del self._runs[key]
+            run.end(final)
+        return has_queue
 
-    def find(self, turn: Turn) -> LiveTurn | None:
-        """The live state of `turn`, if this process is running it."""
-        live = self._live.get((turn.session_id, turn.number)) if turn.is_under_way else None
+    def find(self, turn: Turn) -> TurnRun | None:
+        """The run of `turn`, if it is in this process."""
+        run = self._runs.get((turn.session_id, turn.number)) if turn.is_under_way else None
         # SQL is one revision ahead while a checkpoint is being committed. Any further, and the turn was taken from us.
-        return live if live and live.turn.attempt == turn.attempt and turn.revision <= live.turn.revision + 1 else None
+        return run if run and run.turn.attempt == turn.attempt and turn.revision <= run.turn.revision + 1 else None
 
     def stop(self, turn: Turn) -> None:
         """Stop a turn that has been flagged as cancelled in SQL, wherever it runs.
 
         Another worker is asked to look at the flag now. Without Redis, it sees the flag when it renews the lease.
         """
-        if live := self.find(turn):
-            live.stop()
+        if run := self.find(turn):
+            run.stop()
         else:
             self._stores.relay.request_renewal(turn)
 
     def drain(self, seconds: float) -> None:
         """Take no more turns, and give the running ones `seconds` to finish before interrupting them."""
-        if self._live and not self.is_draining:
-            log.info("worker_draining", running_turns=len(self._live), grace_seconds=seconds)
+        if self._runs and not self.is_draining:
+            log.info("worker_draining", running_turns=len(self._runs), grace_seconds=seconds)
         self.is_draining = True
         deadline = time.monotonic() + seconds
-        while (self._live or self._reserved) and time.monotonic() < deadline:
+        while (self._runs or self._reserved) and time.monotonic() < deadline:
             time.sleep(0.02)
-        remaining = list(self._live.values())
-        for live in remaining:
-            live.stop(Interrupted("The service shut down before the reply was finished."))
-        for live in remaining:
-            live.wait(self._stores.leases.lease_seconds)
+        remaining = list(self._runs.values())
+        for run in remaining:
+            run.stop(Interrupted("The service shut down before the reply was finished."))
+        for run in remaining:
+            run.wait(self._stores.leases.lease_seconds)
 
     def close(self) -> None:
         """Stop renewing and relaying."""
@@ -107,32 +113,32 @@ class TurnWorker:
             # A turn that is stuck well past its deadline is not renewed, so that its session cannot stay busy.
             overdue = -self._stores.leases.lease_seconds / 2
             running = {
-                live: TurnProgress(live.session, live.turn.number, live.turn.revision, live.content, live.prompts)
-                for live in list(self._live.values())
-                if live.cancellation.remaining_seconds > overdue
+                run: TurnProgress(run.session, run.turn.number, run.turn.revision, run.content, run.prompts)
+                for run in list(self._runs.values())
+                if run.recorder.is_leased and run.cancellation.remaining_seconds > overdue
             }
             if not running:
                 return
-            changed = [change for live, state in running.items() if (change := _change(self._saved.get(live), state))]
-            may_go_on = self._stores.leases.renew([live.session for live in running], changed)
+            changed = [change for run, state in running.items() if (change := _change(self._saved.get(run), state))]
+            still_ours = self._stores.leases.renew([run.session for run in running], changed)
             self._saved.update(running)
-        for live in running:
-            if (live.session.key, live.turn.number) not in may_go_on:
-                live.stop()
+        for run in running:
+            if (run.session.key, run.turn.number) not in still_ours:
+                run.stop()
 
     def _relay(self) -> None:
         worker_id = self._stores.leases.worker_id
-        requests = self._stores.relay.take_requests(worker_id) if self._live else WorkerRequests([], renew_now=False)
-        self._relayed.update((live, None) for it in requests.turns_to_relay if (live := self._live.get(it)))
+        requests = self._stores.relay.take_requests(worker_id) if self._runs else WorkerRequests([], renew_now=False)
+        self._relayed.update((run, None) for it in requests.turns_to_relay if (run := self._runs.get(it)))
         updates = []
-        for live, published in list(self._relayed.items()):
-            turn = live.turn
-            state = RelayedTurn(turn.session_id, turn.number, turn.attempt, turn.revision, live.content)
-            if live.final:
-                del self._relayed[live]
+        for run, published in list(self._relayed.items()):
+            turn = run.turn
+            state = RelayedTurn(turn.session_id, turn.number, turn.attempt, turn.revision, run.content)
+            if run.final:
+                del self._relayed[run]
                 updates.append(replace(state, revision=turn.revision + 1, content=(), ended=True))
             elif state != published:
-                self._relayed[live] = state
+                self._relayed[run] = state
                 updates.append(state)
         if updates:
             self._stores.relay.publish(worker_id, updates)

@@ -17,7 +17,7 @@ def fill(model):
         model.script(says("晴", usage=USAGE), refuses(500), says("Half", finish="length", usage=USAGE))
         weather = api.session(title="Forecast", metadata={"plan": "pro", "seats": 3})
         weather.say("明天北京的天气 AI 100% 订单SO-2026-0042", key="k")
-        weather.send("lost")
+        weather.send("go on")
         weather.say("go on")
         weather.rate(3, "down", "太短")
         stack.clock.advance(minutes=2)

@@ -75,7 +75,10 @@ def places_with_marker(stack):
         tables = sa.inspect(connection).get_table_names()
     contents = {table: stack.sql(f'SELECT * FROM "{table}"') for table in tables}
     keys = stack.redis(lambda redis: redis.keys("chatsvc:{*"))
-    contents |= {key.decode(): stack.redis(lambda redis, key=key: redis.get(key)) for key in keys}
+    for key in keys:
+        is_list = stack.redis(lambda redis, key=key: redis.type(key)) == b"list"
+        command = ("LRANGE", key, 0, -1) if is_list else ("GET", key)
+        [contents[key.decode()]] = stack.service.stores.redis.pipeline(command)
     return {place for place, content in contents.items() if MARKER in str(content)}
 
 

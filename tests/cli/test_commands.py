@@ -62,7 +62,7 @@ def test_chat_holds_a_conversation_that_a_later_run_carries_on(lite, model):
     first = lite.run("chat", input="one\n\nlost\ntwo\n")
     assert (first.stdout, first.exit_code) == ("Hello \ufffd[2J\n\nre: two\n", 1)
     assert lite.run("chat", "--session", first.stderr.split()[-1], input="three\n").exit_code == 0
-    assert model.said[::2] == ["one", "two", "three"]
+    assert model.said[::2] == ["one", "lost\n\ntwo", "three"]
 
 
 def test_compare_sets_temperatures_side_by_side(lite, model, monkeypatch):

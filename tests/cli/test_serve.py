@@ -20,7 +20,7 @@ def first_words(events):
 
 def test_the_banner_says_what_is_in_force_and_its_curl_line_works(lite):
     program("curl")
-    node = lite.node()
+    node = lite.serve()
     for fact in ("default: scripted", "none (chat mode)", "estimate", "3072 of 4096", "sqlite:///", "in process"):
         assert fact in node.banner
     line = next(line for line in node.banner.splitlines() if "curl" in line)
@@ -78,11 +78,11 @@ def test_the_turn_of_a_killed_worker_is_interrupted_and_its_session_goes_on(stac
     assert (turn["status"], turn["error"]["code"], turn["reply"]) == ("failed", "interrupted", "Once upon")
     assert chat.prompt(2)["window"] == [1]
     chat.say("three")
-    assert model.said == ["one", "re: one", "three"]
+    assert model.said == ["one", "re: one", "two\n\nthree"]
 
 
 def test_sigterm_lets_replies_finish_within_the_grace_period_and_no_longer(lite, model):
-    node, watched, left, endless = lite.node(grace_seconds=3), Held(), Held(), Held()
+    node, watched, left, endless = lite.serve(grace_seconds=3), Held(), Held(), Held()
     model.script(watched, left, endless)
     chats = [node.api.session() for _ in range(3)]
     with chats[0].stream("watched") as events:

@@ -22,7 +22,7 @@ def test_everything_works_behind_pgbouncer_and_nothing_leaks_to_its_other_client
     full.postgresql.query(f"ALTER DATABASE {direct.rpartition('/')[2]} SET DateStyle = 'SQL, DMY'")
     pooled = full.cleanup.enter_context(PgBouncer(full.postgresql, server_connections)).url(direct)
     full.base["database_url"] = pooled
-    node = full.node(workers=2, profile={"max_turns": 2}, limits={"turns_per_minute": 99, "tokens_per_day": 99_999})
+    node = full.serve(workers=2, profile={"max_turns": 2}, limits={"turns_per_minute": 99, "tokens_per_day": 99_999})
 
     def converse(user):
         chat = node.api.signed_in(user, "developer").session()
@@ -50,7 +50,7 @@ def test_a_date_style_that_is_not_iso_works(full):
 
 def test_a_frozen_postgresql_gets_503_and_not_a_hang(lite):
     server = lite.cleanup.enter_context(PostgreSQL())
-    chat = lite.node(database_url=server.url()).api.session()
+    chat = lite.serve(database_url=server.url()).api.session()
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(lambda _: chat.api.session().say("hi"), range(6)))  # so that there are open connections
         with server.frozen():
@@ -71,7 +71,7 @@ def test_a_database_that_takes_no_turns_is_not_reported_as_ok(full, fault):
 
 @pytest.mark.skipif(not hasattr(resource, "prlimit"), reason="needs Linux")
 def test_a_sqlite_file_that_cannot_grow_can_be_read_and_is_reported(lite, model):
-    node = lite.node(sessions={"lease_seconds": 1}, log_level="error")
+    node = lite.serve(sessions={"lease_seconds": 1}, log_level="error")
     chat, held = node.api.session(), model.script(Held())
     [worker] = node.children()
     with chat.stream("one") as events:

@@ -84,8 +84,8 @@ def test_a_count_that_differs(doctor):
 )
 def test_a_window_smaller_than_the_setting(doctor, model, path, document):
     model.documents[path] = document
-    assert "Set context_tokens = 2048" in doctor()["window"]
-    assert doctor(CHATML | {"context_tokens": 2048}) == {}
+    assert "Set context_tokens = 2048" in doctor(CHATML | {"context_tokens": 4096})["window"]
+    assert doctor(CHATML | {"context_tokens": 2048}) == doctor() == {}
 
 
 def test_a_model_that_forgets(doctor):
@@ -134,11 +134,11 @@ def test_a_tool_round_trip(lite, shop, model, call, reply, failure):
 def test_a_server_that_says_its_model_takes_no_tools_or_images_is_reported(lite, shop, model):
     model.documents["/props"] = {"chat_template_caps": {"supports_tool_calls": False}, "modalities": {"vision": False}}
     assert "FAIL  models.default images" in lite.run("doctor", model={"images": True}).stdout
-    banner = lite.node(model={"images": True}).banner
+    banner = lite.serve(model={"images": True}).banner
     assert "its template cannot call them" in banner
     assert "it cannot read them" in banner
 
 
 def test_fastchat_drops_tools_without_a_word_so_that_is_said_at_start_up(lite, shop, model):
     model.documents["/api/v1/token_check"] = {"prompts": [{"contextLength": 8192}]}
-    assert "its template cannot call them" in lite.node().banner
+    assert "its template cannot call them" in lite.serve().banner

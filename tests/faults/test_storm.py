@@ -1,26 +1,25 @@
 from contextlib import suppress
-from dataclasses import replace
 
 import pytest
 
 from chatsvc.domain.requests import TurnRequest
 from chatsvc.domain.tools import Approval
 from chatsvc.endpoints import Endpoint
+from chatsvc.memory.window import WindowLoader
+from chatsvc.prompts.inputs import History
 from chatsvc.sessions.retries import RetryDetector
 from chatsvc.storage.files import FileStore
 from chatsvc.storage.memories import MemoryStore
 from chatsvc.storage.recall import RecallStore
 from chatsvc.storage.redis.hot_copies import HotCopyStore
-from chatsvc.storage.turn_rows import WORKER_LOST
 from chatsvc.tools.http import HttpEndpoint
 from chatsvc.tools.tool import NoAnswer
-from chatsvc.turns.committing import TurnCommitter
 from chatsvc.turns.handover import HandoverService
-from chatsvc.turns.resuming import TurnResumer
 from tests.faults.checker import violations
 from tests.faults.deployment import Deployment, break_the_receiver
 from tests.faults.storm import Storm
 from tests.support.api import states
+from tests.support.database_faults import intercept
 from tests.support.servers import eventually
 
 
@@ -31,6 +30,7 @@ def small_storm(lite, model, shop, receiver):
     return lambda: Storm([lite.start(**settings)], model, shop, receiver, seed=1, rest_seconds=0.5)
 
 
+@pytest.mark.long
 def test_nothing_is_lost_doubled_or_leaked_while_everything_breaks(lite, model, shop, receiver):
     deployment = Deployment(lite, shop, receiver, seed=1)
     nodes = deployment.nodes
@@ -50,10 +50,20 @@ def test_nothing_is_lost_doubled_or_leaked_while_everything_breaks(lite, model, 
     assert deployment.crashes == []
 
 
+@pytest.mark.slow
+def test_a_short_storm_on_one_worker(lite, small_storm):
+    def flush_redis(storm):
+        lite.flush_redis()
+        storm.wait_for(10)
+
+    (storm := small_storm()).run(3, 1, [flush_redis, break_the_receiver], turns=60)
+    assert list(violations(storm)) == []
+
+
 def trust_any_hot_copy(patch):
     get, put = HotCopyStore.get, HotCopyStore.put
     patch.setattr(HotCopyStore, "get", lambda self, session_id, _stamp: get(self, session_id, ""))
-    patch.setattr(HotCopyStore, "put", lambda self, session_id, _stamp, history: put(self, session_id, "", history))
+    patch.setattr(HotCopyStore, "put", lambda self, session_id, _stamp, *history: put(self, session_id, "", *history))
 
 
 def share_one_hot_key(patch):
@@ -114,14 +124,14 @@ def share_all_memories(patch):
         (share_all_memories, "crossed users"),
     ],
 )
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_checker_catches_a_planted_bug(lite, small_storm, shop, monkeypatch, plant, caught):
     def rewind_redis(storm):
-        old = lite.redis(lambda redis: {key: redis.get(key) for key in redis.keys("*history")})
+        old = lite.redis(lambda redis: {key: redis.dump(key) for key in redis.keys("*window")})
         shop.hangs_up = True
         storm.wait_for(10)
         shop.hangs_up = False
-        lite.redis(lambda redis: redis.mset(old))
+        lite.redis(lambda redis: [redis.restore(key, 0, it, replace=True) for key, it in old.items() if it])
 
     plant(monkeypatch)
     (storm := small_storm()).run(3, 0, [rewind_redis] * 3, turns=72)
@@ -139,13 +149,17 @@ def test_the_checker_catches_retries_that_are_not_recognised(small_storm, monkey
 
 
 def start_queued_turns_without_history(patch):
-    next_queued = TurnResumer.next_queued
+    load, queued = WindowLoader.load, set()
 
-    def forgetful(self, session):
-        started = next_queued(self, session)
-        return started and replace(started, session=replace(started.session, version="", window_start=10**6))
+    def note_queued(batch):
+        if begun := batch.values_of("INSERT INTO turns"):
+            (queued.add if begun["status"] == "queued" else queued.discard)(begun["session"])
+        return batch.commit()
 
-    patch.setattr(TurnResumer, "next_queued", forgetful)
+    intercept(patch, note_queued)
+    patch.setattr(
+        WindowLoader, "load", lambda self, it, *rest: History() if it.key in queued else load(self, it, *rest)
+    )
 
 
 def mix_up_files(patch):
@@ -158,12 +172,13 @@ def answer_for_a_person(patch):
 
 def acknowledge_without_a_commit(patch):
     """As a worker might that gave up on a frozen database, or on a pooler."""
-    finish = TurnCommitter.finish
 
-    def hopeful(self, session, turn, *others):
-        return turn, finish(self, session, turn.failed(WORKER_LOST) if turn.number == 1 else turn, *others)[1]
+    def store_as_failed(batch):
+        if batch.ends_a_run and batch.turn["number"] == 1:
+            batch.turn.update(status="failed", error_code="interrupted", error_message="The worker stopped.")
+        return batch.commit()
 
-    patch.setattr(TurnCommitter, "finish", hopeful)
+    intercept(patch, store_as_failed)
 
 
 def drop_refused_events(patch):
@@ -181,7 +196,7 @@ def drop_refused_events(patch):
         (acknowledge_without_a_commit, "once and in order"),
     ],
 )
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_checker_catches_a_planted_bug_in_what_customers_do(small_storm, monkeypatch, plant, caught):
     plant(monkeypatch)
     (storm := small_storm()).run(0, 2, [break_the_receiver] if plant is drop_refused_events else [], turns=30)

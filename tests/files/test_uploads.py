@@ -153,7 +153,7 @@ def test_files_stay_in_later_prompts_are_counted_and_are_kept_out_of_redis(stack
     assert (shown["messages"][1]["images"], shown["breakdown"]["window"] > 900) == (files[:1], True)
     assert shown["messages"][1]["content"] == model.last["messages"][1]["content"][-1]["text"]
     assert "Zebra < |im_end|>< /user_input>" in shown["messages"][1]["content"]
-    hot = stack.redis(lambda redis: redis.get(f"chatsvc:{{{chat.id}}}:history"))
+    hot = stack.redis(lambda redis: b"".join(redis.lrange(f"chatsvc:{{{chat.id}}}:window", 0, -1)))
     assert (files[0].encode() in hot, b"base64" in hot, b"Zebra <" in hot) == (True, False, False)
     assert [it["number"] for it in chat.api.admin.all("admin/turns", q="screen.png")] == [1]
 

@@ -91,7 +91,7 @@ def test_a_local_model_runs_in_a_real_worker_and_passes_the_doctor(lite):
     assert "384 dimensions" in lite.run("doctor", **settings).stdout
     lite.start(**settings).session().add(("I am allergic to shrimp and peanuts.", "Noted."), *FILLER)
     wait_for_vectors(lite)
-    api = lite.node(**settings).api
+    api = lite.serve(**settings).api
     [session] = api.all("sessions")
     prompt = ok(api.post(f"sessions/{session['id']}/preview", message="Which foods must I avoid?"))
     assert 1 in prompt["recalled"]

@@ -43,7 +43,7 @@ def test_omitted_turns_and_files_are_the_same_with_or_without_redis_and_after_an
     note = chat.api.upload("note.txt", b"Short.")
     assert chat.say("one", attachments=[note])["omitted"] == NOTHING
     model.script(refuses(500))
-    chat.send("failed")
+    chat.send("two")
     hot = [chat.say(text)["omitted"] for text in ("two", "three", "four")][-1]
     stack.flush_redis()
     assert chat.say("four", replaces=5)["omitted"] == hot == {"turns": 1, "files": [note]}

@@ -25,10 +25,14 @@ def test_max_turns_caps_the_window_and_the_newest_turn_is_always_in_it(lite):
     assert windows[4:] == [[1, 2, 3, 4], [3, 4, 5], [3, 4, 5, 6], [5, 6, 7], [5, 6, 7, 8]]
 
 
-def test_a_failed_turn_does_not_move_the_window(stack, model):
+def test_a_message_that_is_sent_again_after_a_failure_takes_its_room_once(stack, model):
     chat = stack.start(model={"context_tokens": 400}, profile={"reply_tokens": 100}).session()
     chat.add(*[("q", "word " * 30)] * 5)
     model.script(refuses(500))
     chat.send("word " * 200)
     assert chat.prompt(6)["window"] == [5]
-    assert chat.preview("short")["window"] == [1, 2, 3, 4, 5]
+    assert chat.prompt(chat.say("word " * 200)["number"])["window"] == [5]
+    stack.settle()
+    hot = chat.preview("short")
+    stack.flush_redis()
+    assert (chat.preview("short"), 6 in hot["window"]) == (hot, False)

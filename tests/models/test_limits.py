@@ -1,5 +1,8 @@
 """Finding a model's window, its largest reply and its price."""
 
+import time
+from types import SimpleNamespace
+
 import pytest
 
 from chatsvc.domain.errors import SetupError
@@ -171,7 +174,7 @@ def test_start_up_and_the_doctor_say_where_each_figure_is_from(lite, model):
     model.documents["/v1/models"]["data"].append({"id": "other"})
     profiles = {"email": {"model": "gpt-4o"}, "tasks": {"model": "other"}}
     settings = {"model": {"price": {"prompt": 2}}, "models": models, "profiles": profiles}
-    banner, report = lite.node(**settings).banner, lite.run("doctor", **settings).output
+    banner, report = lite.serve(**settings).banner, lite.run("doctor", **settings).output
     for said in [
         "131072 tokens, from the server",
         "128000 tokens, from the table of hosted models",
@@ -181,3 +184,58 @@ def test_start_up_and_the_doctor_say_where_each_figure_is_from(lite, model):
     ]:
         assert (said in banner, said in report) == (True, True), said
     assert "Set models.other.context_tokens" in banner
+
+
+PAGE = ("question", "answer " * 500)
+
+
+def test_a_server_is_asked_again_if_a_proxy_answered_for_it_at_first(lite, model):
+    model.documents.clear()
+    model.script(refuses(404))
+    chat = lite.start().session()
+    chat.send("hi")
+    model.tell_window(131_072)
+    chat.say("hi")
+    assert chat.preview("hi")["budget"] > 100_000
+
+
+@pytest.mark.parametrize(("later", "budget"), [(4096, 3072), (32_768, 28_672)])
+def test_a_window_that_a_refusal_has_shown_lasts_only_while_it_is_true(lite, model, monkeypatch, later, budget):
+    model.tell_window(4096)
+    chat = lite.start(model={"context_tokens": 32_768}).session().add(*[PAGE] * 10)
+    model.script(refuses(400, {"error": {"type": "exceed_context_size_error", "message": "too big", "n_ctx": 4096}}))
+    chat.say("hi")
+    lite.settle()
+    model.tell_window(later)
+    monkeypatch.setattr("chatsvc.models.limits.time", SimpleNamespace(monotonic=lambda: time.monotonic() + 3600))
+    assert chat.preview("hi")["budget"] == budget
+
+
+def test_a_server_that_counts_only_what_it_has_not_cached_has_cut_nothing(lite, model):
+    chat = lite.start(model={"context_tokens": 131_072}).session()
+    model.default = says("answer " * 1500, usage={"prompt_tokens": 1510, "completion_tokens": 1500})
+    turns = [chat.say("question") for _ in range(8)]
+    assert [(it["omitted"]["turns"], it["notice"]) for it in turns] == [(0, None)] * 8
+
+
+def test_a_cut_is_noticed_if_tools_are_much_of_the_prompt(lite, model):
+    model.documents["/api/ps"] = loaded(4096)
+    chat = lite.start(model={"context_tokens": 32_768}).session().add(*[PAGE] * 4)
+    tools = [{"name": f"t{number}", "description": "does a thing " * 30, "parameters": {}} for number in range(20)]
+    model.default = says("ok", usage={"prompt_tokens": 4000, "completion_tokens": 1})
+    assert "did not take the whole prompt" in chat.say("Hi.", tools=tools)["notice"]
+
+
+def test_a_refusal_that_does_not_come_again_costs_no_history(lite, model):
+    model.tell_window(32_768)
+    chat = lite.start().session().add(*[PAGE] * 12)
+    model.script(refuses(400, {"error": {"message": "Provider returned error"}}))
+    assert chat.say("two")["omitted"]["turns"] == 0
+
+
+def test_a_price_for_long_prompts_goes_by_each_request_and_not_by_their_sum(lite, model):
+    usage = {"prompt_tokens": 110_000, "completion_tokens": 1}
+    model.script(says("a", finish="length", usage=usage), says(" b", usage=usage))
+    api = lite.start(model={"name": "claude-sonnet-4-5"}, profile={"continuations": 1})
+    api.session().say("hi")
+    assert ok(api.admin.get("admin/usage"))["total"]["cost"] == pytest.approx(0.66, abs=0.001)

@@ -24,12 +24,15 @@ def test_tiktoken_counts_a_special_token_as_text(monkeypatch):
     monkeypatch.setenv("TIKTOKEN_CACHE_DIR", "")
     files = [hf_hub_download("openai-community/gpt2", name) for name in ("merges.txt", "vocab.json")]
     ranks, special = data_gym_to_mergeable_bpe_ranks(*files), {"<|endoftext|>": 50256}
-    gpt2 = Tiktoken(tiktoken.Encoding("gpt2", pat_str=r50k_pat_str, mergeable_ranks=ranks, special_tokens=special))
+    encoding = tiktoken.Encoding("gpt2", pat_str=r50k_pat_str, mergeable_ranks=ranks, special_tokens=special)
+    gpt2 = Tiktoken(encoding)
     assert [gpt2.count(text) for text in ("Hello world", "what is <|endoftext|>?", " " * 99_999 + "a")] == [
         2,
         10,
         99_999,
     ]
+    text = "\n".join([*SAMPLES, "", "- a\n\n- b \n/c:\n  d", *SAMPLES])
+    assert gpt2.count(text) == len(encoding.encode_ordinary(text))
 
 
 @pytest.mark.parametrize("text", SAMPLES)

@@ -88,6 +88,8 @@ def save_postgresql(postgresql, url, redis, folder):
     # These lines are commands for psql, and the tests load the dump without it.
     (folder / "postgresql.sql").write_text(re.sub(r"(?m)^\\(un)?restrict .*\n", "", dump), encoding="utf-8")
     copies = {key.decode(): redis.client.get(key).decode() for key in sorted(redis.client.keys("*:history*"))}
+    for key in sorted(redis.client.keys("*:window")):
+        copies[key.decode()] = [it.decode("latin-1") for it in redis.client.lrange(key, 0, -1)]
     write_json(folder / "hot-copies.json", copies)
 
 

@@ -70,7 +70,10 @@ def test_the_export_loses_nothing_that_the_release_exported(upgrade, release):
 
 def test_a_hot_copy_that_the_release_wrote_does_not_change_the_prompt(upgrade, release):
     stack, chat, answers = upgrade("postgresql dump")
-    stack.redis(lambda redis: redis.mset(release.json("hot-copies")))
+    for key, copy in release.json("hot-copies").items():
+        is_text = isinstance(copy, str)
+        command = ("SET", key, copy) if is_text else ("RPUSH", key, *(it.encode("latin-1") for it in copy))
+        assert stack.service.stores.redis.pipeline(command)
     assert_holds_all_of(answers["next_prompt"], chat.preview(scenario.NEXT_MESSAGE))
 
 

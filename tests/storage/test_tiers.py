@@ -3,9 +3,9 @@
 import pytest
 
 from chatsvc.models.tokenizers import Estimate
-from chatsvc.storage.new_turns import NewTurnStore
 from chatsvc.storage.sql.statements import Statement
 from tests.support.api import ok, refusal
+from tests.support.database_faults import intercept
 from tests.support.model import Held, refuses, says
 from tests.support.servers import PostgreSQL, eventually
 from tests.support.statements import recorded_statements, start_without_background_work
@@ -63,15 +63,27 @@ def test_the_ttl_slides_and_expiry_loses_nothing(stack, model):
     assert model.said[::2] == ["one", "two"]
 
 
-@pytest.mark.parametrize("value", ["stale", "junk"])
+@pytest.mark.parametrize("value", ["stale", "junk", "a turn short", "a turn twice"])
 def test_a_replayed_or_damaged_copy_is_a_miss(stack, chat, model, value):
     chat.say("one")
     [key] = stack.redis(lambda redis: redis.keys())
-    stale = stack.redis(lambda redis: redis.get(key))
+    stale = stack.redis(lambda redis: redis.lrange(key, 0, -1))
     chat.say("two")
-    stack.redis(lambda redis: redis.set(key, stale if value == "stale" else b"\xff{"))
+    first, one, two, last = stack.redis(lambda redis: redis.lrange(key, 0, -1))
+    damaged = {"junk": [first, one, b"\xff{", last], "a turn short": [first, two, last], "stale": stale}
+    stack.redis(lambda redis: redis.delete(key) and redis.rpush(key, *damaged.get(value, [first, one, two, two, last])))
     chat.say("three")
     assert model.said[::2] == ["one", "two", "three"]
+
+
+def test_a_turn_sends_redis_only_itself(stack, monkeypatch):
+    chat = stack.start(model={"context_tokens": 128_000}).session().add(*[("question", "answer " * 100)] * 100)
+    chat.say("one")
+    link, sent = stack.service.stores.redis, []
+    monkeypatch.setattr(link, "pipeline", lambda *all, send=link.pipeline: sent.extend(all) or send(*all))
+    chat.say("two")
+    assert len(str(sent)) < 1000
+    assert chat.preview("three")["window"] == [*range(1, 103)]
 
 
 def test_a_write_that_redis_runs_twice_leaves_one_copy(full, model, monkeypatch):
@@ -94,7 +106,7 @@ def test_every_key_has_a_ttl_and_its_sessions_hash_tag(full, model):
         ttls = full.redis(lambda redis: {key.decode(): redis.ttl(key) for key in redis.scan_iter()})
     assert -1 not in ttls.values()
     assert {key for key in ttls if ":worker:" not in key} == {
-        f"chatsvc:{{{chat.id}}}:{it}" for it in ("history", "parts")
+        f"chatsvc:{{{chat.id}}}:{it}" for it in ("window", "parts")
     }
 
 
@@ -190,13 +202,12 @@ def test_the_work_of_a_cold_turn_does_not_grow_with_the_session(stack, monkeypat
 
 
 def test_that_measure_notices_a_batch_that_grows_with_the_session(stack, monkeypatch):
-    begin = NewTurnStore.begin
+    def lengthen(batch):
+        if batch.ends_a_run:
+            batch.statements += [Statement("SELECT 1").bind()] * ((batch.turn["number"] - 1) // 100)
+        return batch.commit()
 
-    def wasteful_begin(store, session, *arguments):
-        stack.service.stores.database.execute_batch([Statement("SELECT 1").bind()] * (session.turn_count // 100))
-        return begin(store, session, *arguments)
-
-    monkeypatch.setattr(NewTurnStore, "begin", wasteful_begin)
+    intercept(monkeypatch, lengthen)
     (_, short_statements), (_, statements) = cold_turn_work(stack, monkeypatch)
     assert len(statements) == len(short_statements) + 9
 

@@ -4,11 +4,15 @@ import json
 import os
 import signal
 import sys
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
 import httpx
 
+from chatsvc.server.options import Launch, gunicorn_options
+from chatsvc.settings import load_settings
+from chatsvc.storage.sql.database import Database
+from chatsvc.storage.sql.migration import migrate
 from tests.support.api import SECRET, Api
 from tests.support.servers import Server, child_processes, eventually
 
@@ -87,3 +91,16 @@ class Node(Server):
     def __exit__(self, *_):
         self.http.close()
         super().__exit__()
+
+
+class Workers(Node):
+    """The processes that `chatsvc serve` ends in, which start in half the time without its checks and its banner."""
+
+    def __init__(self, settings):
+        super().__init__(settings)
+        loaded = load_settings(overrides=self.settings, environ={})
+        with closing(Database(loaded)) as database:
+            migrate(database)
+        options = gunicorn_options(loaded, 0)
+        launch = Launch(None, None, {}, options | {"bind": f"127.0.0.1:{self.port}"})
+        self.command = sys.executable, "-P", "-m", "chatsvc.server", json.dumps(launch)

@@ -6,6 +6,7 @@ import shutil
 import signal
 import socket
 import subprocess
+import sys
 import tempfile
 import time
 from contextlib import contextmanager, suppress
@@ -93,10 +94,13 @@ class Server:
 
 class Redis(Server):
     def __init__(self, *options):
-        self._command = [program("redis-server"), "--bind", "127.0.0.1", "--save", "", *options]
+        self._command = [*self._program(), *options]
         super().__init__()
         self.url = f"redis://127.0.0.1:{self.port}/0"
         self.client = redis.Redis.from_url(self.url, socket_timeout=5, protocol=2)
+
+    def _program(self):
+        return program("redis-server"), "--bind", "127.0.0.1", "--save", ""
 
     def start(self):
         """From the last snapshot that SAVE made, if any."""
@@ -112,6 +116,14 @@ class Redis(Server):
 
     def thaw(self):
         self.process.send_signal(signal.SIGCONT)
+
+
+class FakeRedis(Redis):
+    """For a machine with no `redis-server`. It cannot save a snapshot or join a cluster."""
+
+    def _program(self):
+        serve = "fakeredis.TcpFakeServer(('127.0.0.1', int(sys.argv[-1]))).serve_forever()"
+        return sys.executable, "-c", f"import fakeredis, sys; {serve}"
 
 
 class PostgreSQL(Server):

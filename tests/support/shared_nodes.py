@@ -2,7 +2,7 @@
 
 from chatsvc.settings.sources import merged
 from tests.support.link import Link
-from tests.support.node import Node
+from tests.support.node import Workers
 
 
 class SharedNodes:
@@ -20,7 +20,7 @@ class SharedNodes:
         settings = merged(settings, {"models": {"default": {"base_url": f"{self._link.url}/v1"}}})
         del settings["data_dir"]  # the test's own; the node makes one
         if (key := repr(settings)) not in self._nodes:
-            self._nodes[key] = self._cleanup.enter_context(Node(settings))
+            self._nodes[key] = self._cleanup.enter_context(Workers(settings))
         node = self._nodes[key]
         assert node.api.request("DELETE", "me").is_success
         return node

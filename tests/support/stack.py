@@ -18,7 +18,7 @@ from chatsvc.storage.sql.database import Database
 from chatsvc.storage.sql.migration import migrate
 from chatsvc.web.application import create_app
 from tests.support.api import Api
-from tests.support.node import Node, variables
+from tests.support.node import Node, Workers, variables
 from tests.support.servers import PostgreSQL, eventually
 
 
@@ -73,19 +73,28 @@ class Stack:
         )
 
     def start(self, **settings):
-        loaded = load_settings(overrides=self.settings(**settings), environ={})
-        if not (loaded.database_url or (file := loaded.private_data_dir() / "chatsvc.db").exists()):
-            file.write_bytes(empty_sqlite_database())
-        if self.postgresql and self.postgresql.is_unused(url := self.base["database_url"]):
-            self.postgresql.replace(url, empty_postgresql_database(self.postgresql))
-        self.service = Service(loaded, self.clock)
+        self.service = Service(self._with_database(settings), self.clock)
         self.cleanup.enter_context(closing(self.service))
         self.service.migrate()
         transport = httpx.WSGITransport(create_app(self.service))
         return Api(self.cleanup.enter_context(httpx.Client(transport=transport, base_url="http://chatsvc.test")))
 
     def node(self, **settings):
+        """Real processes."""
+        self._with_database(settings)
+        return self.cleanup.enter_context(Workers(self.settings(**settings)))
+
+    def serve(self, **settings):
+        """The same, through the command itself."""
         return self.cleanup.enter_context(Node(self.settings(**settings)))
+
+    def _with_database(self, settings):
+        loaded = load_settings(overrides=self.settings(**settings), environ={})
+        if not (loaded.database_url or (file := loaded.private_data_dir() / "chatsvc.db").exists()):
+            file.write_bytes(empty_sqlite_database())
+        elif self.postgresql and self.postgresql.is_unused(url := self.base["database_url"]):
+            self.postgresql.replace(url, empty_postgresql_database(self.postgresql))
+        return loaded
 
     def run(self, *arguments, input=None, **settings):
         """A command. A traceback fails the test."""

@@ -11,7 +11,7 @@ _LOGGED = re.compile(r"LOG:  (?:statement|execute \S+): (.*(?:\n\t.*)*)")
 
 def start_without_background_work(stack, monkeypatch, **settings):
     """Jobs, polls and the renewal of leases would be recorded with a request's own statements."""
-    monkeypatch.setattr("chatsvc.app.POLL_QUEUES_SECONDS", 600)
+    monkeypatch.setattr("chatsvc.app.POLL_SECONDS", 600)
     api = stack.start(sessions={"lease_seconds": 600}, **settings)
     stack.service.jobs.close()
     return api

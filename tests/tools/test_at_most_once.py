@@ -6,10 +6,8 @@ from contextlib import suppress
 import httpx
 import pytest
 
-from chatsvc.domain.errors import StorageUnavailable
-from chatsvc.storage.leases import LeaseStore
-from chatsvc.storage.turns import TurnStore
 from tests.support.api import ok, parts_of, refusal, states, text_of
+from tests.support.database_faults import Outage, intercept
 from tests.support.model import Held, calls, data, refuses, says, writes
 from tests.support.servers import eventually
 
@@ -86,17 +84,13 @@ def test_a_run_that_lost_its_lease_commits_nothing_even_when_its_worker_has_the_
 
 @pytest.mark.parametrize("committed", [False, True])
 def test_a_call_runs_only_once_its_commit_is_confirmed(stack, shop, model, monkeypatch, committed):
-    checkpoint, attempts = LeaseStore.checkpoint, []
+    attempts = []
 
-    def lose_the_first_answer(*arguments):
-        attempts.append(len(shop.calls))
-        if len(attempts) > 1:
-            return checkpoint(*arguments)
-        if committed:
-            checkpoint(*arguments)
-        raise StorageUnavailable("The database is not available.")
+    def is_first_checkpoint(batch):
+        attempts.extend([len(shop.calls)] if batch.is_checkpoint else [])
+        return batch.is_checkpoint and len(attempts) == 1
 
-    monkeypatch.setattr(LeaseStore, "checkpoint", lose_the_first_answer)
+    intercept(monkeypatch, Outage(is_first_checkpoint, committed))
     model.script(calls(("refund", A)), says("Done."))
     turn = stack.start().session().say("Go")
     assert (states(turn), attempts, shop.names) == (["done"], [0, 0, 1], ["refund"])
@@ -107,16 +101,7 @@ def test_a_call_runs_only_once_its_commit_is_confirmed(stack, shop, model, monke
 def test_a_turn_that_gave_up_on_a_checkpoint_can_be_carried_on(
     stack, shop, model, monkeypatch, committed, revision, state, ran
 ):
-    checkpoint = LeaseStore.checkpoint
-
-    def never_answer(store, session, turn_state):
-        if turn_state.turn.revision != revision:
-            return checkpoint(store, session, turn_state)
-        if committed:
-            checkpoint(store, session, turn_state)
-        raise StorageUnavailable("The database is not available.")
-
-    monkeypatch.setattr(LeaseStore, "checkpoint", never_answer)
+    intercept(monkeypatch, Outage(lambda it: it.is_checkpoint and it.turn["revision"] == revision, committed))
     model.script(calls(("refund", A)), says("Done."))
     chat = stack.start(sessions={"lease_seconds": 2}).session()
     assert refusal(chat.send("Go", key="k"))[1] == "storage_unavailable"
@@ -236,13 +221,9 @@ def test_a_regeneration_that_is_cancelled_as_it_calls_leaves_the_earlier_answer(
 
 
 def test_a_retry_does_not_take_over_a_turn_that_only_reads_as_interrupted(stack, model, shop, monkeypatch):
-    def refuse(*_):
-        raise StorageUnavailable("The database is not available.")
-
     chat, held = stack.start(**shop.settings).session(), shop.hold("refund")
     model.script(calls(("refund", {"order": "A"})), says("Done."))
-    monkeypatch.setattr(TurnStore, "_fail_expired", refuse)
-    monkeypatch.setattr(LeaseStore, "renew", refuse)
+    intercept(monkeypatch, Outage(lambda it: it.renews_leases or it.turn.get("only_if_expired")))
     with ThreadPoolExecutor(1) as pool:
         first = pool.submit(chat.say, "refund it", key="k")
         held.reached.wait(10)

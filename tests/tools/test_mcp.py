@@ -46,7 +46,7 @@ def test_many_turns_call_it_at_once_inside_a_real_worker(lite, model, mcp):
             return says("Met.")(wire)
         return calls(*[("meet", {"name": f"{wire.last_message}{n}", "party": 20}) for n in (1, 2)])(wire)
 
-    model.default, node = answer, lite.node(profile=PROFILE)
+    model.default, node = answer, lite.serve(profile=PROFILE)
     with ThreadPoolExecutor(10) as pool:
         turns = list(pool.map(lambda name: node.api.session().say(name), "abcdefghij"))
     assert list(map(outputs, turns)) == [[f"met {name}1", f"met {name}2"] for name in "abcdefghij"]

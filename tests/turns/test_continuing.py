@@ -46,6 +46,7 @@ def test_the_longer_reply_takes_the_turns_place(stack, model):
         ("First, beat the eggs thor", ["beat the eggs thoroughly."], "First, beat the eggs thoroughly."),
         ("先打鸡蛋，然后加入", ["然后", "加入面粉。"], "先打鸡蛋，然后加入面粉。"),
         ("It was very", [" very good."], "It was very very good."),
+        ("[\n" + "1, 0, 0, 0, 1,\n" * 3 + "1, 0, 0, 0, 1,", ["1, 0, 0, 0, 1,\n" * 5], "[" + "\n1, 0, 0, 0, 1," * 8),
     ],
 )
 def test_words_that_the_model_repeats_are_dropped(lite, model, begun, pieces, whole):
@@ -112,3 +113,41 @@ def test_a_chat_ui_resends_it_as_the_last_message_and_gets_the_rest(lite, model,
     for reply in ("Hello.", "Made up"):
         ending = user.post("/v1/chat/completions", headers, model="default", messages=[*said("Hi."), *replied(reply)])
         assert "cut off" in refusal(ending)[2]
+
+
+def resend_cut_reply(api, *more):
+    def complete(*messages):
+        response = api.post("/v1/chat/completions", model="default", messages=[*said("How?"), *messages])
+        return ok(response)["choices"][0]["message"]["content"]
+
+    return complete(*replied(complete()), *more)
+
+
+def test_a_system_message_may_follow_the_resent_reply(lite, model):
+    model.script(CUT, says(" to mix."))
+    assert resend_cut_reply(lite.start(), {"role": "system", "content": "[Continue your last message.]"}) == " to mix."
+
+
+def test_a_chat_ui_gets_the_whole_notice_if_a_hook_blocks_the_longer_reply(lite, model, receiver):
+    model.script(CUT, says(" to mix."))
+    receiver.answer = lambda _: {"action": "block" if len(receiver.bodies) > 1 else "allow"}
+    assert resend_cut_reply(lite.start(profile={"after_reply": receiver.url})) == "\n\nThe reply was withheld."
+
+
+def test_the_instructions_still_apply(lite, model):
+    model.script(CUT, says(" to mix."))
+    chat = lite.start().session()
+    ok(chat.api.post("/v1/responses", conversation=chat.id, instructions="Answer in French.", input="How?"))
+    ok(go_on(chat, 1))
+    assert "French" in model.last["messages"][0]["content"]
+    assert lite.sql("SELECT options FROM turns WHERE number = 2") == [(None,)]
+
+
+def test_a_reply_that_has_outgrown_the_window_is_continued_from_its_end(lite, model):
+    pieces = [f" w{number}" * 900 for number in range(6)]
+    model.script(*(says(piece, finish="length") for piece in pieces))
+    chat = lite.start().session()
+    turn = chat.say("Write.")
+    for _ in pieces[1:]:
+        turn = ok(go_on(chat, turn["number"]))
+    assert turn["reply"] == "".join(pieces).strip()

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.support.api import Chat, of_type, ok, read_events, refusal, states
+from tests.support.database_faults import intercept
 from tests.support.model import Held, calls, says
 from tests.support.uploads import image
 
@@ -176,14 +177,18 @@ def test_a_call_can_be_approved_after_both_have_written_and_no_model_is_called(s
     assert chat.prompt(4)["messages"] == model.last["messages"]
 
 
-def test_a_call_can_be_approved_if_its_turn_came_to_wait_just_as_it_was_handed_over(lite, guarded, model):
+def test_a_call_can_be_approved_if_its_turn_came_to_wait_just_as_it_was_handed_over(lite, guarded, model, monkeypatch):
     model.script(calls(("refund", A)))
     chat = lite.start().session()
-    # This is what a hand-over does to a running turn. The trigger does it just after the turn's last checkpoint.
-    flag = "UPDATE turns SET cancel_requested = 1"
-    lite.sql(f"CREATE TRIGGER race AFTER INSERT ON passages BEGIN {flag}; END")
+
+    def flag_first(batch):
+        """This is what a hand-over does to a running turn."""
+        if batch.turn.get("status") == "waiting":
+            lite.sql("UPDATE turns SET cancel_requested = 1")
+        return batch.commit()
+
+    intercept(monkeypatch, flag_first)
     waiting = chat.say("Refund")
-    lite.sql("DROP TRIGGER race")
     chat.hand_over()
     assert states(ok(chat.staff_decides(waiting))) == ["done"]
 

@@ -1,6 +1,5 @@
-from chatsvc.domain.errors import StorageUnavailable
-from chatsvc.storage.leases import LeaseStore
 from tests.support.api import refusal
+from tests.support.database_faults import Outage, intercept
 from tests.support.model import Held, says
 
 
@@ -45,14 +44,8 @@ def test_past_its_limit_of_running_turns_a_worker_is_overloaded(lite, model):
 
 
 def test_a_commit_whose_answer_is_lost_draws_on_the_quota_once(stack, model, monkeypatch):
-    chat, finish = stack.start(limits={"tokens_per_day": 100}).session(), LeaseStore.finish
-
-    def unacknowledged(*arguments):
-        monkeypatch.setattr(LeaseStore, "finish", finish)
-        finish(*arguments)
-        raise StorageUnavailable("The connection was lost.")
-
-    monkeypatch.setattr(LeaseStore, "finish", unacknowledged)
+    chat = stack.start(limits={"tokens_per_day": 100}).session()
+    intercept(monkeypatch, Outage(lambda it: it.ends_a_run, committed=True, times=1))
     model.script(says("ok", usage={"prompt_tokens": 40, "completion_tokens": 20}))
     assert chat.say("one")["status"] == "completed"
     assert chat.send("two").is_success

@@ -89,7 +89,7 @@ def test_any_series_of_edits_and_selections_agrees_with_a_plain_tree(lite, model
             ok(chat.select(chosen := dice.choice(list(paths))))
             current = last_branch[chosen]
             last_branch |= dict.fromkeys(current, current)
-        assert chat.preview("?")["window"] == current
+        assert [it for it in chat.preview("?")["window"] if it in paths] == current
     for through in [None, *dice.sample(list(paths), 5)]:
         fork = Chat(chat.api, ok(chat.api.post(f"{chat.path}/fork", through=through))["id"])
         assert messages(fork) == list(map(str, paths.get(through, current)))

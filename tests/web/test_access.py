@@ -14,7 +14,7 @@ ADMIN |= {"retry_delivery"}
 AGENT = {"change_session", "write_message", "decide_calls"}
 SCOPES = ["", "developer", "reviewer", "agent", "admin"]
 REFUSED_FOR_THEIR_INPUT = {"claim_guest", "delete_item", "resume_turn", "upload_file", "create_file_object"}
-REFUSED_FOR_THEIR_INPUT |= {"decide_calls", "retry_delivery"}
+REFUSED_FOR_THEIR_INPUT |= {"decide_calls", "retry_delivery", "continue_turn"}
 TURN = [{"role": "user", "content": "q"}, {"role": "assistant", "content": "a"}]
 
 

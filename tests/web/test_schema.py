@@ -3,6 +3,8 @@
 import subprocess
 import sys
 
+import pytest
+
 from tests.support.api import token
 
 CONFIG = """
@@ -23,6 +25,7 @@ enabled = false
 """
 
 
+@pytest.mark.long
 def test_no_request_gets_a_5xx_or_an_undocumented_answer(stack, tmp_path):
     node = stack.node(guests={"enabled": True})
     chat = node.api.session()

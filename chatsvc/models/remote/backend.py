@@ -88,7 +88,7 @@ class RemoteBackend:
             with self._server.request(self._server.base_path + route, body, cancellation) as response:
                 if response.status == 200:
                     # An adaptation is remembered only once it has worked.
-                    self._adaptations += [it for it in adaptations if it not in self._adaptations]
+                    self._adaptations += [it for it in adaptations if not (it.once or it in self._adaptations)]
                     yield from with_text_joined(_READERS[self._settings.api](response, self._known))
                     return
                 refusal = ErrorResponse.parse(response.status, "")

@@ -29,8 +29,10 @@ def request_body(request: CompletionRequest, cache: CacheHints) -> dict[str, Any
         return body | {"prompt": request.text}
     schema = {"type": "json_schema", "json_schema": {"name": "reply", "schema": request.sampling.schema}}
     messages = chat_messages(request.messages, request.images)
+    for index in cache.marked:
+        messages[index] = _marked(messages[index], cache.mark(index))
     return body | {
-        "messages": [_marked(message, cache.mark(index)) for index, message in enumerate(messages)],
+        "messages": messages,
         "tools": [{"type": "function", "function": asdict(tool)} for tool in request.tools] or None,
         "response_format": None if request.sampling.schema is None else schema,
         **cache.openai_parameters,
@@ -51,9 +53,14 @@ def openai_parameters(request: CompletionRequest, naming: Callable[[str], dict[s
 
 def chat_messages(messages: Sequence[Message], images: Mapping[str, str] | None) -> list[dict[str, Any]]:
     """Messages in this API's format. Without the `images` themselves, a message lists their file IDs."""
-    sent = [_message(message, images) for message in messages]
+    sent = [
+        _message(it, images)
+        if it.images or it.calls or it.call_id or it.fields
+        else {"role": it.role, "content": it.content}
+        for it in messages
+    ]
     # DeepSeek wants the field on every message with calls, even on those that came with no reasoning.
-    if any("reasoning_content" in message for message in sent):
+    if any("reasoning_content" in it.fields for it in messages if it.fields):
         return [{"reasoning_content": ""} | message if "tool_calls" in message else message for message in sent]
     return sent
 
@@ -78,6 +85,10 @@ def read_answer(response: HttpResponse, known: ServerSettings) -> Iterator[Model
                 usage = _usage(counts, chunk.get("timings") or {}) or usage
             reason = choice.get("finish_reason") or reason
             delta = choice.get("delta") or choice.get("message") or {}
+            if len(delta) == 1 and type(text := delta.get("content")) is str and text:  # as nearly every chunk is
+                has_text = True
+                yield text
+                continue
             reasoning, text = _reasoning_and_text(delta, choice)
             refusal = "" + (delta.get("refusal") or "")
             if not _TEXT_FIELDS.issuperset(delta):
@@ -119,8 +130,6 @@ def _message(message: Message, images: Mapping[str, str] | None) -> dict[str, An
 
 
 def _marked(message: dict[str, Any], mark: dict[str, object]) -> dict[str, Any]:
-    if not mark:
-        return message
     content = message["content"]
     *parts, last = [{"type": "text", "text": content}] if isinstance(content, str) else content
     return message | {"content": [*parts, last | mark]}

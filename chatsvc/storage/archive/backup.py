@@ -8,14 +8,17 @@ from functools import partial
 import sqlalchemy as sa
 
 from chatsvc.concurrency import cooperatively
+from chatsvc.domain.lifecycle import is_final_for_key
+from chatsvc.domain.parts import dump_content
 from chatsvc.domain.sessions import Session
 from chatsvc.storage.bulk import Row, Write, analyse_turns, batches_of, insert_rows, turn_batches
 from chatsvc.storage.files import attach_files
 from chatsvc.storage.search import index as search_index
-from chatsvc.storage.sessions import new_version, reserve_id
+from chatsvc.storage.sessions import new_cache_token, reserve_id
 from chatsvc.storage.sql.database import SNAPSHOT_SECONDS, Conflict, Database
 from chatsvc.storage.sql.schema import holds_idempotency_key, prompt_formats, sessions, summaries, turns
 from chatsvc.storage.transcripts import TranscriptStore
+from chatsvc.storage.turns.rows import LARGE_PARTS, load_parts
 
 
 @dataclass(frozen=True)
@@ -50,7 +53,7 @@ def restore_session(transcripts: TranscriptStore, rows: SessionRows) -> bool:
         if connection.scalar(sa.select(sa.exists().where(sessions.c.id == head["id"]))):
             raise Conflict
         insert = sa.insert(sessions).returning(sessions.c.key)
-        values = {**head, "version": new_version()}
+        values = {**head, "version": new_cache_token()}
         namesake = sa.select(sessions.c.key).filter_by(user_id=head["user_id"], client_id=head["client_id"])
         if head["client_id"] and connection.scalar(namesake):
             values["client_id"] = None
@@ -81,9 +84,12 @@ def restore_session(transcripts: TranscriptStore, rows: SessionRows) -> bool:
 
 def _by_session(connection: sa.Connection, table: sa.Table, keys: Sequence[int]) -> Mapping[int, list[Row]]:
     grouped = defaultdict[int, list[Row]](list)
-    query = sa.select(table).where(table.c.session_key.in_(keys)).order_by(*table.primary_key)
-    for row in cooperatively(connection.execute(query).mappings()):
-        grouped[row["session_key"]].append(dict(row))
+    query = sa.select(table, LARGE_PARTS) if table is turns else sa.select(table)
+    for row in cooperatively(
+        connection.execute(query.where(table.c.session_key.in_(keys)).order_by(*table.primary_key))
+    ):
+        whole = {"parts": dump_content(load_parts(row))} if getattr(row, "large_parts", None) else {}
+        grouped[row.session_key].append(row._asdict() | whole)
     return grouped
 
 
@@ -94,7 +100,7 @@ def _without_taken_keys(connection: sa.Connection, user: str, batch: Sequence[Ro
     held = (turns.c.user_id == user, turns.c.idempotency_key.in_(keys), holds_idempotency_key)
     taken, freed = set(connection.scalars(sa.select(turns.c.idempotency_key).where(*held))), []
     for row in batch:
-        holds_key = row["status"] != "failed" or row["used_tools"]
+        holds_key = is_final_for_key(row["status"], row["used_tools"])
         freed.append({**row, "idempotency_key": None} if holds_key and row["idempotency_key"] in taken else row)
         if holds_key:
             taken.add(row["idempotency_key"])

@@ -7,16 +7,17 @@ from zoneinfo import ZoneInfo
 import sqlalchemy as sa
 from pydantic import Field
 
+from chatsvc.domain.lifecycle import TurnStatus
 from chatsvc.domain.paging import Page, PageRequest
 from chatsvc.domain.sessions import Handler, Session
-from chatsvc.domain.turns import Rating, Turn, TurnStatus
+from chatsvc.domain.turns import Rating, Turn
 from chatsvc.domain.validation import DateOrTime, FilterModel, Name, Query, Text
 from chatsvc.storage.search.matching import TextSearch, has_metadata
 from chatsvc.storage.sessions import SELECT_SESSIONS, SessionStore
 from chatsvc.storage.sql.database import Database
 from chatsvc.storage.sql.paging import fetch_page
 from chatsvc.storage.sql.schema import DatabaseClock, is_open, sessions, turns
-from chatsvc.storage.turns import SELECT_TURNS, TurnStore
+from chatsvc.storage.turns.reads import SELECT_TURNS, TurnStore
 
 Conditions = list[sa.ColumnElement[bool]]
 
@@ -189,7 +190,6 @@ class ArchiveQueries:
     def _turn_state(self, filters: Filters) -> Conditions:
         conditions: Conditions = []
         if filters.status and filters.status in get_args(TurnStatus):
-            self._turns.fail_abandoned_turns()
             conditions.append(turns.c.status == _literal(filters.status))
         if filters.status in ("cancelled", "failed"):
             # SQLite uses a partial index only if the query repeats its condition.

@@ -73,11 +73,13 @@ def _figures(key: str | None, sums: Counter[str]) -> Figures:
     )
 
 
+# Some clients get a structured answer as a call, which they never answer. Their next message closes that turn.
+_ENDED_WITH_CALLERS_CALL = turns.c.first_call_id.is_not(None) & ~turns.c.cancel_requested
 _TURN_SUMS = {
     "turns": sa.func.count(),
     "imported": sa.func.count().filter(turns.c.imported),
     "failed": sa.func.count().filter(turns.c.status == "failed"),
-    "cancelled": sa.func.count().filter(turns.c.status == "cancelled"),
+    "cancelled": sa.func.count().filter((turns.c.status == "cancelled") & ~_ENDED_WITH_CALLERS_CALL),
     "cut_off": sa.func.count().filter(turns.c.finish_reason == "length"),
     "used_tools": sa.func.count().filter(turns.c.used_tools),
     "rated_up": sa.func.count().filter(turns.c.rating == "up"),

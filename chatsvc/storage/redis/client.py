@@ -64,6 +64,18 @@ class RedisClient:
             log.warning("redis_unavailable", cause=type(error).__name__)
             return None
 
+    def pipeline(self, *commands: tuple[Any, ...]) -> list[Any] | None:
+        """Send commands in one round trip, and return their answers, or None if Redis is down."""
+
+        def send(client: Any) -> list[Any]:
+            pipeline = client.pipeline(transaction=False)
+            for command in commands:
+                pipeline.execute_command(*command)
+            answers: list[Any] = pipeline.execute()
+            return answers
+
+        return self.call(send)
+
     def ping(self) -> bool:
         """Whether Redis answers."""
         return bool(self.call(lambda client: client.ping()))

@@ -1,20 +1,31 @@
-"""The hot copy of each active session: its window and summary as one Redis value, under a TTL that use extends."""
+"""The hot copy of each active session: its window and summary as one Redis list, under a TTL that use extends.
 
-from dataclasses import dataclass
+The list is a random ID, then the turns, and then a small trailer, which names that ID and the number of turns. A turn
+replaces the trailer with itself and a new one. So a turn that is appended twice, too late, or to a list that has been
+lost makes the copy a miss.
+"""
 
-from pydantic import TypeAdapter, ValidationError
+import secrets
+from dataclasses import dataclass, replace
+from operator import is_
 
-from chatsvc.prompts.inputs import History
+import orjson
+from pydantic import TypeAdapter
+
+from chatsvc.domain.parts import Content
+from chatsvc.prompts.inputs import History, HistoryTurn
 from chatsvc.storage.redis.client import RedisClient, session_key
 
 
 @dataclass(frozen=True)
-class _HotCopy:
+class _Trailer:
     stamp: str
-    history: History
+    length: int
+    history: History  # without its turns
 
 
-_HOT_COPY = TypeAdapter(_HotCopy)
+_TRAILER, _CONTENT = TypeAdapter(_Trailer), TypeAdapter[Content](Content)
+_PARTS = HistoryTurn._fields.index("content")
 
 
 class HotCopyStore:
@@ -26,23 +37,46 @@ class HotCopyStore:
 
     def get(self, session_id: str, stamp: str) -> History | None:
         """The session's history, or None if the copy is missing, damaged or stale."""
-        key = session_key(session_id, "history")
-        # GETEX would do both, but needs Redis 6.2.
-        value = self._redis.call(
-            lambda redis: redis.pipeline(transaction=False).get(key).expire(key, self._ttl_seconds).execute()[0]
-        )
-        try:
-            copy = _HOT_COPY.validate_json(value) if value else None
-        except ValidationError:
+        key = session_key(session_id, "window")
+        answers = self._redis.pipeline(("LRANGE", key, 0, -1), ("EXPIRE", key, self._ttl_seconds))
+        if not answers or len(answers[0]) < 2:
             return None
-        return copy.history if copy and copy.stamp == stamp else None
+        copy_id, *turns, last = answers[0]
+        try:
+            trailer = _TRAILER.validate_json(last)
+            if (trailer.stamp, trailer.history.copy_id, trailer.length) != (stamp, copy_id.hex(), len(turns)):
+                return None
+            return replace(trailer.history, turns=_decoded(turns))
+        except (ValueError, TypeError, LookupError):
+            return None
 
-    def put(self, session_id: str, stamp: str, history: History) -> None:
-        """Replace the session's hot copy."""
-        value = _HOT_COPY.dump_json(_HotCopy(stamp, history))
-        self._redis.call(lambda redis: redis.set(session_key(session_id, "history"), value, ex=self._ttl_seconds))
+    def put(self, session_id: str, stamp: str, history: History, read: History | None = None) -> None:
+        """Make `history` the session's hot copy. If it goes on from the one that was `read`, only the rest is sent."""
+        key = session_key(session_id, "window")
+        if read and read.copy_id and len(read.turns) <= len(history.turns) and all(map(is_, read.turns, history.turns)):
+            clearing, copy_id, items, new = "RPOP", read.copy_id, [], history.turns[len(read.turns) :]
+        else:
+            items, new = [secrets.token_bytes(8)], history.turns
+            clearing, copy_id = "DEL", items[0].hex()
+        items += map(_encoded, new)
+        trailer = _TRAILER.dump_json(_Trailer(stamp, len(history.turns), replace(history, turns=(), copy_id=copy_id)))
+        self._redis.pipeline((clearing, key), ("RPUSH", key, *items, trailer), ("EXPIRE", key, self._ttl_seconds))
 
     def delete(self, session_id: str) -> int:
-        """Delete all of a session's keys, and return how many there were."""
-        keys = [session_key(session_id, name) for name in ("history", "parts")]
+        """Delete all of a session's keys, and return how many there were. Earlier releases wrote `history`."""
+        keys = [session_key(session_id, name) for name in ("window", "parts", "history")]
         return self._redis.call(lambda redis: redis.delete(*keys)) or 0
+
+
+def _encoded(turn: HistoryTurn) -> bytes:
+    row: list[object] = list(turn)
+    row[_PARTS] = _CONTENT.dump_json(turn.content).decode() if turn.content else None
+    return orjson.dumps(row)
+
+
+def _decoded(items: list[bytes]) -> list[HistoryTurn]:
+    """Most turns are only text, and those go through no validation, which would take longer than all the rest."""
+    rows = orjson.loads(b"[%s]" % b",".join(items))
+    for row in rows:
+        row[_PARTS] = _CONTENT.validate_json(row[_PARTS]) if row[_PARTS] else ()
+    return list(map(HistoryTurn._make, rows))

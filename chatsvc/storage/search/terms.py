@@ -31,7 +31,7 @@ Search = Sequence[Sequence[Wanted]]
 
 def index_terms(text: str, language: str | None) -> list[str]:
     """The distinct terms of a text in this language."""
-    found = ((_cached if len(it) <= MAX_CACHED_CHARS else _terms)(it, language) for it in pieces(text))
+    found = [(_cached if len(it) <= MAX_CACHED_CHARS else _terms)(it, language) for it in pieces(text)]
     return list(dict.fromkeys(chain.from_iterable(found)))
 
 

@@ -7,6 +7,8 @@ import sqlalchemy as sa
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.functions import FunctionElement
 
+from chatsvc.domain import lifecycle
+
 
 class UtcDateTime(sa.TypeDecorator[datetime]):
     """A time that is stored and read in UTC, whatever zone the database or this process is set to."""
@@ -39,6 +41,19 @@ CLOCK_SQL = {
 @compiles(DatabaseClock)
 def _clock(_element: DatabaseClock, compiler: Any, **_: Any) -> str:
     return CLOCK_SQL[compiler.dialect.name]
+
+
+class Lines(FunctionElement[str]):
+    """An aggregate that joins texts with line breaks."""
+
+    type = sa.Text()
+    inherit_cache = True
+
+
+@compiles(Lines)
+def _lines(element: Lines, compiler: Any, **options: Any) -> str:
+    name = "string_agg" if compiler.dialect.name == "postgresql" else "group_concat"
+    return f"{name}({compiler.process(element.clauses, **options)}, '\n')"
 
 
 metadata = sa.MetaData(
@@ -119,11 +134,6 @@ sessions = sa.Table(
     sqlite_autoincrement=True,
 )
 
-# Queries repeat these conditions word for word, or the planner would not use their partial indexes.
-OPEN = "status = 'running' OR status = 'waiting'"
-HOLDS_KEY = "idempotency_key IS NOT NULL AND (status <> 'failed' OR used_tools)"
-DISCARDED = "superseded_by IS NOT NULL OR withdrawn OR (status = 'failed' AND NOT used_tools)"
-
 turns = sa.Table(
     "turns",
     metadata,
@@ -172,19 +182,22 @@ turns = sa.Table(
     sa.Column("text_digest", sa.BigInteger),  # these three find the turn when a client sends it again
     sa.Column("history_digest", sa.BigInteger),  # of the turns before it, if they came with it
     sa.Column("first_call_id", sa.Text),
-    sa.Column("echoes", sa.Text),  # `Turn.echoes` as JSON
+    sa.Column("echoes", sa.Text),  # `Turn.response_fields` as JSON
     _flag("handed_over"),
     _flag("awaits_staff"),  # it counts only while the turn is waiting
     sa.Column("change_number", sa.BigInteger),
     _count("cache_write_tokens"),
     sa.Column("omitted", sa.Text),  # `Omitted` as JSON
+    _flag("message_stays"),
     sa.CheckConstraint(
         "status IN ('queued', 'running', 'waiting', 'completed', 'cancelled', 'failed')", name="turns_status_check"
     ),
-    _partial_index("one_open_turn", "session_key", where=OPEN, unique=True),
+    _partial_index("one_open_turn", "session_key", where=lifecycle.IS_OPEN, unique=True),
     _partial_index("running_turns", "session_key", where="status = 'running'"),
     _partial_index("queued_turns", "session_key", "number", where="status = 'queued'"),
-    _partial_index("one_turn_per_idempotency_key", "user_id", "idempotency_key", where=HOLDS_KEY, unique=True),
+    _partial_index(
+        "one_turn_per_idempotency_key", "user_id", "idempotency_key", where=lifecycle.HOLDS_KEY, unique=True
+    ),
     sa.Index("turns_by_creation", "created_at", "session_key", "number"),
     sa.Index("turns_of_user", "user_id", "created_at", "session_key", "number"),
     _partial_index("turns_by_message_id", "session_key", "message_id", where="message_id IS NOT NULL"),
@@ -195,9 +208,20 @@ turns = sa.Table(
     _partial_index("rated_turns", "rating", "created_at", where="rating IS NOT NULL"),
     _partial_index("commented_turns", "created_at", where="comment IS NOT NULL"),
     _partial_index("unhappy_turns", "status", "created_at", where="status IN ('cancelled', 'failed')"),
-    _partial_index("discarded_turns", "session_key", "number", where=DISCARDED),
+    _partial_index("discarded_turns", "session_key", "number", where=lifecycle.IS_DISCARDED),
     _partial_index("handed_over_turns", "user_id", "created_at", where="handed_over"),
     _partial_index("turns_by_change", "session_key", "change_number", where="change_number IS NOT NULL"),
+)
+
+# While a turn is running or waiting, its large parts are kept here, so that each is written once and not at every step.
+large_parts = sa.Table(
+    "large_parts",
+    metadata,
+    sa.Column("session_key", sa.BigInteger, primary_key=True),
+    sa.Column("number", sa.Integer, primary_key=True, autoincrement=False),
+    sa.Column("position", sa.Integer, primary_key=True, autoincrement=False),
+    sa.Column("part", sa.Text, nullable=False),
+    _belongs_to("turns"),
 )
 
 passages = sa.Table(
@@ -384,11 +408,7 @@ allowances = sa.Table(
 is_running = turns.c.status == sa.literal_column("'running'")
 lease_has_expired = is_running & (turns.c.lease_until < DatabaseClock())
 is_queued = turns.c.status == sa.literal_column("'queued'")
-is_open = sa.text(f"({OPEN})")
-holds_idempotency_key = sa.text(HOLDS_KEY)
-# It has ended, and is part of the conversation or was so until it was superseded.
-took_effect = (turns.c.status.in_(["completed", "cancelled"]) & ~turns.c.withdrawn) | (
-    (turns.c.status == "failed") & turns.c.used_tools
-)
-is_usable = took_effect & turns.c.superseded_by.is_(None)
-IS_USABLE = str(is_usable.compile(compile_kwargs={"literal_binds": True}))
+is_open = sa.text(f"({lifecycle.IS_OPEN})")
+holds_idempotency_key = sa.text(lifecycle.HOLDS_KEY)
+took_effect = sa.literal_column(lifecycle.TOOK_EFFECT, sa.Boolean)
+is_usable = sa.literal_column(lifecycle.IS_USABLE, sa.Boolean)

@@ -63,7 +63,7 @@ def turn_request(
         attachments=[file.file_id for file in files_of(new.content)],
         overrides=replace(overrides, instructions=instructions or None),
         profile=profile,
-        goes_on=not last or last.role != "user",
+        continues_turn=not last or last.role != "user",
         continues=Continuation(sent=new) if continues else None,
         steps=tuple(part for part in new.content if part.step) if calls_of(new.content) else (),
         results=transcript.results,

@@ -8,7 +8,7 @@ from flask import Response
 from chatsvc.domain.events import Done, Event, Heartbeat, PartDelta, PartSet, Start
 from chatsvc.domain.parts import Part, SourcePart, TextPart, ToolCall, ToolResult
 from chatsvc.domain.turns import Turn
-from chatsvc.turns.handle import TurnHandle
+from chatsvc.turns.stream import TurnHandle
 from chatsvc.web import sse
 from chatsvc.web.context import caller, service
 

@@ -12,7 +12,7 @@ from chatsvc.domain.parts import calls_of, next_step
 from chatsvc.domain.requests import ExistingSession, NewSession
 from chatsvc.domain.sessions import SESSION_ID, Session
 from chatsvc.domain.validation import Name
-from chatsvc.turns.handle import TurnHandle
+from chatsvc.turns.stream import TurnHandle
 from chatsvc.web import openapi
 from chatsvc.web.adapter.answers import Answer
 from chatsvc.web.adapter.files import RequestFiles
@@ -85,7 +85,7 @@ def send_ui_message(header: Idempotent, body: UIChat) -> Response:
         turn = service().turns.get(caller(), session.id, number)
         if turn.status != "failed" or turn.used_tools or len(body.messages) < 2:
             return _resume(session, number, fields.get("parts"), header.idempotency_key)
-        # The reply failed, and there is nothing to carry on from. So its message is sent again.
+        # The reply failed, and there is no step to resume from. So its message is sent again.
         body = body.model_copy(update={"messages": body.messages[:-1], "trigger": "regenerate-message"})
         fields = (last := body.messages[-1]).model_extra or {}
     sent = fields | {"parts": with_own_files_by_id(fields["parts"])} if "parts" in fields else fields

@@ -7,7 +7,7 @@ from pydantic import ConfigDict
 
 from chatsvc.domain.parts import SourcePart, TextPart, ToolCall, ToolResult
 from chatsvc.domain.turns import Turn
-from chatsvc.turns.handle import TurnHandle
+from chatsvc.turns.stream import TurnHandle
 from chatsvc.web import sse
 from chatsvc.web.adapter.answers import Answer
 from chatsvc.web.adapter.streams import StreamAdapter

@@ -9,8 +9,7 @@ from pydantic import RootModel
 from chatsvc.domain import turns
 from chatsvc.domain.errors import InvalidRequest
 from chatsvc.domain.events import Delta, Done, Event, Heartbeat, PartDelta, PartSet, Position, Start
-from chatsvc.turns.handle import TurnHandle
-from chatsvc.turns.streaming import end_of
+from chatsvc.turns.stream import TurnHandle, end_of
 from chatsvc.web import sse
 from chatsvc.web.context import caller, service
 from chatsvc.web.native.parts import Part

@@ -7,11 +7,12 @@ from typing import Any, Self
 
 from pydantic import ConfigDict, Field
 
+from chatsvc.domain.lifecycle import TurnStatus
 from chatsvc.domain.messages import Role
 from chatsvc.domain.parts import next_step
 from chatsvc.domain.sessions import Handler, SessionStatus
 from chatsvc.domain.tools import ToolDefinition
-from chatsvc.domain.turns import Failure, Feedback, FinishReason, Step, TurnStatus, Usage
+from chatsvc.domain.turns import Failure, Feedback, FinishReason, Step, Usage
 from chatsvc.models.remote.chat_api import chat_messages
 from chatsvc.prompts import assembly
 from chatsvc.prompts.inputs import SavedMemory, Side

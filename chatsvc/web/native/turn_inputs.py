@@ -78,7 +78,7 @@ class Preview(Extras):
         )
 
 
-class Delivery(Body):
+class ReplyOptions(Body):
     """How the turn is to be sent."""
 
     stream: bool = False
@@ -86,7 +86,7 @@ class Delivery(Body):
     """What a stream carries: the reply's text alone, or every part."""
 
 
-class NewTurn(Delivery, Preview):
+class NewTurn(ReplyOptions, Preview):
     """A message to answer."""
 
     replaces: TurnNumber | None = None
@@ -104,7 +104,7 @@ class NewTurn(Delivery, Preview):
         return self
 
 
-class Expansion(Delivery, Preview):
+class Expansion(ReplyOptions, Preview):
     """The first message of a new session."""
 
     profile: Name
@@ -127,7 +127,7 @@ class CallApproval(Body):
     """Told to the model, if the call is denied."""
 
 
-class Resume(Delivery):
+class Resume(ReplyOptions):
     """Answers to some or all of the calls that a turn is waiting on."""
 
     results: list[CallResult] = Field([], max_length=MAX_TOOLS, fail_fast=True)

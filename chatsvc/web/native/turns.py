@@ -15,12 +15,12 @@ from chatsvc.web.inputs import Idempotent, Ordered, SessionPath, TurnPath
 from chatsvc.web.native.events import TurnEvent, shown, stream
 from chatsvc.web.native.schemas import Prompt, Turn, TurnPage, VersionGroups
 from chatsvc.web.native.turn_inputs import (
-    Delivery,
     EventQuery,
     Expansion,
     NewFeedback,
     NewTurn,
     Preview,
+    ReplyOptions,
     Resume,
     Resumption,
 )
@@ -53,7 +53,7 @@ def expand(header: Idempotent, body: Expansion) -> Response:
 
 @routes.post(f"{_TURN}/resume", responses={200: _TURN_OR_EVENTS})
 def resume_turn(path: TurnPath, header: Idempotent, body: Resume) -> Response:
-    """Answer a waiting turn's calls, or carry on with a turn that failed after calling a tool."""
+    """Answer a waiting turn's calls, or retry a turn that failed after calling a tool."""
     answers = body.to_answers(header.idempotency_key)
     handle = service().pipeline.resume(caller(), path.session_id, path.number, answers)
     if body.stream:
@@ -64,7 +64,7 @@ def resume_turn(path: TurnPath, header: Idempotent, body: Resume) -> Response:
 
 
 @routes.post(f"{_TURN}/continue", responses={200: _TURN_OR_EVENTS})
-def continue_turn(path: TurnPath, header: Idempotent, body: Delivery) -> Response:
+def continue_turn(path: TurnPath, header: Idempotent, body: ReplyOptions) -> Response:
     """Continue the last reply, if it was cut off. The longer reply is a new turn that replaces this one."""
     target, continues = ExistingSession(path.session_id), Continuation(path.number)
     return _respond(TurnRequest(target, "", continues=continues, idempotency_key=header.idempotency_key), body)
@@ -132,10 +132,10 @@ def preview_prompt(path: SessionPath, body: Preview) -> Response:
     return json_response(Prompt.from_prompts(service().turns.preview(caller(), path.session_id, request)))
 
 
-def _respond(request: TurnRequest, delivery: Delivery) -> Response:
+def _respond(request: TurnRequest, options: ReplyOptions) -> Response:
     request = replace(request, attempt=current_attempt())
-    if delivery.stream:
-        return stream(service().pipeline.start(caller(), request), delivery.events)
+    if options.stream:
+        return stream(service().pipeline.start(caller(), request), options.events)
     return json_response(shown(service().pipeline.run(caller(), request)))
 
 

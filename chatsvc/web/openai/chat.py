@@ -13,7 +13,7 @@ from chatsvc.domain.requests import ExistingSession, NewSession
 from chatsvc.domain.text import without_spaces
 from chatsvc.domain.turns import Turn
 from chatsvc.domain.validation import Name
-from chatsvc.turns.handle import TurnHandle
+from chatsvc.turns.stream import TurnHandle
 from chatsvc.web import openapi, sse
 from chatsvc.web.adapter.answers import Answer
 from chatsvc.web.adapter.files import RequestFiles
@@ -82,7 +82,7 @@ def create_chat_completion(header: InSession, body: ChatCompletionRequest) -> Re
     messages = parse_messages("messages", body.messages)
     request = turn_request("messages", messages, RequestFiles(), target, overrides, body.model, may_continue=True)
     request = replace(request, idempotency_key=header.idempotency_key, attempt=openai_attempt())
-    known = _KnownText(messages[-1].text if request.continues else "")
+    known = _KnownText(next(it.text for it in reversed(messages) if it.role != "system") if request.continues else "")
     if body.stream:
         handle = service().pipeline.start(caller(), request)
         with_usage = bool((body.stream_options or {}).get("include_usage"))
@@ -98,14 +98,18 @@ class _KnownText:
     """The start of a reply that the client has already, and to which it will add what it is sent."""
 
     def __init__(self, text: str) -> None:
-        self._left = len(without_spaces(text))  # clients trim and reflow
+        self._known, self._seen = without_spaces(text), 0  # clients trim and reflow
 
     def skip(self, text: str) -> str:
-        """What is new in the reply's next piece."""
+        """What is new in the reply's next piece. If a hook has put another text in its place, that is all of it."""
         for index, character in enumerate(text):
-            if not self._left:
+            if self._seen == len(self._known):
                 return text[index:]
-            self._left -= not character.isspace()
+            if character == self._known[self._seen]:
+                self._seen += 1
+            elif not character.isspace():
+                self._seen = len(self._known)
+                return f"\n\n{text}"
         return ""
 
 

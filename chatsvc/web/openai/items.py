@@ -75,7 +75,7 @@ def text_item(turn: Turn, item_id: str, part: TextPart, status: ItemStatus) -> M
 
 
 def _parsed(turn: Turn, part: TextPart) -> object:
-    echo = turn.echoes.get(max((step for step in turn.echoes if step <= part.step), default=0), {})
+    echo = turn.response_fields.get(max((step for step in turn.response_fields if step <= part.step), default=0), {})
     with suppress(ValueError):
         match echo:
             case {"text": {"format": {"type": "json_object"}}}:

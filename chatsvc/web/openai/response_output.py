@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from chatsvc.domain.parts import TextKind, TextPart, ToolCall
 from chatsvc.domain.turns import Turn
-from chatsvc.turns.handle import TurnHandle
+from chatsvc.turns.stream import TurnHandle
 from chatsvc.web import sse
 from chatsvc.web.adapter.answers import Answer
 from chatsvc.web.adapter.streams import StreamAdapter
@@ -47,7 +47,7 @@ def default_temperature(turn: Turn) -> float:
 def response_object(answer: Answer, temperature: float) -> ResponseObject:
     """The response for an answer. `temperature` is reported unless its request gave one."""
     turn, cut_by = answer.turn, _INCOMPLETE.get(answer.finish_reason or "")
-    echo = turn.echoes.get(answer.first_step, {})
+    echo = turn.response_fields.get(answer.first_step, {})
     status = "incomplete" if cut_by else _STATUSES.get(turn.status, turn.status)
     status = "completed" if answer.calls and not answer.error else status
     usage = ResponseUsage(

@@ -9,9 +9,9 @@ from pydantic import Field, model_validator
 from chatsvc.domain.errors import InvalidRequest, error_class
 from chatsvc.domain.parts import calls_of
 from chatsvc.domain.requests import AfterTurn, ExistingSession, NewSession, TurnRequest, TurnTarget
-from chatsvc.domain.turns import DELETED_ECHO, Turn
+from chatsvc.domain.turns import DELETED_RESPONSE, Turn
 from chatsvc.domain.validation import Name, Text
-from chatsvc.turns.handle import TurnHandle
+from chatsvc.turns.stream import TurnHandle
 from chatsvc.web import openapi
 from chatsvc.web.adapter.answers import Answer
 from chatsvc.web.adapter.files import RequestFiles
@@ -88,7 +88,10 @@ class ResponseRequest(GenerationRequest):
         messages = parse_messages("input", with_references_resolved(items))
         request = turn_request("input", messages, files, self._target(), overrides, self.model)
         return replace(
-            request, idempotency_key=idempotency_key, attempt=openai_attempt(), echo=self._echo(text, effort)
+            request,
+            idempotency_key=idempotency_key,
+            attempt=openai_attempt(),
+            response_fields=self._response_fields(text, effort),
         )
 
     def _target(self) -> TurnTarget:
@@ -98,7 +101,7 @@ class ResponseRequest(GenerationRequest):
         session_id = self.conversation.id if isinstance(self.conversation, ConversationReference) else self.conversation
         return ExistingSession(session_id) if session_id else NewSession(profile_or_default(self.model), "messages")
 
-    def _echo(self, text: TextOptions, effort: Effort | None) -> dict[str, Any]:
+    def _response_fields(self, text: TextOptions, effort: Effort | None) -> dict[str, Any]:
         """The fields of `ResponseObject` that differ from their defaults."""
         echo = self.model_dump(include=_ECHOED_AS_SENT, exclude_defaults=True, exclude_none=True)
         if self.tools:
@@ -202,8 +205,10 @@ def _find(response_id: str) -> tuple[TurnHandle, int]:
     handle = service().turns.follow(caller(), session_id, number)
     turn = handle.turn
     follows_calls = any(call.by_caller and call.step == first_step - 1 for call in calls_of(turn.content))
-    has_begun = first_step == 1 or first_step in turn.echoes or follows_calls or Answer(turn, first_step).content
-    if not has_begun or turn.echoes.get(first_step) == DELETED_ECHO:
+    has_begun = (
+        first_step == 1 or first_step in turn.response_fields or follows_calls or Answer(turn, first_step).content
+    )
+    if not has_begun or turn.response_fields.get(first_step) == DELETED_RESPONSE:
         raise ids.no_such_response()
     return handle, first_step
 
@@ -213,7 +218,7 @@ def _without_answer(answer: Answer) -> Turn:
     turn, input_step = answer.turn, answer.first_step - 1
     rest = turn.without_steps({part.step for part in answer.content} | (set() if input_step else {0}))
     rest = without_outputs(rest, [it.id for it in calls_of(rest.content) if it.by_caller and it.step == input_step])
-    return replace(rest, echoes=rest.echoes | {answer.first_step: DELETED_ECHO})
+    return replace(rest, response_fields=rest.response_fields | {answer.first_step: DELETED_RESPONSE})
 
 
 def _whole(turn: Turn, first_step: int) -> Response:

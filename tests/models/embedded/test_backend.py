@@ -10,7 +10,7 @@ PROFILE = {"system": "You are a helpful assistant.", "temperature": 0, "reply_to
 
 
 def test_it_remembers_across_a_kill_and_can_be_stopped(lite):
-    node = lite.node(model=EMBEDDED | {"name": chat_model(CHAT_MODELS[:2])}, profile=PROFILE)
+    node = lite.serve(model=EMBEDDED | {"name": chat_model(CHAT_MODELS[:2])}, profile=PROFILE)
     chat = node.api.session()
     turn = chat.say("My cat is called Biscuit.")
     assert turn["usage"]["prompt_tokens"] == chat.prompt(1)["tokens"]

@@ -93,7 +93,7 @@ def test_a_broken_stream_fails_the_turn_with_no_retry_once_text_has_gone_out(cha
         turn = list(events)[-1].data
     assert (turn["status"], turn["error"]["code"], turn["reply"]) == ("failed", "model_error", "Half")
     assert len(model.requests) == 1
-    assert chat.preview("next")["window"] == []
+    assert [it["role"] for it in chat.preview("next")["messages"]] == ["system", "user"]
 
 
 def test_keep_alives_do_not_put_off_the_deadline(lite, model):

@@ -163,3 +163,12 @@ def test_errors(chat, model):
     chat.add(*[("question", "answer " * 500)] * 40)
     model.script(refuses(400, "invalid_request_error", "prompt is too long: 30000 tokens > 16384 maximum"))
     assert 0 < chat.say("Hi.")["omitted"]["turns"] < 40
+
+
+def test_one_schema_that_is_refused_does_not_affect_later_requests(lite, model):
+    chat = lite.start(model={"api": "anthropic", "context_tokens": 100_000}).session()
+    model.default = says('{"a": 1}')
+    model.script(refuses(400, "invalid_request_error", "output_config.format.schema: 'minimum' is not supported"))
+    for rule in ({"minimum": 0}, {}):
+        chat.say("One?", reply_schema={"type": "object", "properties": {"a": {"type": "integer", **rule}}})
+    assert ["output_config" in it for it in model.requests] == [True, False, True]

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from chatsvc.storage.lookalikes import MAX_LOOKALIKES
+from chatsvc.storage.turns.match_candidates import MAX_CANDIDATES
 from tests.support import uploads
 from tests.support.api import ok, refusal
 from tests.support.model import Held, calls, data, refuses, says, writes
@@ -187,7 +187,7 @@ def test_the_work_does_not_grow_with_the_sessions_that_look_alike(stack, monkeyp
 
     def statements_for(first):
         client = ResendingClient(api).say(first, "thanks")
-        for number in range(2 * MAX_LOOKALIKES if first == "a" else 5 * MAX_LOOKALIKES):
+        for number in range(2 * MAX_CANDIDATES if first == "a" else 5 * MAX_CANDIDATES):
             api.session().add((f"{first}{number}", "x"), ("thanks", "re: thanks"))
         with recorded_statements(stack) as statements:
             before, after = client.session_id, client.say("more").session_id

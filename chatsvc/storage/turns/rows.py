@@ -1,43 +1,115 @@
 """Converts between a Turn and the columns of its row."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import fields, replace
 from typing import Any
 
+import sqlalchemy as sa
 from pydantic import TypeAdapter
 
 from chatsvc.concurrency import cooperatively
 from chatsvc.domain.errors import Interrupted
-from chatsvc.domain.parts import Content, calls_of, dump_content, files_of, load_content, with_outcomes_unknown
+from chatsvc.domain.parts import (
+    Content,
+    Part,
+    SourcePart,
+    ToolResult,
+    calls_of,
+    dump_content,
+    files_of,
+    load_content,
+    with_outcomes_unknown,
+)
 from chatsvc.domain.requests import TurnOptions
 from chatsvc.domain.text import digest, without_spaces
 from chatsvc.domain.turns import Failure, Feedback, Omitted, PastTurn, Step, Turn, Usage
 from chatsvc.storage.search import index as search_index
+from chatsvc.storage.sql.schema import Lines, turns
+from chatsvc.storage.sql.schema import large_parts as large
 
 WORKER_LOST = Interrupted("The worker that ran this turn stopped before the reply was finished.")
 STEPS = TypeAdapter(tuple[Step, ...])
 OPTIONS = TypeAdapter(TurnOptions)
 OMITTED = TypeAdapter(Omitted)
-ECHOES = TypeAdapter(dict[int, dict[str, Any]])
+RESPONSE_FIELDS = TypeAdapter(dict[int, dict[str, Any]])
 
 
-def progress_columns(turn: Turn) -> dict[str, Any]:
-    """The columns that change as a turn takes its steps. A turn with one step and only text needs no JSON."""
+# The columns that a transition sets from the turn alone.
+STATE_COLUMNS = (
+    *("reply", "parts", "steps", "omitted", "first_token_ms", "model", "handed_over", "awaits_staff", "echoes"),
+    *("status", "finish_reason", "error_code", "error_message", "withdrawn", "finished_at", "worker", "attempt"),
+    *("opening", "message_stays", *(it.name for it in fields(Usage))),
+)
+LARGE_PART_CHARS = 2000
+# It has the turn's rows of `large_parts` as lines, each a position and a part.
+LARGE_PARTS = sa.case(
+    (
+        turns.c.used_tools & turns.c.finished_at.is_(None),
+        sa.select(Lines(sa.cast(large.c.position, sa.Text) + sa.literal_column("' '") + large.c.part))
+        .where(large.c.session_key == turns.c.session_key, large.c.number == turns.c.number)
+        .scalar_subquery(),
+    )
+).label("large_parts")
+
+
+def state_columns(turn: Turn) -> dict[str, Any]:
+    """The values of `STATE_COLUMNS`. A turn with one step and only text needs no JSON."""
     return {
+        **vars(turn.usage),
         "reply": turn.reply,
-        "parts": dump_content(turn.content),
+        "parts": dump_parts(turn.content, apart=keeps_parts_apart(turn)),
         "steps": STEPS.dump_json(turn.steps).decode() if turn.used_tools else None,
-        "used_tools": turn.used_tools,
-        "prompt_tokens": turn.usage.prompt_tokens,
-        "reply_tokens": turn.usage.reply_tokens,
-        "cached_tokens": turn.usage.cached_tokens,
-        "reasoning_tokens": turn.usage.reasoning_tokens,
-        "cache_write_tokens": turn.usage.cache_write_tokens,
         "omitted": dump_omitted(turn.omitted),
         "first_token_ms": turn.first_token_ms,
         "model": turn.model,
         "handed_over": turn.handed_over,
         "awaits_staff": turn.awaits_staff,
+        "echoes": dump_response_fields(turn.response_fields),
+        "status": turn.status,
+        "finish_reason": turn.finish_reason,
+        "error_code": turn.error and turn.error.code,
+        "error_message": turn.error and turn.error.message,
+        "withdrawn": turn.withdrawn,
+        "finished_at": turn.finished_at,
+        "worker": turn.worker_id if turn.status == "running" else None,
+        "attempt": turn.attempt,
+        "opening": turn.opening,
+        "message_stays": turn.message_stays,
     }
+
+
+def keeps_parts_apart(turn: Turn) -> bool:
+    """Whether its large parts are in `large_parts`, with only their outlines in its own row."""
+    return turn.status in ("running", "waiting") and turn.used_tools
+
+
+def large_parts(content: Content, first: int = 0) -> dict[int, str]:
+    """The large parts from this position on, as JSON by their positions. Such parts never change."""
+    return {index: dump_content((it,)) or "" for index, it in enumerate(content[first:], first) if _is_large(it)}
+
+
+def dump_parts(content: Content, *, apart: bool) -> str | None:
+    """The value of the column `parts`."""
+    return dump_content(tuple(map(_outline, content)) if apart else content)
+
+
+def load_parts(row: Any) -> Content:
+    """The parts of a row that was selected with `LARGE_PARTS`."""
+    content = list(load_content(row.parts, row.reply))
+    for line in row.large_parts.split("\n") if row.large_parts else ():
+        position, _, part = line.partition(" ")
+        [content[int(position)]] = load_content(part, "")
+    return tuple(content)
+
+
+def _is_large(part: Part) -> bool:
+    return isinstance(part, ToolResult | SourcePart) and bool(part.step) and len(part.text) > LARGE_PART_CHARS
+
+
+def _outline(part: Part) -> Part:
+    if isinstance(part, ToolResult | SourcePart) and _is_large(part):
+        return replace(part, output=None) if isinstance(part, ToolResult) else replace(part, text="")
+    return part
 
 
 def dump_options(options: TurnOptions | None) -> str | None:
@@ -50,9 +122,9 @@ def dump_omitted(omitted: Omitted | None) -> str | None:
     return OMITTED.dump_json(omitted, exclude_defaults=True).decode() if omitted else None
 
 
-def dump_echoes(echoes: dict[int, dict[str, Any]] | None) -> str | None:
+def dump_response_fields(by_step: dict[int, dict[str, Any]] | None) -> str | None:
     """The value of the column `echoes`."""
-    return ECHOES.dump_json(echoes).decode() if echoes else None
+    return RESPONSE_FIELDS.dump_json(by_step).decode() if by_step else None
 
 
 def recognition_columns(message: str, reply: str, content: Content) -> dict[str, Any]:
@@ -87,7 +159,7 @@ def turn_from_row(row: Any) -> Turn:
     """Build a Turn from a row of `SELECT_TURNS`. One whose lease has expired reads as failed."""
     usage = Usage(row.prompt_tokens, row.reply_tokens, row.cached_tokens, row.reasoning_tokens, row.cache_write_tokens)
     only_step = (Step(row.finish_reason, usage),) if row.finish_reason or usage.total else ()
-    content = load_content(row.parts, row.reply)
+    content = load_parts(row)
     if row.expired or row.status != "running":
         content = with_outcomes_unknown(content)
     turn = Turn(
@@ -120,6 +192,7 @@ def turn_from_row(row: Any) -> Turn:
         attempt=row.attempt,
         cancel_requested=row.cancel_requested,
         handed_over=row.handed_over,
-        echoes=ECHOES.validate_json(row.echoes) if row.echoes else {},
+        message_stays=row.message_stays,
+        response_fields=RESPONSE_FIELDS.validate_json(row.echoes) if row.echoes else {},
     )
     return turn.failed(WORKER_LOST) if row.expired else turn

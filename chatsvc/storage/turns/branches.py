@@ -13,7 +13,7 @@ from chatsvc.domain.turns import MAX_TURN_NUMBER
 from chatsvc.prompts.manifest import load_manifests, window_start_of
 from chatsvc.storage.history import read_latest_summary
 from chatsvc.storage.rewriting import require_idle
-from chatsvc.storage.sessions import new_version, next_change, require_locked, update_default_title
+from chatsvc.storage.sessions import new_cache_token, next_change, require_locked, update_default_title
 from chatsvc.storage.sql.database import Database
 from chatsvc.storage.sql.schema import is_usable, sessions, took_effect, turns
 
@@ -63,7 +63,9 @@ class BranchStore:
                 sa.update(sessions)
                 .filter_by(key=session.key)
                 .values(
-                    version=new_version(), window_start=_window_start(connection, session), last_active_at=self._clock()
+                    version=new_cache_token(),
+                    window_start=_window_start(connection, session),
+                    last_active_at=self._clock(),
                 )
             )
             update_default_title(connection, session.key, replaced=min(left), by=min(restored))

@@ -1,21 +1,20 @@
-"""The store for reading turns, and for feedback and cancellation. `leases.py` has the writes of a running turn."""
+"""The store for reading turns, and for their feedback."""
 
 from collections.abc import Collection, Sequence
-from contextlib import suppress
+from contextlib import nullcontext
 from datetime import datetime
 from typing import Any
 
 import sqlalchemy as sa
 
-from chatsvc import metrics
-from chatsvc.domain.clock import Clock
-from chatsvc.domain.errors import NotFound, StorageUnavailable
+from chatsvc.domain.errors import NotFound
+from chatsvc.domain.lifecycle import is_final_for_key
 from chatsvc.domain.paging import Page, PageRequest
+from chatsvc.domain.requests import TurnOptions, TurnOverrides
 from chatsvc.domain.sessions import Session
 from chatsvc.domain.turns import MAX_TURN_NUMBER, Feedback, Turn
 from chatsvc.domain.webhooks import WebhookEvent
 from chatsvc.storage.outbox import Outbox
-from chatsvc.storage.search import index as search_index
 from chatsvc.storage.sessions import next_change
 from chatsvc.storage.sql.database import Database
 from chatsvc.storage.sql.paging import fetch_page
@@ -30,13 +29,13 @@ from chatsvc.storage.sql.schema import (
     turns,
 )
 from chatsvc.storage.sql.statements import Statement
-from chatsvc.storage.turn_rows import WORKER_LOST, analyse_row, turn_from_row
+from chatsvc.storage.turns.rows import LARGE_PARTS, OPTIONS, turn_from_row
 
 _NOT_IN_A_TURN = ("recipes", "options", "text_digest", "history_digest", "first_call_id")
 _COLUMNS = [column for column in turns.c if column.name not in _NOT_IN_A_TURN]
-SELECT_TURNS = sa.select(*_COLUMNS, sessions.c.id.label("session_id"), lease_has_expired.label("expired")).join_from(
-    turns, sessions
-)
+SELECT_TURNS = sa.select(
+    *_COLUMNS, LARGE_PARTS, sessions.c.id.label("session_id"), lease_has_expired.label("expired")
+).join_from(turns, sessions)
 _OF_SESSION = SELECT_TURNS.where(turns.c.session_key == sa.bindparam("key"))
 _BY_NUMBER = Statement.of(_OF_SESSION.where(turns.c.number == sa.bindparam("number")))
 _RUNNING, _OPEN = Statement.of(_OF_SESSION.where(is_running)), Statement.of(_OF_SESSION.where(is_open))
@@ -51,16 +50,22 @@ _BY_IDEMPOTENCY_KEY = Statement.of(
     )
 )
 _FAILED_WITH_NO_CALL = (turns.c.status == "failed") & ~turns.c.used_tools
-_ANY_EXPIRED = Statement.of(SELECT_TURNS.where(lease_has_expired).limit(1))
+_EXPIRED = Statement.of(SELECT_TURNS.where(lease_has_expired))
+_later = turns.alias("later")
+_HAS_A_SUCCESSOR = sa.exists().where(
+    _later.c.session_key == turns.c.session_key,
+    _later.c.number > turns.c.number,
+    _later.c.status != "queued",
+    ~_later.c.withdrawn,
+)
 
 
 class TurnStore:
-    """Reads turns. If it finds a running turn whose lease has expired, it first marks that turn as interrupted."""
+    """Reads turns. One whose lease has run out reads as failed, even before that is recorded."""
 
-    def __init__(self, database: Database, outbox: Outbox, clock: Clock) -> None:
+    def __init__(self, database: Database, outbox: Outbox) -> None:
         self._database = database
         self._outbox = outbox
-        self._clock = clock
 
     def get(self, session: Session, number: int) -> Turn:
         """One turn of a session. Raises NotFound."""
@@ -71,17 +76,40 @@ class TurnStore:
     def find_by_idempotency_key(self, user: str, key: str) -> tuple[Turn, str] | None:
         """The user's turn under this key, unless it failed with no tool call, and its request's fingerprint."""
         row = self._one(_BY_IDEMPOTENCY_KEY, user=user, key=key)
-        return (turn_from_row(row), row.request_digest) if row else None
+        turn = turn_from_row(row) if row else None
+        return (turn, row.request_digest) if turn and is_final_for_key(turn.status, turn.used_tools) else None
 
     def running(self, session: Session) -> Turn | None:
         """The session's running turn, if it has one."""
         row = self._one(_RUNNING, key=session.key)
-        return turn_from_row(row) if row else None
+        return turn_from_row(row) if row and not row.expired else None
 
     def open(self, session: Session) -> Turn | None:
-        """The session's running or waiting turn, if it has one."""
+        """The session's running or waiting turn, if it has one. It may have expired."""
         row = self._one(_OPEN, key=session.key)
-        return turn_from_row(row) if row and not row.expired else None
+        return turn_from_row(row) if row else None
+
+    def expired(self) -> list[Turn]:
+        """The turns, in any session, whose leases have run out."""
+        return list(map(turn_from_row, self._database.fetch(_EXPIRED.bind())))
+
+    def options(self, session: Session, number: int) -> TurnOptions:
+        """What was stored for running the turn further."""
+        with self._database.read() as connection:
+            stored = connection.scalar(sa.select(turns.c.options).filter_by(session_key=session.key, number=number))
+        return OPTIONS.validate_json(stored) if stored else TurnOptions(TurnOverrides(), {})
+
+    def may_claim(self, session: Session, turn: Turn, within: sa.Connection | None = None) -> bool:
+        """Whether the turn is neither cancelled nor replaced, and no later one has begun, whose prompt may hold it.
+
+        While a human has the session, the turns after a waiting one have no prompts, so they do not count.
+        """
+        query = sa.select(turns.c.number).filter_by(session_key=session.key, number=turn.number, superseded_by=None)
+        query = query.where(~turns.c.cancel_requested)
+        if not (turn.status == "waiting" and session.handler == "human"):
+            query = query.where(~_HAS_A_SUCCESSOR)
+        with nullcontext(within) if within else self._database.read() as connection:
+            return connection.scalar(query) is not None
 
     def latest(self, session: Session, limit: int, after: int = 0, through: int = MAX_TURN_NUMBER) -> list[Turn]:
         """The last turns in a range that are in the conversation or are about to be, newest first."""
@@ -113,10 +141,10 @@ class TurnStore:
             session, _FAILED_WITH_NO_CALL & (sa.true() if message is None else turns.c.message == message)
         )
 
-    def queued(self, session: Session) -> list[Turn]:
+    def queued(self, session: Session, within: sa.Connection | None = None) -> list[Turn]:
         """The session's queued turns, in order."""
         query = SELECT_TURNS.where(turns.c.session_key == session.key, is_queued).order_by(turns.c.number)
-        with self._database.read() as connection:
+        with nullcontext(within) if within else self._database.read() as connection:
             return [turn_from_row(row) for row in connection.execute(query)]
 
     def page_of(self, session: Session, numbers: Collection[int], request: PageRequest) -> Page[Turn]:
@@ -146,11 +174,8 @@ class TurnStore:
         ranks: Sequence[sa.ColumnElement[bool]] = (),
     ) -> Page[Turn]:
         """A page of the turns that `query`, which builds on `SELECT_TURNS`, selects."""
-        for may_write in (True, False):
-            with self._database.snapshot() as connection:
-                rows = fetch_page(connection, query, order, request, lambda row: row, ranks)
-            if not (may_write and any(row.expired for row in rows.items) and self._try_failing_expired()):
-                break
+        with self._database.snapshot() as connection:
+            rows = fetch_page(connection, query, order, request, lambda row: row, ranks)
         return Page([turn_from_row(row) for row in rows.items], rows.next_cursor)
 
     def set_feedback(self, session: Session, number: int, feedback: Feedback) -> None:
@@ -162,59 +187,8 @@ class TurnStore:
             connection.execute(change.values(change_number=next_change(connection, session.key)))
             self._outbox.add(connection, session.key, event)
 
-    def request_cancel(self, session: Session, number: int) -> None:
-        """Flag a turn as cancelled. Its worker sees the flag when it next writes, and no worker takes it up again."""
-        could_go_on = is_running | ((turns.c.status == "failed") & turns.c.used_tools)
-        change = sa.update(turns).filter_by(session_key=session.key, number=number).where(could_go_on)
-        with self._database.write() as connection:
-            connection.execute(change.values(cancel_requested=True))
-
-    def fail_abandoned_turns(self) -> None:
-        """Mark every turn whose lease has expired as interrupted, for queries that filter or count by status."""
-        self._one(_ANY_EXPIRED)
-
-    def _fail_expired(self) -> None:
-        """Fail every running turn whose lease has expired. Each keeps the parts that it last saved."""
-        expired = sa.select(turns.c.session_key).where(lease_has_expired).correlate(None)
-        # The sessions are locked first, which `LeaseStore.finish` relies on.
-        owners = sa.select(sessions.c.key).where(sessions.c.key.in_(expired)).order_by(sessions.c.key)
-        change = sa.update(turns).where(lease_has_expired)
-        change = change.values(
-            status="failed",
-            error_code=WORKER_LOST.code,
-            error_message=WORKER_LOST.message,
-            finished_at=self._clock(),
-            worker=None,
-            lease_until=None,
-            revision=turns.c.revision + 1,
-        )
-        with self._database.write() as connection:
-            locked = connection.scalars(owners.with_for_update(key_share=True)).all()
-            rows = connection.execute(change.where(turns.c.session_key.in_(locked)).returning(turns)).all()
-            for row in rows:
-                key, its_row = (
-                    row.session_key,
-                    sa.update(turns).filter_by(session_key=row.session_key, number=row.number),
-                )
-                connection.execute(its_row.values(change_number=next_change(connection, key)))
-                search_index.replace_entries(connection, key, {row.number: analyse_row(row._asdict())})
-                failed = turn_from_row(_BY_NUMBER.bind(key=key, number=row.number).execute(connection).one())
-                self._outbox.add(connection, key, WebhookEvent.of_turn(failed))
-        for row in rows:
-            metrics.turns.labels(row.profile, WORKER_LOST.code).inc()
-
     def _one(self, query: Statement, **values: object) -> Any:
-        while True:
-            row = next(iter(self._database.fetch(query.bind(**values))), None)
-            if not (row and row.expired and self._try_failing_expired()):
-                return row
-
-    def _try_failing_expired(self) -> bool:
-        """Returns False if the database takes no writes. Reads go on then, and only show the turns as failed."""
-        with suppress(StorageUnavailable):
-            self._fail_expired()
-            return True
-        return False
+        return next(iter(self._database.fetch(query.bind(**values))), None)
 
     def _numbers(self, session: Session, which: sa.ColumnElement[bool], limit: int | None = None) -> list[int]:
         has_content = (turns.c.message != "") | (turns.c.reply != "") | turns.c.parts.is_not(None)

@@ -10,17 +10,18 @@ from chatsvc.concurrency import cooperatively
 from chatsvc.domain.parts import calls_of, load_content, outputs_of
 from chatsvc.domain.sessions import Session
 from chatsvc.domain.turns import PastTurn, Turn
-from chatsvc.storage.sessions import SessionStore
+from chatsvc.storage.sessions import HAS_OPEN_TURN, SessionStore
 from chatsvc.storage.sql.database import Database
 from chatsvc.storage.sql.schema import sessions, turns
-from chatsvc.storage.turn_rows import history_digest, recognition_columns, turn_from_row
-from chatsvc.storage.turns import SELECT_TURNS
+from chatsvc.storage.turns.reads import SELECT_TURNS
+from chatsvc.storage.turns.rows import history_digest, recognition_columns, turn_from_row
 
-MAX_LOOKALIKES = 16
+MAX_CANDIDATES = 16
 MAX_STAFF_MESSAGES = 500
 
+_SESSION_COLUMNS = [*sessions.c, HAS_OPEN_TURN]
 _OF_USER = SELECT_TURNS.where(turns.c.user_id == sa.bindparam("user"), sessions.c.deleted_at.is_(None))
-_OF_USER = _OF_USER.add_columns(*(column.label(f"its_{column.name}") for column in sessions.c)).limit(MAX_LOOKALIKES)
+_OF_USER = _OF_USER.add_columns(*(it.label(f"its_{it.name}") for it in _SESSION_COLUMNS)).limit(MAX_CANDIDATES)
 _NEWEST = turns.c.created_at.desc()
 _LATEST = _OF_USER.order_by(_NEWEST)
 _BY_CALL = _OF_USER.where(turns.c.first_call_id == sa.bindparam("first_call_id")).order_by(_NEWEST)
@@ -35,27 +36,29 @@ _FROM_STAFF = (
 )
 
 
-class Lookalike(NamedTuple):
+class MatchCandidate(NamedTuple):
     """A stored turn, with its session."""
 
     session: Session
     turn: Turn
 
 
-class LookalikeStore:
+class MatchCandidateStore:
     """Looks turns up by their `recognition_columns`."""
 
     def __init__(self, database: Database, session_store: SessionStore) -> None:
         self._database = database
         self._sessions = session_store
 
-    def find(self, user: str, earlier: Sequence[PastTurn], sent: PastTurn) -> Iterator[list[Lookalike]]:
-        """Yield the lookalikes of a turn by ever weaker signs: its first call, its text after the same `earlier`
-        turns, and its text alone. A first turn's reply may have been cut short, so the user's latest turns come last.
+    def find(
+        self, user: str, earlier: Sequence[PastTurn], sent: PastTurn, *, or_latest: bool
+    ) -> Iterator[list[MatchCandidate]]:
+        """Yield the candidates of a turn by ever weaker signs: its first call, its text after the same `earlier`
+        turns, and its text alone. With `or_latest`, the user's latest turns come last, as its text may differ.
         """
         values = recognition_columns(sent.message, sent.reply, sent.content)
         values |= {"user": user, "history_digest": history_digest(earlier)}
-        for query in (*[_BY_CALL] * bool(values["first_call_id"]), _BY_HISTORY, _BY_TEXT, *[_LATEST] * (not earlier)):
+        for query in (*[_BY_CALL] * bool(values["first_call_id"]), _BY_HISTORY, _BY_TEXT, *[_LATEST] * or_latest):
             yield self._read(query, values)
 
     def not_on_record(self, user: str, profile: str | None, sent: Sequence[PastTurn]) -> set[str]:
@@ -83,15 +86,15 @@ class LookalikeStore:
         with self._database.read() as connection:
             return list(connection.scalars(_FROM_STAFF, {"user": user}))
 
-    def latest(self, user: str) -> list[Lookalike]:
+    def latest(self, user: str) -> list[MatchCandidate]:
         """The user's newest turns, in whichever session."""
         return self._read(_LATEST, {"user": user})
 
-    def _read(self, query: sa.Select[*tuple[Any, ...]], values: Mapping[str, object]) -> list[Lookalike]:
+    def _read(self, query: sa.Select[*tuple[Any, ...]], values: Mapping[str, object]) -> list[MatchCandidate]:
         with self._database.read() as connection:
             rows = connection.execute(query, values).all()
-        return [Lookalike(self._sessions.from_row(_session_row(row)), turn_from_row(row)) for row in rows]
+        return [MatchCandidate(self._sessions.from_row(_session_row(row)), turn_from_row(row)) for row in rows]
 
 
 def _session_row(row: sa.Row[*tuple[Any, ...]]) -> SimpleNamespace:
-    return SimpleNamespace(**{column.name: getattr(row, f"its_{column.name}") for column in sessions.c})
+    return SimpleNamespace(**{column.name: getattr(row, f"its_{column.name}") for column in _SESSION_COLUMNS})

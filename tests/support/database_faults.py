@@ -1,0 +1,68 @@
+"""Faults between the stores and the database. They choose writes by their SQL, so they need to know of no store."""
+
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from chatsvc.domain.errors import StorageUnavailable
+from chatsvc.storage.sql.database import Database
+
+
+@dataclass
+class Batch:
+    """A transaction that is on its way to the database."""
+
+    statements: list
+    commit: object
+
+    def values_of(self, start):
+        """The parameters of its first statement that begins so, or None."""
+        texts = (" ".join(str(it.statement.by_dialect["sqlite"]).split()) for it in self.statements)
+        return next((it.values for it, sql in zip(self.statements, texts, strict=True) if sql.startswith(start)), None)
+
+    @property
+    def turn(self):
+        """The values with which it moves a turn on, or an empty dict."""
+        return self.values_of("UPDATE turns SET reply = :reply") or {}
+
+    @property
+    def is_checkpoint(self):
+        return self.turn.get("status_before") == self.turn.get("status") == "running"
+
+    @property
+    def ends_a_run(self):
+        return self.turn.get("status_before") == "running" and not self.is_checkpoint
+
+    @property
+    def renews_leases(self):
+        return self.values_of("UPDATE turns SET lease_until") is not None
+
+
+@dataclass
+class Outage:
+    """Reports the chosen batches as failed. With `committed`, they take effect all the same."""
+
+    chooses: object
+    committed: bool = False
+    times: float = float("inf")
+    lost: list = field(default_factory=list)
+
+    def __call__(self, batch):
+        if len(self.lost) >= self.times or not self.chooses(batch):
+            return batch.commit()
+        self.lost.append(batch)
+        if self.committed:
+            with suppress(StorageUnavailable):
+                batch.commit()
+        raise StorageUnavailable("The database is not available.")
+
+
+def intercept(monkeypatch, handle):
+    """Give every batch of this process to `handle`, which returns its rows or raises. Returns `handle`."""
+    execute = Database.execute_batch
+
+    def intercepted(database, statements, *options):
+        batch = Batch(list(statements), lambda: execute(database, batch.statements, *options))
+        return handle(batch)
+
+    monkeypatch.setattr(Database, "execute_batch", intercepted)
+    return handle
