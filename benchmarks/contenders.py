@@ -17,6 +17,7 @@ from benchmarks.workload import MESSAGES, past, tokens
 from tests.support.servers import Server
 
 WORKERS = 2
+JOBS = "SELECT 1 FROM jobs WHERE kind <> 'index'"  # an import leaves such a job for later, in case it is cut short
 QUIET = {"LANGSMITH_TRACING": "false", "OPENAI_AGENTS_DISABLE_TRACING": "1", "PYTHONWARNINGS": "ignore"}
 
 
@@ -64,7 +65,7 @@ class Ours(Contender):
             psycopg.connect(self.node.settings["database_url"], autocommit=True) as sql,
             suppress(psycopg.errors.UndefinedTable),
         ):
-            while sql.execute("SELECT 1 FROM jobs LIMIT 1").fetchone():  # the first release has no such table
+            while sql.execute(JOBS).fetchone():  # the first release has no such table
                 time.sleep(0.01)
 
 

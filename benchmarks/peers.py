@@ -18,8 +18,7 @@ from flask import Flask, Response, request
 from benchmarks.text import TOKENS_IN, TOKENS_OUT
 from benchmarks.workload import past
 
-BUDGET = 3000
-KEPT = 2 * (BUDGET // (TOKENS_IN + TOKENS_OUT + 12))
+BUDGET, LARGE_BUDGET = 3000, 96_000
 SYSTEM = {"role": "system", "content": "You are a helpful assistant."}
 
 
@@ -32,8 +31,9 @@ def said(*turns):
 class Peer:
     """A subclass reads a session's `history`, and adds turns to it with `save`."""
 
-    def __init__(self, database_url, redis_url, model_url):
+    def __init__(self, database_url, redis_url, model_url, budget=BUDGET):
         self.database_url, self.redis_url = database_url, redis_url
+        self.budget, self.kept = budget, 2 * (budget // (TOKENS_IN + TOKENS_OUT + 12))
         self.model = urllib3.connection_from_url(model_url, maxsize=32)
         self.set_up()
 
@@ -74,7 +74,7 @@ class Floor(Peer):
         )
 
     def seed(self, session, turns):
-        self.redis.set(session, json.dumps(said(*turns)[-KEPT:]))
+        self.redis.set(session, json.dumps(said(*turns)[-self.kept :]))
 
     def history(self, session):
         return json.loads(self.redis.get(session))
@@ -97,7 +97,7 @@ class LangChain(Peer):
         return self.histories.get(session) or self.histories.setdefault(session, self.open(session))
 
     def history(self, session):
-        return self.messages.convert_to_openai_messages(self.stored(session).messages[-KEPT:])
+        return self.messages.convert_to_openai_messages(self.stored(session).messages[-self.kept :])
 
     def save(self, session, turns):
         self.stored(session).add_messages(self.messages.convert_to_messages(said(*turns)))
@@ -127,13 +127,16 @@ class LangGraph(Peer):
             *history, asked = state["messages"]
             ask = streamed if config["configurable"].get("streamed") else self.complete
             reply = ask(convert_to_openai_messages(history), asked.content)
-            return {"messages": [*(RemoveMessage(id=it.id) for it in history[: 2 - KEPT]), AIMessage(reply)]}
+            removed = [RemoveMessage(id=it.id) for it in history[: 2 - self.kept]]
+            return {"messages": [*removed, AIMessage(reply)]}
 
         return StateGraph(MessagesState).add_node(answer).add_edge(START, "answer")
 
     def seed(self, session, turns):
         self.saver.setup()
-        self.graph.update_state({"configurable": {"thread_id": session}}, {"messages": said(*turns)[-KEPT:]}, "answer")
+        self.graph.update_state(
+            {"configurable": {"thread_id": session}}, {"messages": said(*turns)[-self.kept :]}, "answer"
+        )
 
     def turn(self, session, message):
         state = self.graph.invoke(
@@ -174,7 +177,7 @@ class AgentsSdk(AsyncPeer):
         return SQLAlchemySession(name, engine=self.engine, create_tables=True)
 
     def history(self, session):
-        return self.run(self.session(session).get_items(KEPT))
+        return self.run(self.session(session).get_items(self.kept))
 
     def save(self, session, turns):
         self.run(self.session(session).add_items(said(*turns)))
@@ -187,18 +190,24 @@ class LlamaIndex(AsyncPeer):
         from llama_index.core.memory import Memory
 
         return Memory.from_defaults(
-            name, token_limit=BUDGET, chat_history_token_ratio=1, token_flush_size=BUDGET // 2, async_engine=self.engine
+            name,
+            token_limit=self.budget,
+            chat_history_token_ratio=1,
+            token_flush_size=self.budget // 2,
+            async_engine=self.engine,
         )
 
     def seed(self, session, turns):
         from llama_index.core.storage.chat_store.sql import MessageStatus
 
         memory, messages = self.session(session), self.converted(turns)
-        for first in range(0, len(messages) - KEPT, 1000):
+        for first in range(0, len(messages) - self.kept, 1000):
             self.run(
-                memory.sql_store.add_messages(session, messages[:-KEPT][first : first + 1000], MessageStatus.ARCHIVED)
+                memory.sql_store.add_messages(
+                    session, messages[: -self.kept][first : first + 1000], MessageStatus.ARCHIVED
+                )
             )
-        self.run(memory.aput_messages(messages[-KEPT:]))
+        self.run(memory.aput_messages(messages[-self.kept :]))
 
     def history(self, session):
         return [{"role": it.role.value, "content": it.content} for it in self.run(self.session(session).aget())]
@@ -215,8 +224,8 @@ class LlamaIndex(AsyncPeer):
 PEERS = {"LangGraph": LangGraph, "Agents SDK": AgentsSdk, "LlamaIndex": LlamaIndex, "LangChain": LangChain}
 
 
-def application(name, *urls):
-    peer, app = pkgutil.resolve_name(name)(*urls), Flask(__name__)
+def application(name, *arguments):
+    peer, app = pkgutil.resolve_name(name)(*arguments), Flask(__name__)
 
     @app.post("/seed/<session>")
     def seed(session):

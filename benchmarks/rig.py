@@ -19,6 +19,7 @@ from tests.support.stack import Stack
 
 ROOT = Path(__file__).parent.parent
 BUDGET, REPLY_TOKENS = 3000, 1024
+LARGE_MODEL = {"context_tokens": 128_000}
 BARE = {"summary": False, "recall": False}
 
 
@@ -36,6 +37,8 @@ class ModelServer(Server):
 
 
 class Rig(Stack):
+    node = Stack.serve
+
     def own_stores(self, number):
         """The settings for a new database and for this database of Redis. Nodes that share stores share their jobs."""
         redis_url = f"{self.base['redis_url'].removesuffix('/0')}/{number}"

@@ -1,6 +1,10 @@
-"""Time per turn, turns per second and CPU per turn, for chatsvc, its peers and the floor, interleaved in one run."""
+"""Time per turn, turns per second and CPU per turn, for chatsvc, its peers and the floor, interleaved in one run.
+
+Usage: speed.py [plain] [large] [tool]
+"""
 
 import random
+import sys
 import time
 from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
@@ -9,8 +13,9 @@ from statistics import median
 
 from benchmarks import workload
 from benchmarks.contenders import WORKERS, Bare, Ours, Theirs
-from benchmarks.peers import PEERS, Floor
-from benchmarks.rig import BARE, Line, cpu_seconds, milliseconds, rig, table
+from benchmarks.minimal import Minimal
+from benchmarks.peers import LARGE_BUDGET, PEERS, Floor
+from benchmarks.rig import BARE, LARGE_MODEL, Line, cpu_seconds, milliseconds, rig, table
 from benchmarks.tool_peers import TOOL, TOOL_PEERS
 
 LENGTHS = (10, 100, 1000, 10_000)
@@ -18,6 +23,7 @@ USUAL_LENGTH = 100
 ROUNDS, TURNS_A_ROUND, LONGEST_ROUND_MS = 20, 6, 400
 CLIENTS, LOAD_ROUNDS, LOAD_SECONDS = 8, 5, 2
 PAUSE_SECONDS = 0.002
+OTHERS = PEERS | {"Minimal": Minimal}
 DEFAULT, OFF = "chatsvc", "chatsvc, summary and recall off"
 
 
@@ -45,8 +51,11 @@ def latencies(contenders, cases, settle=lambda: None):
     return {key: median(times) for key, times in samples.items()}
 
 
-def throughputs(stack, contenders, *, stream=False):
-    """For each contender, its turns per second, and the milliseconds of CPU that a turn takes in each process."""
+def throughputs(stack, contenders, *, stream=False, history_tokens=None):
+    """For each contender, its turns per second, and the milliseconds of CPU that a turn takes in each process.
+
+    With `history_tokens`, each round has new sessions of that size, since a large window goes on growing.
+    """
 
     def client(contender, user, session):
         turns, until = 0, time.perf_counter() + LOAD_SECONDS
@@ -55,6 +64,12 @@ def throughputs(stack, contenders, *, stream=False):
                 contender.timed(take_turn, session)
                 turns += 1
         return turns
+
+    def warm_session(contender, length, user):
+        with contender.connected(user) as take_turn:
+            contender.timed(take_turn, session := contender.session(length, user))
+        contender.wait_for_jobs()
+        return session
 
     def cpu(contender):
         servers = {
@@ -66,11 +81,13 @@ def throughputs(stack, contenders, *, stream=False):
         return Counter({name: cpu_seconds(it.process) for name, it in servers.items()}, clients=time.process_time())
 
     users = [f"user{number}" for number in range(CLIENTS)]
-    sessions = {name: [it.session(USUAL_LENGTH, user) for user in users] for name, it in contenders.items()}
-    rounds = defaultdict(list)
+    sessions, rounds = {}, defaultdict(list)
     with ThreadPoolExecutor(CLIENTS) as pool:
         for _ in range(1 + LOAD_ROUNDS):
             for name, contender in contenders.items():
+                if history_tokens or name not in sessions:
+                    length = workload.turns_of(history_tokens) if history_tokens else USUAL_LENGTH
+                    sessions[name] = [warm_session(contender, length, user) for user in users]
                 turns, before = [], cpu(contender)
                 took = milliseconds(turns.extend, pool.map(partial(client, contender), users, sessions[name]))
                 took += milliseconds(contender.wait_for_jobs)
@@ -115,8 +132,8 @@ def plain_turns():
         urls = stack.postgresql.new_database(), stack.base["redis_url"], stack.model.url
         defaults, bare = stack.node(workers=WORKERS), stack.node(workers=WORKERS, profile=BARE, **stack.own_stores(1))
         served = {DEFAULT: Ours(defaults), OFF: Ours(bare)}
-        served |= {name: stack.cleanup.enter_context(Theirs(peer, urls)) for name, peer in PEERS.items()}
-        cold = Ours(defaults, lambda session: stack.redis_server.client.delete(f"chatsvc:{{{session}}}:history"))
+        served |= {name: stack.cleanup.enter_context(Theirs(peer, urls)) for name, peer in OTHERS.items()}
+        cold = Ours(defaults, lambda session: stack.redis_server.client.delete(f"chatsvc:{{{session}}}:window"))
         contenders = {"floor": Bare(Floor(*urls)), **served, "chatsvc, nothing in Redis": cold}
         cases = [*((length, False) for length in LENGTHS), (USUAL_LENGTH, True)]
         others = urls[0], bare.settings["database_url"]
@@ -126,6 +143,19 @@ def plain_turns():
         with Line(stack.model.port) as model:
             model.post("/pause", {"seconds": PAUSE_SECONDS})
             report_throughputs("Streamed token by token", throughputs(stack, served, stream=True))
+
+
+def large_window():
+    with rig() as stack:
+        arguments = stack.postgresql.new_database(), stack.base["redis_url"], stack.model.url, LARGE_BUDGET
+        served = {DEFAULT: Ours(stack.node(workers=WORKERS, model=LARGE_MODEL))}
+        served |= {name: stack.cleanup.enter_context(Theirs(peer, arguments)) for name, peer in OTHERS.items()}
+        for title, stream in (("whole replies", False), ("streamed", True)):
+            results = throughputs(stack, served, stream=stream, history_tokens=30_000)
+            report_throughputs(f"30,000 tokens of history, {title}", results)
+        ours = {DEFAULT: served[DEFAULT]}
+        rows = [(it, *throughputs(stack, ours, history_tokens=it)[DEFAULT].values()) for it in (3000, 60_000)]
+        table("chatsvc by the tokens in its window", ["", *results[DEFAULT]], rows)
 
 
 def turns_with_a_tool():
@@ -143,5 +173,6 @@ def turns_with_a_tool():
 
 
 if __name__ == "__main__":
-    plain_turns()
-    turns_with_a_tool()
+    PARTS = {"plain": plain_turns, "large": large_window, "tool": turns_with_a_tool}
+    for part in sys.argv[1:] or PARTS:
+        PARTS[part]()

@@ -3,7 +3,7 @@
 They call the model and the tool through bare urllib3, which is faster than the clients that their users would have.
 """
 
-from benchmarks.peers import KEPT, SYSTEM, AgentsSdk, LangGraph, said
+from benchmarks.peers import SYSTEM, AgentsSdk, LangGraph, said
 
 ORDER = {"type": "object", "properties": {"order": {"type": "string"}}, "required": ["order"]}
 TOOL = {"description": "Looks up an order.", "parameters": ORDER}
@@ -32,7 +32,7 @@ class LangGraphWithTool(LangGraph):
         def answer(state):
             messages = state["messages"]
             answered = ask(self.model, convert_to_openai_messages(messages))
-            old = [] if answered.get("tool_calls") else messages[: 1 - 2 * KEPT]
+            old = [] if answered.get("tool_calls") else messages[: 1 - 2 * self.kept]
             return {"messages": [*(RemoveMessage(id=it.id) for it in old), answered]}
 
         graph = StateGraph(MessagesState).add_node(answer).add_node("tools", ToolNode([tool_on(self.model)]))
@@ -67,7 +67,7 @@ class AgentsSdkWithTool(AgentsSdk):
             return look_up(order)
 
         agent = Agent("assistant", model=BareModel(), tools=[without_a_thread])
-        config = RunConfig(session_settings=SessionSettings(limit=2 * KEPT))
+        config = RunConfig(session_settings=SessionSettings(limit=2 * self.kept))
         self.start = lambda session, message: Runner.run(agent, message, session=session, run_config=config)
 
     def turn(self, session, message):

@@ -6,7 +6,7 @@ LoCoMo's replies are much shorter than an assistant's. So each reply is the next
 import os
 import re
 from functools import cache
-from itertools import chain, cycle, islice
+from itertools import accumulate, chain, cycle, islice
 
 from benchmarks import dialogues, text
 from benchmarks.text import TOKENS_OUT
@@ -33,3 +33,9 @@ MESSAGES = [message for message, _ in TURNS]
 @cache
 def past(turns):
     return list(islice(cycle(TURNS), turns))
+
+
+def turns_of(size):
+    """How many of the turns it takes to make a history of this many tokens, with 12 for the markers of each."""
+    sizes = accumulate(len(tokens(message)) + len(tokens(reply)) + 12 for message, reply in cycle(TURNS))
+    return next(count for count, total in enumerate(sizes, 1) if total >= size)
