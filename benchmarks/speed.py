@@ -66,7 +66,7 @@ def throughputs(stack, contenders, *, stream=False, history_tokens=None):
         return turns
 
     def warm_session(contender, length, user):
-        with contender.connected(user) as take_turn:
+        with contender.connected(user, stream=stream) as take_turn:
             contender.timed(take_turn, session := contender.session(length, user))
         contender.wait_for_jobs()
         return session
