@@ -5,6 +5,7 @@ switch only when one of them waits.
 """
 
 import contextvars
+import os
 import queue
 import threading
 import time
@@ -172,18 +173,21 @@ class Cancellation:
 
 
 class _Alarms:
-    """Calls functions just after their deadlines. One thread serves all, and it lives only while some are set."""
+    """Calls functions just after their deadlines. One thread serves all, and it lives only while some are set.
+
+    It has no lock, since this module may be imported before gevent patches the process. A race can at worst start a
+    second thread, which does no harm.
+    """
 
     def __init__(self) -> None:
         self._pending: dict[object, tuple[float, Callable[[], object]]] = {}
-        self._watcher: threading.Thread | None = None
-        self._lock = threading.Lock()
+        self._watched_in: int | None = None  # a process ID, since no thread survives a fork
 
     def set(self, name: object, deadline: float, ring: Callable[[], object]) -> None:
-        with self._lock:
-            self._pending[name] = deadline, ring
-            if not (self._watcher and self._watcher.is_alive()):  # no thread survives a fork
-                self._watcher = spawn(self._watch, for_request=False)
+        self._pending[name] = deadline, ring
+        if self._watched_in != os.getpid():
+            self._watched_in = os.getpid()
+            spawn(self._watch, for_request=False)
 
     def clear(self, name: object) -> None:
         self._pending.pop(name, None)
@@ -196,10 +200,10 @@ class _Alarms:
                 if deadline < now and name in self._pending:
                     self.clear(name)
                     _run_and_log_errors(ring)
-            with self._lock:
-                if not self._pending:
-                    self._watcher = None
-                    return
+            self._watched_in = None  # first, so that an alarm which is set just now is not missed
+            if not self._pending:
+                return
+            self._watched_in = os.getpid()
 
 
 _alarms = _Alarms()

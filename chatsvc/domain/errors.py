@@ -22,6 +22,11 @@ class ChatError(Exception):
         self.retry_after = retry_after or self.retry_after
 
     @property
+    def is_transient(self) -> bool:
+        """Whether the same request may well succeed later, since nothing in it was at fault."""
+        return self.status >= 500
+
+    @property
     def for_operator(self) -> str:
         """The message with its `detail`, on one line, for a terminal."""
         return " ".join(f"{self.message} {self.detail[:300]}".split())
@@ -35,6 +40,11 @@ class InvalidRequest(ChatError):
     """A field of the request is missing or wrong."""
 
     code, status = "invalid_request", 422
+
+    @classmethod
+    def not_replaceable(cls, number: int) -> "InvalidRequest":
+        """The error for an edit of a turn that is not in the conversation."""
+        return cls(f"replaces: this session has no turn {number}, or it was replaced already.")
 
 
 class MalformedRequest(InvalidRequest):
@@ -166,6 +176,7 @@ class ModelError(ChatError):
     """The model or its server failed."""
 
     code, status = "model_error", 502
+    is_transient = False  # the server may have objected to the message itself
 
 
 class ModelTimeout(ChatError):

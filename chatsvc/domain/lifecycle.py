@@ -11,6 +11,10 @@
 expects, so of several that race, one takes effect. Its effects are in the same transaction, and happen only if it does:
 the ledger, the quota and the session's change counter, and, once the turn stops running, its search entry and its
 webhook.
+
+A completed or cancelled turn never changes its status. It can still be rated, be superseded by an edit, be selected
+again, and lose an item that is deleted. A failed turn that is cancelled stays failed, and is claimed no more.
+Imports and forks add turns that are completed already. A restored turn keeps its status, and expires if it was running.
 """
 
 from typing import Literal, NamedTuple, Protocol
@@ -36,8 +40,13 @@ CLAIM = Transition(("queued", "waiting", "failed"), ("running",), "It is not can
 CHECKPOINT = Transition(("running",), ("running",), "The worker holds the lease.")
 SUSPEND = Transition(("running",), ("waiting",), "The worker holds the lease.")
 FINISH = Transition(("running",), ("completed", "cancelled", "failed"), "The worker holds the lease.")
-CLOSE = Transition(("queued", "waiting"), ("completed", "cancelled", "failed"), "Nothing.")
+# Completed: a person has the session, or its last results came with the next message. Failed: it was queued, and the
+# quota or the settings no longer allow it.
+CLOSE = Transition(("queued", "waiting"), ("completed", "cancelled", "failed"), "No worker has claimed it.")
 EXPIRE = Transition(("running",), ("failed",), "The lease has run out.")
+
+# A session has at most one turn that is open, which a unique index enforces.
+IS_OPEN = "status = 'running' OR status = 'waiting'"
 
 
 class TurnFacts(Protocol):
@@ -61,10 +70,20 @@ class TurnFacts(Protocol):
 
     @property
     def message_stays(self) -> bool:
-        """If it fails, later prompts are still to hold its message."""
+        """If it fails, later prompts are still to hold its message.
+
+        It is false from the start for an edit, and for a client that resends its history or uses the Responses API,
+        since those have their own record. It is cleared by an error that is not transient, by a later turn with the
+        same message, and by the message's deletion.
+        """
+
+    @property
+    def is_cut_off(self) -> bool:
+        """Its reply ended at the length limit. This one has no column."""
 
 
-# Each predicate has its form in SQL beside it. Partial indexes repeat some of those, so they must keep their wording.
+# Where queries need a predicate, its form in SQL follows it.
+# Partial indexes repeat some of those, so they must keep their wording.
 
 
 def took_effect(turn: TurnFacts) -> bool:
@@ -107,9 +126,7 @@ def is_under_way(turn: TurnFacts) -> bool:
     return turn.status in ("queued", "running")
 
 
-def may_be_claimed(turn: TurnFacts) -> bool:
-    """A worker may yet take it up, so it keeps the options that its request gave."""
-    return turn.status in ("queued", "running", "waiting") or (turn.status == "failed" and turn.used_tools)
-
-
-IS_OPEN = "status = 'running' OR status = 'waiting'"
+def keeps_options(turn: TurnFacts) -> bool:
+    """It may go on with no new request to bring its options: it has not ended, failed after a call, or was cut off."""
+    has_ended = turn.status not in ("queued", "running", "waiting")
+    return not has_ended or (turn.status == "failed" and turn.used_tools) or turn.is_cut_off

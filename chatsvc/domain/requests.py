@@ -60,7 +60,7 @@ class TurnOverrides:
 
 @dataclass(frozen=True)
 class TurnOptions:
-    """What any worker needs to take a queued or waiting turn further. It is stored for as long as that may be."""
+    """What any worker needs to take a turn further. `lifecycle.keeps_options` says for how long it is stored."""
 
     overrides: TurnOverrides
     claims: dict[str, Any]  # those of the caller's token that the profile's system text uses

@@ -268,7 +268,7 @@ class Turn:
 
     def failed(self, error: ChatError) -> "Turn":
         """A copy of this turn that has failed with `error`."""
-        stays = self.message_stays and error.status >= 500  # the message itself was not at fault
+        stays = self.message_stays and error.is_transient
         failure = Failure(error.code, error.message)
         return replace(self, status="failed", finish_reason=None, error=failure, message_stays=stays)
 

@@ -60,10 +60,11 @@ class WindowLoader:
         ):
             yield profile.prepare(stored.turn, is_counted=stored.counted_by == profile.counter_name)
 
-    def is_opening(self, session: Session, profile: Profile, replaces: int | None) -> bool:
-        """Whether the next message is the first that the model will see, so that the profile's task applies to it."""
+    def is_first(self, session: Session, message: str, replaces: int | None) -> bool:
+        """Whether the model would see no other message before this one."""
         last = min(replaces - 1, session.turn_count) if replaces else session.turn_count
-        return bool(profile.settings.task) and not any(self._stores.history.iter_turns(session, 1, last))
+        earlier = self._stores.history.iter_turns(session, 1, last, which=IS_IN_PROMPTS)
+        return all(it.turn.is_unanswered and it.turn.message == message for it in earlier)
 
     def _load_from_sql(
         self, session: Session, profile: Profile, start: int, end: int, limit: int | None = None

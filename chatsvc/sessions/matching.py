@@ -6,6 +6,7 @@ by a digest, and each stored turn that is found is checked against all the other
 the history, and not on the size of the archive.
 """
 
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, islice
@@ -26,6 +27,7 @@ MAX_LOOKUPS = 8
 # One turn such as "ok" can occur anywhere. This many equal turns in a row identify a place in a named session.
 COMPARED_TURNS = 8
 MAX_TURNS_BACK = 1000
+MIN_UNTAGGED_WRAPPER_CHARS = 500
 
 
 @dataclass(frozen=True)
@@ -76,7 +78,7 @@ class HistoryMatcher:
         A client stops short when it edits or regenerates. Raises InvalidRequest if the two contradict each other.
         """
         has_answers = any(turn.is_answered for turn in history)
-        newest = islice(self._newest_turns(session), MAX_TURNS_BACK)
+        newest = (it for it in islice(self._newest_turns(session), MAX_TURNS_BACK) if not author_of(it.turn.content))
         stored = list(islice(newest, 2 * COMPARED_TURNS))
         # Several new messages may well repeat earlier ones, so they are taken only for turns that have no reply either.
         if has_answers or (stored and not stored[0].turn.reply):
@@ -88,7 +90,8 @@ class HistoryMatcher:
         stored += newest
         for behind in cooperatively(range(1, len(stored))):
             if _ends_alike(history[-COMPARED_TURNS:], stored[behind : behind + 2 * COMPARED_TURNS]):
-                return len(history), next(it for it in stored[behind - 1 :: -1] if not _may_be_left_out(it)).turn.number
+                later = (it.turn.number for it in stored[behind - 1 :: -1] if not _may_be_left_out(it))
+                return len(history), next(later, None)
         known = {(it.turn.message.strip(), it.turn.reply.strip()) for it in stored}
         if any((it.message.strip(), it.reply.strip()) in known for it in history if it.reply):
             raise InvalidRequest("The history repeats some of this session's turns and departs from others.")
@@ -199,12 +202,13 @@ def is_same_message(sent: PastTurn, stored: HistoryTurn | Turn) -> bool:
 
 def _was_wrapped(sent: PastTurn, stored: HistoryTurn) -> bool:
     """Some UIs send their newest message inside retrieved context, and resend it bare."""
-    has_same_reply = bool(sent.reply.strip()) and without_spaces(sent.reply) == without_spaces(stored.reply)
-    return (
-        has_same_reply
-        and sent.message.strip() in stored.message
-        and is_same_message(replace(sent, message=stored.message), stored)
-    )
+    if not (sent.reply.strip() and without_spaces(sent.reply) == without_spaces(stored.reply)):
+        return False
+    # A message that the user has merely shortened must not pass, or the model would get what they took out.
+    bare = re.escape(sent.message.strip())
+    wrapper, found = re.subn(rf"(?:^|(?<=>)|(?<=: )){bare}(?=$|<)", "", stored.message, count=1, flags=re.MULTILINE)
+    is_context = re.search(r"</\w+>", wrapper) or len(wrapper) >= MIN_UNTAGGED_WRAPPER_CHARS
+    return bool(found and is_context) and is_same_message(replace(sent, message=stored.message), stored)
 
 
 def _ends_alike(sent: Sequence[PastTurn], newest_first: Sequence[StoredTurn]) -> bool:

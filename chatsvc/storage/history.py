@@ -1,4 +1,4 @@
-"""What prompts are made from: a session's usable turns and summaries, and the manifests of its past prompts."""
+"""What prompts are made from: a session's turns and summaries, and the manifests of its past prompts."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -138,7 +138,7 @@ class HistoryStore:
         return load_manifests(rows[0].recipes)[0].start if rows else None
 
     def all_before(self, session: Session, before: int) -> Omitted:
-        """The usable turns below number `before`, and their files."""
+        """The turns below number `before` that prompts may hold, and their files."""
         [count], files = (
             self._database.fetch(it.bind(session=session.key, before=before)) for it in (_COUNT_BEFORE, _FILES_BEFORE)
         )

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import partial
 from itertools import chain
@@ -14,7 +14,7 @@ import sqlalchemy as sa
 from chatsvc.concurrency import cooperatively, pause
 from chatsvc.domain.clock import Clock
 from chatsvc.domain.errors import StorageUnavailable
-from chatsvc.domain.parts import calls_of, dump_content, with_calls_closed
+from chatsvc.domain.parts import calls_of, dump_content, files_of, with_calls_closed
 from chatsvc.domain.retries import Attempt
 from chatsvc.domain.sessions import Erased, Origin, Session, SessionDraft
 from chatsvc.domain.turns import PastTurn
@@ -67,7 +67,8 @@ class TranscriptStore:
     def fork(self, source: Session, branch: Sequence[int], origin: Origin | None = None) -> Session:
         """Copy the turns of one branch that took effect, with their summaries.
 
-        Copies are numbered from 1. In that of a waiting turn, the open calls are closed as unanswered.
+        Copies are numbered from 1. In that of a waiting turn, the open calls are closed as unanswered. A failed
+        message that stays in prompts is copied with no reply.
         """
         through = max(branch, default=0)
         numbers: dict[int, int] = {}  # from each turn's number in the source to its number in the fork
@@ -77,6 +78,8 @@ class TranscriptStore:
                 numbers[row.number] = len(numbers) + 1
                 content = with_calls_closed(load_parts(row) if row.parts else ())
                 past = PastTurn(row.message, row.reply, row.created_at, row.opening, content)
+                if row.status == "failed" and not row.used_tools:
+                    past = replace(past, reply="", content=tuple(files_of(content)))
                 yield CountedTurn(past, row.tokens, row.counted_by)
 
         def set_window(connection: sa.Connection, key: int) -> None:
@@ -272,7 +275,7 @@ class TranscriptStore:
 
     def _branch(self, session: Session, numbers: Sequence[int]) -> Iterator[Any]:
         wanted = set(numbers)
-        counts = took_effect | (turns.c.status == "waiting")
+        counts = took_effect | (turns.c.status == "waiting") | ((turns.c.status == "failed") & turns.c.message_stays)
         rows = iter_turn_rows(self._database, session.key, counts & (turns.c.number <= max(wanted, default=0)), 1)
         return (row for row in cooperatively(rows) if row.number in wanted)
 

@@ -60,8 +60,7 @@ class AdmittedTurn:
             content=self.question.content + request.steps,
             steps=(Step("tool_calls", Usage()),) * (first_step - 1),
             response_fields={first_step: fields or {}} if fields or first_step > 1 else {},
-            # A client that sends its history decides for itself whether a failed message belongs to it.
-            message_stays=not (request.replaces or request.sent_history),
+            message_stays=not (request.replaces or request.sent_history or fields is not None),
         )
 
     def with_profile(self, profile: Profile) -> "AdmittedTurn":
@@ -131,7 +130,7 @@ class Admission:
         if not (request.has_message or request.steps):
             raise InvalidRequest("message: it is empty.")
         has_earlier = any(turn.message for turn in request.sent_history)
-        is_opening = not has_earlier and self._is_opening(session, profile, request.replaces)
+        is_opening = not has_earlier and self._is_opening(session, profile, request.message, request.replaces)
         sources = request.sources or self._sources_to_keep(session, request)
         admitted = self._prepare(profile, options, PromptInputs(request.message, is_opening, content=(*sources,)))
         for_human = bool(session and session.handler == "human")
@@ -183,7 +182,7 @@ class Admission:
         It keeps the options that it had, unless it is given others.
         """
         profile = self.profile_of(turn)
-        is_opening = self._is_opening(session, profile, None) if turn.status == "queued" else turn.opening
+        is_opening = self._is_opening(session, profile, turn.message) if turn.status == "queued" else turn.opening
         question = PromptInputs(turn.message, is_opening, content=before_step(turn.content, 1))
         return self._prepare(profile, options or self._stores.turns.options(session, turn.number), question)
 
@@ -225,8 +224,8 @@ class Admission:
         replaced = self._stores.turns.get(session, request.replaces)
         return sent_sources(replaced.content) if replaced.message == request.message else ()
 
-    def _is_opening(self, session: Session | None, profile: Profile, replaces: int | None) -> bool:
-        return bool(profile.settings.task) and (not session or self._windows.is_opening(session, profile, replaces))
+    def _is_opening(self, session: Session | None, profile: Profile, message: str, replaces: int | None = None) -> bool:
+        return bool(profile.settings.task) and (not session or self._windows.is_first(session, message, replaces))
 
 
 def _require_allowed(caller: Caller, profile: Profile, request: TurnRequest) -> None:

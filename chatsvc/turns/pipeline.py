@@ -228,10 +228,11 @@ class TurnPipeline:
         return self.streams.of(session, turn) if plan.is_queued else self._launch(session, turn, admitted)
 
     def _stop(self, caller: Caller, plan: Stop) -> dict[int, int]:
-        """Their messages stay in later prompts. Returns the edits that took effect, by the turns that they replaced."""
-        if plan.then:
-            self.admission.admit(caller, plan.session, plan.then.request)
-            self.stores.quotas.require_turn_allowed(caller.user)
+        """Returns the stopped edits that took effect, by the numbers of the turns that they replaced."""
+        then = plan.then
+        admitted = self.admission.admit(caller, None if isinstance(then, Create) else then.session, then.request)
+        require_may_supply(caller, admitted.profile, then.request.history)
+        self.stores.quotas.require_turn_allowed(caller.user)
         for queued in (it for it in plan.turns if it.status == "queued"):
             self.stores.turn_writes.close(plan.session, queued, replace(queued, status="cancelled"))
         stopped = [self.streams.of(plan.session, it).cancel() for it in plan.turns if it.status == "running"]

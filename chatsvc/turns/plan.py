@@ -93,7 +93,7 @@ class Stop:
 
     session: Session
     turns: Sequence[Turn]
-    then: Append | None = None
+    then: Append | Fork | Create
 
 
 @dataclass(frozen=True)
@@ -187,11 +187,18 @@ class Planner:
         if not under_way:
             return plan
         if request.if_busy == "interrupt":
+            self._require_replaceable(session, request.replaces, under_way)
             return Stop(session, under_way, plan)
         # An edit is never queued: by its time, it would take the turns that were ahead of it out of the conversation.
         if request.if_busy == "enqueue" and not (request.replaces or request.history):
             return replace(plan, is_queued=True)
         raise SessionBusy.with_turn(session.id, under_way[0].number)
+
+    def _require_replaceable(self, session: Session, number: int | None, under_way: Sequence[Turn]) -> None:
+        """A turn that the running edit has replaced still counts, since stopping that edit is a way to edit again."""
+        allowed = (None, *(it.number for it in under_way))
+        if number and (number > session.turn_count or self.turns.get(session, number).superseded_by not in allowed):
+            raise InvalidRequest.not_replaceable(number)
 
     def _in_named_session(self, caller: Caller, session: Session, request: TurnRequest) -> Plan:
         target = request.target
@@ -297,10 +304,9 @@ class Planner:
         for session, turn in self.matcher.unfinished(user, None if isinstance(plan, Create) else plan.session, sent):
             is_own_profile = turn.profile == (request.profile or session.profile)
             if is_own_profile and self.streams.of(session, turn).reply_begins_with(without_spaces(sent.reply)):
-                if turn.status == "running":  # the user has stopped it and moved on
-                    return Stop(session, [turn])
                 # The model did write this text, so anyone may send it.
-                return replace(plan, request=replace(request, history=[replace(sent, on_record=True), *rest]))
+                plan = replace(plan, request=replace(request, history=[replace(sent, on_record=True), *rest]))
+                return Stop(session, [turn], plan) if turn.status == "running" else plan  # its user has moved on
         return plan
 
     def _after_results(

@@ -50,7 +50,8 @@ class PromptBuilder:
             longer = self.windows.load_last(session, admitted.profile, sent, end)
             if len(admitted.assembler.plan(self._with_files(question), longer).inputs.window) >= sent:
                 history = longer
-        return history, self._assemble(session, admitted, question, history.without_attempts_at(question), end)
+        shown = history if replaces else history.without_attempts_at(question)
+        return history, self._assemble(session, admitted, question, shown, end)
 
     def build_unstored(
         self,

@@ -129,7 +129,7 @@ class SqlRecorder:
         turn, profile = write.turn, admitted.profile
         if turn.status != "waiting":
             write = replace(write, turn=replace(turn, finished_at=self.stores.clock()))
-        if history and is_in_prompts(turn):
+        if history and is_in_prompts(turn) and not turn.replaces:  # the version that an edit replaces may need them
             loaded, history = history, history.without_attempts_at(admitted.question)
             write = replace(write, retried=[it.number for it in loaded.turns[len(history.turns) :]])
         if not (turn.usable and history):

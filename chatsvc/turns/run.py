@@ -37,7 +37,7 @@ from chatsvc.domain.turns import FinishReason, Omitted, Step, StepReason, Turn, 
 from chatsvc.hooks import Hook
 from chatsvc.logs import log
 from chatsvc.memory.summary_scheduler import SummaryScheduler
-from chatsvc.models.backend import Finish, PromptRefused
+from chatsvc.models.backend import Finish
 from chatsvc.profiles import Profile
 from chatsvc.prompts.assembly import Prompt
 from chatsvc.prompts.inputs import History, PromptInputs
@@ -173,9 +173,7 @@ class TurnRun:
         except Exception:
             log.exception("turn_crashed", session_id=self.turn.session_id, turn=self.turn.number)
             error = ChatError("The turn met an unexpected error; the service's log has the details.")
-        turn = self._as_turn(self._with_begun(with_outcomes_unknown(self._unconfirmed or self.content))).failed(error)
-        # A message that the server has refused would make the next prompt fail too.
-        return replace(turn, message_stays=False) if isinstance(error, PromptRefused) else turn
+        return self._as_turn(self._with_begun(with_outcomes_unknown(self._unconfirmed or self.content))).failed(error)
 
     def _take_steps(self) -> Turn:
         options, profile = self._admitted.options, self._admitted.profile

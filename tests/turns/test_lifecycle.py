@@ -232,3 +232,123 @@ def test_a_queued_follow_up_comes_with_the_question_that_failed(lite, model):
         assert held.reached.wait(10)
         chat.say("And how?", if_busy="enqueue")
     assert model.said == ["Why?\n\nAnd how?"]
+
+
+def failed(chat, model, message="Why?", **options):
+    model.script(refuses(500))
+    assert chat.send(message, **options).status_code == 502
+    return chat
+
+
+def test_a_fork_keeps_a_failed_question(lite, model):
+    chat = failed(lite.start().session(), model)
+    chat.say("Please continue.")
+    fork = Chat(chat.api, ok(chat.api.post(f"{chat.path}/fork"))["id"])
+    fork.say("Thanks")
+    assert model.said[0] == "Why?\n\nPlease continue."
+
+
+def test_selecting_a_version_brings_back_its_failed_question(lite, model):
+    chat = failed(lite.start().session(), model)
+    chat.say("Please continue.")
+    chat.say("Why?", replaces=2)
+    ok(chat.select(2))
+    chat.say("Thanks")
+    assert model.said[0] == "Why?\n\nPlease continue."
+
+
+def test_the_task_is_applied_once_after_a_failed_opening(lite, model):
+    chat = failed(lite.start(profile={"task": "Translate."}).session(), model, "Bonjour")
+    chat.say("Please continue.")
+    assert json.dumps(model.said).count("Translate") == 1, model.said
+
+
+def test_a_conversation_sends_only_what_its_items_show(lite, model):
+    api = lite.start()
+    chat = api.session().add(("a", "b"))
+    model.script(refuses(500))
+    assert api.post("/v1/responses", input="My card is 4111", conversation=chat.id).status_code == 502
+    respond(api, input="My card is 4111, I said", conversation=chat.id)
+    path = f"/v1/conversations/{chat.id}/items"
+    for item in ok(api.get(path))["data"]:
+        if "4111" in json.dumps(item["content"]):
+            ok(api.delete(f"{path}/{item['id']}"))
+    assert "My card" not in api.get(path).text
+    respond(api, input="Hello", conversation=chat.id)
+    assert "4111" not in json.dumps(model.said), model.said
+
+
+def test_text_that_a_client_took_out_of_its_history_is_not_sent(lite, model):
+    api = lite.start()
+    model.script(says("Two euros."))
+    complete(api, said("My card is 4111.\nWhat is the fee?"))
+    ok(complete(api, [*said("What is the fee?"), *replied("Two euros."), *said("Thanks")]))
+    assert model.said[0] == "What is the fee?"
+
+
+def test_another_chat_with_a_short_message_is_not_taken_for_a_wrapped_one(lite, model):
+    api = lite.start()
+    model.script(says("OK"))
+    complete(api, said("Do not answer in French"))
+    ok(complete(api, [*said("answer in French"), *replied("OK"), *said("Hi")]))
+    assert model.said[0] == "answer in French"
+
+
+def test_a_named_history_after_many_messages_from_staff(lite, model):
+    client = ResendingClient(lite.start()).say("one")
+    client.chat.hand_over()
+    for n in range(16):
+        ok(client.chat.staff_says(f"Staff {n}"))
+    ok(client.chat.set_handler("bot"))
+    response = complete(client.api, [*client.messages, *said("two")], {"X-Session-Id": client.session_id})
+    assert response.status_code == 200, response.text
+
+
+def test_a_refused_edit_interrupts_nothing(lite, model):
+    chat, held = lite.start().session(), model.script(Held())
+    with chat.stream("one"), chat.stream("two", if_busy="enqueue"):
+        assert held.reached.wait(10)
+        assert chat.send("x", replaces=99, if_busy="interrupt").status_code == 422
+        statuses = [it["status"] for it in chat.turns()]
+        held.release()
+    assert statuses == ["running", "queued"]
+
+
+def test_a_refused_resent_history_stops_nothing(lite, model):
+    client = ResendingClient(lite.start(limits={"turns_per_minute": 2})).say("one")
+    asked, held = [*client.messages, *said("two")], model.script(Held())
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(complete, client.api, asked)
+        assert held.reached.wait(10)
+        status = complete(client.api, [*asked, *replied("Once up"), *said("three")]).status_code
+        state = client.chat.turn(2)["status"]
+        held.release()
+    assert (status, state) == (429, "running")
+
+
+def test_a_hot_copy_agrees_with_the_record_after_failures(lite, model):
+    chat = lite.start().session()
+    chat.say("one")
+    for then in ("Why?", "Go on", "Why?"):
+        failed(failed(chat, model), model).say(then)
+        hot = chat.preview("x")
+        lite.flush_redis()
+        assert chat.preview("x") == hot
+
+
+def test_a_fork_of_a_waiting_turn_has_its_large_results(lite, model, shop):
+    chat = lite.start().session()
+    shop.answers.append((200, "application/json", json.dumps("x" * 5000).encode()))
+    model.script(calls(("look_up", {"order": "A"})), calls(OSLO))
+    chat.say("Go", tools=[CHAT_WEATHER["function"]])
+    fork = Chat(chat.api, ok(chat.api.post(f"{chat.path}/fork"))["id"])
+    assert fork.turn(1)["parts"][2]["output"] == "x" * 5000
+    assert chat.api.delete(chat.path).is_success
+    assert lite.sql("SELECT count(*) FROM large_parts") == [(0,)]
+
+
+@pytest.mark.parametrize("status", [400, 403, 451])
+def test_a_message_that_the_server_refuses_does_not_block_the_session(lite, model, status):
+    chat = lite.start().session()
+    model.default = lambda wire: (refuses(status) if "poison" in json.dumps(wire.body) else says("ok"))(wire)
+    assert [chat.send(it).status_code for it in ("poison", "Hello?")] == [502, 200]

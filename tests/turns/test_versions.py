@@ -92,7 +92,7 @@ def test_any_series_of_edits_and_selections_agrees_with_a_plain_tree(lite, model
         assert [it for it in chat.preview("?")["window"] if it in paths] == current
     for through in [None, *dice.sample(list(paths), 5)]:
         fork = Chat(chat.api, ok(chat.api.post(f"{chat.path}/fork", through=through))["id"])
-        assert messages(fork) == list(map(str, paths.get(through, current)))
+        assert [it for it in map(int, messages(fork)) if it in paths] == paths.get(through, current)
 
 
 def test_an_edit_is_refused_if_the_conversation_has_changed_since_its_last_turn(chat):

@@ -21,6 +21,7 @@ _REFUSING_STATUSES = (400, 413, 422)
 class RetryableModelError(ModelError):
     """A failure that may be gone at the next attempt."""
 
+    is_transient = True
     wait_seconds: float | None = None  # how long the server asked us to wait
     is_throttle = False  # it is a limit per minute, so a quick retry would be no use
 

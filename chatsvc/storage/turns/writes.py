@@ -374,7 +374,7 @@ class TurnWriter:
         self, transition: Transition, before: Turn, write: TurnWrite, its: Mapping[str, int]
     ) -> BoundStatement:
         turn, is_running = write.turn, write.turn.status == "running"
-        keeps_options = lifecycle.may_be_claimed(turn) or turn.is_cut_off  # its continuation needs them too
+        keeps_options = lifecycle.keeps_options(turn)
         return _UPDATE_TURN.bind(
             **its,
             **rows.state_columns(turn),
@@ -484,7 +484,7 @@ class TurnWriter:
             raise Conflict
         replaceable = sa.select(turns.c.number).filter_by(session_key=session.key, superseded_by=None)
         if draft.replaces and not connection.scalar(replaceable.filter_by(number=draft.replaces)):
-            raise InvalidRequest(f"replaces: this session has no turn {draft.replaces}, or it was replaced already.")
+            raise InvalidRequest.not_replaceable(draft.replaces)
         if draft.status == "queued" and row.queued_turns >= self.max_queued:
             message = f"This session has {row.queued_turns} queued messages, which is the limit."
             raise QueueFull(message, session_id=session.id)
