@@ -10,7 +10,7 @@ from playwright.sync_api import expect, sync_playwright
 from tests.support.api import token
 from tests.support.link import Link
 from tests.support.model import ScriptedModel
-from tests.support.node import Workers
+from tests.support.node import Node
 from tests.support.servers import Missing, Redis, program
 from tests.support.shop import Shop
 
@@ -77,7 +77,7 @@ def site(postgresql):
             "tools": tools,
             "profiles": {"default": {"system": "Be brief.", "tools": [*tools, "hand_over"]}},
         }
-        yield SimpleNamespace(node=stack.enter_context(Workers(settings)), model=model, shop=shop, database=database)
+        yield SimpleNamespace(node=stack.enter_context(Node(settings)), model=model, shop=shop, database=database)
 
 
 @pytest.fixture
