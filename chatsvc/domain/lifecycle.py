@@ -14,7 +14,7 @@ webhook.
 
 A completed or cancelled turn never changes its status. It can still be rated, be superseded by an edit, be selected
 again, and lose an item that is deleted. A failed turn that is cancelled stays failed, and is claimed no more.
-Imports and forks add turns that are completed already. A restored turn keeps its status, and expires if it was running.
+Imports and forks add completed turns. A turn that was exported while it was running is restored as failed.
 """
 
 from typing import Literal, NamedTuple, Protocol
@@ -110,7 +110,8 @@ def is_in_prompts(turn: TurnFacts) -> bool:
     return (took_effect(turn) or (turn.status == "failed" and turn.message_stays)) and turn.superseded_by is None
 
 
-IS_IN_PROMPTS = f"(({TOOK_EFFECT} OR status = 'failed' AND message_stays) AND superseded_by IS NULL)"
+WAS_IN_PROMPTS = f"({TOOK_EFFECT} OR status = 'failed' AND message_stays)"  # on its own branch
+IS_IN_PROMPTS = f"({WAS_IN_PROMPTS} AND superseded_by IS NULL)"
 
 
 def is_final_for_key(status: TurnStatus, used_tools: bool) -> bool:

@@ -212,8 +212,8 @@ class Turn:
     @property
     def is_cut_off(self) -> bool:
         """Whether its last text ended at the length limit, so that the model could go on from there."""
-        is_in_text = bool(self.last_text) and self.why_unanswered is None
-        return self.status == "completed" and self.finish_reason == "length" and is_in_text
+        is_at_limit = self.status == "completed" and self.finish_reason == "length"
+        return is_at_limit and bool(self.last_text) and self.why_unanswered is None
 
     @property
     def last_text(self) -> str:

@@ -17,12 +17,12 @@ def check_for_truncation(model: Model, prompt: Prompt, server_tokens: int) -> bo
 
     A count that is merely odd is logged, and changes nothing.
     """
+    if server_tokens >= SUSPICIOUS_SHARE * prompt.tokens:
+        return False
     # Our count of images, reasoning and tools is too rough to compare.
     rough = sum(it.extra_tokens for it in prompt.messages) + model.chat_format.counter.count_tools(prompt.format.tools)
     sent, limits = prompt.tokens - rough, model.limits
     may_ask = prompt.tokens > MIN_LEARNED_WINDOW and (server_tokens < SUSPICIOUS_SHARE * sent or not limits.hosted)
-    if server_tokens >= SUSPICIOUS_SHARE * prompt.tokens:
-        return False
     if may_ask and (window := limits.reported_window()):
         if sent + rough // 2 <= window:
             return False

@@ -43,7 +43,7 @@ class Server(BaseApplication):  # type: ignore[misc]
 
     def load(self) -> Any:
         """Build the service. This runs in each worker, after the fork."""
-        gc.disable()  # nothing that start-up makes is garbage
+        gc.disable()  # collections slow the imports down, and find little
         from chatsvc import logs, tracing
         from chatsvc.extension.loading import import_app
 

@@ -47,7 +47,8 @@ _BY_NUMBERS = _OF_SESSION.where(turns.c.number.in_(sa.bindparam("numbers", expan
 
 _BEFORE = f"session_key = :session AND number < :before AND {IS_IN_PROMPTS}"
 _LAST_MANIFESTS = Statement(
-    f"SELECT recipes FROM turns WHERE {_BEFORE} AND {IS_USABLE} AND recipes IS NOT NULL ORDER BY number DESC LIMIT 1"
+    f"""SELECT recipes FROM turns WHERE session_key = :session AND number < :before AND {IS_USABLE}
+    AND recipes IS NOT NULL ORDER BY number DESC LIMIT 1"""
 )
 _COUNT_BEFORE = Statement(f"SELECT count(*) AS turns FROM turns WHERE {_BEFORE}")
 _FILES_BEFORE = Statement(

@@ -28,7 +28,7 @@ from chatsvc.storage.search import index as search_index
 from chatsvc.storage.search.scrubbing import mark_scrub_due
 from chatsvc.storage.sessions import SessionStore, new_cache_token, no_such_session, set_default_title
 from chatsvc.storage.sql.database import Conflict, Database
-from chatsvc.storage.sql.schema import DatabaseClock, memories, sessions, summaries, took_effect, turns
+from chatsvc.storage.sql.schema import DatabaseClock, memories, sessions, summaries, turns, was_in_prompts
 from chatsvc.storage.turns.rows import history_digest, load_parts, recognition_columns
 from chatsvc.storage.vectors import VectorStore
 
@@ -275,7 +275,7 @@ class TranscriptStore:
 
     def _branch(self, session: Session, numbers: Sequence[int]) -> Iterator[Any]:
         wanted = set(numbers)
-        counts = took_effect | (turns.c.status == "waiting") | ((turns.c.status == "failed") & turns.c.message_stays)
+        counts = was_in_prompts | (turns.c.status == "waiting")
         rows = iter_turn_rows(self._database, session.key, counts & (turns.c.number <= max(wanted, default=0)), 1)
         return (row for row in cooperatively(rows) if row.number in wanted)
 

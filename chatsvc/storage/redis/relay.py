@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from pydantic import TypeAdapter
 
@@ -59,14 +59,8 @@ class Relay:
     def publish(self, worker_id: str, states: Iterable[RelayedTurn]) -> None:
         """Make the current state of these turns available to other workers."""
 
-        def send(redis: Any) -> None:
-            batch = redis.pipeline(transaction=False)
-            for state in states:
-                value = f"{worker_id} {state.number} ".encode() + _RELAYED.dump_json(state)
-                batch.set(session_key(state.session_id, "parts"), value, ex=TTL_SECONDS)
-            batch.execute()
-
-        self._redis.call(send)
+        values = ((it.session_id, f"{worker_id} {it.number} ".encode() + _RELAYED.dump_json(it)) for it in states)
+        self._redis.pipeline(*(("SET", session_key(key, "parts"), value, "EX", TTL_SECONDS) for key, value in values))
 
     def read(self, turn: Turn) -> RelayedTurn | None:
         """The last state that was published for this attempt at `turn`, unless it is of an earlier revision."""

@@ -30,7 +30,7 @@ from chatsvc.reporting import report_turn
 from chatsvc.storage.jobs import JobStore
 from chatsvc.storage.ledger import Ledger, add_entry_if
 from chatsvc.storage.outbox import Outbox, add_delivery_if
-from chatsvc.storage.quotas import QuotaStore, charge_if
+from chatsvc.storage.quotas import Quota, QuotaStore, charge_if
 from chatsvc.storage.recent_requests import record_request
 from chatsvc.storage.search import index as search_index
 from chatsvc.storage.sessions import LOCK_SESSION, SessionStore, new_cache_token, require_locked, update_default_title
@@ -227,9 +227,10 @@ class TurnWriter:
         Raises Conflict if the session is no longer as it was read, or if the key or the attempt's digest is taken. Also
         raises RateLimited, QuotaExceeded and QueueFull. In each case nothing is stored or counted.
         """
-        draft, statements = new.draft, self._beginning(session, new)
+        draft = new.draft
         BEGIN.require(None, draft.status)
         rate = None if draft.author else self.quotas.turn_rate(session.user)
+        statements = self._beginning(session, new, rate)
         results = self._execute([rate.charge(1), *statements] if rate else statements, within)
         if not results[-1]:
             if rate:
@@ -422,9 +423,8 @@ class TurnWriter:
         for statement in (*_UNINDEX, *_INDEX) if may_have_stopped_before else _INDEX:
             yield statement.bind(**entry, **its, passages=analysis.passages)
 
-    def _beginning(self, session: Session, new: NewTurn) -> list[BoundStatement]:
+    def _beginning(self, session: Session, new: NewTurn, rate: Quota | None) -> list[BoundStatement]:
         draft, is_queued, attached = new.draft, new.draft.status == "queued", files_of(new.draft.content)
-        rate = None if draft.author else self.quotas.turn_rate(session.user)
         quota = None if draft.handed_over else self.quotas.daily_tokens(session.user)  # a person costs no tokens
         is_recognisable = bool(new.sent_history or not (session.turn_count or draft.handed_over))
         shared = {"session": session.key, "now": draft.created_at, "profile": draft.profile}
