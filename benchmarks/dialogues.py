@@ -1,7 +1,8 @@
-"""Reads LoCoMo, BEAM and the Chinese set as turns with questions. The benchmarks page says where they are from."""
+"""Reads the sets of conversations as turns with questions. The benchmarks page says where they are from."""
 
 import gzip
 import json
+import lzma
 import re
 import tomllib
 from collections.abc import Callable
@@ -38,6 +39,17 @@ def beam(path, questions="questions"):
         for it in samples
         if questions in it
     ]
+
+
+def more_sets(path):
+    """`path` is a .json.xz that maps each set's name to a list of `{turns, questions}`."""
+    return {
+        name: [
+            Dialogue(it["turns"], [(q["question"], q["evidence"]) for q in it["questions"]], _stands_whole)
+            for it in samples
+        ]
+        for name, samples in json.loads(lzma.decompress(Path(path).read_bytes())).items()
+    }
 
 
 def chinese(wording):
@@ -99,6 +111,10 @@ def _ids(value):
     if not isinstance(value, list | dict):
         return [value]
     return [n for it in (value.values() if isinstance(value, dict) else value) for n in _ids(it)]
+
+
+def _stands_whole(evidence, prompt):
+    return "".join(evidence.split()) in "".join(prompt.split())
 
 
 def _share_of_sentences(message, prompt):

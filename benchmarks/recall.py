@@ -1,17 +1,22 @@
 """How much of the evidence for a question reaches the prompt."""
 
 import argparse
+import math
 import time
 from collections import defaultdict
 from dataclasses import replace
+from itertools import cycle, islice
 from statistics import mean
 
 from benchmarks import dialogues
 from benchmarks.rig import BUDGET, REPLY_TOKENS, rig, table
 from tests.support.api import ok
 
-BUDGETS = (1000, 2000, BUDGET, 6000, 12_000)
-TIMES_AS_LONG = 5
+BUDGETS = (BUDGET, 16_000)
+PLOTTED_BUDGETS = (1000, BUDGET, 8000, 16_000)
+TIMES_AS_LONG = 10
+MAX_LONG_DIALOGUES = 12
+WINDOW_ALONE = {"recall": False, "digest_tokens": 0}
 
 
 def in_one_session(api, dialogue):
@@ -33,11 +38,13 @@ def in_a_session_a_day(api, dialogue):
 
 def lengthened(listed):
     """Each dialogue with its own questions, in the middle of others."""
-    count = len(listed)
-    return [
-        replace(it, turns=[turn for n in range(TIMES_AS_LONG) for turn in listed[(index + n - 2) % count].turns])
-        for index, it in enumerate(listed)
-    ]
+
+    def among_others(index):
+        others = list(islice(cycle([*listed[index + 1 :], *listed[:index]]), TIMES_AS_LONG - 1))
+        others.insert(TIMES_AS_LONG // 2, listed[index])
+        return replace(listed[index], turns=[turn for it in others for turn in it.turns])
+
+    return list(map(among_others, range(0, len(listed), math.ceil(len(listed) / MAX_LONG_DIALOGUES))))
 
 
 class Trial:
@@ -52,9 +59,8 @@ class Trial:
 
     def start(self, budget, profile):
         profile = {"summary": False, "recall_scope": self.scope} | self.settings.get("profile", {}) | profile
-        return self.stack.start(
-            **self.settings | {"model": {"context_tokens": budget + REPLY_TOKENS}, "profile": profile}
-        )
+        model = self.settings["model"] | {"context_tokens": budget + REPLY_TOKENS}
+        return self.stack.start(**self.settings | {"model": model, "profile": profile | {"reply_tokens": REPLY_TOKENS}})
 
     def share(self, budget=BUDGET, listed=None, **profile):
         """The mean score, in percent. `listed` may have other questions for the same dialogues."""
@@ -74,7 +80,10 @@ def plot(curves, file):
     figure = Figure((7.2, 3.2), layout="constrained", dpi=150)
     for axes, (name, rows) in zip(figure.subplots(1, len(curves), squeeze=False)[0], curves.items(), strict=True):
         budgets, without, with_recall = zip(*rows, strict=True)
-        for shares, label, colour in [(with_recall, "with recall", "#0f8477"), (without, "window alone", "#8593a0")]:
+        for shares, label, colour in [
+            (with_recall, "with memory", "#0f8477"),
+            (without, "window alone", "#8593a0"),
+        ]:
             axes.plot(budgets, shares, "o-", color=colour, label=label)
             for place in zip(budgets, shares, strict=True):
                 axes.annotate(f"{place[1]:.0f}%", place, (0, 6), textcoords="offset points", ha="center", color=colour)
@@ -91,40 +100,43 @@ def measure(stack, options, settings):
     """Yields the name of each measure, its trial, and any other questions."""
     for name, questions in [("Chinese, in the same words", 0), ("Chinese, in other words", 1)]:
         yield name, Trial(stack, name, dialogues.chinese(questions), settings), None
+    sets = dialogues.more_sets(options.more) if options.more else {}
     if options.locomo:
-        listed = dialogues.locomo(options.locomo)
-        yield "LoCoMo", Trial(stack, "LoCoMo", listed, settings), None
+        sets["LoCoMo"] = listed = dialogues.locomo(options.locomo)
         yield "LoCoMo, a session a day", Trial(stack, "days", listed, settings, in_a_session_a_day, "user"), None
-        if options.long:
-            yield "LoCoMo, five times as long", Trial(stack, "long LoCoMo", lengthened(listed), settings), None
     if options.beam:
-        yield "BEAM", (trial := Trial(stack, "BEAM", dialogues.beam(options.beam), settings)), None
-        if about_replies := dialogues.beam(options.beam, "reply_questions"):
-            yield "BEAM, replies", trial, about_replies
-        if options.long:
-            yield "BEAM, five times as long", Trial(stack, "long BEAM", lengthened(trial.listed), settings), None
+        sets["BEAM"] = dialogues.beam(options.beam)
+    for name, listed in sets.items():
+        lengths = {"": list} | ({", ten times as long": lengthened} if options.long else {})
+        for suffix, of_length in lengths.items():
+            yield name + suffix, (trial := Trial(stack, name + suffix, of_length(listed), settings)), None
+            if name == "BEAM" and (about_replies := dialogues.beam(options.beam, "reply_questions")):
+                yield f"BEAM's replies{suffix}", trial, of_length(about_replies)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--locomo", help="LoCoMo's JSON file")
     parser.add_argument("--beam", help="BEAM's folder chats/100K")
-    parser.add_argument("--long", action="store_true", help="also measure each dialogue in the middle of four others")
+    parser.add_argument("--more", help="a .json.xz of further sets")
+    parser.add_argument("--long", action="store_true", help="also measure each dialogue in the middle of nine others")
+    parser.add_argument("--tokenizer", default="tiktoken:cl100k_base", help="as in the settings")
     parser.add_argument("--embedding-model", help="the name of an embedding model")
     parser.add_argument("--embedding-url", help="that model's server; without it, the model runs here")
     parser.add_argument("--plot", help="also measure other budgets, and draw them in this file")
-    options, settings, rows, curves = parser.parse_args(), {}, [], {}
+    options, rows, curves = parser.parse_args(), [], {}
+    settings = {"model": {"tokenizer": options.tokenizer}}
     if options.embedding_model:
         settings["models"] = {"meaning": {"name": options.embedding_model, "base_url": options.embedding_url}}
         settings["profile"] = {"embedding_model": "meaning", "embedding_wait_seconds": 60}
     with rig(postgresql=False) as stack:
         for name, trial, listed in measure(stack, options, settings):
-            rows.append((name, trial.share(listed=listed, recall=False), trial.share(listed=listed)))
-            if options.plot and name in ("LoCoMo", "BEAM"):
-                curves[name] = [(it, trial.share(it, recall=False), trial.share(it)) for it in BUDGETS]
-    table("Evidence in the prompt, %", ["", "window alone", "with recall"], rows)
+            rows.append((name, *(trial.share(it, listed) for it in BUDGETS)))
+            if options.plot and name in ("PrefEval", "BEAM"):
+                curves[name] = [(it, trial.share(it, **WINDOW_ALONE), trial.share(it)) for it in PLOTTED_BUDGETS]
+    table("Evidence in the prompt, %", ["budget", *(f"{it:,}" for it in BUDGETS)], rows)
     for name, curve in curves.items():
-        table(name, ["budget", "window alone", "with recall"], curve)
+        table(name, ["budget", "window alone", "with digest and recall"], curve)
     if curves:
         plot(curves, options.plot)
 

@@ -15,8 +15,10 @@ from chatsvc.files.service import FileService
 from chatsvc.jobs import JobRunner
 from chatsvc.limiter import CostlyRequestLimiter
 from chatsvc.logs import log
+from chatsvc.memory.digest import Digests
 from chatsvc.memory.documents import DocumentRetriever
 from chatsvc.memory.embeddings import QueryEmbedder, TurnEmbedder
+from chatsvc.memory.history_search import HistorySearch
 from chatsvc.memory.index_cache import IndexCache
 from chatsvc.memory.recall import Recall
 from chatsvc.memory.saved import SavedMemories
@@ -39,7 +41,7 @@ from chatsvc.storage.indexing import INDEX_JOB
 from chatsvc.storage.sql.migration import Progress, log_progress, migrate
 from chatsvc.storage.stores import Stores
 from chatsvc.storage.vectors import EMBEDDING_JOB
-from chatsvc.tools.built_in import hand_over_tool, remember_tool
+from chatsvc.tools.built_in import forget_tool, hand_over_tool, remember_tool, search_history_tool
 from chatsvc.tools.catalog import ToolCatalog
 from chatsvc.tools.python import PythonTool
 from chatsvc.turns.admission import Admission
@@ -85,7 +87,11 @@ class Service:
             remember_tool(lambda *call: self.memories.remember(*call)),
             hand_over_tool(lambda *call: self.handovers.run_tool(*call)),
         ]
-        self.tools = ToolCatalog(settings, [*built_in, *(tool.build() for tool in tools)])
+        replaceable = [
+            forget_tool(lambda *call: self.memories.forget(*call)),
+            search_history_tool(lambda *call: self._history_search.run(*call)),
+        ]
+        self.tools = ToolCatalog(settings, [*built_in, *(tool.build() for tool in tools)], replaceable)
         for name, profile in settings.profiles.items():
             self.tools.require_known(name, profile.tools)
         for unused in {it.name for it in tools}.difference(*(it.tools for it in settings.profiles.values())):
@@ -93,8 +99,11 @@ class Service:
 
         self.stores = stores = Stores(settings, clock)
         screen = MessageScreen(stores, settings.limits, self.tokens.keyed_digest)
+        indexes = IndexCache(stores, settings)
+        recall = Recall(indexes, QueryEmbedder(stores.ledger))
+        self._history_search: HistorySearch = HistorySearch(stores.sessions, profiles, recall)
         self.memories: SavedMemories = SavedMemories(
-            stores, lambda caller, text: screen.memory(caller, profiles.offered_to(caller), text)
+            stores, indexes, lambda caller, text: screen.memory(caller, profiles.offered_to(caller), text)
         )
         self.api_keys = ApiKeys(stores.api_keys)
         self.guests = Guests(settings.guests, self.tokens, stores)
@@ -125,10 +134,9 @@ class Service:
         self.inbox = InboxWatcher(stores, lambda: worker.is_draining)
         self.files = FileService(stores, settings)
         admission = Admission(stores, settings, profiles, windows, self.tools, screen, matcher)
-        indexes = IndexCache(stores, settings)
-        recall = Recall(stores.recall, indexes, QueryEmbedder(stores.ledger))
-        prompts = PromptBuilder(windows, recall, stores.memories, DocumentRetriever(stores), stores.files)
-        self.turns = TurnService(stores, worker, admission, prompts, self.limiter)
+        digests, documents = Digests(indexes, stores.quotes), DocumentRetriever(stores)
+        prompts = PromptBuilder(windows, digests, recall, stores.memories, documents, stores.files, settings.timezone)
+        self.turns = TurnService(stores, settings, worker, admission, prompts, self.limiter)
         streams = TurnStreams(stores, worker)
         self.pipeline = TurnPipeline(
             stores,

@@ -37,15 +37,19 @@ class Hook:
         url = own.before_turn if name == "before_turn" else own.after_reply
         self._endpoint = Endpoint(url, {}, settings.signing_secret) if url else None
         self._checks: list[Check] = [partial(_post, self._endpoint)] if self._endpoint else []
-        self._checks += [
-            partial(_call, it.function) for it in functions if it.name == name and profile in (it.profiles or [profile])
-        ]
+        own_functions = [it.function for it in functions if it.name == name and profile in (it.profiles or [profile])]
+        self._checks += [partial(_call, function) for function in own_functions]
+        self._checkers = [*filter(None, [url]), *own_functions]
         self._seconds = own.hook_timeout_seconds
         self._fails_open = own.if_hook_fails == "allow"
 
     def __bool__(self) -> bool:
         """Whether there is anything to run."""
         return bool(self._checks)
+
+    def includes(self, other: "Hook") -> bool:
+        """Whether a text that has passed this hook has passed all the checks of the other."""
+        return all(it in self._checkers for it in other._checkers)
 
     def run(self, call: HookCall, cancellation: Cancellation | None = None) -> Verdict:
         """What all the checks say together. Each gets the text that the one before left. Raises HookFailed."""

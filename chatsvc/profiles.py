@@ -29,7 +29,7 @@ from chatsvc.settings import ProfileSettings, Settings
 from chatsvc.settings.schema import Allowed
 
 # Raise this when the contents of a hot copy change their meaning, so that older copies are not used.
-HOT_COPY_VERSION = 5
+HOT_COPY_VERSION = 6
 _ANY_DAY = date(2000, 1, 1)
 _ACTIONS = {
     "sampling": "Supplying sampling values",
@@ -49,7 +49,9 @@ class Profile:
         embedding_model: EmbeddingModel | None = None,
         before_turn: Hook | None = None,
         after_reply: Hook | None = None,
+        quotes_from: frozenset[str] | None = None,
     ) -> None:
+        self.quotes_from = quotes_from  # with a `before_turn` hook, the profiles whose messages pass it too
         self.before_turn, self.after_reply = before_turn, after_reply
         self.fallbacks: Sequence[Profile] = ()  # this profile as it is for each of its model's fallbacks
         self.title_model = models[settings.title_model] if settings.title_model else None
@@ -60,14 +62,16 @@ class Profile:
         self.summary_model = models[settings.summary_model or settings.model] if settings.summary else None
         self.refusal_patterns = tuple(pattern.pattern for pattern in settings.refusal_patterns)
         self.counter_name = model.chat_format.counter_name(settings.task, self.refusal_patterns)
+        reach = settings.recall_scope, sorted(quotes_from or ())
         # A digest of the settings that decide what a hot copy holds. Changing them makes existing copies stale.
-        self.history_digest = digest(f"{HOT_COPY_VERSION} {self.counter_name} {settings.summary}")[:8]
+        self.history_digest = digest(f"{HOT_COPY_VERSION} {self.counter_name} {settings.summary} {reach}")[:8]
         self._base_format = replace(
             model.chat_format.prompt_format("", _ANY_DAY, settings.task, self.refusal_patterns),
             model=model.identity,
             takes_tools=model.settings.takes_tools,
             takes_images=model.settings.takes_images,
             cuts_only_for_room=True,
+            joins_passages=True,
             drops_earlier_reasoning=model.settings.api == "anthropic",
         )
         self._sizes_for = lru_cache(maxsize=2)(
@@ -142,6 +146,7 @@ class Profile:
             sent_turns,
             self.waits_for_summary,
             model.settings.image_bytes,
+            sizes.digest,
         )
         counter = model.chat_format.counter
         return Assembler(prompt_format, counter, budget, policy, sizes.history, system_on, model.limits.advice)
@@ -207,11 +212,14 @@ class Profiles:
             raise SetupError(f"A hook names the profile '{unknown[0]}'; there are: {', '.join(settings.profiles)}.")
         self.for_guests = _guest_profiles(settings, hooks)
         self._all: dict[str, Profile] = {}
+        screens = {name: Hook("before_turn", name, settings, hooks) for name in settings.profiles}
         for name, own in settings.profiles.items():
+            screen = screens[name] or None
             joined = (
                 embedding_models.get(own.embedding_model or "") if own.recall else None,
-                Hook("before_turn", name, settings, hooks) or None,
+                screen,
                 Hook("after_reply", name, settings, hooks) or None,
+                frozenset(other for other, it in screens.items() if it.includes(screen)) if screen else None,
             )
             self._all[name] = profile = Profile(name, own, models, *joined)
             changes = (

@@ -180,6 +180,7 @@ class TurnRecord(UsageRecord):
     cache_write_tokens: Count = 0
     omitted: Omitted | None = None
     message_stays: bool = False
+    forgotten: bool = False
 
     @classmethod
     def from_turn_row(cls, row: Row) -> Self:
@@ -313,18 +314,22 @@ class SessionRecord(Record):
         for turn in cooperatively(self.turns):
             for manifest in turn.recipes:
                 quoted = [*(n for run in manifest.window for n in run), *(passage[0] for passage in manifest.passages)]
+                quoted += [
+                    *(it.number for it in manifest.digest if not it.session_id),
+                    *filter(None, [manifest.digest_turn]),
+                ]
                 known = manifest.format_digest in self.frames and (not manifest.summary or manifest.summary in covered)
                 known = known and used.issuperset(excerpt[0] for excerpt in manifest.excerpts)
                 if not (known and all(0 < number < turn.number for number in quoted)):
                     raise ValueError(f"turn {turn.number}: its prompt refers to something that is not in the session")
-                if not _has_valid_references(manifest):
+                if not _has_valid_references(manifest, turn.parts or ()):
                     raise ValueError(f"turn {turn.number}: its prompt has a malformed reference to a turn or a memory")
         return self
 
 
-def _has_valid_references(manifest: PromptManifest) -> bool:
+def _has_valid_references(manifest: PromptManifest, content: Content) -> bool:
     """What a prompt quoted from outside its session need not exist, but must be fit to be looked up."""
     return all(re.fullmatch(MEMORY_ID, memory_id) for memory_id, _ in manifest.memories) and all(
-        re.fullmatch(SESSION_ID, session_id) and 0 < number <= MAX_TURN_NUMBER
-        for session_id, number, *_ in manifest.other_passages
+        re.fullmatch(SESSION_ID, it.session_id or "") and 0 < it.number <= MAX_TURN_NUMBER
+        for it in manifest.references(content)
     )

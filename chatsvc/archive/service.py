@@ -15,6 +15,7 @@ from chatsvc.domain.sessions import Erased, Session, user_label
 from chatsvc.domain.turns import Turn
 from chatsvc.domain.webhooks import Delivery, DeliveryStatus
 from chatsvc.logs import audit
+from chatsvc.memory.explanation import Explainer, Explanation
 from chatsvc.prompts.assembly import Prompt
 from chatsvc.settings import Settings
 from chatsvc.storage.archive.queries import Filters
@@ -60,6 +61,13 @@ class ArchiveService:
         """What the model was sent for a turn."""
         session = self._read_session(caller, "read_prompt", session_id, turn=number)
         return self.stores.history.prompts(session, self.stores.turns.get(session, number))
+
+    def explain(self, caller: Caller, session_id: str, number: int, phrase: str) -> Explanation:
+        """Where the earlier passages with `phrase` went when a turn's prompt was built."""
+        session = self._read_session(caller, "explain_prompt", session_id, turn=number)
+        turn = self.stores.turns.get(session, number)
+        prompts = self.stores.history.prompts(session, turn)
+        return Explainer(self.stores, self.settings, session, turn, prompts).explain(phrase)
 
     def file(self, caller: Caller, session_id: str, file_id: str) -> tuple[File, bytes]:
         """A file that a session uses, with its bytes as they were uploaded."""

@@ -24,6 +24,7 @@ from chatsvc.storage.archive.queries import Filters
 from chatsvc.storage.archive.statistics import Grouping
 from chatsvc.storage.ledger import UsageFilters, UsageGrouping
 from chatsvc.web.admin.schemas import ArchivedSessionPage, ArchivedTurn, ArchivedTurnPage, Stats, UsageReport
+from chatsvc.web.inputs import Phrase
 from chatsvc.web.native import schemas
 
 PROGRESS_EVERY = 100
@@ -120,6 +121,21 @@ def prompt(session_id: str, number: int, as_json: bool) -> None:
     click.echo(
         schemas.Prompt.from_prompts(*sent).model_dump_json() if as_json else "\n\n".join(map(listing.prompt, sent))
     )
+
+
+@archive.command()
+@click.argument("session_id")
+@click.argument("number", type=click.IntRange(1))
+@click.argument("phrase")
+@as_json
+def why(session_id: str, number: int, phrase: str, as_json: bool) -> None:
+    """Say where the earlier passages with PHRASE went when a turn's prompt was built."""
+    try:
+        phrase = Phrase(phrase=phrase).phrase
+    except ValidationError as error:
+        raise InvalidRequest(describe_errors(error)) from None
+    found = open_archive().explain(operator(), session_id, number, phrase)
+    click.echo(schemas.Explanation.model_validate(found).model_dump_json() if as_json else listing.explanation(found))
 
 
 @archive.command()

@@ -13,6 +13,7 @@ from chatsvc.domain.sessions import Erased, Session
 from chatsvc.domain.text import title_from
 from chatsvc.domain.turns import Turn
 from chatsvc.domain.webhooks import Delivery
+from chatsvc.memory.explanation import MEANINGS, Explanation
 from chatsvc.models.remote.chat_api import chat_messages
 from chatsvc.prompts.assembly import Prompt
 from chatsvc.storage.archive.statistics import Statistics
@@ -107,6 +108,18 @@ def prompt(sent: Prompt) -> str:
         )
     messages = "\n".join(f"{name}:\n{indent(text, '    ')}" for name, text in blocks)
     return printable(f"# {sent.tokens} of {sent.budget} tokens\n{messages if sent.text is None else sent.text}")
+
+
+def explanation(found: Explanation) -> str:
+    """The verdict, and then each passage under its place."""
+    lines = [MEANINGS[found.verdict]]
+    lines += ["The summary has these words."] * found.in_summary + ["A saved memory has them."] * found.in_memories
+    for it in found.items:
+        heading = f"{it.place.replace('_', ' ')}: {it.side} of turn {it.turn} of {it.session_id}, {it.day}"
+        if it.place == "outranked":
+            heading += f"; words shared with the message: {', '.join(it.shared_words) or 'none'}"
+        lines += ["", heading, indent(it.text, "    ")]
+    return printable("\n".join(lines + ["", "There are more. A longer phrase finds fewer."] * found.has_more))
 
 
 def stats(found: Statistics | UsageReport) -> str:

@@ -102,6 +102,8 @@ def is_usable(turn: TurnFacts) -> bool:
 
 
 IS_USABLE = f"({TOOK_EFFECT} AND superseded_by IS NULL)"
+# The digest, recall and searches may quote it. A turn is `forgotten` if it says what a deleted memory said.
+IS_QUOTABLE = f"({IS_USABLE} AND NOT forgotten)"
 IS_DISCARDED = "superseded_by IS NOT NULL OR withdrawn OR (status = 'failed' AND NOT used_tools)"
 
 

@@ -1,5 +1,6 @@
 """Saved memories: short notes about a user that go into each of their prompts."""
 
+import unicodedata
 from dataclasses import dataclass
 from datetime import datetime
 
@@ -21,3 +22,8 @@ class Memory:
     updated_at: datetime
     session_id: str | None = None
     turn: int | None = None
+
+
+def wording(text: str) -> str:
+    """Texts with the same wording are one memory. They may differ in case, in spacing and in a closing full stop."""
+    return " ".join(unicodedata.normalize("NFKC", text).casefold().split()).rstrip(".!。 ") or text

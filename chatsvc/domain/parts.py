@@ -13,6 +13,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, TypeAdapter
 
 from chatsvc.domain.memories import REMEMBER
+from chatsvc.domain.quotes import Reference
 
 TextKind = Literal["text", "reasoning", "refusal"]
 # What a model writes. Commentary is text in which it says what it is about to do, apart from its answer.
@@ -105,6 +106,8 @@ class ToolResult:
     step: int
     type: Literal["tool_result"] = "tool_result"
     role: Literal["tool"] = "tool"
+    # The passages that a search of the history found. The turn's own prompts hold their text in place of `output`.
+    quotes: Annotated[tuple[Reference, ...], Field(exclude_if=operator.not_)] = ()
 
     @property
     def text(self) -> str:
@@ -208,9 +211,12 @@ def with_call(content: Content, changed: ToolCall) -> Content:
     return tuple(changed if isinstance(part, ToolCall) and part.id == changed.id else part for part in content)
 
 
-def with_result(content: Content, call: ToolCall, state: CallState, output: object) -> Content:
+def with_result(
+    content: Content, call: ToolCall, state: CallState, output: object, quotes: tuple[Reference, ...] = ()
+) -> Content:
     """`content` with one call ended in `state`. The result is an error unless that is `done`."""
-    return (*with_call(content, replace(call, state=state)), ToolResult(call.id, output, state != "done", call.step))
+    result = ToolResult(call.id, output, state != "done", call.step, quotes=quotes)
+    return (*with_call(content, replace(call, state=state)), result)
 
 
 def with_outcomes_unknown(content: Content) -> Content:

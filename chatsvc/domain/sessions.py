@@ -45,7 +45,7 @@ class Session:
     format_digest: str | None  # identifies the PromptFormat of the latest prompt
     is_hidden: bool  # it is being erased, or is not written in full yet
     origin: Origin | None = None
-    rewrites: int = 0  # how often one of its ended turns has been changed
+    rewrites: int = 0  # how often one of its ended turns has been changed, or a turn has been forgotten
     changes: int = 0  # counts the writes that its listeners are told of
     handler: Handler = "bot"
     assignee: str | None = None  # the member of staff who has taken it

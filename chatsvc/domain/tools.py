@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from chatsvc.domain.parts import ToolCall
+from chatsvc.domain.quotes import Reference
 from chatsvc.domain.text import digest
 
 # The strictest rule among the model servers, which is OpenAI's.
@@ -72,6 +73,7 @@ class Output(NamedTuple):
 
     value: Any
     is_error: bool = False
+    quotes: tuple[Reference, ...] = ()  # see `ToolResult`
 
 
 @dataclass(frozen=True)

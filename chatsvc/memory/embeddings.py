@@ -11,13 +11,14 @@ from chatsvc import metrics
 from chatsvc.concurrency import Cancellation, Cancelled, DeadlineExceeded
 from chatsvc.domain.errors import ModelError, ModelTimeout
 from chatsvc.domain.jobs import Job, RunAgain
+from chatsvc.domain.quotes import SIDES
 from chatsvc.domain.sessions import Session
 from chatsvc.domain.turns import Usage
 from chatsvc.logs import log
+from chatsvc.models.backend import PromptRefused
 from chatsvc.models.embedding import EmbeddingModel
 from chatsvc.models.pricing import spending
 from chatsvc.profiles import Profiles
-from chatsvc.prompts.inputs import SIDES
 from chatsvc.storage.ledger import Ledger
 from chatsvc.storage.recall import QuotableTurn, TurnId
 from chatsvc.storage.search.passages import unpack
@@ -119,12 +120,17 @@ class TurnEmbedder:
     def _embed(
         self, session: Session, model: EmbeddingModel, texts: list[str], cancellation: Cancellation
     ) -> list[bytes]:
-        rows: list[bytes] = []
-        for first in range(0, len(texts), PASSAGES_PER_REQUEST):
+        """Servers differ in how many texts they take at once, so a batch that is refused is halved."""
+        rows, size = list[bytes](), PASSAGES_PER_REQUEST
+        while batch := texts[len(rows) : len(rows) + size]:
             cancellation.restart_clock(model.settings.timeout_seconds)
             cancellation.confirm()
             try:
-                vectors, tokens = model.embed_passages(texts[first : first + PASSAGES_PER_REQUEST], cancellation)
+                vectors, tokens = model.embed_passages(batch, cancellation)
+            except PromptRefused:
+                if not (size := len(batch) // 2):
+                    raise
+                continue
             except DeadlineExceeded:
                 raise ModelTimeout(f"models.{model.key} did not answer within its timeout_seconds.") from None
             _charge(self.stores.ledger, session, model, tokens)

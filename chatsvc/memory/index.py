@@ -4,18 +4,21 @@ An index never changes: each method returns a new one, so a search needs no lock
 One that is no longer part of its conversation stays, and is marked as gone.
 """
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from datetime import date
 from functools import cached_property
-from typing import Self
+from typing import NamedTuple, Self
 from zoneinfo import ZoneInfo
 
 import numpy as np
 from numpy.typing import NDArray
 
+from chatsvc.concurrency import cooperatively
+from chatsvc.memory.importance import importance
 from chatsvc.memory.postings import Flags, Floats, Postings, ranges
 from chatsvc.storage.recall import PackedTurn, TurnId
-from chatsvc.storage.search.passages import SPAN, unpack
+from chatsvc.storage.search.passages import SPAN, Passages, unpack
 
 TURN = np.dtype(
     [
@@ -23,6 +26,7 @@ TURN = np.dtype(
         ("number", "i4"),
         ("revision", "i4"),
         ("day", "i4"),  # as `date.toordinal` gives it
+        ("time", "i8"),  # in microseconds
         ("year", "i2"),
         ("month", "i2"),
         ("first", "i4"),  # the position of its first passage
@@ -37,6 +41,24 @@ PLACES_BETWEEN_SESSIONS = 8
 LENGTH_PENALTY = 0.5
 _BYTES_PER_PASSAGE = 64  # besides its postings and its vector
 _MAX_BLOCK = 2048
+_HITS_AT_ONCE = 40
+_LINE_TOKENS = 4
+
+Positions = NDArray[np.int64]
+
+
+class Hit(NamedTuple):
+    """Where a passage is, when it was said, and about how many tokens quoting it takes."""
+
+    session_key: int
+    number: int
+    revision: int
+    day: date
+    time: int
+    side: int
+    start: int
+    end: int
+    tokens: int
 
 
 @dataclass(frozen=True)
@@ -58,6 +80,7 @@ class PassageIndex:
     spans: NDArray[np.void] = field(default_factory=lambda: np.empty(0, SPAN))
     turn_of: NDArray[np.int64] = field(default_factory=lambda: np.empty(0, np.int64))
     discounts: Floats = field(default_factory=lambda: np.empty(0))  # see LENGTH_PENALTY
+    importance: Floats = field(default_factory=lambda: np.empty(0))  # for the digest
     postings: Postings = field(default_factory=Postings)
     vectors: tuple[VectorBlock, ...] = ()
 
@@ -72,10 +95,10 @@ class PassageIndex:
             return self
         new = unpack(turn.passages for turn in added)
         firsts = len(self.spans) + np.cumsum(new.counts) - new.counts
-        days = (turn.created_at.astimezone(timezone) for turn in added)
+        times = (turn.created_at.astimezone(timezone) for turn in added)
         rows = [
-            (turn.session_key, turn.number, turn.revision, day.toordinal(), day.year, day.month, first, count)
-            for turn, day, first, count in zip(added, days, firsts.tolist(), new.counts.tolist(), strict=True)
+            (*turn[:3], at.toordinal(), round(at.timestamp() * 1e6), at.year, at.month, first, count)
+            for turn, at, first, count in zip(added, times, firsts.tolist(), new.counts.tolist(), strict=True)
         ]
         turn_of = np.repeat(np.arange(len(added)), new.counts)
         text_of = 3 * turn_of + new.spans["side"]
@@ -87,6 +110,7 @@ class PassageIndex:
             spans=_joined(self.spans, new.spans),
             turn_of=np.concatenate([self.turn_of, turn_of + len(self.turns)]),
             discounts=np.concatenate([self.discounts, np.bincount(text_of)[text_of] ** -LENGTH_PENALTY]),
+            importance=np.concatenate([self.importance, _importance(added, new)]),
             postings=self.postings.adding(new),
         )
 
@@ -94,6 +118,24 @@ class PassageIndex:
         """A copy in which the turns of these sessions are gone, from a number on."""
         gone = np.isin(self.turns["session"], list(sessions)) & (self.turns["number"] >= first)
         return replace(self, is_present=self.is_present & ~gone)
+
+    def before(self, session: int, number: int) -> Flags:
+        """Which passages are present, and either of another session or of this one's turns below `number`."""
+        is_later = (self.turns["session"] == session) & (self.turns["number"] >= number)
+        return np.asarray((self.is_present & ~is_later)[self.turn_of])
+
+    def hits(self, positions: Positions) -> Iterator[Hit]:
+        """Yield the passages in these positions."""
+        for some in (positions[first : first + _HITS_AT_ONCE] for first in range(0, len(positions), _HITS_AT_ONCE)):
+            turns, spans = self.turns[self.turn_of[some]].tolist(), self.spans[some].tolist()
+            for turn, span, tokens in zip(turns, spans, self.tokens(some).tolist(), strict=True):
+                (session_key, number, revision, day, time, *_), (side, start, end, _) = turn, span
+                yield Hit(session_key, number, revision, date.fromordinal(day), time, side, start, end, tokens)
+
+    def tokens(self, positions: Positions) -> NDArray[np.int64]:
+        """English has about four characters to a token. Chinese has one, and two keywords for each."""
+        spans = self.spans[positions]
+        return np.asarray(_LINE_TOKENS + np.maximum((spans["end"] - spans["start"]) // 4, spans["length"] // 2))
 
     def revisions(self, session: int) -> dict[int, int]:
         """The revision of each of a session's turns, by its number."""
@@ -133,6 +175,21 @@ class PassageIndex:
         """The positions of the turns that are present, by session and number."""
         order = np.argsort(self.turns["session"] << 32 | self.turns["number"], kind="stable")
         return order[self.is_present[order]]
+
+
+def _importance(turns: Sequence[PackedTurn], passages: Passages) -> list[float]:
+    """It is minus infinity for what a model or a tool wrote."""
+    values, spans = list[float](), passages.spans.tolist()
+    for turn, count in cooperatively(zip(turns, passages.counts.tolist(), strict=True)):
+        own = spans[len(values) : len(values) + count]
+        chars = max((end for side, _, end, _ in own if side == turn.is_by_staff), default=0)
+        values += (
+            importance(turn.said[start:end] if end <= len(turn.said) else "", chars, is_by_staff=turn.is_by_staff)
+            if side == turn.is_by_staff
+            else -np.inf
+            for side, start, end, _ in own
+        )
+    return values
 
 
 def _joined(first: NDArray[np.void], second: NDArray[np.void]) -> NDArray[np.void]:

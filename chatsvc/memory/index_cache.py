@@ -25,7 +25,8 @@ class Scope(NamedTuple):
 
     user: str
     session_key: int | None  # None for all of the user's sessions
-    embedding_model: str | None
+    embedding_model: str | None = None
+    profiles: frozenset[str] | None = None  # only the sessions of these, if it is set
 
 
 class _Progress(NamedTuple):
@@ -49,7 +50,7 @@ class IndexCache:
     """Indexes are derived from SQL, so any may be dropped at any time. The least recently used go first."""
 
     def __init__(self, stores: Stores, settings: Settings) -> None:
-        self._stores = stores
+        self.store, self._vectors = stores.recall, stores.vectors
         self._timezone = settings.timezone
         self._max_bytes = settings.limits.recall_cache_bytes
         self._keep_seconds = settings.sessions.hot_ttl_seconds
@@ -57,15 +58,20 @@ class IndexCache:
         self._bytes = 0
         self._lock = threading.Lock()
 
-    def get(self, scope: Scope, session: Session, dimensions: int = 0) -> PassageIndex:
-        """The index as of now. With `dimensions`, it also has whatever vectors of that size have been stored."""
+    def get(self, scope: Scope, session: Session | None = None, dimensions: int = 0) -> PassageIndex:
+        """The index as of now. With `dimensions`, it also has whatever vectors of that size have been stored.
+
+        `session` is the one that the scope names, if it names one.
+        """
         with self._lock:
             entry = self._entries.setdefault(scope, _Entry())
             self._entries.move_to_end(scope)
             entry.used_at = time.monotonic()
-        own = SessionState(session.key, session.cache_token, session.turn_count, session.rewrites)
         with entry.lock:
-            states = [own] if scope.session_key else self._stores.recall.sessions_of(scope.user)
+            if session and scope.session_key:
+                states = [SessionState(session.key, session.cache_token, session.turn_count, session.rewrites)]
+            else:
+                states = self.store.sessions_of(scope.user, scope.profiles)
             index, progress = entry.index, dict(entry.progress)
             if self._is_bloated(index):
                 index, progress = PassageIndex(), {}
@@ -113,7 +119,7 @@ class IndexCache:
         progress |= {state.key: before[state.key]._replace(state=state) for state in changed}
         room = index.postings.size + SHARE_OF_ONE_INDEX * self._max_bytes
         for batch in cooperatively(_batches(wanted)):
-            turns = self._stores.recall.passages(user, batch)
+            turns = self.store.passages(user, batch)
             for turn in turns:
                 known = before[turn.session_key]
                 if (turn.number, turn.revision, progress[turn.session_key].state.rewrites) == (
@@ -131,14 +137,14 @@ class IndexCache:
 
     def _correct(self, user: str, index: PassageIndex, progress: dict[int, _Progress], key: int) -> PassageIndex:
         """After an edit, a selected version or an erased item, read a session again from its first changed turn."""
-        held, stored, state = index.revisions(key), self._stores.recall.revisions(key), progress[key].state
+        held, stored, state = index.revisions(key), self.store.revisions(key), progress[key].state
         if (first := min((n for n, revision in held.items() if stored.get(n) != revision), default=None)) is None:
             return index
         last = max((number for number in held if number < first), default=0)
         index, progress[key] = index.without([key], first), _Progress(state, last, held.get(last, 0))
         room = index.postings.size + SHARE_OF_ONE_INDEX * self._max_bytes
         for batch in cooperatively(_batches([TurnRange(key, last + 1, state.turn_count)])):
-            index = self._add(index, progress, self._stores.recall.passages(user, batch))
+            index = self._add(index, progress, self.store.passages(user, batch))
             if index.postings.size > room:
                 break
         return index
@@ -153,7 +159,7 @@ class IndexCache:
         """Vectors are made newest first, so if the newest turns that lack them still do, so do the older ones."""
         while index.size < 2 * SHARE_OF_ONE_INDEX * self._max_bytes:
             lacking = index.lacking_vectors(TURNS_PER_READ)
-            if not (found := lacking and self._stores.vectors.read(model, lacking)):
+            if not (found := lacking and self._vectors.read(model, lacking)):
                 break
             index = index.with_vectors({lacking[turn]: data for turn, data in found.items()}, dimensions)
             pause()

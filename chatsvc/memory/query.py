@@ -4,10 +4,11 @@ import heapq
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from datetime import date
 
 from chatsvc.concurrency import cooperatively
 from chatsvc.prompts.inputs import HistoryTurn
-from chatsvc.storage.search.keywords import WORD_LISTS, is_stop_word
+from chatsvc.storage.search.keywords import WORD_LISTS, is_stop_word, listed_words
 from chatsvc.storage.search.words import all_words, pieces
 
 MAX_WORDS = 48
@@ -19,7 +20,7 @@ DIRECT_QUESTION_BYTES = 300
 # An embedding model reads only so much, so a longer message gives this many characters from each end.
 TEXT_CHARS = 400
 
-_COURTESY_WORDS = frozenset(word for piece in pieces(WORD_LISTS["courtesy"]) for word in all_words(piece))
+_COURTESY_WORDS = listed_words("courtesy")
 _FOLLOW_UP_WORDS = frozenset([*WORD_LISTS["follow_up"].split(), *WORD_LISTS["follow_up_characters"]])
 _QUESTION_MARKS = "?？؟"
 _SENTENCE_END = re.compile(rf"[.!](?=\s)|[。！\n{_QUESTION_MARKS}]")
@@ -44,6 +45,7 @@ class Query:
     years: frozenset[int]
     months: frozenset[int]
     is_direct_question: bool  # it is short, and is one sentence or begins with a question
+    days: tuple[date, date] | None = None  # a search that the model makes has the first and the last day to cover
 
 
 def read_query(message: str, earlier: Sequence[HistoryTurn] = ()) -> Query | None:

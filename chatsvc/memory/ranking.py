@@ -2,14 +2,12 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from datetime import date
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from chatsvc.concurrency import cooperatively
-from chatsvc.memory.index import PassageIndex
+from chatsvc.memory.index import Hit, PassageIndex, Positions
 from chatsvc.memory.postings import Flags, Floats, Scores, is_distinctive, rarity
 from chatsvc.memory.query import Query
 
@@ -23,24 +21,7 @@ MEANING_SHARE = 0.6
 # Models differ in the range of their similarities, so those are judged in standard deviations above the average.
 SIMILAR, VERY_SIMILAR = 1.0, 2.0
 MAX_HITS = 400
-_HITS_AT_ONCE = 40
-_LINE_TOKENS = 4
 _SPREAD = np.array([*reversed(NEIGHBOUR_SHARES), 0, *NEIGHBOUR_SHARES])
-
-Positions = NDArray[np.int64]
-
-
-class Hit(NamedTuple):
-    """Where a passage is, and about how many tokens quoting it takes."""
-
-    session_key: int
-    number: int
-    revision: int
-    day: date
-    side: int
-    start: int
-    end: int
-    tokens: int
 
 
 @dataclass(frozen=True)
@@ -51,6 +32,7 @@ class Ranking:
     session_key: int
     scores: Scores
     without_meaning: Floats  # the scores by words and dates alone
+    counts: Flags  # the passages that the query is matched against
     _ranked: dict[int, Positions] = field(default_factory=dict)
 
     @classmethod
@@ -58,13 +40,19 @@ class Ranking:
         cls, index: PassageIndex, session_key: int, end: int, query: Query, meaning: NDArray[np.float32] | None
     ) -> "Ranking":
         """Score the passages, leaving out this session's from turn number `end` on. `meaning` is the query's vector."""
-        counts = (index.is_present & ~_from_turn(index, session_key, end))[index.turn_of]
+        counts = index.before(session_key, end)
+        if query.days:
+            days, (first, last) = index.turns["day"], query.days
+            counts &= ((days >= first.toordinal()) & (days <= last.toordinal()))[index.turn_of]
         scores = index.postings.score(query.words, counts, index.spans["side"] == 0)
+        if query.days:  # the model has asked for this itself, so a common word will do, or the days alone
+            values = scores.values if query.words else counts * (1 + np.maximum(0, index.importance))
+            scores = Scores(values, values > 0)
         for unit, values in (("year", query.years), ("month", query.months)):
             if values:
                 scores = _with_date(scores, counts & np.isin(index.turns[unit], list(values))[index.turn_of], counts)
         in_all = scores if meaning is None else _with_meaning(scores, index, meaning, counts)
-        return cls(index, session_key, in_all, scores.values)
+        return cls(index, session_key, in_all, scores.values, counts)
 
     def is_best_before(self, number: int) -> bool:
         """Whether the best match is in another session, or in a turn below this number.
@@ -75,20 +63,15 @@ class Ranking:
         if not values.any():
             return False
         best = [values.argmax(), (values * index.discounts).argmax()]
-        return not _from_turn(index, self.session_key, number)[index.turn_of[best]].all()
+        return bool(index.before(self.session_key, number)[best].any())
 
     def best(self, before: int) -> Iterator[Hit]:
         """Yield the best passages first, of other sessions and of this one's turns below number `before`."""
-        index, best = self.index, self._best_positions(before)
-        for some in (best[first : first + _HITS_AT_ONCE] for first in range(0, len(best), _HITS_AT_ONCE)):
-            turns, spans = index.turns[index.turn_of[some]].tolist(), index.spans[some].tolist()
-            for turn, span, tokens in zip(turns, spans, self._tokens(some).tolist(), strict=True):
-                (session_key, number, revision, day, *_), (side, start, end, _) = turn, span
-                yield Hit(session_key, number, revision, date.fromordinal(day), side, start, end, tokens)
+        return self.index.hits(self._best_positions(before))
 
     def total_tokens(self, before: int) -> int:
         """About what quoting all that `best` yields would take."""
-        return int(self._tokens(self._best_positions(before)).sum())
+        return int(self.index.tokens(self._best_positions(before)).sum())
 
     def _best_positions(self, before: int) -> Positions:
         if before not in self._ranked:
@@ -97,7 +80,7 @@ class Ranking:
 
     def _rank(self, before: int) -> Positions:
         index = self.index
-        is_quotable = (index.is_present & ~_from_turn(index, self.session_key, before))[index.turn_of]
+        is_quotable = self.counts & index.before(self.session_key, before)
         if not (is_quotable & self.scores.is_distinctive).any():
             return np.empty(0, np.int64)
         own, of_places = self.scores.values * is_quotable, np.zeros(int(index.places.max()) + len(_SPREAD))
@@ -110,21 +93,12 @@ class Ranking:
         closest = _highest(by_words, np.flatnonzero(by_words == (by_words.max() or -1)), 1, index.places)
         return np.concatenate([closest, best[best != closest[0]]]) if len(closest) else best
 
-    def _tokens(self, positions: Positions) -> NDArray[np.int64]:
-        """English has about four characters to a token. Chinese has one, and two keywords for each."""
-        spans = self.index.spans[positions]
-        return np.asarray(_LINE_TOKENS + np.maximum((spans["end"] - spans["start"]) // 4, spans["length"] // 2))
-
 
 def _highest(scores: Floats, among: Positions, count: int, places: NDArray[np.int64]) -> Positions:
     """The positions of the `count` highest scores, from the highest. Of two that are the same, the later is first."""
     if len(among) > count:
         among = among[scores[among] >= np.partition(scores[among], -count)[-count]]
     return among[np.lexsort((places[among], scores[among]))[::-1][:count]]
-
-
-def _from_turn(index: PassageIndex, session_key: int, number: int) -> Flags:
-    return np.asarray((index.turns["session"] == session_key) & (index.turns["number"] >= number))
 
 
 def _with_date(scores: Scores, is_of_date: Flags, counts: Flags) -> Scores:

@@ -30,7 +30,7 @@ class WindowLoader:
             # An edit starts from the window that the replaced turn had.
             start = window_start_of(self._stores.history.manifests(session, replaces))
             return self._load_from_sql(session, profile, start, replaces)
-        history = self._stores.hot_copies.get(session.id, _stamp(profile, session.cache_token))
+        history = self._stores.hot_copies.get(session.id, _stamp(session, profile, session.cache_token))
         history = None if history and history.start > 1 and _has_grown(profile, history.previous) else history
         metrics.hot_reads.labels("hit" if history else "miss").inc()
         return history or self._load_from_sql(session, profile, session.window_start, last + 1)
@@ -44,11 +44,11 @@ class WindowLoader:
 
     def keep(self, session: Session, profile: Profile, token: str, before: History | None, after: History) -> None:
         """Cache the history that a turn has left, under this cache token. `before` is the one that it began with."""
-        self._stores.hot_copies.put(session.id, _stamp(profile, token), after, before)
+        self._stores.hot_copies.put(session.id, _stamp(session, profile, token), after, before)
 
     def keep_summary(self, session: Session, profile: Profile, change: CacheTokenChange, summary: Summary) -> None:
         """Put a new summary into the hot copy, if that was up to date."""
-        if history := self._stores.hot_copies.get(session.id, _stamp(profile, change.old)):
+        if history := self._stores.hot_copies.get(session.id, _stamp(session, profile, change.old)):
             self.keep(session, profile, change.new, history, replace(history, summary=summary))
 
     def iter_turns(
@@ -87,8 +87,9 @@ class WindowLoader:
         return History(start, turns[::-1], summary, earlier, previous)
 
 
-def _stamp(profile: Profile, cache_token: str) -> str:
-    return f"{cache_token}/{profile.history_digest}"
+def _stamp(session: Session, profile: Profile, cache_token: str) -> str:
+    """A turn that ran while another was forgotten leaves a new token, and a digest that may quote that other."""
+    return f"{cache_token}/{session.rewrites}/{profile.history_digest}"
 
 
 def _has_grown(profile: Profile, previous: PromptStart | None) -> bool:

@@ -1,4 +1,4 @@
-"""Fits the system text, summary, window, recalled passages and new message into a token budget.
+"""Fits the system text, digest, summary, window, recalled passages and new message into a token budget.
 
 Recall searches the turns before the window, so assembly has two steps: `plan` chooses the summary and the window, and
 `assemble` adds the passages that the caller has found in between.
@@ -14,8 +14,18 @@ from chatsvc.domain.errors import MessageTooLong
 from chatsvc.domain.messages import Message
 from chatsvc.domain.parts import SourcePart, ToolResult, calls_of, files_of, sources_of
 from chatsvc.prompts.counting import TokenCounter
+from chatsvc.prompts.digest import DigestWriter
 from chatsvc.prompts.format import PromptFormat
-from chatsvc.prompts.inputs import Excerpt, History, HistoryTurn, Passage, PromptInputs, SavedMemory, image_bytes
+from chatsvc.prompts.inputs import (
+    Digest,
+    Excerpt,
+    History,
+    HistoryTurn,
+    Passage,
+    PromptInputs,
+    SavedMemory,
+    image_bytes,
+)
 from chatsvc.prompts.steps import MIN_RESULT_BYTES, reasoning_tokens, shortened
 from chatsvc.prompts.summary import truncate_to_tokens
 from chatsvc.prompts.window import WindowChooser, WindowPolicy, window_tokens
@@ -24,6 +34,10 @@ from chatsvc.prompts.window import WindowChooser, WindowPolicy, window_tokens
 MAX_SKIPPED_PASSAGES = 10
 MIN_SOURCE_TOKENS = 32
 MAX_CHARS_PER_TOKEN = 10  # so that a huge text is not counted whole
+# A long message or large results shorten the digest to this share of what they leave.
+MAX_DIGEST_SHARE = 2 / 3
+# A digest is chosen anew when its room changes, so a token more or less in the system text must not change that.
+DIGEST_ROOM_STEP = 256
 DATE_NOTE = "(Today's date is now {day}.)"
 
 
@@ -40,6 +54,7 @@ class Breakdown:
     window: int
     recall: int
     message: int
+    digest: int = 0
 
 
 @dataclass(frozen=True)
@@ -74,14 +89,19 @@ class PromptPlan:
     required_tokens: int  # the system text and the new message
     summary_tokens: int
 
+    @property
+    def digest_tokens(self) -> int:
+        """What its digest takes."""
+        return self.inputs.digest.tokens if self.inputs.digest else 0
+
 
 @dataclass(frozen=True)
 class Assembler:
     """Builds prompts in one format and within one budget.
 
-    When space is short, recall is dropped first, then old turns' images and long results, then old turns, then the
-    summary. After that, the turn's own steps lose their oldest reasoning and the ends of their results, and last, the
-    documents' excerpts and the saved memories are dropped.
+    When space is short, recall is dropped first, then old turns' images and long results, then old turns and the least
+    important of the digest, then the summary. After that, the turn's own steps lose their oldest reasoning and the ends
+    of their results, and last, the documents' excerpts and the saved memories are dropped.
     """
 
     format: PromptFormat
@@ -101,6 +121,12 @@ class Assembler:
         notes = [DATE_NOTE.format(day=today.day) if system != today.system else "", today.note]
         return replace(self, format=replace(today, system=system, day=day, note="\n\n".join(filter(None, notes))))
 
+    @cached_property
+    def digests(self) -> DigestWriter:
+        """Writes this assembler's digests. One takes at most half of what the system text and the tools leave."""
+        half = max(0, self.format.budget - self.counter.count(self.format.system) - self._tool_tokens) // 2
+        return DigestWriter(self.format, self.counter, min(self.policy.digest_tokens, half - half % DIGEST_ROOM_STEP))
+
     def require_fit(self, question: PromptInputs) -> int:
         """Count the prompt that holds only the system text and `question`. Raises MessageTooLong past the budget."""
         tokens = self._count(question)
@@ -118,9 +144,12 @@ class Assembler:
 
     def reassemble(self, inputs: PromptInputs) -> Prompt:
         """Build a prompt from as much of an earlier one's inputs as fits, after its question or budget has changed."""
-        question = replace(inputs, summary=None, window=(), passages=(), max_result_bytes=None, reasoning_from=0)
-        own = self.as_of(inputs.system_day)
-        return own.assemble(own.plan(question, History(1, inputs.window, inputs.summary)), inputs.passages)
+        question = replace(inputs.without_history, max_result_bytes=None, reasoning_from=0)
+        own, digest = self.as_of(inputs.system_day), inputs.digest
+        digest = digest if not digest or digest.is_written else self.digests.write(digest)
+        return own.assemble(
+            own.plan(question, History(1, inputs.window, inputs.summary, digest=digest)), inputs.passages
+        )
 
     def abridge(self, turn: HistoryTurn) -> HistoryTurn:
         """An earlier turn with its images only named, and its tools' results shortened."""
@@ -157,15 +186,15 @@ class Assembler:
         """The last of `memories` that fit into `room` tokens."""
         chosen: list[SavedMemory] = []
         for memory in reversed(memories):
-            if (cost := self.counter.count(f"- {memory.text}\n")) <= room:
+            if (cost := self.counter.count(f"{self.format.memory_line(memory)}\n")) <= room:
                 chosen.append(memory)
                 room -= cost
         return chosen[::-1]
 
     def recall_room(self, plan: PromptPlan) -> int:
-        """The tokens that a plan leaves for recalled passages."""
-        spare = self.budget - plan.required_tokens - plan.summary_tokens - self._window_tokens(plan.inputs.window)
-        return min(spare, self.policy.recall_tokens)
+        """The tokens that a plan leaves free."""
+        used = plan.required_tokens + plan.summary_tokens + plan.digest_tokens
+        return self.budget - used - self._window_tokens(plan.inputs.window)
 
     def assemble(self, plan: PromptPlan, passages: Iterable[Passage] = (), max_recall: int | None = None) -> Prompt:
         """Add as many of `passages` as fit, in the order given, and render the prompt."""
@@ -176,7 +205,8 @@ class Assembler:
         while True:
             messages, text = self.format.render(inputs)
             if text is None and not self.counter.template:  # then a prompt is the sum of its messages
-                tokens = self._count(replace(inputs, window=())) + self._window_tokens(inputs.window)
+                tokens = self._count(replace(inputs, window=(), digest=None)) + self._window_tokens(inputs.window)
+                tokens += inputs.digest.tokens if inputs.digest else 0
             else:
                 tokens = self._tool_tokens + self.counter.count_prompt(messages, text, self.format.day)
             if tokens <= self.budget:
@@ -184,8 +214,10 @@ class Assembler:
                 return Prompt(self.format, inputs, messages, text, tokens, self.budget, breakdown, self.history_tokens)
             if inputs.passages:
                 inputs = replace(inputs, passages=inputs.passages[:-1])
-            else:
+            elif inputs.window:
                 inputs = replace(inputs, window=inputs.window[1:])
+            else:
+                inputs = replace(inputs, digest=None)
 
     def trim_ahead(self, history: History) -> History:
         """Trim the window now if the next turn would have to, so that summarising starts early."""
@@ -250,12 +282,24 @@ class Assembler:
             if (tokens := self._count(with_summary)) <= self.budget:
                 inputs, used = with_summary, tokens
         image_room = self.policy.image_bytes - image_bytes(question.content)
+        room = self.budget - used
+        digest = history.digest and self._fitted(history.digest, history.turns, room)
+        held, most = (digest.tokens, max(digest.tokens, min(self.digests.room, room // 2))) if digest else (0, 0)
         window = WindowChooser(
-            self.policy, self.budget - used, image_room, self.counter.turn_overhead, self.abridge, for_recall
+            self.policy, room, image_room, self.counter.turn_overhead, self.abridge, for_recall, held, most
         ).choose(history)
         if window and window[0].number == 1:  # the window has grown back, and holds all that the summary covers
             inputs, used = question, required
-        return PromptPlan(replace(inputs, window=window), required, used - required)
+        return PromptPlan(replace(inputs, window=window, digest=digest), required, used - required)
+
+    def _fitted(self, digest: Digest, turns: Sequence[HistoryTurn], room: int) -> Digest:
+        """The digest makes way for the turns that the client has sent, or else for the last turn, if those then fit."""
+        if not digest.tokens:
+            return digest
+        newest = (turns[-count:] for count in (self.policy.sent_turns, 1) if 0 < count <= len(turns))
+        needed = next((tokens for it in newest if (tokens := self._window_tokens(it)) <= room), 0)
+        most = min(room - needed, int(MAX_DIGEST_SHARE * room))
+        return digest if digest.tokens <= most else replace(self.digests, room=most).shortened(digest)
 
     def _choose_passages(self, candidates: Iterable[Passage], room: int) -> list[Passage]:
         chosen: list[Passage] = []
@@ -277,8 +321,10 @@ class Assembler:
         system_text = self.format.system_text(None, plan.inputs.early_memories)
         system = min(plan.required_tokens, self.counter.count(system_text) + self._tool_tokens)
         history = max(0, total - plan.required_tokens - plan.summary_tokens)
+        digest = min(history, inputs.digest.tokens if inputs.digest else 0)
+        history -= digest
         recall = max(0, history - self._window_tokens(inputs.window)) if inputs.passages else 0
-        return Breakdown(system, plan.summary_tokens, history - recall, recall, plan.required_tokens - system)
+        return Breakdown(system, plan.summary_tokens, history - recall, recall, plan.required_tokens - system, digest)
 
 
 def _too_many_images(question: PromptInputs) -> str:

@@ -6,12 +6,11 @@ from dataclasses import dataclass, field, replace
 from datetime import date
 from typing import Literal, NamedTuple
 
-from chatsvc.domain.parts import Content, FilePart, files_of, for_prompts, quotable_tools
+from chatsvc.domain.parts import Content, FilePart, author_of, files_of, for_prompts, quotable_tools
+from chatsvc.domain.quotes import Reference, Side, checksum
 from chatsvc.domain.sessions import Summary
 from chatsvc.domain.turns import Omitted, Turn
 
-Side = Literal["message", "reply", "tools"]
-SIDES: tuple[Side, ...] = ("message", "reply", "tools")
 RefusedReasoning = Literal["none", "earlier", "all"]
 USUAL_BYTES_PER_IMAGE_TOKEN = 600  # for an image whose size was not recorded
 
@@ -42,6 +41,56 @@ class HistoryTurn(NamedTuple):
         """The turn's tool calls and their results, as text."""
         return quotable_tools(self.content)
 
+    @property
+    def is_by_staff(self) -> bool:
+        """Whether a member of staff wrote its reply."""
+        return bool(self.content and author_of(self.content))
+
+
+class Passage(NamedTuple):
+    """A quoted piece of an earlier turn: characters `start` to `end` of its message, its reply or its tools."""
+
+    number: int
+    side: Side
+    start: int
+    end: int
+    day: date
+    text: str
+    session_id: str | None = None  # set if it is from another of the user's sessions
+
+    @property
+    def reference(self) -> Reference:
+        """What is stored in its place."""
+        return Reference(self.session_id, self.number, self.side, self.start, self.end, self.day, checksum(self.text))
+
+
+@dataclass(frozen=True)
+class Digest:
+    """The user's own words from outside the window, and those of staff, which are the passages of replies.
+
+    The fields from `references` on follow from the passages. `DigestWriter` fills them in.
+    """
+
+    before: int = 0  # it was chosen for a window that begins with this turn
+    room: int = 0  # and to fit this many tokens
+    passages: Sequence[Passage] = ()  # in the order that they were said
+    ranks: Sequence[int] = ()  # of each passage. The lowest is the last to go.
+    references: Sequence[Reference] = ()  # of the passages that are from other sessions
+    text: str = ""
+    tokens: int = 0
+    id: str = ""
+    recorded_in: int | None = None  # the turn whose manifests list its passages
+
+    @property
+    def is_written(self) -> bool:
+        """Whether it has its text."""
+        return bool(self.text or not self.passages)
+
+    def with_only(self, kept: Sequence[Passage]) -> "Digest":
+        """The digest with only some of its passages. It has to be written again."""
+        rank_of = dict(zip(self.passages, self.ranks, strict=True))
+        return Digest(self.before, self.room, kept, [rank_of[it] for it in kept])
+
 
 @dataclass(frozen=True)
 class PromptStart:
@@ -67,6 +116,7 @@ class History:
     summary: Summary | None = None
     earlier: Omitted = field(default_factory=Omitted)  # all that came before `turns`
     previous: PromptStart | None = None
+    digest: Digest | None = None  # that of the previous prompt
     copy_id: str | None = field(default=None, compare=False)  # of the hot copy that it was read from
 
     @property
@@ -94,24 +144,12 @@ class History:
 
 
 @dataclass(frozen=True)
-class Passage:
-    """A recalled piece of an earlier turn: characters `start` to `end` of its message, its reply or its tools."""
-
-    number: int
-    side: Side
-    start: int
-    end: int
-    day: date
-    text: str
-    session_id: str | None = None  # set if it is from another of the user's sessions
-
-
-@dataclass(frozen=True)
 class SavedMemory:
     """One of the user's saved memories, as a prompt holds it."""
 
     id: str
     text: str
+    day: date | None = None  # when it was saved
 
 
 @dataclass(frozen=True)
@@ -157,6 +195,12 @@ class PromptInputs:
     system_day: date | None = None
     late_memories: tuple[str, ...] = ()  # IDs
     refused_reasoning: RefusedReasoning = "none"  # whose the server would not take back: earlier turns', or any
+    digest: Digest | None = None
+
+    @property
+    def without_history(self) -> "PromptInputs":
+        """Only what belongs to the new message."""
+        return replace(self, summary=None, digest=None, window=(), passages=())
 
     @property
     def whole_files(self) -> list[FilePart]:

@@ -1,18 +1,21 @@
 """Stores a prompt as references to its inputs: small enough to keep with every turn, and enough to rebuild it."""
 
-import zlib
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import date
-from typing import Annotated, NamedTuple
+from itertools import chain, repeat
+from typing import Annotated
 
 from pydantic import ConfigDict, Field, TypeAdapter
 
+from chatsvc.domain.parts import Content
+from chatsvc.domain.quotes import Reference, Side, checksum, unless_changed
 from chatsvc.domain.sessions import Summary
 from chatsvc.domain.turns import Turn
 from chatsvc.prompts.assembly import Breakdown, Prompt
 from chatsvc.prompts.format import PromptFormat
 from chatsvc.prompts.inputs import (
+    Digest,
     Excerpt,
     FollowUp,
     HistoryTurn,
@@ -21,21 +24,10 @@ from chatsvc.prompts.inputs import (
     PromptStart,
     RefusedReasoning,
     SavedMemory,
-    Side,
 )
+from chatsvc.prompts.quotations import Quoted, references_in
 
-ERASED = "[erased]"
-
-
-class Elsewhere(NamedTuple):
-    """What a prompt may have quoted from outside its session, as far as that still exists."""
-
-    turns: dict[tuple[str, int], HistoryTurn]  # by session ID and number
-    memories: dict[str, str]  # their texts, by ID
-
-    def passage(self, session_id: str, number: int, side: Side, start: int, end: int) -> str:
-        """The text that is now in this place. It is empty if the turn is gone."""
-        return getattr(self.turns.get((session_id, number)), side, "")[start:end]
+_NO_DIGEST = Digest()
 
 
 @dataclass(frozen=True)
@@ -47,7 +39,7 @@ class PromptManifest:
     format_digest: Annotated[str, Field(alias="frame")]
     budget: int
     tokens: int
-    breakdown: tuple[int, int, int, int, int]
+    breakdown: Annotated[tuple[int, ...], Field(min_length=5, max_length=6)]
     window: tuple[tuple[int, int], ...] = ()  # ranges of turn numbers, each as its first and last
     summary: int | None = None  # the last turn that the summary covers
     passages: tuple[tuple[int, Side, int, int, date], ...] = ()  # the fields of Passage, but for its text
@@ -58,8 +50,14 @@ class PromptManifest:
     must_answer: bool = False
     excerpts: tuple[tuple[str, str, int, int], ...] = ()  # the fields of Excerpt, but for its text
     # What these two quote can be erased or changed without this session. So each ends in a checksum of its text.
-    other_passages: tuple[tuple[str, int, Side, int, int, date, int], ...] = ()  # each begins with its session's ID
+    other_passages: tuple[Reference, ...] = ()
     memories: tuple[tuple[str, int], ...] = ()
+    memory_days: tuple[date, ...] = ()
+    # Many prompts have the same digest, so only the first manifest with its ID lists its passages. That is one of this
+    # turn's, unless `digest_turn` names another.
+    digest_id: str = ""
+    digest: tuple[Reference, ...] = ()
+    digest_turn: int | None = None
     late_memories: tuple[str, ...] = ()
     abridged_through: int = 0  # the turns in the window up to this one were abridged
     refused_reasoning: RefusedReasoning = "none"
@@ -70,7 +68,7 @@ class PromptManifest:
     @classmethod
     def from_prompt(cls, prompt: Prompt) -> "PromptManifest":
         """The manifest of `prompt`."""
-        inputs = prompt.inputs
+        inputs, digest = prompt.inputs, prompt.inputs.digest or _NO_DIGEST
         return cls(
             format_digest=prompt.format.digest,
             budget=prompt.budget,
@@ -85,12 +83,12 @@ class PromptManifest:
             reasoning_from=inputs.reasoning_from,
             must_answer=inputs.must_answer,
             excerpts=tuple((it.file_id, it.name, it.start, it.end) for it in inputs.excerpts),
-            other_passages=tuple(
-                (p.session_id, p.number, p.side, p.start, p.end, p.day, _checksum(p.text))
-                for p in inputs.passages
-                if p.session_id
-            ),
-            memories=tuple((memory.id, _checksum(memory.text)) for memory in inputs.memories),
+            other_passages=tuple(it.reference for it in inputs.passages if it.session_id),
+            memories=tuple((memory.id, checksum(memory.text)) for memory in inputs.memories),
+            memory_days=tuple(memory.day for memory in inputs.memories if memory.day),
+            digest_id=digest.id,
+            digest=() if digest.recorded_in else tuple(it.reference for it in digest.passages),
+            digest_turn=digest.recorded_in,
             late_memories=inputs.late_memories,
             abridged_through=max((turn.number for turn in inputs.window if turn.is_abridged), default=0),
             refused_reasoning=inputs.refused_reasoning,
@@ -113,7 +111,18 @@ class PromptManifest:
     @property
     def turn_numbers(self) -> set[int]:
         """The numbers of all the turns that `rebuild` needs."""
-        return {*self.window_numbers, *(passage[0] for passage in self.passages)}
+        in_digest = (it.number for it in self.digest if not it.session_id)
+        return {*self.window_numbers, *(passage[0] for passage in self.passages), *in_digest}
+
+    def references(self, content: Content) -> list[Reference]:
+        """All the passages that `rebuild` needs besides those turns, given the parts of its own."""
+        in_digest = (it for it in self.digest if it.session_id)
+        return [*self.other_passages, *in_digest, *references_in(content[: self.parts])]
+
+    def with_digest_of(self, manifests: Iterable["PromptManifest"]) -> "PromptManifest":
+        """This manifest with its digest's passages, which one of `manifests` lists."""
+        listed = (it.digest for it in manifests if it.digest and it.digest_id == self.digest_id)
+        return replace(self, digest=next(listed, ()))
 
     def rebuild(
         self,
@@ -122,17 +131,20 @@ class PromptManifest:
         summary: Summary | None,
         turns: Mapping[int, HistoryTurn],
         read_documents: Callable[[Collection[str]], Mapping[str, str]],
-        elsewhere: Elsewhere,
+        quoted: Quoted,
     ) -> Prompt:
         """The prompt exactly as it was sent, but for what has been erased, given what this manifest refers to."""
         passages = [
             Passage(number, side, start, end, day, getattr(turns[number], side)[start:end])
             for number, side, start, end, day in self.passages
         ]
-        for session_id, number, side, start, end, day, checksum in self.other_passages:
-            text = elsewhere.passage(session_id, number, side, start, end)
-            passages.append(Passage(number, side, start, end, day, _unless_changed(text, checksum), session_id))
-        memories = [SavedMemory(it, _unless_changed(elsewhere.memories.get(it), check)) for it, check in self.memories]
+        passages += map(quoted.passage, self.other_passages)
+        memories = [
+            SavedMemory(memory_id, unless_changed(quoted.memories.get(memory_id), expected), day)
+            for (memory_id, expected), day in zip(self.memories, chain(self.memory_days, repeat(None)), strict=False)
+        ]
+        with_own = quoted._replace(turns=quoted.turns | {(None, number): it for number, it in turns.items()})
+        digested = list(map(with_own.passage, self.digest))
         window = [turns[it]._replace(is_abridged=it <= self.abridged_through) for it in self.window_numbers]
         inputs = PromptInputs(
             turn.message,
@@ -141,12 +153,13 @@ class PromptManifest:
             window,
             passages,
             self.follow_up,
-            turn.content[: self.parts],
+            quoted.with_results(turn.content[: self.parts]),
             self.max_result_bytes,
             self.reasoning_from,
             self.must_answer,
             late_memories=self.late_memories,
             refused_reasoning=self.refused_reasoning,
+            digest=Digest(passages=digested, text=prompt_format.digest_text(digested)),
         )
         whole = (file.file_id for file in inputs.whole_files if not file.is_image)
         texts = read_documents({*whole, *(excerpt[0] for excerpt in self.excerpts)})
@@ -167,7 +180,11 @@ class PromptLog:
     @property
     def json(self) -> str | None:
         """The manifests of them all."""
-        return dump_manifests([*self.stored, *map(PromptManifest.from_prompt, self.new)])
+        manifests = list(self.stored)
+        for new in map(PromptManifest.from_prompt, self.new):
+            is_listed = new.digest and any(it.digest and it.digest_id == new.digest_id for it in manifests)
+            manifests.append(replace(new, digest=()) if is_listed else new)
+        return dump_manifests(manifests)
 
 
 _MANIFESTS = TypeAdapter(list[PromptManifest])
@@ -187,15 +204,6 @@ def load_manifests(text: str) -> list[PromptManifest]:
 def window_start_of(manifests: Sequence[PromptManifest]) -> int:
     """Where the window began in the first of a turn's prompts. It is 1 if that is not known."""
     return manifests[0].window[0][0] if manifests and manifests[0].window else 1
-
-
-def _checksum(text: str) -> int:
-    """It is short, so that it cannot confirm a guess at an erased text."""
-    return zlib.crc32(text.encode()) & 0xFFFF
-
-
-def _unless_changed(text: str | None, checksum: int) -> str:
-    return text if text and _checksum(text) == checksum else ERASED
 
 
 def _ranges(numbers: Sequence[int]) -> tuple[tuple[int, int], ...]:

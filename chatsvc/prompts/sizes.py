@@ -9,6 +9,8 @@ MIN_REPLY, MAX_REPLY = 1024, 16_384
 MAX_TRIM_AFTER = 100_000
 # A quarter of the budget, and at most this, is kept for the next message, for recall and for tools' results.
 MAX_HEADROOM = 16_000
+# In a budget of up to this, a digest would only push out recalled passages. It gets half of the rest.
+WITHOUT_DIGEST, MAX_DIGEST = 4000, 16_000
 
 
 @dataclass(frozen=True)
@@ -19,7 +21,9 @@ class Sizes:
     budget: int  # for the whole prompt
     trim_after: int | None  # the window of earlier turns is trimmed past this. With None, only the budget limits it.
     summary: int
-    recall: int
+    digest: int
+    recall: int  # the room that is kept for it
+    recall_for_question: int  # what it may take for a direct question, if that much is free
     memories: int
     excerpts: int  # for the passages of earlier documents that are not held whole
 
@@ -37,12 +41,18 @@ class Sizes:
             trim_after = _unless_set(settings.summary_after_tokens, usual_trim)
         else:
             trim_after = None if is_window_set or budget <= MAX_TRIM_AFTER else MAX_TRIM_AFTER
+        # A new session has room to spare for what was said in the others.
+        least_digest = budget // 10 if settings.recall_scope == "user" else 0
+        usual_digest = min(MAX_DIGEST, max(least_digest, (budget - WITHOUT_DIGEST) // 2))
+        recall = settings.recall_tokens if settings.recall else 0
         return cls(
             reply,
             budget,
             trim_after,
             summary=min(budget // 5, _unless_set(settings.summary_tokens, _within(400, budget // 50, 2000))),
-            recall=_unless_set(settings.recall_tokens, _within(2000, budget // 32, 4000)) if settings.recall else 0,
+            digest=_unless_set(settings.digest_tokens, usual_digest),
+            recall=_unless_set(recall, _within(2000, budget // 32, 4000)),
+            recall_for_question=_unless_set(recall, _within(2000, budget // 3, 8000)),
             memories=min(budget // 5, _unless_set(settings.memory_tokens, _within(600, budget // 40, 3200))),
             excerpts=_within(2000, budget // 16, 8000),
         )

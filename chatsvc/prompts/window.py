@@ -49,10 +49,14 @@ class WindowPolicy:
     # Trimmed turns stay, if there is room, until the summary has them. Then the prompt's start changes only once.
     waits_for_summary: bool = False
     image_bytes: float = math.inf  # for all the images in a prompt
+    digest_tokens: int = 0
 
-    def limits(self, room: int, *, has_older_turns: bool, for_recall: int = 0) -> list[WindowLimit]:
-        """All the limits on a window for which the budget leaves `room` tokens, of which recall asks `for_recall`."""
-        own = [WindowLimit(self.max_turns, -math.inf) if self.max_turns else None, self.summarise_after]
+    def limits(self, room: int, digest: int, *, has_older_turns: bool, for_recall: int = 0) -> list[WindowLimit]:
+        """All the limits on a window that shares `room` tokens with a digest, and with what recall asks for."""
+        room, summarise_after = room - digest, self.summarise_after
+        if summarise_after and self.waits_for_summary:  # the digest must not use up the room to wait in
+            summarise_after = replace(summarise_after, tokens=summarise_after.tokens - digest)
+        own = [WindowLimit(self.max_turns, -math.inf) if self.max_turns else None, summarise_after]
         # A window is trimmed to half of a limit, and that half must still hold the turns that were sent.
         limits = [replace(limit, turns=max(limit.turns, 2 * self.sent_turns)) for limit in own if limit]
         limits.append(WindowLimit(tokens=room))
@@ -78,24 +82,28 @@ class WindowChooser:
     turn_overhead: int
     abridge: Callable[[HistoryTurn], HistoryTurn]
     for_recall: int = 0
+    digest: int = 0  # of `room`
+    digest_room: int = 0  # what the digest may grow to if the window is trimmed
 
     def choose(self, history: History) -> Sequence[HistoryTurn]:
         """As many of the newest turns as the policy keeps. Images and long results go before any turn does."""
-        limits = self._limits(self.policy, history)
+        limits = self._limits(self.policy, history, self.digest)
+        halves = [limit.halved() for limit in self._limits(self.policy, history, self.digest_room)]
         trimmed = history.turns[: history.trimmed]
         turns = self._abridged(history.turns[len(trimmed) :], limits)
-        window = choose_window(turns, limits, self.turn_overhead)
+        window = choose_window(turns, limits, halves, self.turn_overhead)
         if len(window) < self.policy.sent_turns:
             sent = [*trimmed, *turns][-self.policy.sent_turns :]
-            window = sent if self._fits(sent, [WindowLimit(tokens=self.room)]) else window
+            window = sent if self._fits(sent, [WindowLimit(tokens=self.room - self.digest)]) else window
         if self.policy.waits_for_summary and len(window) < len(history.turns):
             waiting = [turn for turn in (*trimmed, *turns) if turn.number > history.summarised]
-            if len(waiting) > len(window) and self._fits(waiting, self._limits(self.policy.while_waiting(), history)):
+            looser = self._limits(self.policy.while_waiting(), history, self.digest)
+            if len(waiting) > len(window) and self._fits(waiting, looser):
                 return waiting
         return window
 
-    def _limits(self, policy: WindowPolicy, history: History) -> list[WindowLimit]:
-        return policy.limits(self.room, has_older_turns=history.start > 1, for_recall=self.for_recall)
+    def _limits(self, policy: WindowPolicy, history: History, digest: int) -> list[WindowLimit]:
+        return policy.limits(self.room, digest, has_older_turns=history.start > 1, for_recall=self.for_recall)
 
     def _abridged(self, turns: Sequence[HistoryTurn], limits: Sequence[WindowLimit]) -> Sequence[HistoryTurn]:
         """Abridge the oldest turns of a window that is too large, until it has room to grow again."""
@@ -110,7 +118,7 @@ class WindowChooser:
                 turns[index] = self.abridge(turn)
         # The next message is most often about the last turn. Its results stay as long as it fits by itself.
         weighed = turns if image_bytes(turns[-1].content) else turns[-1:]
-        if not self._fits(weighed, [WindowLimit(tokens=self.room)]):
+        if not self._fits(weighed, [WindowLimit(tokens=self.room - self.digest)]):
             turns[-1] = self.abridge(turns[-1])
         return turns
 
@@ -126,13 +134,12 @@ def window_tokens(turns: Sequence[HistoryTurn], turn_overhead: int) -> int:
 
 
 def choose_window(
-    turns: Sequence[HistoryTurn], limits: Sequence[WindowLimit], turn_overhead: int
+    turns: Sequence[HistoryTurn], limits: Sequence[WindowLimit], halves: Sequence[WindowLimit], turn_overhead: int
 ) -> Sequence[HistoryTurn]:
-    """All of `turns` if they exceed no limit. Otherwise the newest of them, up to half a limit plus one turn."""
+    """All of `turns` if they exceed no limit. Otherwise the newest of them, up to one of `halves` plus a turn."""
     total = window_tokens(turns, turn_overhead)
     if not any(limit.is_exceeded(len(turns), total) for limit in limits):
         return turns
-    halves = [limit.halved() for limit in limits]
     kept = tokens = 0
     for turn in reversed(turns):
         cost = turn.tokens + turn_overhead

@@ -15,12 +15,13 @@ from chatsvc.domain.sessions import Session, user_label
 from chatsvc.domain.turns import Turn
 from chatsvc.logs import audit
 from chatsvc.sessions.service import SessionService
+from chatsvc.storage.history import WrittenSummary
 from chatsvc.storage.ledger import UsageFigures, UsageFilters
 from chatsvc.storage.stores import Stores
 
 SESSIONS_PER_READ, TURNS_PER_READ = 100, 50
 
-OwnRecord = Session | Turn | Memory | tuple[File, bytes] | UsageFigures
+OwnRecord = Session | Turn | WrittenSummary | Memory | tuple[File, bytes] | UsageFigures
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class OwnData:
     keep_deleted: bool
 
     def export(self, caller: Caller) -> Iterator[OwnRecord]:
-        """Each session followed by its turns, superseded ones included; then the memories, files and daily usage."""
+        """Each session with all its turns and summaries; then the memories, files and daily usage."""
         audit.info("audit", action="export_own_data", actor=user_label(caller.user))
         return cooperatively(self._records(caller.user))
 
@@ -54,6 +55,7 @@ class OwnData:
             read_turns = partial(stores.turns.list_for_session, session, include_superseded=True)
             for turns in iter_pages(read_turns, TURNS_PER_READ):
                 yield from turns
+            yield from stores.history.iter_summaries(session)
         yield from stores.memories.of_user(user)
         for file in stores.files.iter_owned(user):
             with suppress(NotFound):

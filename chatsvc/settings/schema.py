@@ -256,7 +256,7 @@ class ProfileSettings(Section):
     """A JSON Schema that replies must meet. A reply that fails is asked for once more."""
     tools: Strings = []
     """The tools that the model may call: keys of `[tools]` and `[mcp]`, the names of Python tools, and the built-in
-    `remember` and `hand_over`."""
+    `remember`, `forget`, `search_history` and `hand_over`."""
     max_steps: int = Field(8, ge=2, le=100)
     """The most times that the model is asked in one turn. The last time, it may call no tool."""
     allow: Annotated[list[Allowed], BeforeValidator(parse_json_text)] = []
@@ -294,12 +294,16 @@ class ProfileSettings(Section):
     """With summaries on, the window is trimmed once it exceeds both this and `summary_after_tokens`."""
     summary_after_tokens: int | None = Field(None, ge=0)
     """See `summary_after_turns`. Unset: the budget less a quarter or less 16,000, and at most 100,000."""
+    digest_tokens: int | None = Field(None, ge=0)
+    """The most that the user's own words from outside the window may take, and never more than half of the budget. 0
+    switches the digest off. Unset: half of the budget past 4000, and at most 16,000."""
     recall: bool = True
     """Quote passages from outside the window that match the new message."""
     recall_tokens: int | None = Field(None, ge=0)
-    """The most that recalled passages may take. Unset: from 2000 to 4000, by the budget."""
+    """The most that recalled passages may take. Unset: from 2000 to 4000 by the budget, and up to 8000 for a direct
+    question."""
     recall_scope: Literal["session", "user"] = "session"
-    """With `user`, recall also searches the user's other sessions."""
+    """With `user`, the digest, recall and `search_history` also cover the user's other sessions."""
     embedding_model: str | None = None
     """The key of a model with which recall matches meanings too. Unset: it matches only words."""
     embedding_wait_seconds: float = Field(1, gt=0, le=60)

@@ -1,9 +1,8 @@
 """What prompts are made from: a session's turns and summaries, and the manifests of its past prompts."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from datetime import datetime
-from itertools import groupby
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
@@ -16,16 +15,15 @@ from chatsvc.domain.sessions import Session, Summary
 from chatsvc.domain.turns import MAX_OMITTED_FILES, MAX_TURN_NUMBER, Omitted, Turn, Usage
 from chatsvc.prompts.assembly import Prompt
 from chatsvc.prompts.format import PromptFormat
-from chatsvc.prompts.inputs import HistoryTurn, PromptInputs, PromptStart
-from chatsvc.prompts.manifest import Elsewhere, PromptManifest, load_manifests
+from chatsvc.prompts.inputs import HistoryTurn, PromptStart
+from chatsvc.prompts.manifest import PromptManifest, load_manifests
 from chatsvc.storage.files import FileStore
+from chatsvc.storage.quotes import QuoteStore
 from chatsvc.storage.sessions import LOCK_SESSION, new_cache_token, no_such_session
 from chatsvc.storage.sql.database import Database
 from chatsvc.storage.sql.schema import (
     UtcDateTime,
-    memories,
     prompt_formats,
-    sessions,
     summaries,
     took_effect,
     turns,
@@ -94,6 +92,15 @@ class NewSummary:
     created_at: datetime
 
 
+class WrittenSummary(NamedTuple):
+    """A stored summary, as its user is given it."""
+
+    session_id: str
+    through: int
+    text: str
+    created_at: datetime
+
+
 class CacheTokenChange(NamedTuple):
     """A session's cache token before and after a write."""
 
@@ -104,7 +111,8 @@ class CacheTokenChange(NamedTuple):
 class HistoryStore:
     """Reads history for prompts, stores summaries, and rebuilds past prompts."""
 
-    def __init__(self, database: Database, file_store: FileStore) -> None:
+    def __init__(self, database: Database, file_store: FileStore, quotes: QuoteStore) -> None:
+        self._quotes = quotes
         self._database = database
         self._files = file_store
 
@@ -132,6 +140,17 @@ class HistoryStore:
         """The newest valid summary that ends before turn number `before`."""
         rows = self._database.fetch(_NEWEST_SUMMARY.bind(session=session.key, before=before))
         return Summary(*rows[0]) if rows else None
+
+    def iter_summaries(self, session: Session) -> Iterator[WrittenSummary]:
+        """Yield all that have been written of a session, oldest first."""
+        query = sa.select(*summaries.c["through", "text", "created_at"]).filter_by(session_key=session.key)
+        query, last = query.order_by(summaries.c.through).limit(BATCH), 0
+        while True:
+            with self._database.read() as connection:
+                if not (rows := connection.execute(query.where(summaries.c.through > last)).all()):
+                    return
+            yield from (WrittenSummary(session.id, *row) for row in rows)
+            last = rows[-1].through
 
     def previous_prompt(self, session: Session, before: int) -> PromptStart | None:
         """How the prompt of the last usable turn below number `before` began, among those that have one."""
@@ -189,30 +208,14 @@ class HistoryStore:
         """The prompts that some of a turn's manifests describe."""
         # A running turn may have stored a manifest since it was read, for parts that this copy of it lacks.
         known = (manifest for manifest in manifests if manifest.parts <= len(turn.content))
-        return [self._rebuild(session, turn, manifest) for manifest in cooperatively(known)]
-
-    def without_erased(self, user: str, inputs: PromptInputs) -> PromptInputs:
-        """`inputs` less the saved memories and the other sessions' passages that have been erased or changed since.
-
-        If there are none, it is the same object.
-        """
-        quoted = [(it.session_id, it.number) for it in inputs.passages if it.session_id]
-        if not (quoted or inputs.memories):
-            return inputs
-        with self._database.read() as connection:
-            left = _read_elsewhere(connection, user, quoted, [it.id for it in inputs.memories])
-        passages = [
-            it
-            for it in inputs.passages
-            if not it.session_id or it.text == left.passage(it.session_id, it.number, it.side, it.start, it.end)
-        ]
-        memories = [it for it in inputs.memories if it.text == left.memories.get(it.id)]
-        is_whole = (len(passages), len(memories)) == (len(inputs.passages), len(inputs.memories))
-        return inputs if is_whole else replace(inputs, passages=passages, memories=memories)
+        recording = {it.digest_turn for it in manifests if it.digest_turn}
+        listing = [*manifests, *(it for number in recording for it in self.manifests(session, number))]
+        return [self._rebuild(session, turn, manifest.with_digest_of(listing)) for manifest in cooperatively(known)]
 
     def _rebuild(self, session: Session, turn: Turn, manifest: PromptManifest) -> Prompt:
+        numbers = manifest.turn_numbers
         with self._database.read() as connection:
-            rows = connection.execute(_BY_NUMBERS, {"key": session.key, "numbers": list(manifest.turn_numbers)})
+            rows = connection.execute(_BY_NUMBERS, {"key": session.key, "numbers": list(numbers)})
             used_turns = {row.number: stored_turn(row).turn for row in rows}
             summary_text = connection.scalar(
                 sa.select(summaries.c.text).filter_by(session_key=session.key, through=manifest.summary or 0)
@@ -220,34 +223,13 @@ class HistoryStore:
             format_json = connection.scalar(
                 sa.select(prompt_formats.c.frame).filter_by(session_key=session.key, digest=manifest.format_digest)
             )
-            elsewhere = _read_elsewhere(
-                connection,
-                session.user,
-                (it[:2] for it in manifest.other_passages),
-                [it[0] for it in manifest.memories],
-            )
-        if not format_json or used_turns.keys() != manifest.turn_numbers:
+        if not format_json or used_turns.keys() != numbers:
             raise no_such_session()  # it is being erased
+        memory_ids = [it[0] for it in manifest.memories]
+        quoted = self._quotes.read(session.user, manifest.references(turn.content), memory_ids, own=session.id)
         summary = Summary(manifest.summary, summary_text) if manifest.summary and summary_text else None
         prompt_format = PromptFormat.from_json(format_json)
-        return manifest.rebuild(turn, prompt_format, summary, used_turns, self._files.for_model, elsewhere)
-
-
-def _read_elsewhere(
-    connection: sa.Connection, user: str, quoted_turns: Iterable[tuple[str, int]], memory_ids: Sequence[str]
-) -> Elsewhere:
-    """Whatever the user still has of the memories and the other sessions' turns that a prompt quoted."""
-    found = Elsewhere({}, {})
-    for session_id, quoted in groupby(sorted(quoted_turns), lambda it: it[0]):
-        key = sa.select(sessions.c.key).filter_by(id=session_id, user_id=user, deleted_at=None).scalar_subquery()
-        query = sa.select(*TURN_COLUMNS).where(turns.c.session_key == key, turns.c.number.in_([it[1] for it in quoted]))
-        found.turns.update({(session_id, row.number): stored_turn(row).turn for row in connection.execute(query)})
-    if memory_ids:
-        kept = sa.select(memories.c.id, memories.c.text).outerjoin(sessions, sessions.c.key == memories.c.session_key)
-        kept = kept.where(memories.c.user_id == user, sessions.c.deleted_at.is_(None))
-        rows = connection.execute(kept.where(memories.c.id.in_(memory_ids)))
-        found.memories.update({row.id: row.text for row in rows})
-    return found
+        return manifest.rebuild(turn, prompt_format, summary, used_turns, self._files.for_model, quoted)
 
 
 def read_latest_summary(connection: sa.Connection, session: Session, before: int) -> Summary | None:

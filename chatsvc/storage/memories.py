@@ -1,18 +1,21 @@
 """The store for saved memories."""
 
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 from datetime import datetime
+from itertools import groupby
 from typing import Any
 
 import sqlalchemy as sa
 
+from chatsvc.concurrency import cooperatively
 from chatsvc.domain.clock import Clock
 from chatsvc.domain.errors import InvalidRequest, NotFound
-from chatsvc.domain.memories import MAX_MEMORIES, Memory
+from chatsvc.domain.memories import MAX_MEMORIES, Memory, wording
 from chatsvc.domain.sessions import Session
 from chatsvc.storage.quotas import QuotaStore
+from chatsvc.storage.recall import TurnId
 from chatsvc.storage.search.scrubbing import mark_scrub_due
 from chatsvc.storage.sessions import no_such_session
 from chatsvc.storage.sql.database import Database
@@ -35,30 +38,41 @@ def no_such_memory() -> NotFound:
 
 
 class MemoryStore:
-    """Keeps each user's memories. One that several turns have saved has a row for each, and is listed once."""
+    """Keeps each user's memories. One that several turns have saved has a row for each, and the last is listed."""
 
     def __init__(self, database: Database, quotas: QuotaStore, clock: Clock) -> None:
         self._database = database
         self._quotas = quotas
         self._clock = clock
 
-    def of_user(self, user: str) -> list[Memory]:
-        """The user's memories, oldest first."""
+    def of_user(self, user: str, end: tuple[str, int] = ("", 0)) -> list[Memory]:
+        """The user's memories, oldest first, without those saved in the session that `end` names from that turn on."""
         with self._database.read() as connection:
-            return _current(connection, user)
+            return _current(connection, user, end)
 
-    def add(self, user: str, text: str, source: tuple[Session, int] | None = None) -> Memory:
+    def get(self, memory_id: str) -> Memory | None:
+        """Any user's memory."""
+        with self._database.read() as connection:
+            row = connection.execute(_WITH_SOURCE.where(memories.c.id == memory_id)).first()
+        return _from_row(row) if row else None
+
+    def add(
+        self, user: str, text: str, source: tuple[Session, int] | None = None, replacing: Memory | None = None
+    ) -> Memory:
         """Save a memory, or return the one that has this text already. Raises InvalidRequest past the limit."""
         now = self._clock()
         session_id, number = (source[0].id, source[1]) if source else (None, None)
         memory = Memory(f"mem_{secrets.token_hex(8)}", user, text, now, now, session_id, number)
         with self._database.write() as connection:
             self._quotas.lock(connection, f"memories {user}")
+            if replacing:
+                _delete(connection, memories.c.id.in_([it.id for it in _copies(connection, user, replacing.text)]))
             current = _current(connection, user)
-            if same := next((it for it in current if it.text == text), None):
-                if same.session_id and not source:
-                    return self._make_own(connection, same, text)
+            if same := next((it for it in current if wording(it.text) == wording(text)), None):
+                if not source:
+                    return self._make_own(connection, same, text) if same.session_id else same
                 if (same.session_id, same.turn) in ((None, None), (session_id, number)):
+                    connection.execute(sa.update(memories).filter_by(id=same.id).values(updated_at=now))
                     return same
             elif len(current) >= MAX_MEMORIES:
                 raise InvalidRequest(f"There are {len(current)} saved memories, which is the limit. Delete one first.")
@@ -70,16 +84,39 @@ class MemoryStore:
         """Replace a memory's text. It is then the user's own, and no longer goes with the turn that it came from."""
         with self._database.write() as connection:
             self._quotas.lock(connection, f"memories {user}")
-            if not (memory := next((it for it in _current(connection, user) if it.id == memory_id), None)):
+            if not (row := connection.execute(_CURRENT.where(memories.c.id == memory_id), {"user": user}).first()):
                 raise no_such_memory()
-            return self._make_own(connection, memory, text)
+            return self._make_own(connection, _from_row(row), text)
 
-    def delete(self, user: str, memory_id: str | None = None) -> int:
-        """Delete one of the user's memories, or all of them, and count the rows deleted."""
-        theirs, named = memories.c.user_id == user, memories.alias("named")
-        its_text = sa.select(named.c.text).filter_by(id=memory_id, user_id=user).scalar_subquery()
+    def delete(self, user: str, text: str | None = None) -> int:
+        """Delete the user's memory with this text, or all of them, and count the rows deleted."""
         with self._database.write() as connection:
-            return _delete(connection, theirs & (memories.c.text == its_text) if memory_id else theirs)
+            if text is None:
+                return _delete(connection, memories.c.user_id == user)
+            self._quotas.lock(connection, f"memories {user}")
+            return _delete(connection, memories.c.id.in_([it.id for it in _copies(connection, user, text)]))
+
+    def sources(self, user: str, text: str) -> list[TurnId]:
+        """The turns in which the model saved this text."""
+        with self._database.read() as connection:
+            return [(it.session_key, it.number) for it in _copies(connection, user, text) if it.session_key]
+
+    def forget_turns(self, user: str, turn_ids: Iterable[TurnId]) -> None:
+        """Keep these turns from being quoted again. The count of rewrites makes indexes and hot copies stale."""
+        for key, its_turns in cooperatively(groupby(sorted(turn_ids), lambda it: it[0])):
+            count = sa.update(sessions).filter_by(key=key, user_id=user).values(rewrites=sessions.c.rewrites + 1)
+            mark = sa.update(turns).filter_by(session_key=key, number=sa.bindparam("turn")).values(forgotten=True)
+            with self._database.write() as connection:
+                if connection.execute(count).rowcount:
+                    connection.execute(mark, [{"turn": number} for _, number in its_turns])
+
+    def forgotten_turns(self, user: str) -> set[tuple[str, int]]:
+        """The session ID and the number of each."""
+        query = sa.select(sessions.c.id, turns.c.number).join_from(turns, sessions)
+        with self._database.read() as connection:
+            return {
+                (it[0], it[1]) for it in connection.execute(query.where(turns.c.user_id == user, turns.c.forgotten))
+            }
 
     def delete_abandoned(self, before: datetime) -> int:
         """Delete the memories that were last changed before this time, of users who have no session."""
@@ -116,17 +153,22 @@ class MemoryStore:
         change = change.values(text=text, updated_at=self._clock(), session_key=None, number=None)
         if not (row := connection.execute(change).first()):
             raise no_such_memory()
-        is_copy = (memories.c.user_id == memory.user) & (memories.c.text == memory.text) & (memories.c.id != memory.id)
-        _delete(connection, is_copy)
+        copies = {it.id for either in (memory.text, text) for it in _copies(connection, memory.user, either)}
+        _delete(connection, memories.c.id.in_(copies - {memory.id}))
         mark_scrub_due(connection)
         return _from_row(row)
 
 
-def _current(connection: sa.Connection, user: str) -> list[Memory]:
-    by_text: dict[str, Memory] = {}
-    for row in connection.execute(_CURRENT, {"user": user}):
-        by_text.setdefault(row.text, _from_row(row))
-    return list(by_text.values())
+def _current(connection: sa.Connection, user: str, end: tuple[str, int] = ("", 0)) -> list[Memory]:
+    rows = [it for it in connection.execute(_CURRENT, {"user": user}) if it.session_id != end[0] or it.number < end[1]]
+    last = {wording(row.text): row.id for row in rows}
+    return [_from_row(row) for row in rows if last[wording(row.text)] == row.id]
+
+
+def _copies(connection: sa.Connection, user: str, text: str) -> list[Any]:
+    """The rows with this wording, including those of turns that are superseded."""
+    rows = connection.execute(sa.select(memories).filter_by(user_id=user))
+    return [row for row in rows if wording(row.text) == wording(text)]
 
 
 def _delete(connection: sa.Connection, condition: sa.ColumnElement[bool]) -> int:

@@ -22,6 +22,7 @@ from chatsvc.storage.ledger import Ledger
 from chatsvc.storage.memories import MemoryStore
 from chatsvc.storage.outbox import Outbox
 from chatsvc.storage.quotas import QuotaStore
+from chatsvc.storage.quotes import QuoteStore
 from chatsvc.storage.readiness import ReadinessCheck
 from chatsvc.storage.recall import RecallStore
 from chatsvc.storage.recent_requests import RecentRequestStore
@@ -73,7 +74,8 @@ class Stores:
         )
         self.handovers = HandoverStore(self.turn_writes)
         self.files = FileStore(self.database, self.quotas, settings, clock)
-        self.history = HistoryStore(self.database, self.files)
+        self.quotes = QuoteStore(self.database)
+        self.history = HistoryStore(self.database, self.files, self.quotes)
         self.branches = BranchStore(self.database, clock)
         self.recall = RecallStore(self.database)
         self.vectors = VectorStore(self.database, self.jobs, settings)

@@ -45,6 +45,7 @@ class CountedTurn:
     turn: PastTurn
     tokens: int | None = None
     counted_by: str | None = None
+    is_forgotten: bool = False
 
 
 class TranscriptStore:
@@ -80,7 +81,7 @@ class TranscriptStore:
                 past = PastTurn(row.message, row.reply, row.created_at, row.opening, content)
                 if row.status == "failed" and not row.used_tools:
                     past = replace(past, reply="", content=tuple(files_of(content)))
-                yield CountedTurn(past, row.tokens, row.counted_by)
+                yield CountedTurn(past, row.tokens, row.counted_by, row.forgotten)
 
         def set_window(connection: sa.Connection, key: int) -> None:
             # If the source was erased during the copy, turns may be missing, and the rest must not outlive it.
@@ -267,6 +268,7 @@ class TranscriptStore:
                 "opening": it.turn.opening,
                 "tokens": it.tokens,
                 "counted_by": it.counted_by,
+                "forgotten": it.is_forgotten,
                 "created_at": it.turn.created_at or now,
                 "finished_at": it.turn.created_at or now,
                 "history_digest": before,

@@ -11,7 +11,7 @@ from chatsvc.settings import Settings
 from chatsvc.storage.jobs import JobStore
 from chatsvc.storage.recall import TurnId
 from chatsvc.storage.sql.database import Conflict, Database
-from chatsvc.storage.sql.schema import is_usable, passages, sessions, turns, vectors
+from chatsvc.storage.sql.schema import is_quotable, passages, sessions, turns, vectors
 from chatsvc.storage.sql.statements import Statement, given_rows
 
 EMBEDDING_JOB = "embedding"
@@ -50,7 +50,7 @@ class VectorStore:
             self._jobs.enqueue(session, EMBEDDING_JOB).execute(connection)
 
     def missing(self, session: Session, model: str, limit: int, *, of_all_sessions: bool) -> list[Unembedded]:
-        """The newest usable turns with no vectors, in this session or in all of its user's."""
+        """The newest quotable turns with no vectors, in this session or in all of its user's."""
         its_own = [
             (it.c.session_key == turns.c.session_key) & (it.c.number == turns.c.number) for it in (passages, vectors)
         ]
@@ -60,7 +60,7 @@ class VectorStore:
         query = query.join_from(turns, sessions).where(
             sessions.c.user_id == session.user if of_all_sessions else sessions.c.key == session.key,
             sessions.c.deleted_at.is_(None),
-            is_usable,
+            is_quotable,
             ~sa.exists().where(its_own[1], vectors.c.model == model),
         )
         with self._database.snapshot() as connection:

@@ -22,7 +22,8 @@ Toolset = dict[str, Tool]  # by the names that the model knows them by
 class ToolCatalog:
     """Raises SetupError if a tool's settings cannot work. No server is contacted before its tools are needed."""
 
-    def __init__(self, settings: Settings, in_process: Sequence[Tool] = ()) -> None:
+    def __init__(self, settings: Settings, in_process: Sequence[Tool] = (), defaults: Sequence[Tool] = ()) -> None:
+        """Each of `defaults` gives way to another tool of its name."""
         self._named = {name: _http_tool(name, tool, settings) for name, tool in settings.tools.items()}
         self._profiles = settings.profiles
         self.servers = {key: McpServer(key, server) for key, server in settings.mcp.items()}
@@ -30,6 +31,9 @@ class ToolCatalog:
             if (name := tool.definition.name) in self._named or name in self.servers:
                 raise SetupError(f"There are two tools called '{name}'.")
             self._named[name] = tool
+        self._named = {
+            it.definition.name: it for it in defaults if it.definition.name not in self.servers
+        } | self._named
 
     def require_known(self, profile: str, keys: Sequence[str]) -> None:
         """Raise SetupError if one of a profile's keys names no tool."""

@@ -13,6 +13,7 @@ from chatsvc import metrics, tracing
 from chatsvc.concurrency import Cancellation, Cancelled, DeadlineExceeded, spawn
 from chatsvc.domain.hooks import Documents, as_sources
 from chatsvc.domain.parts import CallState, SourcePart, ToolCall, as_text
+from chatsvc.domain.quotes import Reference
 from chatsvc.domain.text import repair_text, require_storable_json
 from chatsvc.domain.tools import Invocation
 from chatsvc.logs import log
@@ -33,6 +34,7 @@ class Outcome(NamedTuple):
     state: CallState
     output: object
     sources: Sequence[SourcePart] = ()
+    quotes: tuple[Reference, ...] = ()
 
 
 def run_calls(
@@ -94,8 +96,8 @@ def _run(invocation: Invocation, tool: Tool | None, cancellation: Cancellation) 
         return Outcome(call, "failed", "The tool is not available any more, so this call was not run.")
     cause = None
     try:
-        value, is_error = tool.run(invocation, cancellation)
-        outcome = Outcome(call, "failed" if is_error else "done", value)
+        value, is_error, quotes = tool.run(invocation, cancellation)
+        outcome = Outcome(call, "failed" if is_error else "done", value, quotes=quotes)
     except Unreachable as error:
         outcome = Outcome(call, "failed", cause := f"{error} The call was not run.")
     except Cancelled:
@@ -129,7 +131,7 @@ def _describe(error: Exception, tool: Tool) -> str:
 
 def _with_sources_apart(outcome: Outcome, max_chars: int) -> Outcome:
     """If a result's `context` is a list of documents, they become sources, and the result keeps only their IDs."""
-    call, state, output, _ = outcome
+    call, state, output, *_ = outcome
     if state != "done" or not (isinstance(output, dict) and isinstance(output.get("context"), list)):
         return outcome
     try:

@@ -10,6 +10,7 @@ from chatsvc import metrics
 from chatsvc.concurrency import Cancellation
 from chatsvc.domain.errors import MessageTooLong, ModelError, StorageUnavailable
 from chatsvc.domain.parts import OutputKind
+from chatsvc.domain.quotes import ERASED
 from chatsvc.domain.requests import TurnOverrides
 from chatsvc.domain.turns import Usage
 from chatsvc.logs import log
@@ -20,7 +21,6 @@ from chatsvc.prompts.assembly import Assembler, Prompt
 from chatsvc.prompts.extraction import ReplyExtractor
 from chatsvc.prompts.inputs import FollowUp, PromptInputs
 from chatsvc.prompts.json_schema import JsonSchema
-from chatsvc.prompts.manifest import ERASED
 from chatsvc.prompts.reply_schema import SchemaViolation, check_reply
 from chatsvc.turns.concessions import Concessions, Request
 from chatsvc.turns.growing_reply import GrowingReply
@@ -46,10 +46,10 @@ class ReplyGenerator:
         overrides: TurnOverrides,
         schema: JsonSchema | None,
         cancellation: Cancellation,
-        without_erased: Callable[[PromptInputs], PromptInputs] = lambda inputs: inputs,
+        up_to_date: Callable[[PromptInputs], PromptInputs] = lambda inputs: inputs,
         cache_key: str | None = None,
     ) -> None:
-        self._without_erased = without_erased
+        self._up_to_date = up_to_date
         self._has_sent = False
         self._profile = profile
         self._assembler = assembler
@@ -186,7 +186,7 @@ class ReplyGenerator:
                     finish = call.stream(self._cancellation, extractor, emit)
             except _QuotesErasedText:
                 assembler = replace(self._assembler, budget=request.prompt.budget)
-                request = replace(request, prompt=assembler.reassemble(self._without_erased(request.prompt.inputs)))
+                request = replace(request, prompt=assembler.reassemble(self._up_to_date(request.prompt.inputs)))
             except PromptRefused as error:
                 # An overflow may show only once the server has no other objection.
                 if not (versions and type(error) in (type(refusal), PromptRefused)):
@@ -220,7 +220,7 @@ class ReplyGenerator:
         """A step's first request has only just been built. Any other may quote what has been erased since."""
         is_later, self._has_sent = self._has_sent, True
         with suppress(StorageUnavailable):
-            if is_later and self._without_erased(inputs) is not inputs:
+            if is_later and self._up_to_date(inputs) is not inputs:
                 raise _QuotesErasedText
 
     def _for_the_record(self, prompt: Prompt) -> Prompt:

@@ -3,18 +3,22 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from zoneinfo import ZoneInfo
 
 from chatsvc import tracing
 from chatsvc.domain.errors import MessageTooLong
 from chatsvc.domain.parts import files_of
 from chatsvc.domain.sessions import Session
 from chatsvc.domain.turns import Turn
+from chatsvc.memory.digest import Digests
 from chatsvc.memory.documents import DocumentRetriever
+from chatsvc.memory.notes import with_memories
 from chatsvc.memory.query import Query, read_query
 from chatsvc.memory.recall import Recall
 from chatsvc.memory.window import WindowLoader
+from chatsvc.profiles import Profile
 from chatsvc.prompts.assembly import Assembler, Prompt, PromptPlan
-from chatsvc.prompts.inputs import History, HistoryTurn, Passage, PromptInputs, SavedMemory
+from chatsvc.prompts.inputs import Digest, History, HistoryTurn, Passage, PromptInputs
 from chatsvc.prompts.manifest import PromptManifest
 from chatsvc.sessions.attachments import FileSource
 from chatsvc.storage.memories import MemoryStore
@@ -34,10 +38,12 @@ class PromptBuilder:
     """Builds the prompt for a session's next turn. It writes nothing, so previews use it too."""
 
     windows: WindowLoader
+    digests: Digests
     recall: Recall
     memories: MemoryStore
     documents: DocumentRetriever
     files: FileSource
+    timezone: ZoneInfo
 
     def build(
         self, session: Session, admitted: AdmittedTurn, question: PromptInputs, last: int, replaces: int | None = None
@@ -84,16 +90,16 @@ class PromptBuilder:
         self, session: Session, admitted: AdmittedTurn, question: PromptInputs, history: History, end: int
     ) -> Prompt:
         question = self._with_files(self._with_memories(session.user, admitted, question, (session.id, end)))
-        plan = admitted.assembler.plan(question, history)
+        history = self._with_previous_digest(session, admitted, history)
+        history, plan = self._plan(session, admitted, question, history, end)
         if kept := _with_start_kept(question, admitted.assembler, plan, history):
             with suppress(MessageTooLong):
-                assembler = admitted.assembler.as_of(kept.system_day)
-                plan, admitted = assembler.plan(kept, history), replace(admitted, assembler=assembler)
+                as_before = replace(admitted, assembler=admitted.assembler.as_of(kept.system_day))
+                (history, plan), admitted = self._plan(session, as_before, kept, history, end), as_before
         profile, assembler = admitted.profile, admitted.assembler
         if session.has_documents or any(file.in_excerpts for file in files_of(question.content)):
             plan = self._with_excerpts(session, admitted, plan, history, end)
-        has_older_turns = history.start > 1 or len(plan.inputs.window) < len(history.turns)
-        can_recall = assembler.policy.recall_tokens and (has_older_turns or profile.settings.recall_scope == "user")
+        can_recall = assembler.policy.recall_tokens and _has_more_to_quote(profile, history, plan)
         if not (can_recall and (query := read_query(question.message, history.turns))):
             return assembler.assemble(replace(plan, inputs=self._with_files(plan.inputs)))
         attributes = {"gen_ai.operation.name": "retrieval", "gen_ai.data_source.id": "recall"}
@@ -102,33 +108,63 @@ class PromptBuilder:
             span.set_attribute("chatsvc.recall.passages", len(passages))
         return assembler.assemble(replace(plan, inputs=self._with_files(plan.inputs)), passages, room)
 
+    def _with_previous_digest(self, session: Session, admitted: AdmittedTurn, history: History) -> History:
+        """Where the profile has a digest, even a history that lacks one gets an empty one, to keep its room free."""
+        if not admitted.assembler.policy.digest_tokens:
+            return replace(history, digest=None) if history.digest else history
+        digest = history.digest or Digest()
+        return replace(history, digest=self.digests.with_other_sessions(session, admitted.assembler.digests, digest))
+
+    def _plan(
+        self,
+        session: Session,
+        admitted: AdmittedTurn,
+        question: PromptInputs,
+        history: History,
+        end: int,
+        for_recall: int = 0,
+    ) -> tuple[History, PromptPlan]:
+        """Choose the window, and a new digest if its start has moved. The history that is returned has that digest.
+
+        Only a window that was filled with no digest beside it has to be trimmed for one, and so takes a second round.
+        """
+        profile, assembler = admitted.profile, admitted.assembler
+        plan = assembler.plan(question, history, for_recall)
+        for _ in range(2):
+            held, start = history.digest, _start(plan, end)
+            if not (held and (held.passages or _has_more_to_quote(profile, history, plan))):
+                break
+            if (held.before, held.room) == (start, assembler.digests.room):
+                break
+            digest = self.digests.choose(session, profile, assembler.digests, start, plan.inputs.window)
+            history = replace(history, digest=digest)
+            plan = assembler.plan(question, history, for_recall)
+        return history, plan
+
     def _recall(
         self, session: Session, admitted: AdmittedTurn, plan: PromptPlan, query: Query, history: History, end: int
     ) -> tuple[PromptPlan, list[Passage], int]:
         """The passages to quote, the plan that they go with, and the room that it leaves for them."""
-        assembler = admitted.assembler
+        assembler, sizes = admitted.assembler, admitted.profile.sizes
         matches, room = self.recall.search(session, admitted.profile, query, end), assembler.recall_room(plan)
         if not query.is_direct_question:
-            room = min(room, int(RECALL_IN_PASSING * assembler.budget))
-        elif room < assembler.policy.recall_tokens and (wanted := matches.tokens_wanted(_start(plan, end))) > room:
+            room = min(room, sizes.recall, int(RECALL_IN_PASSING * assembler.budget))
+        elif room < sizes.recall and (wanted := matches.tokens_wanted(_start(plan, end))) > room:
             # The answer is not in the window, so the window is trimmed now and not a few turns later.
-            plan = assembler.plan(replace(plan.inputs, summary=None, window=()), history, wanted)
+            _, plan = self._plan(session, admitted, plan.inputs.without_history, history, end, wanted)
             room = assembler.recall_room(plan)
-        passages = matches.read(_start(plan, end), room) if room > 0 else []
+        room = min(room, sizes.recall_for_question)
+        passages = matches.read(_start(plan, end), room, plan.inputs.digest) if room > 0 else []
         return plan, [it for it in passages if not (it.session_id and _is_in_window(it, plan))], room
 
     def _with_memories(
         self, user: str, admitted: AdmittedTurn, question: PromptInputs, end: tuple[str, int] = ("", 0)
     ) -> PromptInputs:
         """`end` is a session and a turn. What was saved from there on is left out, as an edit is replacing it."""
-        assembler = admitted.assembler
         if not admitted.profile.settings.uses_saved_memories:
             return question
-        saved = (it for it in self.memories.of_user(user) if it.session_id != end[0] or (it.turn or 0) < end[1])
-        room = admitted.profile.sizes.memories
-        return replace(
-            question, memories=assembler.choose_memories([SavedMemory(it.id, it.text) for it in saved], room)
-        )
+        saved = self.memories.of_user(user, end)
+        return with_memories(question, saved, admitted.assembler, admitted.profile.sizes.memories, self.timezone)
 
     def _with_files(self, inputs: PromptInputs) -> PromptInputs:
         missing = {file.file_id for file in inputs.whole_files} - inputs.files.keys()
@@ -146,7 +182,7 @@ class PromptBuilder:
         room = min(times * admitted.profile.sizes.excerpts, int(share * (assembler.budget - plan.required_tokens)))
         while excerpts := assembler.choose_excerpts(self.documents.search(session, plan.inputs, end), room):
             before = plan.inputs
-            plan = assembler.plan(replace(before, summary=None, window=(), excerpts=excerpts), history)
+            _, plan = self._plan(session, admitted, replace(before.without_history, excerpts=excerpts), history, end)
             # A document whose turn has just had to make room is now searched too.
             if len(plan.inputs.whole_files) >= len(before.whole_files):
                 break
@@ -161,7 +197,9 @@ def history_after(turn: Turn, before: History, first: Prompt, admitted: Admitted
     start = min(max(start, before.start), turn.number)
     kept, previous = before.with_last(window), PromptManifest.from_prompt(first).start
     window = [*window, admitted.profile.prepare(HistoryTurn.of(turn))]
-    history = admitted.assembler.trim_ahead(replace(kept, start=start, turns=window, previous=previous))
+    if (digest := first.inputs.digest) and digest.id and not digest.recorded_in:
+        digest = replace(digest, recorded_in=turn.number)
+    history = admitted.assembler.trim_ahead(replace(kept, start=start, turns=window, previous=previous, digest=digest))
     return history, window[-1].tokens
 
 
@@ -173,7 +211,7 @@ def _with_start_kept(
     previous, inputs = history.previous, plan.inputs
     if not (previous and previous.day and 0 <= (assembler.format.day - previous.day).days <= MAX_DAYS_KEPT):
         return None
-    saved = [memory.id for memory in question.memories]
+    saved = [memory.id for memory in question.early_memories]
     late = tuple(it for it in saved if it not in previous.memories)
     is_same_start = (
         previous.first_turn in (None, inputs.window[0].number if inputs.window else None)
@@ -181,8 +219,13 @@ def _with_start_kept(
         and len(saved) - len(late) == len(previous.memories)
     )
     if is_same_start and (late or previous.day != assembler.format.day):
-        return replace(question, system_day=previous.day, late_memories=late)
+        return replace(question, system_day=previous.day, late_memories=(*question.late_memories, *late))
     return None
+
+
+def _has_more_to_quote(profile: Profile, history: History, plan: PromptPlan) -> bool:
+    has_older_turns = history.start > 1 or len(plan.inputs.window) < len(history.turns)
+    return has_older_turns or profile.settings.recall_scope == "user"
 
 
 def _start(plan: PromptPlan, end: int) -> int:

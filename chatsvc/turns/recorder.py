@@ -48,8 +48,8 @@ class Recorder(Protocol):
     ) -> tuple[History, Prompt]:
         """The run's first prompt, and the history that it was built from."""
 
-    def without_erased(self, user: str, inputs: PromptInputs) -> PromptInputs:
-        """`inputs` less whatever they quote that has been erased since. If that is nothing, it is the same object."""
+    def up_to_date(self, user: str, inputs: PromptInputs) -> PromptInputs:
+        """See `QuoteStore.up_to_date`."""
 
     def holds_lease(self, session: Session, turn: Turn) -> bool:
         """Whether the turn may go on."""
@@ -80,9 +80,9 @@ class SqlRecorder:
         """See `Recorder`, as for the other methods. An edit takes effect with its first call."""
         return self.prompts.build(session, admitted, question, turn.number, None if turn.used_tools else turn.replaces)
 
-    def without_erased(self, user: str, inputs: PromptInputs) -> PromptInputs:
-        """It asks SQL only if the inputs quote anything from outside the session."""
-        return self.stores.history.without_erased(user, inputs)
+    def up_to_date(self, user: str, inputs: PromptInputs) -> PromptInputs:
+        """It asks SQL only if the inputs quote anything by reference."""
+        return self.stores.quotes.up_to_date(user, inputs)
 
     def holds_lease(self, session: Session, turn: Turn) -> bool:
         """It is false once the turn is cancelled, or its session erased."""

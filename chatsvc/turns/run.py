@@ -213,8 +213,8 @@ class TurnRun:
         with closing(
             run_calls(invocations, self._admitted.tools, self._max_result_chars, self.cancellation)
         ) as outcomes:
-            for call, state, output, sources in outcomes:
-                self._checkpoint((*with_result(self.content, call, state, output), *sources))
+            for call, state, output, sources, quotes in outcomes:
+                self._checkpoint((*with_result(self.content, call, state, output, quotes), *sources))
         if any(call.state == "running" for call in open_calls(self.content)):
             raise Cancelled
 
@@ -312,19 +312,20 @@ class TurnRun:
 
     def _prompt(self, admitted: AdmittedTurn, base: Prompt | None, *, must_answer: bool) -> Prompt:
         if base:
-            inputs = self._without_erased(base.inputs)
+            inputs = replace(base.inputs, content=self.content, must_answer=must_answer, follow_up=None)
+            inputs = self._up_to_date(inputs)
             if base.format.model != admitted.profile.model.identity:
-                inputs = replace(inputs, window=list(map(admitted.profile.prepare, inputs.window)))
-            inputs = replace(inputs, content=self.content, must_answer=must_answer, follow_up=None)
+                rewritten = inputs.digest and admitted.assembler.digests.write(inputs.digest)
+                inputs = replace(inputs, window=list(map(admitted.profile.prepare, inputs.window)), digest=rewritten)
             return admitted.assembler.reassemble(inputs)
         question = admitted.question
         if self.turn.used_tools or must_answer:
-            question = replace(question, content=self.content, must_answer=must_answer)
+            question = self._up_to_date(replace(question, content=self.content, must_answer=must_answer))
         self._history, prompt = self.recorder.first_prompt(self.session, self.turn, admitted, question)
         return prompt
 
-    def _without_erased(self, inputs: PromptInputs) -> PromptInputs:
-        return self.recorder.without_erased(self._current_user(), inputs)
+    def _up_to_date(self, inputs: PromptInputs) -> PromptInputs:
+        return self.recorder.up_to_date(self._current_user(), inputs)
 
     def _ask(self, admitted: AdmittedTurn, step: int, prompt: Prompt) -> Finish:
         profile, model, session = admitted.profile, admitted.profile.model, self.session
@@ -334,7 +335,7 @@ class TurnRun:
         # It tells the server which requests share a prefix, and nothing about the user.
         cache_key = digest(f"{session.key} {session.created_at}" if session.key else profile.name)[:32]
         generator = ReplyGenerator(
-            profile, admitted.assembler, overrides, admitted.schema, self.cancellation, self._without_erased, cache_key
+            profile, admitted.assembler, overrides, admitted.schema, self.cancellation, self._up_to_date, cache_key
         )
         # The prompts of a model that has failed at this step are dropped.
         earlier, self._generator = self._earlier_prompts if step == self._step else self.prompts, None

@@ -8,7 +8,9 @@ from chatsvc.domain.requests import TurnRequest
 from chatsvc.domain.sessions import Session
 from chatsvc.domain.turns import Feedback, Turn
 from chatsvc.limiter import CostlyRequestLimiter
+from chatsvc.memory.explanation import Explainer, Explanation
 from chatsvc.prompts.assembly import Prompt
+from chatsvc.settings import Settings
 from chatsvc.storage.stores import Stores
 from chatsvc.turns.admission import Admission
 from chatsvc.turns.prompting import PromptBuilder
@@ -22,6 +24,7 @@ class TurnService:
     def __init__(
         self,
         stores: Stores,
+        settings: Settings,
         worker: TurnWorker,
         admission: Admission,
         prompts: PromptBuilder,
@@ -29,6 +32,7 @@ class TurnService:
     ) -> None:
         self._limiter = limiter
         self._stores = stores
+        self._settings = settings
         self._worker = worker
         self._admission = admission
         self._prompts = prompts
@@ -101,6 +105,12 @@ class TurnService:
         if (run := self._worker.find(turn)) and (sent := run.prompts).new:
             return [*self._stores.history.rebuild(session, turn, sent.stored), *sent.new]
         return self._stores.history.prompts(session, turn)
+
+    def explain(self, caller: Caller, session_id: str, number: int, phrase: str) -> Explanation:
+        """Where the earlier passages with `phrase` went when a turn's prompt was built."""
+        prompts, (session, turn) = self.prompts(caller, session_id, number), self._find(caller, session_id, number)
+        with self._limiter.slot(caller.user):
+            return Explainer(self._stores, self._settings, session, turn, prompts).explain(phrase)
 
     def _session(self, caller: Caller, session_id: str) -> Session:
         return self._stores.sessions.get_owned(caller.user, session_id)

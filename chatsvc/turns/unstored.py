@@ -119,9 +119,9 @@ class LedgerRecorder:
         """See `Recorder`, as for the other methods."""
         return self.build_prompt(admitted, question)
 
-    def without_erased(self, user: str, inputs: PromptInputs) -> PromptInputs:
+    def up_to_date(self, user: str, inputs: PromptInputs) -> PromptInputs:
         """Its prompts may quote the user's memories and sessions, as any other's may."""
-        return self.stores.history.without_erased(user, inputs)
+        return self.stores.quotes.up_to_date(user, inputs)
 
     def holds_lease(self, session: Session, turn: Turn) -> bool:
         """Nobody else can take it away."""

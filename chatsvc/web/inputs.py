@@ -13,7 +13,7 @@ from chatsvc.concurrency import pause
 from chatsvc.domain.errors import MalformedRequest, RequestTooLarge
 from chatsvc.domain.paging import PageRequest
 from chatsvc.domain.turns import MAX_TURN_NUMBER
-from chatsvc.domain.validation import Name, has_more_values
+from chatsvc.domain.validation import Name, Query, has_more_values
 
 TurnNumber = Annotated[int, Field(ge=1, le=MAX_TURN_NUMBER)]
 MAX_JSON_VALUES = 100_000
@@ -133,3 +133,10 @@ class Ordered(Paged):
     def page(self) -> PageRequest:
         """The page to read."""
         return PageRequest(self.limit, self.cursor, self.order == "desc")
+
+
+class Phrase(Parameters):
+    """The query that names what the model seems to have forgotten."""
+
+    phrase: Query
+    """Words that one passage must all have."""

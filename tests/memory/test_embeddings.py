@@ -63,7 +63,7 @@ def test_older_turns_get_vectors_once_a_model_is_set_or_changed(lite, embedder):
 
 
 def test_other_sessions_are_found_by_meaning_and_other_users_are_not(stack, embedder):
-    api = start(stack, embedder, recall_scope="user")
+    api = start(stack, embedder, recall_scope="user", digest_tokens=0)
     api.session().add((TOLD, "Nice."), *FILLER[:5])
     api.signed_in("bob", "developer").session().add(("I drive a tractor.", "Nice."))
     wait_for_vectors(stack)

@@ -27,7 +27,7 @@ def test_a_contract_stays_whole_through_forty_turns_of_code(lite, model):
 
 
 @pytest.mark.parametrize(
-    ("window", "least", "most"), [(4096, 1000, 3072), (2**17, 45_000, 55_000), (2**20, 45_000, 55_000)]
+    ("window", "least", "most"), [(4096, 1000, 3072), (2**17, 38_000, 55_000), (2**20, 38_000, 55_000)]
 )
 @pytest.mark.parametrize("summary", [True, False])
 def test_the_size_of_a_trimmed_window_follows_the_budget_up_to_a_cap(lite, model, window, least, most, summary):

@@ -7,12 +7,15 @@ import orjson
 
 from chatsvc.concurrency import Cancellation
 from chatsvc.domain.errors import ModelError
+from chatsvc.models.backend import PromptRefused
 from chatsvc.models.embedding import Encoded
 from chatsvc.models.remote.server import ModelServer
 from chatsvc.models.tokenizers import Estimate
 from chatsvc.settings import ModelSettings
 
 MAX_ANSWER_BYTES = 16 * 2**20
+# The fault may lie with the request. llama.cpp answers 500 to one that is too large.
+_REFUSING_STATUSES = (400, 413, 422, 500)
 
 
 class RemoteEncoder:
@@ -28,7 +31,8 @@ class RemoteEncoder:
         with self._server.request(f"{self._server.base_path}/embeddings", body, cancellation) as response:
             answer = response.text(MAX_ANSWER_BYTES)
         if response.status != 200:  # its words are not passed on, since they may quote a user's text
-            raise ModelError(f"The embeddings server answered {response.status}.")
+            error = PromptRefused if response.status in _REFUSING_STATUSES else ModelError
+            raise error(f"The embeddings server answered {response.status}.")
         try:
             document = orjson.loads(answer)
             items = sorted(document["data"], key=lambda item: item.get("index", 0))

@@ -31,6 +31,11 @@ def is_stop_word(word: str) -> bool:
     return word in _STOP_WORDS or _STOP_CHARACTERS.issuperset(word)
 
 
+def listed_words(name: str) -> frozenset[str]:
+    """Every word by which the entries of one of the lists can be found."""
+    return frozenset(word for piece in pieces(WORD_LISTS[name]) for word in all_words(piece))
+
+
 def _keywords(piece: str, language: str | None) -> bytes:
     words, languages = (word for word in all_words(piece) if not is_stop_word(word)), [language] if language else []
     return b"".join(it.to_bytes(KEYWORD_BYTES, "little") for word in words for it in possible_keywords(word, languages))

@@ -39,13 +39,13 @@ class Passages(NamedTuple):
 
 def pack_turn(sides: Sequence[str], language: str | None) -> bytes:
     """The passages of a turn's texts. A span's `side` is the position of its text among them."""
-    return _pack(((side, *span) for side, text in enumerate(sides) for span in _spans(text)), sides, language)
+    return _pack(((side, *span) for side, text in enumerate(sides) for span in passage_spans(text)), sides, language)
 
 
 def pack_document(text: str) -> bytes:
     """The passages of a document. This is slow, so do it outside any transaction."""
     head = found.end() if (found := _HEAD.match(text)) else 0
-    rest = ((0, head + start, head + end) for start, end in _spans(text[head:]))
+    rest = ((0, head + start, head + end) for start, end in passage_spans(text[head:]))
     return _pack(chain([(0, 0, head)] if head else [], rest), [text], detect_language(text))
 
 
@@ -67,15 +67,7 @@ def unpack(packed: Iterable[bytes]) -> Passages:
     )
 
 
-def _pack(spans: Iterable[tuple[int, int, int]], sides: Sequence[str], language: str | None) -> bytes:
-    heads, words = [], []
-    for side, start, end in cooperatively(spans):
-        words.append(keywords(sides[side][start:end], language)[: MAX_KEYWORDS * KEYWORD_BYTES])
-        heads.append(_SPAN.pack(side, start, end, len(words[-1]) // KEYWORD_BYTES))
-    return b"".join([_HEADER.pack(len(heads), (language or "en").encode()), *heads, *words])
-
-
-def _spans(text: str) -> Iterator[tuple[int, int]]:
+def passage_spans(text: str) -> Iterator[tuple[int, int]]:
     """Group sentences into passages. Size is measured in bytes, which track tokens better than characters do."""
     start = end = size = 0
     for first, last in cooperatively(_sentences(text)):
@@ -86,6 +78,14 @@ def _spans(text: str) -> Iterator[tuple[int, int]]:
         start, end, size = start if size else first, last, size + cost
     if size:
         yield start, end
+
+
+def _pack(spans: Iterable[tuple[int, int, int]], sides: Sequence[str], language: str | None) -> bytes:
+    heads, words = [], []
+    for side, start, end in cooperatively(spans):
+        words.append(keywords(sides[side][start:end], language)[: MAX_KEYWORDS * KEYWORD_BYTES])
+        heads.append(_SPAN.pack(side, start, end, len(words[-1]) // KEYWORD_BYTES))
+    return b"".join([_HEADER.pack(len(heads), (language or "en").encode()), *heads, *words])
 
 
 def _sentences(text: str) -> Iterator[tuple[int, int]]:

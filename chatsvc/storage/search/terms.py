@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from itertools import chain
 
-from chatsvc.storage.search.stemming import STEM_MARK, all_language_stems, fold, language_stem, stem
+from chatsvc.storage.search.stemming import STEM_MARK, all_language_stems, detect_language, fold, language_stem, stem
 from chatsvc.storage.search.words import all_words, pieces, required_words
 
 PREFIX_CHARS = 4  # a search for a word of at least this many letters also finds the words that begin with it
@@ -43,6 +43,17 @@ def exact_search(text: str) -> Search:
 def loose_search(text: str) -> Search:
     """Matches those too that have other forms of the words, or longer words that begin with them."""
     return [[_any_form(word, len(words) <= _WORDS_IN_ALL_LANGUAGES) for word in words] for words in _readings(text)]
+
+
+def is_found(search: Search, text: str) -> bool:
+    """Whether an entry for this text would match."""
+    terms = set(index_terms(text, detect_language(text)))
+
+    def has(wanted: Wanted) -> bool:
+        prefix = wanted.prefix
+        return not terms.isdisjoint(wanted.terms) or bool(prefix and any(it.startswith(prefix) for it in terms))
+
+    return any(all(map(has, reading)) for reading in search)
 
 
 def _readings(text: str) -> list[tuple[str, ...]]:

@@ -189,6 +189,7 @@ turns = sa.Table(
     _count("cache_write_tokens"),
     sa.Column("omitted", sa.Text),  # `Omitted` as JSON
     _flag("message_stays"),
+    _flag("forgotten"),
     sa.CheckConstraint(
         "status IN ('queued', 'running', 'waiting', 'completed', 'cancelled', 'failed')", name="turns_status_check"
     ),
@@ -412,4 +413,5 @@ is_open = sa.text(f"({lifecycle.IS_OPEN})")
 holds_idempotency_key = sa.text(lifecycle.HOLDS_KEY)
 took_effect = sa.literal_column(lifecycle.TOOK_EFFECT, sa.Boolean)
 is_usable = sa.literal_column(lifecycle.IS_USABLE, sa.Boolean)
+is_quotable = sa.literal_column(lifecycle.IS_QUOTABLE, sa.Boolean)
 was_in_prompts = sa.literal_column(lifecycle.WAS_IN_PROMPTS, sa.Boolean)

@@ -20,9 +20,10 @@ from chatsvc.web.admin.schemas import (
     UsageReport,
 )
 from chatsvc.web.context import blueprint, caller, costly, json_response, service
-from chatsvc.web.inputs import Ordered, Parameters, SessionPath, TurnPath
+from chatsvc.web.inputs import Ordered, Parameters, Phrase, SessionPath, TurnPath
 from chatsvc.web.native import schemas
 from chatsvc.web.native.files import BYTES, DOWNLOAD, download
+from chatsvc.web.native.memories import MemoryList, MemoryPath
 
 
 def admin_blueprint(tag: str) -> APIBlueprint:
@@ -109,6 +110,27 @@ def review_prompt(path: TurnPath) -> Response:
     return json_response(
         schemas.Prompt.from_prompts(*service().archive.prompts(caller(), path.session_id, path.number))
     )
+
+
+@routes.get("/sessions/<session_id>/turns/<int:number>/prompt/why", responses={200: schemas.Explanation})
+@costly
+def explain_any_prompt(path: TurnPath, query: Phrase) -> Response:
+    """Find out where the earlier passages with a phrase went."""
+    found = service().archive.explain(caller(), path.session_id, path.number, query.phrase)
+    return json_response(schemas.Explanation.model_validate(found))
+
+
+@routes.get("/memories", responses={200: MemoryList})
+def review_memories(query: UserPath) -> Response:
+    """List a user's saved memories, oldest first."""
+    return json_response(MemoryList.model_validate({"items": service().memories.review(caller(), query.user)}))
+
+
+@routes.delete("/memories/<memory_id>", responses={204: None})
+def delete_any_memory(path: MemoryPath) -> Response:
+    """Delete a user's memory, as they could themselves. Needs `agent`."""
+    service().memories.delete_as_staff(caller(), path.memory_id)
+    return Response(status=204)
 
 
 @routes.get("/sessions/<session_id>/files/<file_id>/content", responses={200: DOWNLOAD})

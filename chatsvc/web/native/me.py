@@ -3,6 +3,7 @@
 import json
 from base64 import b64encode
 from collections.abc import Callable
+from datetime import datetime
 from functools import partial
 
 from flask import Response
@@ -11,6 +12,7 @@ from chatsvc.domain import memories, sessions, turns
 from chatsvc.domain.callers import Scope
 from chatsvc.domain.files import MAX_ATTACHMENTS
 from chatsvc.sessions.own_data import OwnRecord
+from chatsvc.storage.history import WrittenSummary
 from chatsvc.web.context import blueprint, caller, costly, json_response, service
 from chatsvc.web.native.files import BYTES, File
 from chatsvc.web.native.memories import Memory
@@ -37,6 +39,15 @@ class Me(Schema):
     timezone: str
     """The zone in which the service counts days."""
     limits: SizeLimits
+
+
+class Summary(Schema):
+    """What a model has written about a session's turns up to number `through`."""
+
+    session_id: str
+    through: int
+    text: str
+    created_at: datetime
 
 
 @routes.get("/me", responses={200: Me})
@@ -73,6 +84,8 @@ def _line(shows_reasoning: Callable[[str], bool], record: OwnRecord) -> str:
         case turns.Turn():
             turn = record if shows_reasoning(record.profile) else record.without_reasoning()
             kind, data = "turn", Turn.model_validate(turn).model_dump(mode="json")
+        case WrittenSummary():
+            kind, data = "summary", Summary.model_validate(record).model_dump(mode="json")
         case memories.Memory():
             kind, data = "memory", Memory.model_validate(record).model_dump(mode="json")
         case (file, content):

@@ -63,6 +63,6 @@ def update_memory(path: MemoryPath, body: MemoryText) -> Response:
 
 @routes.delete("/<memory_id>", responses={204: None})
 def delete_memory(path: MemoryPath) -> Response:
-    """Delete a memory. The prompts that held it show it as erased."""
+    """Delete a memory. The prompts that held it show it as erased, and the turns that said it are not quoted again."""
     service().memories.delete(caller(), path.memory_id)
     return Response(status=204)

@@ -3,19 +3,21 @@
 import operator
 from collections.abc import Sequence
 from datetime import date, datetime
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from pydantic import ConfigDict, Field
 
 from chatsvc.domain.lifecycle import TurnStatus
 from chatsvc.domain.messages import Role
 from chatsvc.domain.parts import next_step
+from chatsvc.domain.quotes import Side
 from chatsvc.domain.sessions import Handler, SessionStatus
 from chatsvc.domain.tools import ToolDefinition
 from chatsvc.domain.turns import Failure, Feedback, FinishReason, Step, Usage
+from chatsvc.memory.explanation import Place
 from chatsvc.models.remote.chat_api import chat_messages
 from chatsvc.prompts import assembly
-from chatsvc.prompts.inputs import SavedMemory, Side
+from chatsvc.prompts.inputs import SavedMemory
 from chatsvc.web.native.parts import Part
 from chatsvc.web.native.schema import Schema
 
@@ -120,7 +122,7 @@ class Message(Schema):
 
 
 class QuotedPassage(Schema):
-    """A passage that recall put into a prompt, and where it is from."""
+    """A passage that recall or the digest put into a prompt, and where it is from."""
 
     session_id: str | None
     """Set if it is from another of the user's sessions."""
@@ -149,6 +151,8 @@ class ModelRequest(Schema):
     recalled: list[int]
     """The turns of this session that passages are quoted from."""
     passages: Sequence[QuotedPassage]
+    digest: Sequence[QuotedPassage]
+    """The user's own words from outside the window, and those of staff, whose `side` is `reply`."""
     memories: Sequence[SavedMemory]
     excerpted: list[str]
     """The files that passages are quoted from."""
@@ -184,11 +188,37 @@ def _request_fields(prompt: assembly.Prompt) -> dict[str, object]:
         "window": [turn.number for turn in inputs.window],
         "recalled": sorted({passage.number for passage in inputs.passages if not passage.session_id}),
         "passages": inputs.passages,
+        "digest": inputs.digest.passages if inputs.digest else (),
         "memories": inputs.memories,
         "excerpted": sorted({excerpt.file_id for excerpt in inputs.excerpts}),
         "summary": inputs.summary and inputs.summary.text,
         "summary_through": inputs.summary and inputs.summary.through,
     }
+
+
+class Finding(Schema):
+    """An earlier passage that has the phrase, and where it went."""
+
+    session_id: str
+    turn: int
+    side: Side
+    day: date
+    text: str
+    place: Place
+    shared_words: list[str]
+    """The words of the turn's message that it has too. Without some, only an embedding model can recall it."""
+
+
+class Explanation(Schema):
+    """Where the earlier passages with a phrase went when a turn's prompt was built."""
+
+    verdict: Place | Literal["never_said"]
+    """The best place that any of them had."""
+    items: list[Finding]
+    """Up to 50, from the best place to the worst."""
+    has_more: bool
+    in_summary: bool
+    in_memories: bool
 
 
 class ErrorDetail(Schema):

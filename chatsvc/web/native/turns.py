@@ -11,9 +11,9 @@ from chatsvc.domain.requests import Continuation, ExistingSession, NewSession, T
 from chatsvc.domain.turns import Feedback
 from chatsvc.web import openapi
 from chatsvc.web.context import blueprint, caller, json_response, service
-from chatsvc.web.inputs import Idempotent, Ordered, SessionPath, TurnPath
+from chatsvc.web.inputs import Idempotent, Ordered, Phrase, SessionPath, TurnPath
 from chatsvc.web.native.events import TurnEvent, shown, stream
-from chatsvc.web.native.schemas import Prompt, Turn, TurnPage, VersionGroups
+from chatsvc.web.native.schemas import Explanation, Prompt, Turn, TurnPage, VersionGroups
 from chatsvc.web.native.turn_inputs import (
     EventQuery,
     Expansion,
@@ -123,6 +123,13 @@ def give_feedback(path: TurnPath, body: NewFeedback) -> Response:
 def get_prompt(path: TurnPath) -> Response:
     """See exactly what the model was sent. Needs `developer`."""
     return json_response(Prompt.from_prompts(*service().turns.prompts(caller(), path.session_id, path.number)))
+
+
+@routes.get(f"{_TURN}/prompt/why", responses={200: Explanation})
+def explain_prompt(path: TurnPath, query: Phrase) -> Response:
+    """Find out where the earlier passages with a phrase went. Needs `developer`."""
+    found = service().turns.explain(caller(), path.session_id, path.number, query.phrase)
+    return json_response(Explanation.model_validate(found))
 
 
 @routes.post("/sessions/<session_id>/preview", responses={200: Prompt})
