@@ -198,26 +198,24 @@ class Assembler:
 
     def assemble(self, plan: PromptPlan, passages: Iterable[Passage] = (), max_recall: int | None = None) -> Prompt:
         """Add as many of `passages` as fit, in the order given, and render the prompt."""
-        inputs = plan.inputs
+        inputs, spare = plan.inputs, self.recall_room(plan)
         if passages and self.policy.recall_tokens:
-            inputs = replace(inputs, passages=self._choose_passages(passages, max_recall or self.recall_room(plan)))
-        # Count the rendered prompt again, because token counts do not add up exactly.
-        while True:
-            messages, text = self.format.render(inputs)
-            if text is None and not self.counter.template:  # then a prompt is the sum of its messages
-                tokens = self._count(replace(inputs, window=(), digest=None)) + self._window_tokens(inputs.window)
-                tokens += inputs.digest.tokens if inputs.digest else 0
-            else:
-                tokens = self._tool_tokens + self.counter.count_prompt(messages, text, self.format.day)
-            if tokens <= self.budget:
-                breakdown = self._breakdown(plan, inputs, tokens)
-                return Prompt(self.format, inputs, messages, text, tokens, self.budget, breakdown, self.history_tokens)
+            chosen, cost = self._choose_passages(passages, min(spare, max_recall or spare))
+            inputs, spare = replace(inputs, passages=chosen), spare - cost
+        messages, text = self.format.render(inputs)
+        tokens = self.budget - spare
+        # Under a template, the counts of the parts do not add up exactly, so the rendered prompt is counted again.
+        is_templated = text is not None or self.counter.template
+        while is_templated and (tokens := self._count_rendered(messages, text)) > self.budget:
             if inputs.passages:
                 inputs = replace(inputs, passages=inputs.passages[:-1])
             elif inputs.window:
                 inputs = replace(inputs, window=inputs.window[1:])
             else:
                 inputs = replace(inputs, digest=None)
+            messages, text = self.format.render(inputs)
+        breakdown = self._breakdown(plan, inputs, tokens)
+        return Prompt(self.format, inputs, messages, text, tokens, self.budget, breakdown, self.history_tokens)
 
     def trim_ahead(self, history: History) -> History:
         """Trim the window now if the next turn would have to, so that summarising starts early."""
@@ -240,7 +238,10 @@ class Assembler:
         return f"{advice}With {included}, the message and its images, documents and context take {sizes}"
 
     def _count(self, inputs: PromptInputs) -> int:
-        return self._tool_tokens + self.counter.count_prompt(*self.format.render(inputs), self.format.day)
+        return self._count_rendered(*self.format.render(inputs))
+
+    def _count_rendered(self, messages: Sequence[Message], text: str | None) -> int:
+        return self._tool_tokens + self.counter.count_prompt(messages, text, self.format.day)
 
     def _count_escaped(self, text: str) -> int:
         return self.counter.count(self.format.escape(text))
@@ -301,21 +302,23 @@ class Assembler:
         most = min(room - needed, int(MAX_DIGEST_SHARE * room))
         return digest if digest.tokens <= most else replace(self.digests, room=most).shortened(digest)
 
-    def _choose_passages(self, candidates: Iterable[Passage], room: int) -> list[Passage]:
+    def _choose_passages(self, candidates: Iterable[Passage], room: int) -> tuple[list[Passage], int]:
+        """Those that fit, and what they take."""
         chosen: list[Passage] = []
-        headings: set[str] = set()
-        skipped = 0
+        headings: set[tuple[str, date | None]] = set()
+        used = skipped = 0
         for passage in candidates:
             fence = self.format.other_sessions_fence if passage.session_id else self.format.recall_fence
-            day = f"{fence}[{passage.day}]"
-            opening = ("" if fence in headings else fence) + ("" if day in headings else f"[{passage.day}]\n")
-            if (cost := self.counter.count(f"{opening}{self.format.passage_line(passage)}\n")) <= room:
+            line = f"{self.format.passage_line(passage)}\n"
+            if (fence, passage.day) not in headings:
+                line = f"{'' if (fence, None) in headings else fence}[{passage.day}]\n{line}"
+            if used + (cost := self.counter.count(line)) <= room:
                 chosen.append(passage)
-                headings |= {fence, day}
-                room -= cost
+                headings |= {(fence, None), (fence, passage.day)}
+                used += cost
             elif (skipped := skipped + 1) == MAX_SKIPPED_PASSAGES:
                 break
-        return chosen
+        return chosen, used
 
     def _breakdown(self, plan: PromptPlan, inputs: PromptInputs, total: int) -> Breakdown:
         system_text = self.format.system_text(None, plan.inputs.early_memories)

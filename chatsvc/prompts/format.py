@@ -174,6 +174,8 @@ class PromptFormat:
 
     def recall_text(self, passages: Sequence[Passage]) -> str:
         """The recalled passages, in the order they were said and under their dates. Other sessions' come first."""
+        if not passages:
+            return ""
         in_order = sorted(passages, key=lambda p: (p.session_id or "", p.number, p.side, p.start))
         others = sorted((p for p in in_order if p.session_id), key=lambda p: p.day)
         own = [p for p in in_order if not p.session_id]
