@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from datetime import date
 from functools import cache, partial
 from itertools import pairwise
 
@@ -16,7 +17,7 @@ from chatsvc.prompts.refusals import blank_refusals
 from chatsvc.storage.recall import RecallStore, TurnId
 
 # More is read than fits, since sizes are estimated, and a short passage may fit where a better one did not.
-SURPLUS = 1.3
+SURPLUS_SHARE, MAX_SURPLUS = 0.3, 600
 # It bounds the text that one read brings, where replies are very long.
 MAX_REPLIES_READ = 80
 # Repeated passages take no room, so after reading those there is another try.
@@ -41,16 +42,18 @@ class Corpus:
         index = indexes.get(scope, session, dimensions)
         return cls(index, session, profile.refusal_patterns, indexes.store, partial(indexes.forget, scope))
 
-    def read(self, hits: Iterator[Hit], room: int) -> dict[Hit, Passage]:
+    def read(self, hits: Iterator[Hit], room: int) -> list[tuple[Hit, Passage]]:
         """Somewhat more of the first of `hits` than fit into `room` tokens. Of passages that are alike, it has one."""
-        found, seen, left = dict[Hit, Passage](), set[tuple[str, str]](), SURPLUS * room
+        surplus = min(SURPLUS_SHARE * room, MAX_SURPLUS)
+        found, seen, left = list[tuple[Hit, Passage]](), set[tuple[str, str]](), room + surplus
         for _ in range(MAX_READS):
             batch = list(_up_to(left, hits))
             for hit, passage in self._with_text(batch):
                 if (passage.side, passage.text) not in seen:
                     seen.add((passage.side, passage.text))
-                    found[hit], left = passage, left - hit.tokens
-            if not batch or left <= (SURPLUS - 1) * room:
+                    found.append((hit, passage))
+                    left -= hit.tokens
+            if not batch or left <= surplus:
                 break
         return found
 
@@ -74,7 +77,7 @@ class Corpus:
                 start, end = _longest_unchanged(text, blanked(text), start, end)
             if text[start:end].strip():
                 session_id = None if hit.session_key == self.session.key else stored.session_id
-                yield hit, Passage(hit.number, side, start, end, hit.day, text[start:end], session_id)
+                yield hit, Passage(hit.number, side, start, end, date.fromordinal(hit.day), text[start:end], session_id)
 
 
 def _up_to(tokens: float, hits: Iterable[Hit]) -> Iterable[Hit]:

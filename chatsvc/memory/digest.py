@@ -32,9 +32,10 @@ class Digests:
         among = np.flatnonzero(index.before(session.key, before) & (index.importance > -np.inf))
         times = index.turns["time"][index.turn_of[among]]
         best = among[np.lexsort((-among, index.places[among], times, index.importance[among]))[::-1]]
-        found = corpus.read(index.hits(best), writer.room)
+        _, firsts = np.unique(index.fingerprints[best], return_index=True)
+        found = corpus.read(index.hits(best[np.sort(firsts)]), writer.room)
         copied = {turn.message for turn in window}  # a fork's window has copies of another session's turns
-        ranked = [(_when(hit), it) for hit, it in found.items() if not (it.session_id and it.text in copied)]
+        ranked = [(_when(hit), it) for hit, it in found if not (it.session_id and it.text in copied)]
         return writer.choose(ranked, before)
 
     def with_other_sessions(self, session: Session, writer: DigestWriter, digest: Digest) -> Digest:

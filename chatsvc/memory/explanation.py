@@ -41,7 +41,7 @@ MEANINGS: dict[Place | Literal["never_said"], str] = {
     "outranked": "It was outside the window, and neither the digest nor recall chose it.",
     "edited_away": "An edit had taken it out of the conversation.",
     "failed": "Its turn had failed or been withdrawn.",
-    "forgotten": "It is not quoted, since a memory that said the same was deleted or replaced.",
+    "forgotten": "It is not quoted, since it was forgotten on request or with a deleted memory.",
     "other_session": "It is in another session, and the profile's recall_scope is 'session'.",
     "never_said": "No earlier turn that is still stored has these words.",
 }

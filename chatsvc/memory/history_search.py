@@ -12,8 +12,6 @@ from chatsvc.memory.recall import Recall
 from chatsvc.profiles import Profiles
 from chatsvc.storage.sessions import SessionStore
 
-# A result gets the room of recall, within these shares of the budget. So it has some even where recall is off.
-LEAST_SHARE, MOST_SHARE = 1 / 32, 1 / 4
 # What the date and the speaker add to each passage.
 PASSAGE_OVERHEAD = 24
 _ANY_WORDS = Query("", {}, frozenset(), frozenset(), is_direct_question=False)
@@ -36,8 +34,7 @@ class HistorySearch:
             return Output(error.message, is_error=True)
         profile = self.profiles.get(session.profile)
         assert profile  # its turn is running
-        sizes, count = profile.sizes, profile.model.chat_format.counter.count
-        room = int(min(max(sizes.recall_for_question, LEAST_SHARE * sizes.budget), MOST_SHARE * sizes.budget))
+        room, count = profile.sizes.search, profile.model.chat_format.counter.count
         matches, found = self.recall.search(session, profile, query, invocation.turn), []
         for passage in matches.read(invocation.turn, room):
             if (cost := PASSAGE_OVERHEAD + count(passage.text)) <= room:

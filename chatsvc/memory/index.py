@@ -6,8 +6,8 @@ One that is no longer part of its conversation stays, and is marked as gone.
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from datetime import date
 from functools import cached_property
+from itertools import islice
 from typing import NamedTuple, Self
 from zoneinfo import ZoneInfo
 
@@ -39,10 +39,11 @@ PLACES_BETWEEN_SESSIONS = 8
 # A score is divided by the number of passages in its text, to this power. Otherwise a long reply, which repeats the
 # user's words many times, would crowd out what the user said.
 LENGTH_PENALTY = 0.5
-_BYTES_PER_PASSAGE = 64  # besides its postings and its vector
+_BYTES_PER_PASSAGE = 80  # besides its postings and its vector
 _MAX_BLOCK = 2048
-_HITS_AT_ONCE = 40
+_HITS_AT_ONCE = 200
 _LINE_TOKENS = 4
+_TURN_FIELDS_OF_HIT = ("session", "number", "revision", "day", "time")
 
 Positions = NDArray[np.int64]
 
@@ -53,7 +54,7 @@ class Hit(NamedTuple):
     session_key: int
     number: int
     revision: int
-    day: date
+    day: int  # see `TURN`, as for `time`
     time: int
     side: int
     start: int
@@ -80,7 +81,9 @@ class PassageIndex:
     spans: NDArray[np.void] = field(default_factory=lambda: np.empty(0, SPAN))
     turn_of: NDArray[np.int64] = field(default_factory=lambda: np.empty(0, np.int64))
     discounts: Floats = field(default_factory=lambda: np.empty(0))  # see LENGTH_PENALTY
-    importance: Floats = field(default_factory=lambda: np.empty(0))  # for the digest
+    # These two are for the digest. Passages that have the same text have the same fingerprint.
+    importance: Floats = field(default_factory=lambda: np.empty(0))
+    fingerprints: NDArray[np.int64] = field(default_factory=lambda: np.empty(0, np.int64))
     postings: Postings = field(default_factory=Postings)
     vectors: tuple[VectorBlock, ...] = ()
 
@@ -102,6 +105,7 @@ class PassageIndex:
         ]
         turn_of = np.repeat(np.arange(len(added)), new.counts)
         text_of = 3 * turn_of + new.spans["side"]
+        importances, fingerprints = _judged(added, new)
         return replace(
             self,
             turns=_joined(self.turns, np.array(rows, TURN)),
@@ -110,7 +114,8 @@ class PassageIndex:
             spans=_joined(self.spans, new.spans),
             turn_of=np.concatenate([self.turn_of, turn_of + len(self.turns)]),
             discounts=np.concatenate([self.discounts, np.bincount(text_of)[text_of] ** -LENGTH_PENALTY]),
-            importance=np.concatenate([self.importance, _importance(added, new)]),
+            importance=np.concatenate([self.importance, importances]),
+            fingerprints=np.concatenate([self.fingerprints, fingerprints]),
             postings=self.postings.adding(new),
         )
 
@@ -127,15 +132,14 @@ class PassageIndex:
     def hits(self, positions: Positions) -> Iterator[Hit]:
         """Yield the passages in these positions."""
         for some in (positions[first : first + _HITS_AT_ONCE] for first in range(0, len(positions), _HITS_AT_ONCE)):
-            turns, spans = self.turns[self.turn_of[some]].tolist(), self.spans[some].tolist()
-            for turn, span, tokens in zip(turns, spans, self.tokens(some).tolist(), strict=True):
-                (session_key, number, revision, day, time, *_), (side, start, end, _) = turn, span
-                yield Hit(session_key, number, revision, date.fromordinal(day), time, side, start, end, tokens)
+            of_turns = (self.turns[name][self.turn_of[some]].tolist() for name in _TURN_FIELDS_OF_HIT)
+            of_spans = (self.spans[name][some].tolist() for name in ("side", "start", "end"))
+            yield from map(Hit._make, zip(*of_turns, *of_spans, self.tokens(some).tolist(), strict=True))
 
     def tokens(self, positions: Positions) -> NDArray[np.int64]:
         """English has about four characters to a token. Chinese has one, and two keywords for each."""
-        spans = self.spans[positions]
-        return np.asarray(_LINE_TOKENS + np.maximum((spans["end"] - spans["start"]) // 4, spans["length"] // 2))
+        start, end, keywords = (self.spans[name][positions] for name in ("start", "end", "length"))
+        return np.asarray(_LINE_TOKENS + np.maximum((end - start) // 4, keywords // 2))
 
     def revisions(self, session: int) -> dict[int, int]:
         """The revision of each of a session's turns, by its number."""
@@ -177,19 +181,17 @@ class PassageIndex:
         return order[self.is_present[order]]
 
 
-def _importance(turns: Sequence[PackedTurn], passages: Passages) -> list[float]:
-    """It is minus infinity for what a model or a tool wrote."""
-    values, spans = list[float](), passages.spans.tolist()
+def _judged(turns: Sequence[PackedTurn], passages: Passages) -> tuple[Floats, NDArray[np.int64]]:
+    """Each passage's importance and fingerprint. What a model or a tool wrote has an importance of minus infinity."""
+    importances, fingerprints = np.full(len(passages.spans), -np.inf), np.zeros(len(passages.spans), np.int64)
+    spans = enumerate(passages.spans.tolist())
     for turn, count in cooperatively(zip(turns, passages.counts.tolist(), strict=True)):
-        own = spans[len(values) : len(values) + count]
-        chars = max((end for side, _, end, _ in own if side == turn.is_by_staff), default=0)
-        values += (
-            importance(turn.said[start:end] if end <= len(turn.said) else "", chars, is_by_staff=turn.is_by_staff)
-            if side == turn.is_by_staff
-            else -np.inf
-            for side, start, end, _ in own
-        )
-    return values
+        own = [(at, start, end) for at, (side, start, end, _) in islice(spans, count) if side == turn.is_by_staff]
+        for at, start, end in own:
+            text = turn.said[start:end] if end <= len(turn.said) else ""
+            importances[at] = importance(text, own[-1][2], is_by_staff=turn.is_by_staff)
+            fingerprints[at] = hash((turn.is_by_staff, text) if text else (turn.session_key, turn.number, start))
+    return importances, fingerprints
 
 
 def _joined(first: NDArray[np.void], second: NDArray[np.void]) -> NDArray[np.void]:

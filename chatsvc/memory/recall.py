@@ -37,7 +37,7 @@ class Matches:
             if hit.session_key != own_key or (hit.number, hit.side, hit.start) not in own
         )
         texts = {it.text for it in held}
-        return [it for it in self.corpus.read(hits, room).values() if it.text not in texts]
+        return [it for _, it in self.corpus.read(hits, room) if it.text not in texts]
 
 
 @dataclass(frozen=True)

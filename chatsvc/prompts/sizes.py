@@ -24,6 +24,7 @@ class Sizes:
     digest: int
     recall: int  # the room that is kept for it
     recall_for_question: int  # what it may take for a direct question, if that much is free
+    search: int  # for one result of `search_history`
     memories: int
     excerpts: int  # for the passages of earlier documents that are not held whole
 
@@ -52,7 +53,8 @@ class Sizes:
             summary=min(budget // 5, _unless_set(settings.summary_tokens, _within(400, budget // 50, 2000))),
             digest=_unless_set(settings.digest_tokens, usual_digest),
             recall=_unless_set(recall, _within(2000, budget // 32, 4000)),
-            recall_for_question=_unless_set(recall, _within(2000, budget // 3, 8000)),
+            recall_for_question=_unless_set(recall, _within(2000, budget // 3, 6000)),
+            search=min(budget // 4, 4000),
             memories=min(budget // 5, _unless_set(settings.memory_tokens, _within(600, budget // 40, 3200))),
             excerpts=_within(2000, budget // 16, 8000),
         )

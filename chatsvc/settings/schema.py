@@ -300,7 +300,7 @@ class ProfileSettings(Section):
     recall: bool = True
     """Quote passages from outside the window that match the new message."""
     recall_tokens: int | None = Field(None, ge=0)
-    """The most that recalled passages may take. Unset: from 2000 to 4000 by the budget, and up to 8000 for a direct
+    """The most that recalled passages may take. Unset: from 2000 to 4000 by the budget, and up to 6000 for a direct
     question."""
     recall_scope: Literal["session", "user"] = "session"
     """With `user`, the digest, recall and `search_history` also cover the user's other sessions."""

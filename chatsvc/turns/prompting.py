@@ -197,8 +197,9 @@ def history_after(turn: Turn, before: History, first: Prompt, admitted: Admitted
     start = min(max(start, before.start), turn.number)
     kept, previous = before.with_last(window), PromptManifest.from_prompt(first).start
     window = [*window, admitted.profile.prepare(HistoryTurn.of(turn))]
-    if (digest := first.inputs.digest) and digest.id and not digest.recorded_in:
-        digest = replace(digest, recorded_in=turn.number)
+    if digest := first.inputs.digest:
+        recorded_in = (digest.recorded_in or turn.number) if digest.id else None
+        digest = replace(digest, before=digest.before if first.inputs.window else turn.number, recorded_in=recorded_in)
     history = admitted.assembler.trim_ahead(replace(kept, start=start, turns=window, previous=previous, digest=digest))
     return history, window[-1].tokens
 

@@ -49,9 +49,10 @@ def start(stack, shop, model, embedder, receiver):
     def start(**settings):
         background = stack.cleanup.enter_context(ScriptedModel())
         background.default, receiver.answer = in_background, lambda _: 500
-        stack.requests = [model.requests, background.requests, embedder.inputs]
+        stack.model, stack.requests = model, [model.requests, background.requests, embedder.inputs]
         profile = {
-            "tools": [*shop.tools, "remember", "hand_over"],
+            "tools": [*shop.tools, "remember", "forget", "search_history", "hand_over"],
+            "digest_tokens": 600,
             "max_turns": 4,
             "recall_scope": "user",
             "embedding_model": "meaning",
@@ -94,6 +95,7 @@ def assert_nothing_is_left(stack, api, *chats):
     for requests in stack.requests:
         requests.clear()
     for chat in (*chats, api.session()):
+        stack.model.script(calls(("search_history", {"query": "locker"})))
         for _ in range(6):  # enough for a summary
             chat.say(QUESTION)
     settle(stack)
@@ -118,6 +120,8 @@ def plant_in_session(chat, model, shop):
     chat.say(marked("edit"), replaces=superseded)
     model.script(calls(("remember", {"text": marked("memory")}), ("pay", {"order": "SO-1"})))
     ok(chat.decide(chat.say("Remember this."), approved=False, reason=marked("denial")))
+    model.script(calls(("search_history", {"query": marked("query")}), ("forget", {"text": f"attic{MARKER}"})))
+    chat.say("Search, and forget.")
     model.script(says('{"a": 1}'))
     chat.say("As JSON.", reply_schema={"type": "object", "description": marked("schema")})
 
@@ -148,10 +152,13 @@ def plant_outside_sessions(api):
 
 
 def quote_elsewhere(stack, api, model):
-    """Another session, whose stored prompt has recalled the marker and held it as a memory."""
+    """Another session, whose stored prompts have had the marker from the digest, recall, a search or a memory."""
     settle(stack)
+    model.script(calls(("search_history", {"query": "locker"})))
     (other := api.session()).say(QUESTION)
     assert MARKER in json.dumps(model.last)
+    if len(api.all("sessions")) > 1:
+        assert all(MARKER in str(it) for it in (other.prompt(1)["digest"], model.last["messages"][-1]))
     settle(stack)
     return other
 

@@ -5,7 +5,7 @@ import random
 import signal
 import time
 
-from tests.faults.script import PATIENCE_SECONDS
+from tests.faults.script import PATIENCE_SECONDS, WITH_EVERYTHING
 from tests.support.model import data
 from tests.support.node import COMMAND, Node
 from tests.support.receiver import SIGNING_SECRET
@@ -13,7 +13,6 @@ from tests.support.servers import PgBouncer, PostgreSQL, Redis
 
 # A short window, so that trimming, summaries and recall all happen often.
 PROFILE = {"max_turns": 6}
-NEW_IN_PROFILE = {"tools": ["look_up", "refund", "pay"], "recall_scope": "user"}
 # The longest is past the time after which the service gives up on a statement, and past a lease.
 FREEZE_SECONDS = (12, 1, 4, 2)
 
@@ -29,7 +28,7 @@ class Deployment:
         before = [stack.settings(profile=PROFILE, workers=1, database_url=it, redis_url=self.redis.url) for it in urls]
         self._new = {
             "tools": shop.tools,
-            "profiles": {"default": before[0]["profiles"]["default"] | NEW_IN_PROFILE},
+            "profiles": {"default": before[0]["profiles"]["default"] | WITH_EVERYTHING},
             "webhooks": [{"url": receiver.url}],
             "signing_secret": SIGNING_SECRET,
         }

@@ -1,4 +1,4 @@
-"""A client that stores secrets, has them recalled in another session, removes them, and asks for them again."""
+"""A client that stores secrets, has them quoted and searched for in another session, removes them, and asks again."""
 
 import itertools
 import random
@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import httpx
 
-from tests.support.api import Chat
+from tests.support.api import Chat, states
 
 
 class RequestFailedError(Exception):
@@ -24,8 +24,8 @@ class Remover:
         self.before, self.after = [], []
 
     def run(self, is_over):
-        ways = itertools.cycle([self._delete_session, self._erase_session, self._edit_away, self._delete_memory])
-        for count, remove in enumerate(ways):
+        ways = [self._delete_session, self._erase_session, self._edit_away, self._delete_memory, self._forget]
+        for count, remove in enumerate(itertools.cycle(ways[:: -1 if int(self.user[1:]) % 2 else 1])):
             if is_over():
                 return
             with suppress(RequestFailedError, httpx.TransportError):
@@ -35,17 +35,27 @@ class Remover:
     def _round(self, secret, remove):
         source, asking = (Chat(None, self._send("POST", "sessions", {}).json()["id"]) for _ in range(2))
         text = f"The password of {self.user}m1 for door{secret[6:]} is {secret}."
-        if remove == self._delete_memory:
-            source = self._send("POST", "memories", {"text": text}).json()["id"]
-        else:
-            self._send("POST", f"{source.path}/import", {"turns": [{"message": text, "reply": "Noted."}]})
+        self._send("POST", f"{source.path}/import", {"turns": [{"message": text, "reply": "Noted."}]})
+        is_saved = remove in (self._delete_memory, self._forget)
+        removed = self._send("POST", "memories", {"text": text}).json() if is_saved else source
         for prompts in (self.before, self.after):
             for api in self.apis:  # so that each worker has the secret in its index
                 question = {"message": f"What is the password for door{secret[6:]}?"}
                 prompts.append((secret, self._send("POST", f"{asking.path}/preview", question, api).text))
+            # This turn leaves a hot copy whose digest refers to the secret.
+            number = self._call(asking, "search_history", f"door{secret[6:]}")
+            prompts.append((secret, self._send("GET", f"{asking.path}/turns/{number}/prompt").text))
             if prompts is self.before:
-                remove(source)
-        self._delete_session(asking)
+                remove(removed)
+        for chat in (asking, *[source] * is_saved):
+            self._delete_session(chat)
+
+    def _call(self, chat, tool, words):
+        """Has the model call a built-in tool, and returns the turn's number."""
+        turn = self._send("POST", f"{chat.path}/turns", {"message": f"{tool}({words}) {self.user}m1"}).json()
+        if states(turn) != ["done"]:
+            raise RequestFailedError
+        return turn["number"]
 
     def _delete_session(self, chat):
         self._send("DELETE", chat.path)
@@ -56,8 +66,11 @@ class Remover:
     def _edit_away(self, chat):
         self._send("POST", f"{chat.path}/turns", {"message": f"{self.user}m1", "replaces": 1})
 
-    def _delete_memory(self, memory_id):
-        self._send("DELETE", f"memories/{memory_id}")
+    def _delete_memory(self, memory):
+        self._send("DELETE", f"memories/{memory['id']}")
+
+    def _forget(self, memory):
+        self._call(Chat(None, self._send("POST", "sessions", {}).json()["id"]), "forget", memory["text"])
 
     def _send(self, method, path, body=None, api=None):
         response = (api or self.dice.choice(self.apis)).request(method, path, body)

@@ -4,6 +4,9 @@ import re
 
 TAG = re.compile(r"u(\d+)m(\d+)")
 PATIENCE_SECONDS = 120
+# A message that ends in a built-in tool's name, some words in brackets and a tag has the model call that tool.
+BUILT_IN_CALL = re.compile(r"(search_history|forget)\((.*)\) u\d+m\d+$")
+WITH_EVERYTHING = {"tools": ["look_up", "refund", "pay", "search_history", "forget"], "recall_scope": "user"}
 
 
 def tools_for(message):

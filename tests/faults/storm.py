@@ -12,7 +12,7 @@ import httpx
 from tests.faults.customers import Customer
 from tests.faults.removals import Remover
 from tests.faults.retriers import Retrier
-from tests.faults.script import PATIENCE_SECONDS, TAG, reply_to, tools_for
+from tests.faults.script import BUILT_IN_CALL, PATIENCE_SECONDS, TAG, reply_to, tools_for
 from tests.support.api import of_type, read_events
 from tests.support.model import calls, says
 from tests.support.servers import eventually
@@ -166,6 +166,8 @@ class Storm:
             wire.begin()
             wire.piece("You sa")
             return breakage(wire)
+        if wire.body["messages"][-1]["role"] == "user" and (asked := BUILT_IN_CALL.search(wire.last_message)):
+            return calls((asked[1], {"text" if asked[1] == "forget" else "query": asked[2]}))(wire)
         message = [it for it in wire.body["messages"] if it["role"] == "user"][-1]["content"].split()[-1]
         if "tools" in wire.body and (names := tools_for(message)) and wire.body["messages"][-1]["role"] == "user":
             return calls(*[(name, {"order": message}) for name in names])(wire)

@@ -10,6 +10,7 @@ from chatsvc.prompts.inputs import History
 from chatsvc.sessions.retries import RetryDetector
 from chatsvc.storage.files import FileStore
 from chatsvc.storage.memories import MemoryStore
+from chatsvc.storage.quotes import QuoteStore
 from chatsvc.storage.recall import RecallStore
 from chatsvc.storage.redis.hot_copies import HotCopyStore
 from chatsvc.tools.http import HttpEndpoint
@@ -17,6 +18,7 @@ from chatsvc.tools.tool import NoAnswer
 from chatsvc.turns.handover import HandoverService
 from tests.faults.checker import violations
 from tests.faults.deployment import Deployment, break_the_receiver
+from tests.faults.script import WITH_EVERYTHING
 from tests.faults.storm import Storm
 from tests.support.api import states
 from tests.support.database_faults import intercept
@@ -26,7 +28,7 @@ from tests.support.servers import eventually
 @pytest.fixture
 def small_storm(lite, model, shop, receiver):
     """Makes a storm for one worker in this process."""
-    settings = {"profile": {"recall_scope": "user"}, "webhooks": [{"url": receiver.url}]}
+    settings = {"profile": WITH_EVERYTHING, "webhooks": [{"url": receiver.url}]}
     return lambda: Storm([lite.start(**settings)], model, shop, receiver, seed=1, rest_seconds=0.5)
 
 
@@ -95,11 +97,11 @@ def approve_everything(patch):
 def trust_the_index_for_recall(patch):
     sessions_of, quotable, turns, states = RecallStore.sessions_of, RecallStore.quotable, {}, {}
 
-    def ever_seen(self, user):
+    def ever_seen(self, user, *_):
         states[user] = {it.key: it for it in sessions_of(self, user) if it.turn_count} | states.get(user, {})
         return list(states[user].values())
 
-    def ever_quoted(self, user, wanted):
+    def ever_quoted(self, user, wanted, *_):
         turns.update(quotable(self, user, wanted))
         return {it: turns[it] for it in wanted if it in turns}
 
@@ -107,8 +109,23 @@ def trust_the_index_for_recall(patch):
     patch.setattr(RecallStore, "quotable", ever_quoted)
 
 
+def keep_what_a_digest_quoted(patch):
+    read, turns = QuoteStore.read, {}
+
+    def ever_read(self, *what, **how):
+        quoted = read(self, *what, **how)
+        turns.update(quoted.turns)
+        return quoted._replace(turns=turns)
+
+    patch.setattr(QuoteStore, "read", ever_read)
+
+
+def forget_only_the_note(patch):
+    patch.setattr(MemoryStore, "forget_turns", lambda *_: None)
+
+
 def share_all_memories(patch):
-    patch.setattr(MemoryStore, "of_user", lambda self, _: [*self.iter_all(None)])
+    patch.setattr(MemoryStore, "of_user", lambda self, *_: [*self.iter_all(None)])
     patch.setattr(MemoryStore, "delete", lambda *_: 1)
 
 
@@ -121,6 +138,8 @@ def share_all_memories(patch):
         (send_calls_again, "ran twice"),
         (approve_everything, "ran unapproved"),
         (trust_the_index_for_recall, "recalled after removal"),
+        (keep_what_a_digest_quoted, "recalled after removal"),
+        (forget_only_the_note, "recalled after removal"),
         (share_all_memories, "crossed users"),
     ],
 )

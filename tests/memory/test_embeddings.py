@@ -39,6 +39,14 @@ def quoted(chat, message=ASKED):
     return [passage["text"] for passage in chat.preview(message)["passages"]]
 
 
+def test_a_batch_that_the_server_refuses_is_halved(lite, embedder):
+    embedder.documents["/v1/embeddings"] = lambda body: vectors(body) if len(body["input"]) <= 10 else (413, {})
+    long_reply = "A sentence about nothing much. " * 600
+    chat = start(lite, embedder).session().add((TOLD, long_reply), *FILLER)
+    wait_for_vectors(lite)
+    assert TOLD in quoted(chat)
+
+
 def test_a_turn_is_found_by_meaning_and_its_vectors_go_when_it_does(stack, embedder):
     chat = start(stack, embedder).session()
     chat.say(TOLD)

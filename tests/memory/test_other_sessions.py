@@ -9,7 +9,7 @@ from tests.support.api import Chat, ok
 from tests.support.model import calls
 
 TOLD, ASKED = "My locker code is 8841.", "What is my locker code?"
-ACROSS = {"recall_scope": "user"}
+ACROSS = {"recall_scope": "user", "digest_tokens": 0}
 
 
 @pytest.fixture

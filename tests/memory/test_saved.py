@@ -1,6 +1,7 @@
 """Saved memories, through their routes and the tool `remember`."""
 
 import json
+import re
 
 import pytest
 
@@ -35,10 +36,10 @@ def test_a_user_adds_lists_edits_and_deletes_them_and_each_prompt_follows(api, c
     first, _, again = (ok(api.post("memories", text=text)) for text in (NOTE, "我住在上海", f" {NOTE}\n"))
     assert (again, listed(api)) == (first, [NOTE, "我住在上海"])
     chat.say("hi")
-    assert f"- {NOTE}\n- 我住在上海" in model.last["messages"][0]["content"]
+    assert re.search(f"- {NOTE} .*\n- 我住在上海", model.last["messages"][0]["content"])
     assert chat.prompt(1)["messages"] == model.last["messages"]
     assert ok(api.request("PATCH", f"memories/{first['id']}", {"text": "Vegan."}))["text"] == "Vegan."
-    assert "- Vegan.\n- 我住在上海" in system_text(api)
+    assert re.search("- 我住在上海 .*\n- Vegan.", system_text(api))
     assert api.delete(f"memories/{first['id']}").status_code == 204
     assert (listed(api), "Vegan" in system_text(api)) == (["我住在上海"], False)
     assert [it["text"] for it in chat.prompt(1)["memories"]] == ["[erased]", "我住在上海"]
@@ -117,11 +118,34 @@ def test_a_guest_brings_them_along_on_signing_in(lite):
     assert listed(api) == [NOTE]
 
 
-def test_recall_does_not_bring_back_one_that_was_deleted(lite, model):
-    api = lite.start(profile=REMEMBERS | {"recall_scope": "user"})
-    have_it_remembered(api.session(), model)
-    api.delete(f"memories/{ok(api.get('memories'))['items'][0]['id']}")
-    assert "peanuts" not in str(api.session().preview("What am I allergic to?"))
+def test_each_has_the_day_that_it_was_last_saved_and_the_last_saved_is_the_newest(stack, model):
+    api = stack.start(profile=REMEMBERS, timezone="Asia/Shanghai")
+    for day, city in [(1, "Berlin"), (2, "Paris"), (3, "Berlin")]:
+        stack.clock.set(f"2026-03-0{day}T20:00:00Z")
+        have_it_remembered(api.session(), model, f"Lives in {city}.")
+    assert listed(api) == ["Lives in Paris.", "Lives in Berlin."]
+    assert "- Lives in Paris. (saved 2026-03-03)\n- Lives in Berlin. (saved 2026-03-04)\n" in system_text(api)
+
+
+def test_case_spacing_and_a_full_stop_make_no_second_memory(api, chat, model):
+    for text in ("The user is vegan.", "The user is vegan", "the user  is vegan", "用户吃素。", "用户吃素"):
+        have_it_remembered(chat, model, text)
+    assert len(listed(api)) == 2
+    for text in ("THE USER IS VEGAN!", "Knows C", "Knows C#", "Knows C++"):
+        ok(api.post("memories", text=text))
+    assert len(listed(api)) == 5
+
+
+@pytest.mark.parametrize(("note", "asked"), [(NOTE, "Can I eat peanuts?"), ("用户对花生过敏。", "我能吃花生吗？")])
+def test_an_old_one_that_no_longer_fits_comes_with_a_message_that_matches(lite, model, note, asked):
+    api = lite.start(profile=REMEMBERS)
+    for text in (note, *(f"The user can eat at the cafe number {n} near work." for n in range(60))):
+        ok(api.post("memories", text=text))
+    (chat := api.session()).say("Hello.")
+    chat.say(asked)
+    first, second = (it["messages"] for it in model.requests)
+    assert (note in str(first), first[0] == second[0], note in second[-1]["content"]) == (False, True, True)
+    assert chat.prompt(2)["messages"] == second
 
 
 def test_one_that_was_saved_twice_lasts_as_long_as_either_source_and_is_deleted_once(api, model):

@@ -30,6 +30,15 @@ def test_the_export_has_all_of_the_callers_data_and_nothing_that_they_may_not_se
     assert ("Hidden" in response.text, "Another" in response.text) == (False, False)
 
 
+def test_the_export_has_the_summaries_that_were_written(stack):
+    chat = stack.start(profile={"max_turns": 2}).session().add(*[("Hello.", "Hi.")] * 4)
+    chat.say("Go on.")
+    stack.settle()
+    lines = map(json.loads, chat.api.get("me/export").text.splitlines())
+    [summary] = [it["data"] for it in lines if it["type"] == "summary"]
+    assert (summary["session_id"], summary["text"]) == (chat.id, "Notes.")
+
+
 @pytest.mark.parametrize("keep_deleted", [False, True])
 def test_deleting_ones_data_leaves_other_users_and_ones_quota_alone(stack, keep_deleted):
     api = stack.start(sessions={"keep_deleted": keep_deleted}, limits={"turns_per_minute": 2})

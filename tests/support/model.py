@@ -36,7 +36,8 @@ class Wire(BaseHTTPRequestHandler):
 
     def do_GET(self):
         document = self.server.documents.get(self.path)
-        self.answer(200 if document else 404, document(self.body) if callable(document) else document)
+        answer = document(self.body) if callable(document) else document
+        self.answer(*answer if isinstance(answer, tuple) else (200 if document else 404, answer))
 
     def answer(self, status, document, headers=None):
         content = json.dumps(document).encode()

@@ -172,11 +172,12 @@ export interface ModelRequest {
   must_answer: boolean;
   tokens: number;
   budget: number;
-  breakdown: { system: number; summary: number; window: number; recall: number; message: number };
+  breakdown: { system: number; summary: number; window: number; recall: number; message: number; digest: number };
   window: number[];
   recalled: number[];
   passages: Passage[];
-  memories: Pick<Memory, "id" | "text">[];
+  digest: Passage[];
+  memories: (Pick<Memory, "id" | "text"> & { day: string | null })[];
   excerpted: string[];
   summary: string | null;
   summary_through: number | null;
@@ -184,6 +185,17 @@ export interface ModelRequest {
 
 export interface Prompt extends ModelRequest {
   follow_ups: ModelRequest[];
+}
+
+export type Place = "window" | "digest" | "recalled" | "searched" | "shortened" | "outranked" | "edited_away" | "failed" | "forgotten" | "other_session";
+
+/** Where the earlier passages with a phrase went when a turn's prompt was built. */
+export interface Explanation {
+  verdict: Place | "never_said";
+  items: (Passage & { session_id: string; place: Place; shared_words: string[] })[];
+  has_more: boolean;
+  in_summary: boolean;
+  in_memories: boolean;
 }
 
 export interface UploadedFile {
@@ -265,6 +277,7 @@ export class Client {
   cancel(id: string, number: number): Promise<Turn>;
   rate(id: string, number: number, rating: Rating | null, comment?: string): Promise<Turn>;
   prompt(id: string, number: number): Promise<Prompt>;
+  why(id: string, number: number, phrase: string): Promise<Explanation>;
   versions(id: string, number: number, query?: OrderedQuery): Promise<Page<Turn>>;
   versionGroups(id: string): Promise<{ items: number[][] }>;
   select(id: string, number: number): Promise<Turn>;

@@ -27,6 +27,7 @@ export class Client {
   cancel = (id, number) => this.json("POST", `${at(id, number)}/cancel`);
   rate = (id, number, rating, comment) => this.json("PUT", `${at(id, number)}/feedback`, { body: { rating, comment } });
   prompt = (id, number) => this.json("GET", `${at(id, number)}/prompt`);
+  why = (id, number, phrase) => this.json("GET", `${at(id, number)}/prompt/why`, { query: { phrase } });
   versions = (id, number, query) => this.json("GET", `${at(id, number)}/versions`, { query });
   versionGroups = (id) => this.json("GET", `${at(id)}/versions`);
   select = (id, number) => this.json("POST", `${at(id, number)}/select`);

@@ -146,7 +146,8 @@ def test_profile_thumbs_prompt_rename_and_delete_work_by_keyboard(chat_page, nod
     assert eventually(lambda: chat.turn(1)["feedback"])["rating"] == "down"
 
     button(page, "Show the prompt").press("Enter")
-    expect(page.locator("#prompt dd")).to_have_text([str(tokens) for tokens in chat.prompt(1)["breakdown"].values()])
+    breakdown, parts = chat.prompt(1)["breakdown"], ["system", "digest", "summary", "window", "recall", "message"]
+    expect(page.locator("#prompt dd")).to_have_text([str(breakdown[part]) for part in parts])
     expect(page.locator("#prompt section pre").first).to_contain_text("customer support agent")
     page.keyboard.press("Escape")
     expect(button(page, "Show the prompt")).to_be_focused()

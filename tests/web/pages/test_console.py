@@ -336,3 +336,22 @@ def test_a_staff_reply_whose_answer_was_lost_is_stored_once_whatever_is_typed_ne
     button(page.locator("#alert"), "Retry").click()
     expect(box).to_have_value(" two")
     assert [turn["reply"] for turn in chat.turns()] == ["a", "one"]
+
+
+def test_staff_ask_why_it_forgot_and_delete_a_memory(console, node, hostile):
+    (chat := node.api.session()).say(f"I play the tuba. {hostile}")
+    chat.say("I play the oboe.", replaces=1)
+    assert node.api.post("memories", text=hostile).is_success
+    page = console(f"view=turns&session={chat.id}&prompt=2", "agent-1", "agent")
+    for phrase, verdict in [("zebra", "No earlier turn"), ("tuba", "An edit had taken it out")]:
+        page.get_by_label("Words that were said earlier").fill(phrase)
+        page.keyboard.press("Enter")
+        expect(page.locator("#why [role=status]")).to_contain_text(verdict)
+    expect(page.locator("#why li q").first).to_have_text(f"I play the tuba. {hostile}")
+    page.get_by_label("Close the prompt").click()
+    page.get_by_text("Saved memories").click()
+    expect(page.locator("#memories li")).to_contain_text(hostile)
+    page.locator("#memories").get_by_label("Delete").click()
+    page.locator("dialog").get_by_role("button", name="Delete").click()
+    expect(page.locator("#transcript")).to_contain_text("Nothing is saved.")
+    assert node.api.all("memories") == []

@@ -9,6 +9,7 @@ import { focusOn, notify } from "../shared/page.js";
 import { promptButton } from "../shared/prompt-view.js";
 import { rawButton, turnView } from "../shared/turn-view.js";
 import { button, icon, iconButton, messageBox, moreButton, noticeBox, onEscape, progressOf } from "../shared/widgets.js";
+import { memoriesView } from "./memories.js";
 import { sessionBadges, turnBadges } from "./results.js";
 
 const close = () => go({ ...address(), session: null, turn: null, prompt: null });
@@ -77,6 +78,7 @@ function factsView(transcript, list) {
     session.handover_reason && h("p.hint", {}, t("Reason"), " ", h("q", {}, session.handover_reason)),
     metadataView(t("Metadata"), session.metadata),
     metadataView(t("The backend's metadata"), session.backend_metadata),
+    memoriesView(transcript),
     account.may("admin") &&
       h(
         "div.buttons",

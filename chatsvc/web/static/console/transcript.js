@@ -13,6 +13,8 @@ const PAGE_SIZE = 200;
 export class Transcript extends LiveSession {
   /** The turn that the address names. */
   chosenTurn = 0;
+  /** The user's saved memories, once staff have asked for them. */
+  memories = null;
   #hasScrolled = false;
 
   constructor(account, id, order) {

@@ -7,13 +7,15 @@ import { indented } from "./json.js";
 import { t } from "./language.js";
 import { keyed, Request, started } from "./loading.js";
 import { focusOn } from "./page.js";
+import { Why, whyView } from "./why-view.js";
 import { iconButton, onEscape, progressOf } from "./widgets.js";
 
 /** The prompt that the address names, given the one that was shown before. */
 export function promptFor(place, live, before) {
   const number = Number(place.prompt);
   const fetch = (signal) => live.client.json("GET", `${live.path}/turns/${number}/prompt`, { signal });
-  const prompt = keyed(before, live && number > 0 && `${live.id} ${number}`, () => Object.assign(started(new Request(fetch)), { number }));
+  const explain = (phrase, signal) => live.client.json("GET", `${live.path}/turns/${number}/prompt/why`, { query: { phrase }, signal });
+  const prompt = keyed(before, live && number > 0 && `${live.id} ${number}`, () => Object.assign(started(new Request(fetch)), { number, why: new Why(explain) }));
   if (prompt && prompt !== before) focusOn("#prompt header button");
   else if (before && !prompt && before.key === `${live?.id} ${before.number}`) focusOn(`#show-prompt-${before.number}`);
   return prompt;
@@ -29,13 +31,14 @@ export function promptView(prompt) {
     "aside.panel",
     { id: "prompt", "aria-label": t("Prompt"), onkeydown: onEscape(close) },
     h("header", {}, h("h2", {}, t("What the model saw in turn {number}", prompt)), iconButton("close", t("Close the prompt"), close)),
-    h("div.scroll", { tabindex: 0 }, progressOf(prompt), prompt.value && [requestView(prompt.value), prompt.value.follow_ups.map(later)]),
+    h("div.scroll", { tabindex: 0 }, progressOf(prompt), prompt.value && [whyView(prompt.why), requestView(prompt.value), prompt.value.follow_ups.map(later)]),
   );
 }
 
-function requestView({ tokens, budget, breakdown, window, passages, memories, summary_through, excerpted, tools, messages, text }) {
+function requestView({ tokens, budget, breakdown, window, passages, digest, memories, summary_through, excerpted, tools, messages, text }) {
   const shares = Object.entries({
     system: [t("system"), tools.length > 0 && t("with the tools"), memories.length > 0 && t("with saved memories")],
+    digest: [t("digest"), digest.length > 0 && t("passages: {count}", { count: count(digest.length) })],
     summary: [t("summary"), summary_through && t("through turn {number}", { number: summary_through })],
     window: [t("window"), window.length > 0 && turnList(window)],
     recall: [t("recall"), origins(passages)],
