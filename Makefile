@@ -38,7 +38,8 @@ bench: .venv/bench.done
 bench-all: bench $(NPM)/node_modules
 	for name in stages streams idle stalls footprint archive clients faults; do $(BIN)/python -m benchmarks.$$name || exit; done
 	$(BIN)/python -m benchmarks.cache $(DIALOGUES)
-	$(BIN)/python -m benchmarks.recall $(DIALOGUES) --long --plot docs/images/recall.png
+	$(BIN)/python -m benchmarks.recall $(DIALOGUES) $(if $(MORE),--more $(MORE)) --long --plot docs/images/recall.png
+	$(if $(and $(LOCOMO),$(BEAM)),$(BIN)/python -m benchmarks.digest_cost $(DIALOGUES))
 	$(if $(LOCOMO),$(BIN)/python -m benchmarks.recall_cost $(LOCOMO))
 
 release-fixtures: .venv/dev.done

@@ -1,3 +1,4 @@
+from dataclasses import replace
 from datetime import date
 
 import pytest
@@ -22,7 +23,7 @@ CHAT_FORMATS = {
 texts = st.lists(st.sampled_from(["word ", "中文", "\n", "<|user|>", "42", "😀"]), min_size=1, max_size=20).map("".join)
 
 
-def assemble(name, budget, message, turns=(), summary=None, recalled=(), max_turns=0):
+def assemble(name, budget, message, turns=(), summary=None, recalled=(), max_turns=0, digested=()):
     chat_format = CHAT_FORMATS[name]
     prompt_format = chat_format.prompt_format("Be brief.", DAY)
     history = [
@@ -31,9 +32,10 @@ def assemble(name, budget, message, turns=(), summary=None, recalled=(), max_tur
     ]
     passages = [Passage(1, "reply", 0, len(text), DAY, text) for text in recalled]
     assembler = Assembler(prompt_format, chat_format.counter, budget, WindowPolicy(max_turns, None, 1000))
-    return assembler.assemble(
-        assembler.plan(PromptInputs(message), History(1, history, summary and Summary(9, summary))), passages
-    )
+    said = [Passage(number, "message", 0, len(text), DAY, text) for number, text in enumerate(digested, 2)]
+    digest = replace(assembler.digests, room=300).choose([((it.number,), it) for it in said], 10) if said else None
+    earlier = History(1, history, summary and Summary(9, summary), digest=digest)
+    return assembler.assemble(assembler.plan(PromptInputs(message), earlier), passages)
 
 
 @given(
@@ -44,17 +46,21 @@ def assemble(name, budget, message, turns=(), summary=None, recalled=(), max_tur
     st.none() | texts,
     st.lists(texts, max_size=3),
     st.integers(0, 4),
+    st.lists(texts, max_size=3),
 )
-def test_a_prompt_never_exceeds_its_budget_or_splits_a_turn(name, budget, message, turns, summary, recalled, max_turns):
+def test_a_prompt_never_exceeds_its_budget_or_splits_a_turn(
+    name, budget, message, turns, summary, recalled, max_turns, digested
+):
     if assemble(name, 10_000, message).tokens > budget:
         with pytest.raises(MessageTooLong):
             assemble(name, budget, message, turns, summary, recalled, max_turns)
         return
-    prompt = assemble(name, budget, message, turns, summary, recalled, max_turns)
+    prompt = assemble(name, budget, message, turns, summary, recalled, max_turns, digested)
     recount = (
         Estimate().count(prompt.text) if name else 6 + sum(6 + Estimate().count(it.content) for it in prompt.messages)
     )
-    assert recount == prompt.tokens <= budget
+    slack = 0 if name else 10 * (len(recalled) + len(digested))  # with no template, quotations are counted by the line
+    assert recount <= prompt.tokens <= min(budget, recount + slack)
     said, kept = [it for it in prompt.messages if it.role != "system"], len(prompt.inputs.window)
     assert [it.role for it in said] == ["user", "assistant"] * kept + ["user"]
     assert kept <= (max_turns or kept)

@@ -59,7 +59,9 @@ def test_keys_vectors_uploads_events_and_running_turns_are_taken_up(upgrade_desk
     assert (me["user"], me["scopes"]) == ("erin", ["reviewer"])
     assert "revoked" in Api(api.http, facts["revoked_key"]).get("me").text
     assert api.get(f"files/{facts['unused_file']}/content").text == "Never attached."
-    recalled = Chat(api, facts["parts"]).preview(desk_scenario.CAR_QUESTION)["passages"]
+    recalled = Chat(stack.start(profile={"digest_tokens": 0}), facts["parts"]).preview(desk_scenario.CAR_QUESTION)[
+        "passages"
+    ]
     assert desk_scenario.CAR in [passage["text"] for passage in recalled]
 
     queue, in_call = (Chat(api.signed_in("dave"), facts[it]) for it in ("queue", "in_call"))

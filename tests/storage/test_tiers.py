@@ -69,9 +69,9 @@ def test_a_replayed_or_damaged_copy_is_a_miss(stack, chat, model, value):
     [key] = stack.redis(lambda redis: redis.keys())
     stale = stack.redis(lambda redis: redis.lrange(key, 0, -1))
     chat.say("two")
-    first, one, two, last = stack.redis(lambda redis: redis.lrange(key, 0, -1))
-    damaged = {"junk": [first, one, b"\xff{", last], "a turn short": [first, two, last], "stale": stale}
-    stack.redis(lambda redis: redis.delete(key) and redis.rpush(key, *damaged.get(value, [first, one, two, two, last])))
+    *head, one, two, last = stack.redis(lambda redis: redis.lrange(key, 0, -1))
+    damaged = {"junk": [*head, one, b"\xff{", last], "a turn short": [*head, two, last], "stale": stale}
+    stack.redis(lambda redis: redis.delete(key) and redis.rpush(key, *damaged.get(value, [*head, one, two, two, last])))
     chat.say("three")
     assert model.said[::2] == ["one", "two", "three"]
 
