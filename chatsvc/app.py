@@ -18,6 +18,7 @@ from chatsvc.logs import log
 from chatsvc.memory.digest import Digests
 from chatsvc.memory.documents import DocumentRetriever
 from chatsvc.memory.embeddings import QueryEmbedder, TurnEmbedder
+from chatsvc.memory.explanation import Explainer
 from chatsvc.memory.history_search import HistorySearch
 from chatsvc.memory.index_cache import IndexCache
 from chatsvc.memory.recall import Recall
@@ -103,11 +104,11 @@ class Service:
         recall = Recall(indexes, QueryEmbedder(stores.ledger))
         self._history_search: HistorySearch = HistorySearch(stores.sessions, profiles, recall)
         self.memories: SavedMemories = SavedMemories(
-            stores, indexes, lambda caller, text: screen.memory(caller, profiles.offered_to(caller), text)
+            stores, lambda caller, text: screen.memory(caller, profiles.offered_to(caller), text)
         )
         self.api_keys = ApiKeys(stores.api_keys)
         self.guests = Guests(settings.guests, self.tokens, stores)
-        self.archive = ArchiveService(stores, settings)
+        self.archive = ArchiveService(stores, settings, hooks)
 
         windows = WindowLoader(stores)
         schedulers = {key: SummaryScheduler(model) for key, model in self.models.items()}
@@ -136,7 +137,8 @@ class Service:
         admission = Admission(stores, settings, profiles, windows, self.tools, screen, matcher)
         digests, documents = Digests(indexes, stores.quotes), DocumentRetriever(stores)
         prompts = PromptBuilder(windows, digests, recall, stores.memories, documents, stores.files, settings.timezone)
-        self.turns = TurnService(stores, settings, worker, admission, prompts, self.limiter)
+        explainer = Explainer(stores, settings, hooks)
+        self.turns = TurnService(stores, explainer, worker, admission, prompts, self.limiter)
         streams = TurnStreams(stores, worker)
         self.pipeline = TurnPipeline(
             stores,

@@ -33,23 +33,16 @@ class Hook:
     """One profile's `before_turn` or `after_reply`."""
 
     def __init__(self, name: HookName, profile: str, settings: Settings, functions: Sequence[PythonHook]) -> None:
-        own = settings.profiles[profile]
-        url = own.before_turn if name == "before_turn" else own.after_reply
+        own, (url, own_functions) = settings.profiles[profile], _checkers(name, profile, settings, functions)
         self._endpoint = Endpoint(url, {}, settings.signing_secret) if url else None
         self._checks: list[Check] = [partial(_post, self._endpoint)] if self._endpoint else []
-        own_functions = [it.function for it in functions if it.name == name and profile in (it.profiles or [profile])]
-        self._checks += [partial(_call, function) for function in own_functions]
-        self._checkers = [*filter(None, [url]), *own_functions]
+        self._checks += [partial(_call, it.function) for it in own_functions]
         self._seconds = own.hook_timeout_seconds
         self._fails_open = own.if_hook_fails == "allow"
 
     def __bool__(self) -> bool:
         """Whether there is anything to run."""
         return bool(self._checks)
-
-    def includes(self, other: "Hook") -> bool:
-        """Whether a text that has passed this hook has passed all the checks of the other."""
-        return all(it in self._checkers for it in other._checkers)
 
     def run(self, call: HookCall, cancellation: Cancellation | None = None) -> Verdict:
         """What all the checks say together. Each gets the text that the one before left. Raises HookFailed."""
@@ -96,6 +89,22 @@ class Hook:
                 return str(error)
         log.exception("hook_crashed")
         return "met an unexpected error; the service's log has the details."
+
+
+def screened_alike(profile: str, settings: Settings, functions: Sequence[PythonHook]) -> frozenset[str] | None:
+    """The profiles whose messages pass all of this one's `before_turn` checks. It is None if this one has none."""
+    url, own = _checkers("before_turn", profile, settings, functions)
+    others = {name: _checkers("before_turn", name, settings, functions) for name in settings.profiles}
+    alike = (name for name, it in others.items() if url in (None, it[0]) and all(hook in it[1] for hook in own))
+    return frozenset(alike) if url or own else None
+
+
+def _checkers(
+    name: HookName, profile: str, settings: Settings, functions: Sequence[PythonHook]
+) -> tuple[str | None, list[PythonHook]]:
+    own = settings.profiles[profile]
+    url = own.before_turn if name == "before_turn" else own.after_reply
+    return url, [it for it in functions if it.name == name and profile in (it.profiles or [profile])]
 
 
 def _post(endpoint: Endpoint, call: HookCall, cancellation: Cancellation) -> Verdict:

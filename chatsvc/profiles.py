@@ -14,7 +14,7 @@ from chatsvc.domain.parts import as_text
 from chatsvc.domain.requests import TurnOverrides
 from chatsvc.domain.text import digest
 from chatsvc.domain.tools import ToolDefinition
-from chatsvc.hooks import Hook
+from chatsvc.hooks import Hook, screened_alike
 from chatsvc.models.catalog import Model
 from chatsvc.models.embedding import EmbeddingModel
 from chatsvc.prompts.assembly import Assembler
@@ -212,14 +212,12 @@ class Profiles:
             raise SetupError(f"A hook names the profile '{unknown[0]}'; there are: {', '.join(settings.profiles)}.")
         self.for_guests = _guest_profiles(settings, hooks)
         self._all: dict[str, Profile] = {}
-        screens = {name: Hook("before_turn", name, settings, hooks) for name in settings.profiles}
         for name, own in settings.profiles.items():
-            screen = screens[name] or None
             joined = (
                 embedding_models.get(own.embedding_model or "") if own.recall else None,
-                screen,
+                Hook("before_turn", name, settings, hooks) or None,
                 Hook("after_reply", name, settings, hooks) or None,
-                frozenset(other for other, it in screens.items() if it.includes(screen)) if screen else None,
+                screened_alike(name, settings, hooks),
             )
             self._all[name] = profile = Profile(name, own, models, *joined)
             changes = (

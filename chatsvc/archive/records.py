@@ -12,7 +12,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, model_validat
 
 from chatsvc.concurrency import TimeSlice, cooperatively
 from chatsvc.domain.files import FILE_ID, File, FileContent
-from chatsvc.domain.lifecycle import TurnStatus
+from chatsvc.domain.lifecycle import Forgotten, TurnStatus
 from chatsvc.domain.memories import MAX_MEMORY_CHARS, MEMORY_ID
 from chatsvc.domain.parts import (
     Content,
@@ -180,7 +180,7 @@ class TurnRecord(UsageRecord):
     cache_write_tokens: Count = 0
     omitted: Omitted | None = None
     message_stays: bool = False
-    forgotten: bool = False
+    forgotten: Forgotten | None = None
 
     @classmethod
     def from_turn_row(cls, row: Row) -> Self:

@@ -1,6 +1,6 @@
 """What admins can do, for the routes and the commands alike."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import IO, Any, Literal
 
@@ -10,6 +10,7 @@ from chatsvc.archive.importing import Importer, Outcome
 from chatsvc.archive.retention import Retention
 from chatsvc.domain.callers import Caller, Scope
 from chatsvc.domain.files import File
+from chatsvc.domain.hooks import PythonHook
 from chatsvc.domain.paging import Page, PageRequest
 from chatsvc.domain.sessions import Erased, Session, user_label
 from chatsvc.domain.turns import Turn
@@ -32,6 +33,7 @@ class ArchiveService:
 
     stores: Stores
     settings: Settings
+    hooks: Sequence[PythonHook] = ()
 
     def sessions(self, caller: Caller, filters: Filters, request: PageRequest) -> Page[Session]:
         """A page of the sessions that `filters` select."""
@@ -67,7 +69,7 @@ class ArchiveService:
         session = self._read_session(caller, "explain_prompt", session_id, turn=number)
         turn = self.stores.turns.get(session, number)
         prompts = self.stores.history.prompts(session, turn)
-        return Explainer(self.stores, self.settings, session, turn, prompts).explain(phrase)
+        return Explainer(self.stores, self.settings, self.hooks).explain(session, turn, prompts, phrase)
 
     def file(self, caller: Caller, session_id: str, file_id: str) -> tuple[File, bytes]:
         """A file that a session uses, with its bytes as they were uploaded."""

@@ -102,8 +102,6 @@ def is_usable(turn: TurnFacts) -> bool:
 
 
 IS_USABLE = f"({TOOK_EFFECT} AND superseded_by IS NULL)"
-# The digest, recall and searches may quote it. A turn is `forgotten` if it says what a deleted memory said.
-IS_QUOTABLE = f"({IS_USABLE} AND NOT forgotten)"
 IS_DISCARDED = "superseded_by IS NOT NULL OR withdrawn OR (status = 'failed' AND NOT used_tools)"
 
 
@@ -114,6 +112,13 @@ def is_in_prompts(turn: TurnFacts) -> bool:
 
 WAS_IN_PROMPTS = f"({TOOK_EFFECT} OR status = 'failed' AND message_stays)"  # on its own branch
 IS_IN_PROMPTS = f"({WAS_IN_PROMPTS} AND superseded_by IS NULL)"
+
+# A turn that says what a deleted memory said is forgotten: whole, or only its reply with its tool calls. The digest,
+# recall and searches quote what prompts may hold, less what is forgotten.
+Forgotten = Literal["turn", "reply"]
+IS_REMEMBERED = "COALESCE(forgotten, '') <> 'turn'"
+IS_QUOTABLE = f"({IS_IN_PROMPTS} AND {IS_REMEMBERED})"
+HAS_QUOTABLE_REPLY = f"({TOOK_EFFECT} AND forgotten IS NULL)"
 
 
 def is_final_for_key(status: TurnStatus, used_tools: bool) -> bool:

@@ -18,7 +18,7 @@ from chatsvc.storage.quotes import QuoteStore
 
 @dataclass(frozen=True)
 class Digests:
-    """The same turns and sizes always give the same digest, so one that is lost is chosen again byte for byte."""
+    """The same turns and sizes give the same digest, so losing a hot copy changes it only if other sessions have."""
 
     indexes: IndexCache
     quotes: QuoteStore

@@ -1,19 +1,23 @@
 """Answers "why did it forget?": where the earlier passages with a phrase went when a turn's prompt was built."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import date
 from functools import partial
 from itertools import chain, islice
 from typing import Literal
+from zoneinfo import ZoneInfo
 
 from chatsvc.concurrency import cooperatively
 from chatsvc.domain import lifecycle
 from chatsvc.domain.errors import InvalidRequest
+from chatsvc.domain.hooks import PythonHook
+from chatsvc.domain.lifecycle import Forgotten
 from chatsvc.domain.paging import iter_pages
 from chatsvc.domain.quotes import SIDES, Side
 from chatsvc.domain.sessions import Session
 from chatsvc.domain.turns import Turn
+from chatsvc.hooks import screened_alike
 from chatsvc.memory.query import read_query
 from chatsvc.prompts.assembly import Prompt
 from chatsvc.prompts.inputs import HistoryTurn, Passage
@@ -22,7 +26,7 @@ from chatsvc.settings import Settings
 from chatsvc.storage.archive.queries import Filters
 from chatsvc.storage.search.index import MAX_TOOL_CHARS
 from chatsvc.storage.search.passages import passage_spans
-from chatsvc.storage.search.terms import is_found, loose_search
+from chatsvc.storage.search.terms import Search, is_found, loose_search
 from chatsvc.storage.stores import Stores
 
 MAX_PASSAGES, MAX_TURNS_READ = 50, 200
@@ -42,8 +46,8 @@ MEANINGS: dict[Place | Literal["never_said"], str] = {
     "edited_away": "An edit had taken it out of the conversation.",
     "failed": "Its turn had failed or been withdrawn.",
     "forgotten": "It is not quoted, since it was forgotten on request or with a deleted memory.",
-    "other_session": "It is in another session, and the profile's recall_scope is 'session'.",
-    "never_said": "No earlier turn that is still stored has these words.",
+    "other_session": "It is in another session, which this profile does not quote.",
+    "never_said": "No earlier turn that is still stored has these words. Attached files are not searched.",
 }
 
 
@@ -73,16 +77,34 @@ class Explanation:
 
 @dataclass(frozen=True)
 class Explainer:
-    """Explains the prompts of one turn. They are the record of what the model had, so nothing is ranked again."""
+    """A turn's prompts are the record of what the model had, so nothing is ranked again."""
 
     stores: Stores
     settings: Settings
+    hooks: Sequence[PythonHook]
+
+    def explain(self, session: Session, turn: Turn, prompts: Sequence[Prompt], phrase: str) -> Explanation:
+        """The passages that have the words of `phrase`, in the turns that a search of the archive finds."""
+        profile, profiles = self.settings.profiles.get(turn.profile), self.stores.recall.profiles_of(session.user)
+        quoted = set[str]()
+        if profile and profile.recall_scope == "user":
+            quoted.update(screened_alike(turn.profile, self.settings, self.hooks) or profiles.values())
+        in_scope = {session_id: it in quoted for session_id, it in profiles.items()}
+        return _Inquiry(self.stores, self.settings.timezone, session, turn, prompts, in_scope).explain(phrase)
+
+
+@dataclass(frozen=True)
+class _Inquiry:
+    """The question about one turn."""
+
+    stores: Stores
+    timezone: ZoneInfo
     session: Session
     turn: Turn
     prompts: Sequence[Prompt]
+    in_scope: Mapping[str, bool]  # for each session that the user has not deleted, whether the profile quotes it
 
     def explain(self, phrase: str) -> Explanation:
-        """The passages that have all the words of `phrase`, as a search of the archive finds them."""
         if not (search := loose_search(phrase)):
             raise InvalidRequest("phrase: it has no word to look for.")
         has_phrase, inputs = partial(is_found, search), self.prompts[0].inputs
@@ -90,10 +112,9 @@ class Explainer:
         branch = set(self.stores.branches.tree(self.session).path_to(self.turn.number))
         forgotten = self.stores.memories.forgotten_turns(self.session.user)
         placed = [
-            (self._place_in_prompts(passage) or self._why_not(turn, branch, forgotten), passage)
+            (self._place_in_prompts(passage) or self._why_not(turn, passage, branch, forgotten), passage)
             for turn in cooperatively(earlier)
-            for passage in self._passages(turn)
-            if has_phrase(passage.text)
+            for passage in _with_phrase(list(self._passages(turn)), search)
         ]
         order = list(MEANINGS)
         placed.sort(key=lambda it: (order.index(it[0]), it[1].side, -it[1].day.toordinal(), -it[1].number))
@@ -116,11 +137,11 @@ class Explainer:
             )
         )
         yield from (turn for turn in cooperatively(own) if turn.number < self.turn.number)
-        visible = self.stores.recall.session_ids(session.user) - {session.id}
+        visible = self.in_scope.keys() - {session.id}
         yield from (turn for turn in cooperatively(others) if turn.session_id in visible)
 
     def _passages(self, turn: Turn) -> Iterator[Passage]:
-        day, quotable = turn.created_at.astimezone(self.settings.timezone).date(), HistoryTurn.of(turn)
+        day, quotable = turn.created_at.astimezone(self.timezone).date(), HistoryTurn.of(turn)
         session_id = None if turn.session_id == self.session.id else turn.session_id
         for side, text in zip(SIDES, (turn.message, turn.reply, quotable.tools[:MAX_TOOL_CHARS]), strict=True):
             for start, end in passage_spans(text):
@@ -146,18 +167,29 @@ class Explainer:
         texts = {(it.session_id or self.session.id, it.number, it.side) for it in (one, other)}
         return len(texts) == 1 and one.start < other.end and other.start < one.end
 
-    def _why_not(self, turn: Turn, branch: set[int], forgotten: set[tuple[str, int]]) -> Place:
-        is_own, profile = turn.session_id == self.session.id, self.settings.profiles.get(self.turn.profile)
-        if not lifecycle.took_effect(turn):
+    def _why_not(
+        self, turn: Turn, passage: Passage, branch: set[int], forgotten: Mapping[tuple[str, int], Forgotten]
+    ) -> Place:
+        is_own, is_message = turn.session_id == self.session.id, passage.side == "message"
+        if not (lifecycle.took_effect(turn) or (is_message and turn.status == "failed" and turn.message_stays)):
             return "failed"
         if turn.number not in branch if is_own else turn.superseded_by:
             return "edited_away"
-        if (turn.session_id, turn.number) in forgotten:
+        if (how_much := forgotten.get((turn.session_id, turn.number))) and (how_much == "turn" or not is_message):
             return "forgotten"
-        return "outranked" if is_own or (profile and profile.recall_scope == "user") else "other_session"
+        return "outranked" if is_own or self.in_scope[turn.session_id] else "other_session"
 
     def _finding(self, place: Place, passage: Passage) -> Finding:
         query = read_query(self.turn.message, self.prompts[0].inputs.window)
         shared = [word for word in (query.words if query else ()) if is_found(loose_search(word), passage.text)]
         session_id = passage.session_id or self.session.id
         return Finding(session_id, passage.number, passage.side, passage.day, passage.text, place, shared)
+
+
+def _with_phrase(passages: Sequence[Passage], search: Search) -> list[Passage]:
+    """Those of a turn's passages that have all the words. If the turn has them only apart, those that have any."""
+    if whole := [it for it in passages if is_found(search, it.text)]:
+        return whole
+    if not is_found(search, " ".join(it.text for it in passages)):
+        return []
+    return [it for it in passages if is_found([[word] for reading in search for word in reading], it.text)]

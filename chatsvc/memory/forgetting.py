@@ -1,61 +1,90 @@
 """Finds the turns that say what a note says, so that a note which is deleted does not come back as a quotation."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from enum import IntEnum
+from functools import partial
+from itertools import chain
 
-import numpy as np
-
-from chatsvc.memory.index import PassageIndex
-from chatsvc.memory.postings import FEW_PASSAGES, Flags
-from chatsvc.storage.recall import TurnId
-from chatsvc.storage.search.keywords import WORD_LISTS, is_stop_word, listed_words
+from chatsvc.concurrency import cooperatively
+from chatsvc.domain.lifecycle import Forgotten
+from chatsvc.domain.paging import iter_pages
+from chatsvc.domain.turns import Turn
+from chatsvc.memory.importance import CLAUSE
+from chatsvc.memory.note_words import NoteWords, stems_of
+from chatsvc.prompts.inputs import HistoryTurn
+from chatsvc.storage.archive.queries import ArchiveQueries
+from chatsvc.storage.search.index import MAX_TOOL_CHARS
+from chatsvc.storage.search.keywords import listed_words
+from chatsvc.storage.search.passages import passage_spans
 from chatsvc.storage.search.stemming import stem
-from chatsvc.storage.search.words import UNSPACED, all_words, pieces
 
-_THE_USER = re.compile(rf"(?<![^\W{UNSPACED}])(?:{'|'.join(WORD_LISTS['the_user'].split())})(?![^\W{UNSPACED}])", re.I)
-_RELATIONS = frozenset(map(stem, listed_words("lasting")))
-# A number or a code of four characters or more, but not a year.
-_IDENTIFIER = re.compile(r"(?!(?:19|20)\d\d$)(?=.*\d).{4,}")
+# If more turns than this only mention a note's subject, it is a topic of conversation, and they are left alone.
+FEW_TURNS = 8
+TURNS_PER_READ = 100
+# A number or a code that stands for the note by itself. A year or a round number does not.
+_IDENTIFIER = re.compile(r"(?!(?:19|20)\d\d$|\d+00$)(?=.*\d).{4,}")
+_FIRST_PERSON = frozenset(map(stem, listed_words("first_person")))
+
+
+class _Match(IntEnum):
+    NONE = 0
+    MENTIONS = 1
+    REPEATS = 2
 
 
 @dataclass(frozen=True)
-class NoteWords:
-    """The words that give a note its meaning, by their stems."""
+class Outdated:
+    """A note that is deleted, or else `replaced_by` another."""
 
-    by_stem: dict[str, str]
-
-    @classmethod
-    def of(cls, text: str) -> "NoteWords":
-        """The words of a note, or of a description of one."""
-        words = (word for piece in pieces(_THE_USER.sub(" ", text)) for word in all_words(piece))
-        return cls({stem(word): word for word in words if not is_stop_word(word)})
+    note: NoteWords
+    replaced_by: NoteWords | None = None
 
     @property
-    def subject(self) -> set[str]:
-        """The stems that say what it is about: `Berlin`, and not `lives`."""
-        return self.by_stem.keys() - _RELATIONS or set(self.by_stem)
+    def still_holds(self) -> bool:
+        """Whether the new note only adds to it."""
+        new = self.replaced_by
+        return bool(new and self.note.words <= new.stems and self.note.is_negated == new.is_negated)
 
-    def is_within(self, other: "NoteWords") -> bool:
-        """Whether it has words, and the other has them all."""
-        return bool(self.by_stem) and self.by_stem.keys() <= other.by_stem.keys()
+    def turns(self, archive: ArchiveQueries, user: str) -> dict[tuple[str, int], Forgotten]:
+        """What is to be forgotten of each turn, by its session's ID and number. Superseded turns count too."""
+        candidates = iter_pages(partial(archive.turns_with_any, user, self.note.search_words), TURNS_PER_READ)
+        matches = {
+            (turn.session_id, turn.number): (self._match([turn.message]), self._match(_answers(turn)))
+            for turn in cooperatively(chain.from_iterable(candidates))
+        }
+        mentioning = sum(max(it) == _Match.MENTIONS for it in matches.values())
+        least = _Match.MENTIONS if mentioning <= FEW_TURNS else _Match.REPEATS
+        return {turn: "turn" if it[0] >= least else "reply" for turn, it in matches.items() if max(it) >= least}
+
+    def _match(self, texts: Iterable[str]) -> _Match:
+        passages = (text[start:end] for text in texts for start, end in passage_spans(text))
+        return max(map(self._match_passage, passages), default=_Match.NONE)
+
+    def _match_passage(self, passage: str) -> _Match:
+        note, stems = self.note, stems_of(passage)
+        shared = note.subject & stems
+        if not shared or self._is_up_to_date(stems):
+            return _Match.NONE
+        has_most = 2 * len(shared) > len(note.subject)
+        if any(map(_IDENTIFIER.fullmatch, shared)) or (has_most and len(note.words & stems) > 1):
+            return _Match.REPEATS
+        # A note may have more detail than the clause that it came from: "I have diabetes."
+        clauses = (NoteWords.of(it[0]) for it in CLAUSE.finditer(passage))
+        within = [it for it in clauses if 2 * len(it.subject & note.subject) > len(it.subject)]
+        if any(it.stems & _FIRST_PERSON for it in within):
+            return _Match.REPEATS
+        return _Match.MENTIONS if has_most or within else _Match.NONE
+
+    def _is_up_to_date(self, stems: frozenset[str]) -> bool:
+        """Whether a passage has most of what the new note adds, or nothing of what it drops."""
+        if not (new := self.replaced_by):
+            return False
+        added, dropped = new.words - self.note.stems, self.note.subject - new.stems
+        return 2 * len(added & stems) > len(added) or bool(dropped and dropped.isdisjoint(stems))
 
 
-def turns_that_say(index: PassageIndex, note: NoteWords, outdated: Collection[str]) -> list[TurnId]:
-    """The turns with a passage that has one of the `outdated` stems, and that repeats the note.
-
-    A passage does so if it has one of the note's numbers or codes, or most of its words. Half of its subject is enough
-    too, unless many passages have that: those are about a topic, and not about the note.
-    """
-    present = index.is_present[index.turn_of]
-    has = {its_stem: index.postings.having(word) & present for its_stem, word in note.by_stem.items()}
-
-    def count(stems: Collection[str]) -> np.ndarray:
-        return sum((has[it] for it in stems), np.zeros(len(present), np.int64))
-
-    says: Flags = (count([it for it in has if _IDENTIFIER.fullmatch(it)]) > 0) | (2 * count(has) > len(has))
-    touches = 2 * count(note.subject) >= len(note.subject)
-    if np.count_nonzero(touches & ~says) <= FEW_PASSAGES:
-        says |= touches
-    turns = index.turns[np.unique(index.turn_of[says & (count(outdated) > 0)])]
-    return list(zip(turns["session"].tolist(), turns["number"].tolist(), strict=True))
+def _answers(turn: Turn) -> Iterator[str]:
+    yield turn.reply
+    yield HistoryTurn.of(turn).tools[:MAX_TOOL_CHARS]

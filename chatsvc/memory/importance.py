@@ -17,7 +17,7 @@ PER_DOUBLING, USUAL_BYTES, TYPED_CHARS = -1.0, 150, 600
 # Prose has fewer of these signs than this, for each character.
 CODE_SIGNS, CODE_SHARE = re.compile(r"[{}\[\]<>=;_|\\`()]|\n[ \t]"), 0.04
 
-_CLAUSE = re.compile(r"(?:[^,.!?;\n，。！？；؟]|[,.;](?=\S))+([?？؟]?)")
+CLAUSE = re.compile(r"(?:[^,.!?;\n，。！？；؟]|[,.;](?=\S))+([?？؟]?)")
 
 
 class _Words(IntFlag):
@@ -29,8 +29,13 @@ class _Words(IntFlag):
     SUBSTANCE = 8
 
 
-_LISTS = {_Words.FIRST_PERSON: "first_person", _Words.LASTING: "lasting", _Words.ASKING: "asking"}
-_KINDS = {word: int(kind) for kind, name in _LISTS.items() for word in WORD_LISTS[name].split()}
+_LISTS = {
+    "first_person": _Words.FIRST_PERSON,
+    "lasting": _Words.LASTING,
+    "conditions": _Words.LASTING,
+    "asking": _Words.ASKING,
+}
+_KINDS = {word: int(kind) for name, kind in _LISTS.items() for word in WORD_LISTS[name].split()}
 _COURTESY = listed_words("courtesy")
 
 
@@ -40,7 +45,7 @@ def importance(passage: str, message_chars: int, *, is_by_staff: bool = False) -
     It is minus infinity for a passage that says nothing, such as "thanks".
     """
     said, stated, stated_chars = 0, 0, 0
-    for clause in _CLAUSE.finditer(passage):
+    for clause in CLAUSE.finditer(passage):
         kinds = 0
         for piece in pieces(clause[0], join_numbers=False):
             kinds |= (_cached if len(piece) <= MAX_CACHED_CHARS else _kinds)(piece)

@@ -25,8 +25,8 @@ class Scope(NamedTuple):
 
     user: str
     session_key: int | None  # None for all of the user's sessions
-    embedding_model: str | None = None
-    profiles: frozenset[str] | None = None  # only the sessions of these, if it is set
+    embedding_model: str | None
+    profiles: frozenset[str] | None  # only the sessions of these, if it is set
 
 
 class _Progress(NamedTuple):
@@ -58,20 +58,15 @@ class IndexCache:
         self._bytes = 0
         self._lock = threading.Lock()
 
-    def get(self, scope: Scope, session: Session | None = None, dimensions: int = 0) -> PassageIndex:
-        """The index as of now. With `dimensions`, it also has whatever vectors of that size have been stored.
-
-        `session` is the one that the scope names, if it names one.
-        """
+    def get(self, scope: Scope, session: Session, dimensions: int = 0) -> PassageIndex:
+        """The index as of now. With `dimensions`, it also has whatever vectors of that size have been stored."""
         with self._lock:
             entry = self._entries.setdefault(scope, _Entry())
             self._entries.move_to_end(scope)
             entry.used_at = time.monotonic()
+        own = SessionState(session.key, session.cache_token, session.turn_count, session.rewrites)
         with entry.lock:
-            if session and scope.session_key:
-                states = [SessionState(session.key, session.cache_token, session.turn_count, session.rewrites)]
-            else:
-                states = self.store.sessions_of(scope.user, scope.profiles)
+            states = [own] if scope.session_key else self.store.sessions_of(scope.user, scope.profiles)
             index, progress = entry.index, dict(entry.progress)
             if self._is_bloated(index):
                 index, progress = PassageIndex(), {}

@@ -7,7 +7,7 @@ from itertools import chain
 from zoneinfo import ZoneInfo
 
 from chatsvc.domain.memories import Memory
-from chatsvc.memory.forgetting import NoteWords
+from chatsvc.memory.note_words import stems_of
 from chatsvc.memory.query import read_query
 from chatsvc.prompts.assembly import Assembler
 from chatsvc.prompts.inputs import PromptInputs, SavedMemory
@@ -37,7 +37,7 @@ def _matching(notes: Sequence[SavedMemory], message: str) -> list[SavedMemory]:
     """The notes that share a word with the message. Those that share the rarest come last."""
     query = read_query(message)
     asked = {stem(word) for word in query.words} if query else set()
-    shared = [asked & NoteWords.of(it.text).by_stem.keys() for it in notes]
+    shared = [asked & stems_of(it.text) for it in notes]
     found_in = Counter(chain.from_iterable(shared))
     scores = {it: sum(1 / found_in[word] for word in words) for it, words in zip(notes, shared, strict=True) if words}
     return sorted(scores, key=scores.__getitem__)

@@ -93,13 +93,6 @@ class Postings:
             distinctive[passage[passage_is_message & is_rare[keyword]]] = True
         return Scores(np.bincount(passage, gains, len(counts)).astype(np.float64, copy=False), distinctive)
 
-    def having(self, word: str) -> Flags:
-        """Which passages have this word."""
-        postings, _ = self._read(np.array(possible_keywords(word, self.languages), np.uint64))
-        found = np.zeros(len(self.lengths), np.bool_)
-        found[(postings & _LOW_HALF) >> _PASSAGE_SHIFT] = True
-        return found
-
     def _keyword_weights(self, words: Mapping[str, float]) -> dict[int, float]:
         weights: dict[int, float] = {}
         for word, weight in words.items():

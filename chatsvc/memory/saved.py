@@ -12,10 +12,9 @@ from chatsvc.domain.sessions import user_label
 from chatsvc.domain.text import repair_text
 from chatsvc.domain.tools import Invocation, Output
 from chatsvc.logs import audit
-from chatsvc.memory import index_cache
-from chatsvc.memory.forgetting import NoteWords, turns_that_say
+from chatsvc.memory.forgetting import Outdated
+from chatsvc.memory.note_words import NoteWords
 from chatsvc.storage.memories import no_such_memory
-from chatsvc.storage.recall import TurnId
 from chatsvc.storage.stores import Stores
 
 _DATE_SAVED = re.compile(r"\s*\(saved [\d-]+\)\s*$")  # a model may copy it along with a note
@@ -26,7 +25,6 @@ class SavedMemories:
     """Unless it is for staff, a method works on the memories of the caller, or of the owner of the calling turn."""
 
     stores: Stores
-    indexes: index_cache.IndexCache
     screen: Callable[[Caller, str], str]  # has the hooks check what a user writes
 
     def of(self, caller: Caller) -> list[Memory]:
@@ -68,7 +66,7 @@ class SavedMemories:
             session = self.stores.sessions.get_owned(user, invocation.session_id)
             others = [it for it in self.stores.memories.of_user(user) if wording(it.text) != wording(text)]
             if old := replaces and replaces.strip() and _named(others, _from_model(replaces)):
-                self._forget_turns(user, old.text, in_favour_of=text, sparing=(session.key, invocation.turn))
+                self._forget_turns(user, old.text, in_favour_of=text, sparing=(session.id, invocation.turn))
             self.stores.memories.add(user, text, (session, invocation.turn), old or None)
         except (InvalidRequest, NotFound) as error:
             return Output(error.message, is_error=True)
@@ -79,11 +77,10 @@ class SavedMemories:
         user = invocation.user
         try:
             text = _from_model(invocation.call.arguments["text"])
-            session = self.stores.sessions.get_owned(user, invocation.session_id)
             # The request most often repeats what is to be forgotten.
-            self.stores.memories.forget_turns(user, [(session.key, invocation.turn)])
+            self.stores.memories.forget_turns(user, {(invocation.session_id, invocation.turn): "turn"})
             memory = _named(self.stores.memories.of_user(user), text)
-        except (InvalidRequest, NotFound) as error:
+        except InvalidRequest as error:
             return Output(error.message, is_error=True)
         if memory:
             self._delete(memory)
@@ -103,15 +100,15 @@ class SavedMemories:
         self._forget_turns(memory.user, memory.text)
         self.stores.memories.delete(memory.user, memory.text)
 
-    def _forget_turns(self, user: str, text: str, in_favour_of: str = "", sparing: TurnId | None = None) -> bool:
-        """Keep the turns that say `text` from being quoted, unless a new text keeps all of its subject."""
-        note = NoteWords.of(text)
-        outdated = note.subject - NoteWords.of(in_favour_of).by_stem.keys()
-        if in_favour_of and not outdated:
+    def _forget_turns(self, user: str, text: str, in_favour_of: str = "", sparing: tuple[str, int] = ("", 0)) -> bool:
+        """Keep the turns that say `text` from being quoted, and return whether there are any."""
+        outdated = Outdated(NoteWords.of(text), NoteWords.of(in_favour_of) if in_favour_of else None)
+        if outdated.still_holds:
             return False
-        saying = turns_that_say(self.indexes.get(index_cache.Scope(user, None)), note, outdated)
-        turns = {*saying, *self.stores.memories.sources(user, text)} - {sparing}
-        self.stores.memories.forget_turns(user, filter(None, turns))
+        turns = outdated.turns(self.stores.archive, user)
+        turns |= dict.fromkeys(self.stores.memories.sources(user, text), "turn")
+        turns.pop(sparing, None)
+        self.stores.memories.forget_turns(user, turns)
         return bool(turns)
 
     def _screened(self, caller: Caller, text: str) -> str:
@@ -119,11 +116,11 @@ class SavedMemories:
 
 
 def _named(memories: Sequence[Memory], text: str) -> Memory | None:
-    """The note with this text, or else the one that has all its words, or whose words it all has."""
+    """The note with this text, or else the one that has all its words."""
     if same := [it for it in memories if wording(it.text) == wording(text)]:
         return same[0]
-    given, notes = NoteWords.of(text), ((it, NoteWords.of(it.text)) for it in memories)
-    alike = [it for it, words in notes if given.is_within(words) or words.is_within(given)]
+    given = NoteWords.of(text)
+    alike = [it for it in memories if Outdated(given, NoteWords.of(it.text)).still_holds] if given.words else []
     if len(alike) > 1:
         raise InvalidRequest(f"{len(alike)} saved notes are like that, so none was changed. Give one word for word.")
     return alike[0] if alike else None

@@ -17,7 +17,6 @@ from chatsvc.prompts.counting import TokenCounter
 from chatsvc.prompts.digest import DigestWriter
 from chatsvc.prompts.format import PromptFormat
 from chatsvc.prompts.inputs import (
-    Digest,
     Excerpt,
     History,
     HistoryTurn,
@@ -88,6 +87,7 @@ class PromptPlan:
     inputs: PromptInputs
     required_tokens: int  # the system text and the new message
     summary_tokens: int
+    digest_room: int
 
     @property
     def digest_tokens(self) -> int:
@@ -284,23 +284,28 @@ class Assembler:
                 inputs, used = with_summary, tokens
         image_room = self.policy.image_bytes - image_bytes(question.content)
         room = self.budget - used
-        digest = history.digest and self._fitted(history.digest, history.turns, room)
-        held, most = (digest.tokens, max(digest.tokens, min(self.digests.room, room // 2))) if digest else (0, 0)
+        digest, digest_room = history.digest, self._digest_room(history.turns, room) if history.digest else 0
+        if digest and digest.tokens > digest_room:
+            digest = replace(self.digests, room=digest_room).shortened(digest)
+        held = digest.tokens if digest else 0
         window = WindowChooser(
-            self.policy, room, image_room, self.counter.turn_overhead, self.abridge, for_recall, held, most
+            self.policy, room, image_room, self.counter.turn_overhead, self.abridge, for_recall, held, digest_room
         ).choose(history)
         if window and window[0].number == 1:  # the window has grown back, and holds all that the summary covers
             inputs, used = question, required
-        return PromptPlan(replace(inputs, window=window, digest=digest), required, used - required)
+        return PromptPlan(replace(inputs, window=window, digest=digest), required, used - required, digest_room)
 
-    def _fitted(self, digest: Digest, turns: Sequence[HistoryTurn], room: int) -> Digest:
-        """The digest makes way for the turns that the client has sent, or else for the last turn, if those then fit."""
-        if not digest.tokens:
-            return digest
+    def _digest_room(self, turns: Sequence[HistoryTurn], room: int) -> int:
+        """The digest makes way for the turns that the client has sent, or else for the last turn, if those then fit.
+
+        It does so by halves, since each change of it loses the cache.
+        """
         newest = (turns[-count:] for count in (self.policy.sent_turns, 1) if 0 < count <= len(turns))
         needed = next((tokens for it in newest if (tokens := self._window_tokens(it)) <= room), 0)
-        most = min(room - needed, int(MAX_DIGEST_SHARE * room))
-        return digest if digest.tokens <= most else replace(self.digests, room=most).shortened(digest)
+        size = self.digests.room
+        while size > min(room - needed, MAX_DIGEST_SHARE * room):
+            size = size // 2 if size >= 2 * DIGEST_ROOM_STEP else 0
+        return size
 
     def _choose_passages(self, candidates: Iterable[Passage], room: int) -> tuple[list[Passage], int]:
         """Those that fit, and what they take."""

@@ -1,7 +1,7 @@
 """The store for saved memories."""
 
 import secrets
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from datetime import datetime
 from itertools import groupby
@@ -12,10 +12,10 @@ import sqlalchemy as sa
 from chatsvc.concurrency import cooperatively
 from chatsvc.domain.clock import Clock
 from chatsvc.domain.errors import InvalidRequest, NotFound
+from chatsvc.domain.lifecycle import Forgotten
 from chatsvc.domain.memories import MAX_MEMORIES, Memory, wording
 from chatsvc.domain.sessions import Session
 from chatsvc.storage.quotas import QuotaStore
-from chatsvc.storage.recall import TurnId
 from chatsvc.storage.search.scrubbing import mark_scrub_due
 from chatsvc.storage.sessions import no_such_session
 from chatsvc.storage.sql.database import Database
@@ -96,27 +96,27 @@ class MemoryStore:
             self._quotas.lock(connection, f"memories {user}")
             return _delete(connection, memories.c.id.in_([it.id for it in _copies(connection, user, text)]))
 
-    def sources(self, user: str, text: str) -> list[TurnId]:
-        """The turns in which the model saved this text."""
+    def sources(self, user: str, text: str) -> list[tuple[str, int]]:
+        """The session ID and number of each turn in which the model saved this text."""
         with self._database.read() as connection:
-            return [(it.session_key, it.number) for it in _copies(connection, user, text) if it.session_key]
+            return [(it.session_id, it.number) for it in _copies(connection, user, text) if it.session_id]
 
-    def forget_turns(self, user: str, turn_ids: Iterable[TurnId]) -> None:
-        """Keep these turns from being quoted again. The count of rewrites makes indexes and hot copies stale."""
-        for key, its_turns in cooperatively(groupby(sorted(turn_ids), lambda it: it[0])):
-            count = sa.update(sessions).filter_by(key=key, user_id=user).values(rewrites=sessions.c.rewrites + 1)
-            mark = sa.update(turns).filter_by(session_key=key, number=sa.bindparam("turn")).values(forgotten=True)
+    def forget_turns(self, user: str, forgotten: Mapping[tuple[str, int], Forgotten]) -> None:
+        """Keep these from being quoted again. The count of rewrites makes indexes and hot copies stale."""
+        for session_id, its_turns in cooperatively(groupby(sorted(forgotten), lambda it: it[0])):
+            count = sa.update(sessions).filter_by(id=session_id, user_id=user).values(rewrites=sessions.c.rewrites + 1)
             with self._database.write() as connection:
-                if connection.execute(count).rowcount:
-                    connection.execute(mark, [{"turn": number} for _, number in its_turns])
+                if key := connection.scalar(count.returning(sessions.c.key)):
+                    mark = sa.update(turns).filter_by(session_key=key, number=sa.bindparam("turn"))
+                    marks = [{"turn": it[1], "forgotten": forgotten[it]} for it in its_turns]
+                    connection.execute(mark.where(turns.c.forgotten.is_distinct_from("turn")), marks)
 
-    def forgotten_turns(self, user: str) -> set[tuple[str, int]]:
-        """The session ID and the number of each."""
-        query = sa.select(sessions.c.id, turns.c.number).join_from(turns, sessions)
+    def forgotten_turns(self, user: str) -> dict[tuple[str, int], Forgotten]:
+        """What is forgotten of the user's turns, by session ID and number."""
+        query = sa.select(sessions.c.id, turns.c.number, turns.c.forgotten).join_from(turns, sessions)
+        query = query.where(turns.c.user_id == user, turns.c.forgotten.is_not(None))
         with self._database.read() as connection:
-            return {
-                (it[0], it[1]) for it in connection.execute(query.where(turns.c.user_id == user, turns.c.forgotten))
-            }
+            return {(it[0], it[1]): it[2] for it in connection.execute(query)}
 
     def delete_abandoned(self, before: datetime) -> int:
         """Delete the memories that were last changed before this time, of users who have no session."""
@@ -167,7 +167,7 @@ def _current(connection: sa.Connection, user: str, end: tuple[str, int] = ("", 0
 
 def _copies(connection: sa.Connection, user: str, text: str) -> list[Any]:
     """The rows with this wording, including those of turns that are superseded."""
-    rows = connection.execute(sa.select(memories).filter_by(user_id=user))
+    rows = connection.execute(_WITH_SOURCE.where(memories.c.user_id == user))
     return [row for row in rows if wording(row.text) == wording(text)]
 
 

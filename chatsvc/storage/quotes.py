@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import sqlalchemy as sa
 
-from chatsvc.domain.lifecycle import IS_USABLE
+from chatsvc.domain.lifecycle import HAS_QUOTABLE_REPLY, IS_IN_PROMPTS, IS_REMEMBERED
 from chatsvc.domain.quotes import Reference
 from chatsvc.prompts.inputs import Passage, PromptInputs
 from chatsvc.prompts.quotations import Quoted, references_in
@@ -15,13 +15,14 @@ from chatsvc.storage.sql.schema import memories, sessions
 from chatsvc.storage.sql.statements import Statement, given_rows
 
 # CROSS JOIN makes SQLite start from the given rows.
-_TURNS = """SELECT sessions.id, number, message,
-        CASE WHEN given.whole = 1 THEN reply ELSE '' END AS reply, CASE WHEN given.whole = 1 THEN parts END AS parts
-    FROM {given} CROSS JOIN sessions CROSS JOIN turns
+_TURNS = f"""SELECT sessions.id, number, message,
+        CASE WHEN given.whole = 1 AND {HAS_QUOTABLE_REPLY} THEN reply ELSE '' END AS reply,
+        CASE WHEN given.whole = 1 AND {HAS_QUOTABLE_REPLY} THEN parts END AS parts
+    FROM {{given}} CROSS JOIN sessions CROSS JOIN turns
     WHERE sessions.id = given.session AND sessions.user_id = :user AND (deleted_at IS NULL OR sessions.id = :own)
-        AND session_key = sessions.key AND number = given.turn AND NOT forgotten"""
+        AND session_key = sessions.key AND number = given.turn AND {IS_REMEMBERED}"""
 _GIVEN = {"session": "text", "turn": "int", "whole": "int"}
-_ANY_VERSION, _CURRENT = Statement(_TURNS, _GIVEN), Statement(f"{_TURNS} AND {IS_USABLE}", _GIVEN)
+_ANY_VERSION, _CURRENT = Statement(_TURNS, _GIVEN), Statement(f"{_TURNS} AND {IS_IN_PROMPTS}", _GIVEN)
 
 
 class QuoteStore:

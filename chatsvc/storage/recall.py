@@ -7,7 +7,7 @@ from typing import NamedTuple
 import sqlalchemy as sa
 
 from chatsvc.concurrency import cooperatively
-from chatsvc.domain.lifecycle import IS_QUOTABLE
+from chatsvc.domain.lifecycle import HAS_QUOTABLE_REPLY, IS_QUOTABLE
 from chatsvc.domain.parts import for_prompts, load_content
 from chatsvc.prompts.inputs import HistoryTurn
 from chatsvc.storage.search.index import analyse_turn
@@ -38,7 +38,8 @@ _PASSAGES = Statement(
 _QUOTABLE = Statement(
     f"""SELECT session_key, number, sessions.id, revision,
         CASE WHEN given.chars = 0 THEN message ELSE substr(message, 1, given.chars) END AS message,
-        CASE WHEN given.chars = 0 THEN reply ELSE '' END AS reply, CASE WHEN given.chars = 0 THEN parts END AS parts
+        CASE WHEN given.chars = 0 AND {HAS_QUOTABLE_REPLY} THEN reply ELSE '' END AS reply,
+        CASE WHEN given.chars = 0 AND {HAS_QUOTABLE_REPLY} THEN parts END AS parts
     FROM {{given}} CROSS JOIN turns CROSS JOIN sessions
     WHERE session_key = given.session AND number = given.turn AND {IS_QUOTABLE}
         AND sessions.key = session_key AND sessions.user_id = :user AND sessions.deleted_at IS NULL""",
@@ -96,10 +97,11 @@ class RecallStore:
         rows = self._database.fetch(_SESSIONS.bind(user=user))
         return [SessionState(*row[:-1]) for row in rows if profiles is None or row[-1] in profiles]
 
-    def session_ids(self, user: str) -> set[str]:
-        """The IDs of the user's sessions that are not deleted."""
+    def profiles_of(self, user: str) -> dict[str, str]:
+        """The profile of each of the user's sessions that are not deleted, by its ID."""
+        query = sa.select(*sessions.c["id", "profile"]).filter_by(user_id=user, deleted_at=None)
         with self._database.read() as connection:
-            return set(connection.scalars(sa.select(sessions.c.id).filter_by(user_id=user, deleted_at=None)))
+            return {row.id: row.profile for row in connection.execute(query)}
 
     def revisions(self, session_key: int) -> dict[int, int]:
         """The revision of each of a session's turns, by its number."""

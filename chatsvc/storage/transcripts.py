@@ -14,6 +14,7 @@ import sqlalchemy as sa
 from chatsvc.concurrency import cooperatively, pause
 from chatsvc.domain.clock import Clock
 from chatsvc.domain.errors import StorageUnavailable
+from chatsvc.domain.lifecycle import Forgotten
 from chatsvc.domain.parts import calls_of, dump_content, files_of, with_calls_closed
 from chatsvc.domain.retries import Attempt
 from chatsvc.domain.sessions import Erased, Origin, Session, SessionDraft
@@ -45,7 +46,7 @@ class CountedTurn:
     turn: PastTurn
     tokens: int | None = None
     counted_by: str | None = None
-    is_forgotten: bool = False
+    forgotten: Forgotten | None = None
 
 
 class TranscriptStore:
@@ -268,7 +269,7 @@ class TranscriptStore:
                 "opening": it.turn.opening,
                 "tokens": it.tokens,
                 "counted_by": it.counted_by,
-                "forgotten": it.is_forgotten,
+                "forgotten": it.forgotten,
                 "created_at": it.turn.created_at or now,
                 "finished_at": it.turn.created_at or now,
                 "history_digest": before,

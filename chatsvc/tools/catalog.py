@@ -31,9 +31,8 @@ class ToolCatalog:
             if (name := tool.definition.name) in self._named or name in self.servers:
                 raise SetupError(f"There are two tools called '{name}'.")
             self._named[name] = tool
-        self._named |= {
-            name: it for it in defaults if (name := it.definition.name) not in {*self._named, *self.servers}
-        }
+        taken = {*self._named, *self.servers}
+        self._named |= {tool.definition.name: tool for tool in defaults if tool.definition.name not in taken}
 
     def require_known(self, profile: str, keys: Sequence[str]) -> None:
         """Raise SetupError if one of a profile's keys names no tool."""

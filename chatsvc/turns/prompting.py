@@ -29,6 +29,8 @@ EXCERPTS_OF_NEW_DOCUMENTS = (0.5, 4)
 EXCERPTS_OF_EARLIER_DOCUMENTS = (0.25, 1)
 # No cache can reuse recalled text, so a message that is no direct question gets at most this share of the budget.
 RECALL_IN_PASSING = 0.22
+# A question whose best match is in this many last turns is not worth the price of a larger recall.
+CURRENT_TOPIC_TURNS = 2
 # The system text keeps its date for no longer than this, so that it cannot mislead for long.
 MAX_DAYS_KEPT = 7
 
@@ -131,12 +133,13 @@ class PromptBuilder:
         profile, assembler = admitted.profile, admitted.assembler
         plan = assembler.plan(question, history, for_recall)
         for _ in range(2):
-            held, start = history.digest, _start(plan, end)
+            held, start = plan.inputs.digest, _start(plan, end)
             if not (held and (held.passages or _has_more_to_quote(profile, history, plan))):
                 break
-            if (held.before, held.room) == (start, assembler.digests.room):
+            if held.before == start and held.room >= plan.digest_room:
                 break
-            digest = self.digests.choose(session, profile, assembler.digests, start, plan.inputs.window)
+            writer = replace(assembler.digests, room=plan.digest_room)
+            digest = self.digests.choose(session, profile, writer, start, plan.inputs.window)
             history = replace(history, digest=digest)
             plan = assembler.plan(question, history, for_recall)
         return history, plan
@@ -153,7 +156,9 @@ class PromptBuilder:
             # The answer is not in the window, so the window is trimmed now and not a few turns later.
             _, plan = self._plan(session, admitted, plan.inputs.without_history, history, end, wanted)
             room = assembler.recall_room(plan)
-        room = min(room, sizes.recall_for_question)
+        recent = plan.inputs.window[-CURRENT_TOPIC_TURNS:]
+        is_on_current_topic = recent and not matches.ranking.is_best_before(recent[0].number)
+        room = min(room, sizes.recall if is_on_current_topic else sizes.recall_for_question)
         passages = matches.read(_start(plan, end), room, plan.inputs.digest) if room > 0 else []
         return plan, [it for it in passages if not (it.session_id and _is_in_window(it, plan))], room
 

@@ -10,7 +10,6 @@ from chatsvc.domain.turns import Feedback, Turn
 from chatsvc.limiter import CostlyRequestLimiter
 from chatsvc.memory.explanation import Explainer, Explanation
 from chatsvc.prompts.assembly import Prompt
-from chatsvc.settings import Settings
 from chatsvc.storage.stores import Stores
 from chatsvc.turns.admission import Admission
 from chatsvc.turns.prompting import PromptBuilder
@@ -24,7 +23,7 @@ class TurnService:
     def __init__(
         self,
         stores: Stores,
-        settings: Settings,
+        explainer: Explainer,
         worker: TurnWorker,
         admission: Admission,
         prompts: PromptBuilder,
@@ -32,7 +31,7 @@ class TurnService:
     ) -> None:
         self._limiter = limiter
         self._stores = stores
-        self._settings = settings
+        self._explainer = explainer
         self._worker = worker
         self._admission = admission
         self._prompts = prompts
@@ -110,7 +109,7 @@ class TurnService:
         """Where the earlier passages with `phrase` went when a turn's prompt was built."""
         prompts, (session, turn) = self.prompts(caller, session_id, number), self._find(caller, session_id, number)
         with self._limiter.slot(caller.user):
-            return Explainer(self._stores, self._settings, session, turn, prompts).explain(phrase)
+            return self._explainer.explain(session, turn, prompts, phrase)
 
     def _session(self, caller: Caller, session_id: str) -> Session:
         return self._stores.sessions.get_owned(caller.user, session_id)

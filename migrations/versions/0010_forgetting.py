@@ -1,4 +1,4 @@
-"""Whether a turn holds something that its user has asked to have forgotten."""
+"""What of a turn is no longer to be quoted, because its user has had it forgotten."""
 
 import sqlalchemy as sa
 from alembic import op
@@ -8,4 +8,4 @@ down_revision = "0009"
 
 
 def upgrade() -> None:
-    op.add_column("turns", sa.Column("forgotten", sa.Boolean, nullable=False, server_default=sa.false()))
+    op.add_column("turns", sa.Column("forgotten", sa.Text))

@@ -179,7 +179,7 @@ def test_it_makes_way_for_a_long_message_and_for_a_large_result_and_then_comes_b
 
 
 def test_a_fallback_with_a_small_window_gets_the_best_of_it(lite, model):
-    small = {"base_url": model.url, "name": "small", "tokenizer": "estimate", "context_tokens": 4096}
+    small = {"base_url": model.url, "name": "small", "tokenizer": "estimate", "context_tokens": 8192}
     api = lite.start(model=LARGE | {"fallback": ["small"]}, models={"small": small}, profile={"summary": False})
     chat = api.session().add((ALLERGY, "Noted."), *[(f"Is shop {n} open?", "Yes.") for n in range(1200)])
     model.script(refuses(500))
@@ -211,3 +211,31 @@ def test_a_profile_with_a_hook_quotes_only_the_sessions_that_passed_it(lite, rec
     for profile, found in [("default", ["alike"]), ("open", ["alike", "open"])]:
         prompt = str(api.session(profile=profile).preview("What is my code word?"))
         assert [it for it in ("alike", "open") if f"{it}123" in prompt] == found
+
+
+def test_the_message_of_a_failed_turn_is_kept_and_its_partial_reply_is_not(stack, model):
+    chat = stack.start(profile={"digest_tokens": 300, "max_turns": 2, "summary": False}).session()
+
+    def breaks_off(wire):
+        wire.begin()
+        wire.piece("Bangkok has satay")
+        wire.write(b"")
+
+    model.script(breaks_off)
+    assert chat.send(ALLERGY).status_code == 502
+    for message in ("Hello?", "Go on.", "Go on.", DINNER):
+        chat.say(message)
+    assert (ALLERGY in model.last["messages"][0]["content"], "satay" in str(model.last)) == (True, False)
+    assert chat.prompt(5)["messages"] == model.last["messages"]
+
+
+def test_it_makes_way_for_a_resent_history_in_a_few_steps(lite, model):
+    api, messages = start(lite, recall_scope="user"), []
+    api.session().add(*[(f"I own hen h{n}.", "Good.") for n in range(900)])
+    model.default = says(LONG_REPLY[:1500])
+    for number in range(36):
+        messages.append({"role": "user", "content": f"Thanks {number}."})
+        answer = ok(api.post("/v1/chat/completions", model="default", messages=messages))
+        messages.append({"role": "assistant", "content": answer["choices"][0]["message"]["content"]})
+    assert len(model.last["messages"]) == len(messages)
+    assert 1 < len({request["messages"][0]["content"] for request in model.requests}) <= 5

@@ -93,3 +93,17 @@ def test_the_command_and_the_archive_give_the_same_and_a_plain_user_gets_neither
     assert ("words shared with the message: none" in printed, "\x1b" in printed) == (True, False)
     for user, scope, status in [("alice", "", 403), ("bob", "developer", 404)]:
         assert why(chat.through(chat.api.signed_in(user, scope)), number, "tuba").status_code == status
+
+
+def test_words_that_stand_apart_in_one_message_were_said(lite):
+    (chat := lite.start().session()).say(f"I have a dog. {'This is filler. ' * 60} He is called Rex.")
+    chat.say("Who?")
+    assert ok(why(chat, 2, "dog Rex"))["verdict"] == "window"
+
+
+def test_a_session_that_did_not_pass_the_profiles_hook_is_out_of_reach(lite, receiver):
+    hooked = {"recall_scope": "user", "before_turn": receiver.url, "if_hook_fails": "allow"}
+    api = lite.start(profile=hooked, profiles={"open": {}})
+    api.session(profile="open").say("The spare key is under the pot.")
+    (chat := api.session()).say("Where is the spare key?")
+    assert ok(why(chat, 1, "spare key"))["verdict"] == "other_session"

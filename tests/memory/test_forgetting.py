@@ -68,22 +68,71 @@ def test_a_deleted_memory_is_in_no_later_prompt_of_another_session_and_all_else_
     [
         ("I'm allergic to peanuts.", "The user has a severe peanut allergy.", "Peanuts?", "allergic to", "I love tea."),
         ("I live in Berlin.", BERLIN, "Who lives where?", "Berlin", "My sister lives in Rome."),
-        ("我对花生过敏。", "用户对花生过敏。", "我对什么过敏？", "花生", "我喜欢喝绿茶。"),
+        ("I have diabetes.", "Has type 2 diabetes and injects insulin.", "Diabetes?", "have diab", "I type fast."),
+        ("My budget is 1000 euros.", "Budget: 1000 euros.", "1000?", "euros", "I take 1000 mg daily."),
+        ("我对花生过敏。", "用户对花生过敏。", "我对什么过敏？", "花生", "我对花粉过敏。"),
+        ("我住在成都。", "用户住在成都", "谁住在哪里？", "成都", "我妈妈住在成县。"),
+        ("我有糖尿病。", "用户患有二型糖尿病，每天注射胰岛素。", "什么病？", "糖尿", "我每天跑步。"),
         ("我的手机号是13905712468。", "用户的手机号是 139 0571 2468", "手机号是多少？", "2468", "我的工号是17。"),
     ],
 )
 def test_a_note_is_recognised_in_the_users_own_wording(lite, model, said, note, question, gone, kept):
     api, model.default = lite.start(profile=PROFILE), says("Fine.")
     api.session().add((said, "OK"), (kept, "OK"))
-    api.delete(f"memories/{ok(api.post('memories', text=note))['id']}")
+    delete_note(api, note)
     prompts = all_that_a_new_session_gets(api, model, question)
     assert (gone in prompts, kept in prompts) == (False, True)
+
+
+def delete_note(api, text):
+    assert api.delete(f"memories/{ok(api.post('memories', text=text))['id']}").is_success
+
+
+def test_a_match_in_a_reply_takes_only_that_reply(stack):
+    api = stack.start(profile=PROFILE)
+    api.session().add(("I have a nut allergy.", "Bakeries in Berlin label nuts."))
+    api.session().add(*[(f"I have patient p{n}.", f"Ask a nurse about ward w{n}.") for n in range(12)])
+    for note in (BERLIN, "The user is a nurse."):
+        delete_note(api, note)
+    prompt = str(api.session().preview("Which bakeries label nuts, and what of ward w7?"))
+    assert [it in prompt for it in ("Berlin", "nut allergy", "nurse about ward w7")] == [False, True, True]
+
+
+def test_no_other_version_of_a_turn_brings_it_back(api, model):
+    said, asked = api.session(), api.session()
+    for options in ({}, {"replaces": 1}):
+        said.say("My door code is 8841.", **options)
+    call(asked, model, "forget", "Forget my door code 8841.", text="The door code is 8841.")
+    ok(said.select(1))
+    asked.say("Forget my door code 8841.", replaces=1)
+    assert "8841" not in all_that_a_new_session_gets(api, model, "What is my door code?")
+    asked.say("I have a dog.", replaces=2)
+    assert "I have a dog." in system_text(api)
+
+
+@pytest.mark.parametrize(
+    ("said", "old", "new", "is_kept"),
+    [
+        ("I am vegan.", "The user is vegan.", "The user is not vegan.", False),
+        ("I love cilantro.", "The user loves cilantro.", "The user hates cilantro.", False),
+        ("My daughter is in Oslo.", "Has a daughter in Oslo.", "Has a son in Oslo.", False),
+        ("I moved from Berlin to Paris.", BERLIN, PARIS, True),
+        ("I like tea a lot.", "The user likes tea.", "The user likes green tea.", True),
+        ("I like tea a lot.", "Likes tea and coffee.", "Likes tea.", True),
+        ("我喜欢茶。", "用户喜欢茶", "用户喜欢绿茶", True),
+    ],
+)
+def test_a_correction_takes_the_turns_that_it_outdates_and_no_others(lite, said, old, new, is_kept):
+    api = lite.start(profile=PROFILE)
+    api.session().add((said, "OK"))
+    ok(api.patch(f"memories/{ok(api.post('memories', text=old))['id']}", text=new))
+    assert (said in system_text(api)) == is_kept
 
 
 def test_a_note_does_not_take_a_whole_topic_with_it(lite):
     api = lite.start(profile=PROFILE)
     api.session().add(("I like Python.", "OK"), *[(f"Python module m{n} fails.", "OK") for n in range(20)])
-    api.delete(f"memories/{ok(api.post('memories', text='The user likes Python.'))['id']}")
+    delete_note(api, "The user likes Python.")
     prompt = str(api.session().preview("Do I like Python, and what of m7?"))
     assert ("I like Python." in prompt, "module m7 fails" in prompt) == (False, True)
 
@@ -114,7 +163,7 @@ def test_it_leaves_the_sessions_own_digest_even_if_a_turn_was_running(stack, mod
 def test_a_fork_and_a_restored_export_do_not_bring_it_back(lite, full, model, tmp_path):
     api = lite.start(profile=PROFILE, database_url=None)
     source = api.session().add(("My door code is 8841.", "OK"))
-    api.delete(f"memories/{ok(api.post('memories', text='The door code is 8841.'))['id']}")
+    delete_note(api, "The door code is 8841.")
     ok(api.post(f"{source.path}/fork"))
     (file := tmp_path / "all.jsonl").write_bytes(api.admin.get("admin/export").content)
     assert full.run("archive", "import", file).exit_code == 0
@@ -133,12 +182,6 @@ def test_a_correction_replaces_a_note_and_deleting_its_session_leaves_neither(ap
     assert (listed(api), "Berlin" in prompts, "Paris" in prompts) == ([], False, False)
 
 
-def test_a_note_that_is_only_extended_takes_no_turn_with_it(api, model):
-    call(api.session(), model, "remember", "I like tea a lot.", text="The user likes tea.")
-    ok(api.patch(f"memories/{first_id(api)}", text="The user likes green tea."))
-    assert "I like tea a lot." in system_text(api)
-
-
 def test_words_that_fit_several_notes_or_none_delete_nothing(api, model):
     notes = ["The user's work phone is 555 0142 887.", "The user's home phone is 555 0199 113."]
     for note in notes:
@@ -147,6 +190,8 @@ def test_words_that_fit_several_notes_or_none_delete_nothing(api, model):
     assert "2 saved notes are like that" in call(chat, model, "forget", text="phone")
     assert "no other note is like" in call(chat, model, "remember", text=PARIS, replaces=BERLIN)
     assert (listed(api), [states(it) for it in chat.turns()]) == ([*notes, PARIS], [["failed"], ["done"]])
+    for other in ("The user's son lives in Paris.", "The user does not live in Paris."):
+        call(chat, model, "forget", text=other)
     call(api.signed_in("bob").session(), model, "forget", text=PARIS)
     assert PARIS in listed(api)
 

@@ -1,5 +1,6 @@
 """Finds sessions and turns over all users."""
 
+from collections.abc import Iterable
 from datetime import datetime
 from typing import Annotated, Any, Literal, get_args
 from zoneinfo import ZoneInfo
@@ -12,7 +13,7 @@ from chatsvc.domain.paging import Page, PageRequest
 from chatsvc.domain.sessions import Handler, Session
 from chatsvc.domain.turns import Rating, Turn
 from chatsvc.domain.validation import DateOrTime, FilterModel, Name, Query, Text
-from chatsvc.storage.search.matching import TextSearch, has_metadata
+from chatsvc.storage.search.matching import TextSearch, has_any_word, has_metadata
 from chatsvc.storage.sessions import SELECT_SESSIONS, SessionStore
 from chatsvc.storage.sql.database import Database
 from chatsvc.storage.sql.paging import fetch_page
@@ -99,6 +100,11 @@ class ArchiveQueries:
         search = filters.q and self._search(filters.q)
         order = [turns.c.created_at, turns.c.session_key, turns.c.number]
         return self._turns.page(query, order, request, search.ranks(search.in_turn) if search else ())
+
+    def turns_with_any(self, user: str, words: Iterable[str], request: PageRequest) -> Page[Turn]:
+        """A page of the user's turns that have one of these words."""
+        query = SELECT_TURNS.where(turns.c.user_id == user, has_any_word(self._database.engine.name, words))
+        return self._turns.page(query, [turns.c.created_at, turns.c.session_key, turns.c.number], request, ())
 
     def handed_over(self, limit: int, *, assigned: bool) -> list[Session]:
         """The sessions that a human has had for longest, among those that staff have taken or else have not."""

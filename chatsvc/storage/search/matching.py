@@ -1,11 +1,11 @@
 """Turns a search into SQL conditions. Both databases get the same terms, so both find the same."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import sqlalchemy as sa
 
 from chatsvc.storage.search.index import ROWS_PER_SESSION_SQL, beginning_term, entries, metadata_term
-from chatsvc.storage.search.terms import Search, Wanted, exact_search, loose_search
+from chatsvc.storage.search.terms import Search, Wanted, any_word_search, exact_search, loose_search
 from chatsvc.storage.sql.schema import sessions, turns
 
 Condition = sa.ColumnElement[bool]
@@ -49,6 +49,11 @@ class TextSearch:
         # Asking for the first hit, and not with EXISTS, makes the planner scan only the session's range of rows.
         hits = sa.select(entries.c.rowid).where(own, matches, is_current)
         return hits.order_by(entries.c.rowid).limit(1).scalar_subquery().is_not(None)
+
+
+def has_any_word(dialect: str, words: Iterable[str]) -> Condition:
+    """A condition on `turns`: the turn has one of these words."""
+    return sa.tuple_(turns.c.session_key, turns.c.number).in_(sa.select(_hits(dialect, any_word_search(words))))
 
 
 def has_metadata(dialect: str, name: str, value: str) -> Condition:

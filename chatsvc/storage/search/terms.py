@@ -45,6 +45,11 @@ def loose_search(text: str) -> Search:
     return [[_any_form(word, len(words) <= _WORDS_IN_ALL_LANGUAGES) for word in words] for words in _readings(text)]
 
 
+def any_word_search(words: Iterable[str]) -> Search:
+    """Matches the entries that have any of these words, or a word with its stem."""
+    return [[Wanted(_any_form(word, in_all_languages=False).terms)] for word in words]
+
+
 def is_found(search: Search, text: str) -> bool:
     """Whether an entry for this text would match."""
     terms = set(index_terms(text, detect_language(text)))

@@ -189,7 +189,7 @@ turns = sa.Table(
     _count("cache_write_tokens"),
     sa.Column("omitted", sa.Text),  # `Omitted` as JSON
     _flag("message_stays"),
-    _flag("forgotten"),
+    sa.Column("forgotten", sa.Text),  # see `Forgotten`
     sa.CheckConstraint(
         "status IN ('queued', 'running', 'waiting', 'completed', 'cancelled', 'failed')", name="turns_status_check"
     ),

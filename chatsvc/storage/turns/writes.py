@@ -111,6 +111,11 @@ _SUPERSEDE = Statement(
     WHERE session_key = :session AND number >= :replaces AND number < :number AND superseded_by IS NULL
         AND {_IT_WAS_WRITTEN}"""
 )
+_INHERIT_FORGETTING = Statement(
+    """UPDATE turns SET forgotten = (SELECT old.forgotten FROM turns AS old
+        WHERE old.session_key = :session AND old.number = turns.replaces AND old.message = turns.message)
+    WHERE session_key = :session AND number = (SELECT turn_count + 1 FROM sessions WHERE key = :session)"""
+)
 _DROP_FAILED_MESSAGE = Statement(
     f"UPDATE turns SET message_stays = false WHERE session_key = :session AND number = :retried AND {_IT_WAS_WRITTEN}"
 )
@@ -457,6 +462,8 @@ class TurnWriter:
                 quota_limit=quota and quota.limit,
             )
         ]
+        if draft.replaces:
+            statements.append(_INHERIT_FORGETTING.bind(session=session.key))
         if new.attempt:
             statements.append(record_request(new.attempt, session.key, uncounted=1))
         if attached:

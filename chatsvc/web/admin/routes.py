@@ -127,6 +127,7 @@ def review_memories(query: UserPath) -> Response:
 
 
 @routes.delete("/memories/<memory_id>", responses={204: None})
+@costly
 def delete_any_memory(path: MemoryPath) -> Response:
     """Delete a user's memory, as they could themselves. Needs `agent`."""
     service().memories.delete_as_staff(caller(), path.memory_id)

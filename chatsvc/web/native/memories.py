@@ -5,7 +5,7 @@ from datetime import datetime
 from flask import Response
 
 from chatsvc.domain.validation import Text
-from chatsvc.web.context import blueprint, caller, json_response, service
+from chatsvc.web.context import blueprint, caller, costly, json_response, service
 from chatsvc.web.inputs import Body, Parameters
 from chatsvc.web.native.schema import Schema
 
@@ -56,12 +56,14 @@ def create_memory(body: MemoryText) -> Response:
 
 
 @routes.patch("/<memory_id>", responses={200: Memory})
+@costly
 def update_memory(path: MemoryPath, body: MemoryText) -> Response:
     """Change a memory's text."""
     return json_response(Memory.model_validate(service().memories.change(caller(), path.memory_id, body.text)))
 
 
 @routes.delete("/<memory_id>", responses={204: None})
+@costly
 def delete_memory(path: MemoryPath) -> Response:
     """Delete a memory. The prompts that held it show it as erased, and the turns that said it are not quoted again."""
     service().memories.delete(caller(), path.memory_id)

@@ -17,7 +17,6 @@ from chatsvc.domain.turns import Failure, Feedback, FinishReason, Step, Usage
 from chatsvc.memory.explanation import Place
 from chatsvc.models.remote.chat_api import chat_messages
 from chatsvc.prompts import assembly
-from chatsvc.prompts.inputs import SavedMemory
 from chatsvc.web.native.parts import Part
 from chatsvc.web.native.schema import Schema
 
@@ -131,6 +130,15 @@ class QuotedPassage(Schema):
     day: date
     text: str
     """It is `[erased]` once its source has been erased."""
+
+
+class SavedMemory(Schema):
+    """One of the user's saved memories, as a prompt held it."""
+
+    id: str
+    text: str
+    day: date | None
+    """When it was saved. It is null in prompts from before version 0.3."""
 
 
 class ModelRequest(Schema):

@@ -16,8 +16,8 @@ const places = () => ({
   edited_away: [t("edited away"), t("An edit had taken it out of the conversation.")],
   failed: [t("in a failed turn"), t("Its turn had failed or been withdrawn.")],
   forgotten: [t("forgotten"), t("It is not quoted, since it was forgotten on request or with a deleted memory.")],
-  other_session: [t("in another session"), t("It is in another session, and the profile's recall_scope is 'session'.")],
-  never_said: [null, t("No earlier turn that is still stored has these words.")],
+  other_session: [t("in another session"), t("It is in another session, which this profile does not quote.")],
+  never_said: [null, t("No earlier turn that is still stored has these words. Attached files are not searched.")],
 });
 
 /** The question about one prompt. `ask` is given a phrase and a signal. */
