@@ -47,6 +47,11 @@ class Query:
     is_direct_question: bool  # it is short, and is one sentence or begins with a question
     days: tuple[date, date] | None = None  # a search that the model makes has the first and the last day to cover
 
+    @property
+    def is_follow_up(self) -> bool:
+        """Whether it has borrowed words from the message before."""
+        return any(weight < 1 for weight in self.words.values())
+
 
 def read_query(message: str, earlier: Sequence[HistoryTurn] = ()) -> Query | None:
     """The query for a message, or None if it has nothing to look for. `earlier` are the turns before it."""

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Mapping
+from dataclasses import replace
 from datetime import date
 from itertools import accumulate
 
@@ -73,12 +74,14 @@ class _SummaryPrompts:
         return max(it.chat_format.counter.count(self._format.escape(text)) for it in self._models)
 
     def calls(self, notes: str, transcript: str) -> list[ModelCall]:
-        """One request in the versions to try if it is refused, each with less room for reasoning than the last."""
+        """One request in the versions to try if it is refused, each asking less of the server than the last."""
         question = PromptInputs(summary_request(notes, transcript, self._max_words))
         prompt = self._assembler.assemble(self._assembler.plan(question, History()))
         model, room = self._models[0], self._context_tokens - prompt.tokens - self.notes_tokens
         allowances = dict.fromkeys(min(it, room, self._max_reasoning) for it in model.reasoning.to_try(room))
-        return [ModelCall(model, prompt, Sampling(self.notes_tokens + it, TEMPERATURE)) for it in allowances]
+        versions = [Sampling(self.notes_tokens + it, TEMPERATURE) for it in allowances]
+        uncached = [replace(versions[0], is_one_off=True)] if model.cache == "breakpoints" else []
+        return [ModelCall(model, prompt, it) for it in (*uncached, *versions)]
 
 
 class Summariser:

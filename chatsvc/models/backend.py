@@ -28,6 +28,7 @@ class Sampling:
     must_call: bool | str = False  # the model must call a tool, or the tool with this name
     parallel_tool_calls: bool | None = None
     cache_key: str | None = None  # the same for all of a conversation's requests. Without one, no caching is asked for.
+    is_one_off: bool = False  # no request will repeat its prompt, so a server that charges for caching is told not to
 
 
 @dataclass(frozen=True)

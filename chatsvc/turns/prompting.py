@@ -156,7 +156,8 @@ class PromptBuilder:
             # The answer is not in the window, so the window is trimmed now and not a few turns later.
             _, plan = self._plan(session, admitted, plan.inputs.without_history, history, end, wanted)
             room = assembler.recall_room(plan)
-        recent = plan.inputs.window[-CURRENT_TOPIC_TURNS:]
+        # A follow-up always matches the last turn, whose words it has borrowed.
+        recent = () if query.is_follow_up else plan.inputs.window[-CURRENT_TOPIC_TURNS:]
         is_on_current_topic = recent and not matches.ranking.is_best_before(recent[0].number)
         room = min(room, sizes.recall if is_on_current_topic else sizes.recall_for_question)
         passages = matches.read(_start(plan, end), room, plan.inputs.digest) if room > 0 else []

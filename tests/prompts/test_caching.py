@@ -154,3 +154,18 @@ def test_usage_is_read_in_every_shape_and_priced(lite, model, shape, in_choice):
     assert total["cost"] == pytest.approx(
         (2 * (1000 - cached - written) + 0.1 * cached + 2.5 * written + 10 * reply) / 1e6
     )
+
+
+@pytest.mark.parametrize("is_refused", [False, True])
+def test_a_summary_is_not_written_to_a_cache_that_charges_for_it(lite, model, is_refused):
+    def answer(wire):
+        is_explicit = wire.asks_for_summary and wire.body.get("prompt_cache_options")
+        return (refuses(400) if is_refused and is_explicit else says("Notes."))(wire)
+
+    model.summaries_apart, model.default = False, answer
+    chat = lite.start(model={"cache": "breakpoints"}, profile={"max_turns": 2}).session().add(*[("Hi.", "Hello.")] * 4)
+    chat.say("Go on.")
+    lite.settle()
+    first = model.requests[1]
+    assert (first["prompt_cache_options"], "prompt_cache_breakpoint" in str(first)) == ({"mode": "explicit"}, False)
+    assert chat.preview("Hi.")["summary"] == "Notes."

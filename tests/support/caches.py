@@ -44,7 +44,8 @@ def blocks_of(body, count):
             end += count(text) + 4
             blocks.append(Block(prefix, end, any(mark in part for mark in MARKS)))
             marks |= part.keys() & MARKS
-    is_implicit = "cache_control" not in marks and body.get("prompt_cache_options", {}).get("mode") != "explicit"
+    is_anthropic = "system" in body or "cache_control" in marks
+    is_implicit = not is_anthropic and body.get("prompt_cache_options", {}).get("mode") != "explicit"
     return [*blocks[:-1], Block(prefix, end, True)] if is_implicit else blocks
 
 

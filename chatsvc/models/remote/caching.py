@@ -22,12 +22,13 @@ class CacheHints:
     style: CacheStyle = "none"
     key: str | None = None
     marked: Collection[int] = ()  # the indexes of messages
+    is_one_off: bool = False
 
     @classmethod
     def of(cls, request: CompletionRequest, style: CacheStyle) -> "CacheHints":
         """A request with no cache key, such as one for a summary, will not be repeated, and so is not marked."""
         if style in ("none", "key") or not request.sampling.cache_key:
-            return cls(style, request.sampling.cache_key)
+            return cls(style, request.sampling.cache_key, is_one_off=request.sampling.is_one_off)
         return cls(style, request.sampling.cache_key, _marked(request, style))
 
     def mark(self, index: int) -> dict[str, object]:
@@ -39,7 +40,8 @@ class CacheHints:
         """OpenAI's implicit breakpoint would write a last message that is never read again, so it is switched off."""
         if self.style not in ("key", "breakpoints"):
             return {}
-        return {"prompt_cache_key": self.key, "prompt_cache_options": {"mode": "explicit"} if self.marked else None}
+        is_explicit = self.marked or self.is_one_off
+        return {"prompt_cache_key": self.key, "prompt_cache_options": {"mode": "explicit"} if is_explicit else None}
 
 
 def _marked(request: CompletionRequest, style: CacheStyle) -> list[int]:
