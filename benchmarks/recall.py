@@ -87,12 +87,12 @@ def plot(curves, file):
             axes.plot(budgets, shares, "o-", color=colour, label=label)
             for place in zip(budgets, shares, strict=True):
                 axes.annotate(f"{place[1]:.0f}%", place, (0, 6), textcoords="offset points", ha="center", color=colour)
-        axes.set(xscale="log", ylim=(0, 105), xlabel="Prompt budget, tokens", title=f"{name}: evidence in the prompt")
+        axes.set(xscale="log", ylim=(0, 112), xlabel="Prompt budget, tokens", title=f"{name}: evidence in the prompt")
         axes.set_xticks(budgets, [f"{budget:,}" for budget in budgets])
         axes.margins(x=0.08)
         axes.minorticks_off()
         axes.spines[["top", "right"]].set_visible(False)
-    figure.axes[0].legend(frameon=False, loc="center right")
+    figure.axes[-1].legend(frameon=False, loc="center right")
     figure.savefig(file)
 
 

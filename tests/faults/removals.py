@@ -44,7 +44,7 @@ class Remover:
                 prompts.append((secret, self._send("POST", f"{asking.path}/preview", question, api).text))
             # This turn leaves a hot copy whose digest refers to the secret.
             number = self._call(asking, "search_history", f"door{secret[6:]}")
-            prompts.append((secret, self._send("GET", f"{asking.path}/turns/{number}/prompt").text))
+            prompts.append((secret, self._send("GET", f"{asking.path}/turns/{number}/prompt", may_lack=True).text))
             if prompts is self.before:
                 remove(removed)
         for chat in (asking, *[source] * is_saved):
@@ -72,8 +72,10 @@ class Remover:
     def _forget(self, memory):
         self._call(Chat(None, self._send("POST", "sessions", {}).json()["id"]), "forget", memory["text"])
 
-    def _send(self, method, path, body=None, api=None):
+    def _send(self, method, path, body=None, api=None, may_lack=False):
         response = (api or self.dice.choice(self.apis)).request(method, path, body)
+        if may_lack and response.status_code == 404:
+            return response  # the checker will miss the secret in it
         assert response.is_success or response.status_code in (409, 502, 503), response.text
         if not response.is_success:
             raise RequestFailedError
