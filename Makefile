@@ -36,7 +36,7 @@ bench: .venv/bench.done
 	$(BIN)/python -m benchmarks.speed
 
 bench-all: bench $(NPM)/node_modules
-	for name in stages streams idle stalls footprint archive clients faults; do $(BIN)/python -m benchmarks.$$name || exit; done
+	for name in stages streams idle stalls footprint archive knowledge clients faults; do $(BIN)/python -m benchmarks.$$name || exit; done
 	$(BIN)/python -m benchmarks.cache $(DIALOGUES)
 	$(BIN)/python -m benchmarks.recall $(DIALOGUES) $(if $(MORE),--more $(MORE)) --long --plot docs/images/recall.png
 	$(if $(and $(LOCOMO),$(BEAM)),$(BIN)/python -m benchmarks.digest_cost $(DIALOGUES))

@@ -13,6 +13,8 @@ from chatsvc.domain.clock import Clock, utc_now
 from chatsvc.domain.hooks import PythonHook
 from chatsvc.files.service import FileService
 from chatsvc.jobs import JobRunner
+from chatsvc.knowledge.search import KnowledgeSearch
+from chatsvc.knowledge.service import KnowledgeService
 from chatsvc.limiter import CostlyRequestLimiter
 from chatsvc.logs import log
 from chatsvc.memory.digest import Digests
@@ -42,7 +44,13 @@ from chatsvc.storage.indexing import INDEX_JOB
 from chatsvc.storage.sql.migration import Progress, log_progress, migrate
 from chatsvc.storage.stores import Stores
 from chatsvc.storage.vectors import EMBEDDING_JOB
-from chatsvc.tools.built_in import forget_tool, hand_over_tool, remember_tool, search_history_tool
+from chatsvc.tools.built_in import (
+    forget_tool,
+    hand_over_tool,
+    remember_tool,
+    search_history_tool,
+    search_knowledge_tool,
+)
 from chatsvc.tools.catalog import ToolCatalog
 from chatsvc.tools.python import PythonTool
 from chatsvc.turns.admission import Admission
@@ -91,6 +99,7 @@ class Service:
         replaceable = [
             forget_tool(lambda *call: self.memories.forget(*call)),
             search_history_tool(lambda *call: self._history_search.run(*call)),
+            search_knowledge_tool(lambda *call: self._knowledge_search.run_tool(*call)),
         ]
         self.tools = ToolCatalog(settings, [*built_in, *(tool.build() for tool in tools)], replaceable)
         for name, profile in settings.profiles.items():
@@ -103,6 +112,10 @@ class Service:
         indexes = IndexCache(stores, settings)
         recall = Recall(indexes, QueryEmbedder(stores.ledger))
         self._history_search: HistorySearch = HistorySearch(stores.sessions, profiles, recall)
+        self._knowledge_search: KnowledgeSearch = KnowledgeSearch(
+            stores, settings.profiles, self.embedding_models, recall.embedder
+        )
+        self.knowledge = KnowledgeService(stores, settings, self.embedding_models)
         self.memories: SavedMemories = SavedMemories(
             stores, lambda caller, text: screen.memory(caller, profiles.offered_to(caller), text)
         )
@@ -134,7 +147,7 @@ class Service:
         self.listeners = SessionListeners(stores, settings.limits.listeners, lambda: worker.is_draining)
         self.inbox = InboxWatcher(stores, lambda: worker.is_draining)
         self.files = FileService(stores, settings)
-        admission = Admission(stores, settings, profiles, windows, self.tools, screen, matcher)
+        admission = Admission(stores, settings, profiles, windows, self.tools, screen, matcher, self._knowledge_search)
         digests, documents = Digests(indexes, stores.quotes), DocumentRetriever(stores)
         prompts = PromptBuilder(windows, digests, recall, stores.memories, documents, stores.files, settings.timezone)
         explainer = Explainer(stores, settings, hooks)

@@ -72,6 +72,7 @@ class Profile:
             takes_images=model.settings.takes_images,
             cuts_only_for_room=True,
             joins_passages=True,
+            asks_for_citations=not settings.reply_schema,
             drops_earlier_reasoning=model.settings.api == "anthropic",
         )
         self._sizes_for = lru_cache(maxsize=2)(

@@ -8,7 +8,7 @@ import json
 import re
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, count
@@ -59,7 +59,7 @@ def _from_zip(file: IO[bytes], limits: Limits | None) -> Iterator[FileValue]:
         with zipfile.ZipFile(file) as archive:
             members = [it for it in archive.infolist() if _CONVERSATIONS_IN_ZIP.fullmatch(it.filename)]
             if not members:
-                raise ValueError("the zip has no conversations.json")
+                raise ValueError(f"the zip has no conversations.json{_advice(archive.namelist())}")
             if limits and sum(it.file_size for it in members) > limits.unpacked_bytes:
                 raise ValueError(f"it unpacks to more than {limits.unpacked_bytes} bytes; use `chatsvc archive import`")
             for member in members:
@@ -70,6 +70,15 @@ def _from_zip(file: IO[bytes], limits: Limits | None) -> Iterator[FileValue]:
         yield FileValue("the file", problem=str(error))
     except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, OSError):
         yield FileValue("the file", problem="the zip is damaged, cut short or encrypted")
+
+
+def _advice(names: Sequence[str]) -> str:
+    if inner := sorted(
+        (it for it in names if it.lower().endswith(".zip")), key=lambda it: "conversation" not in it.lower()
+    ):
+        return f", but it has another zip, {inner[0][-200:]}. Unpack it, and import that one"
+    is_takeout = any(name.endswith(("MyActivity.json", "MyActivity.html")) for name in names)
+    return ". It is from Google Takeout, which has no conversations, but only single prompts" if is_takeout else ""
 
 
 def _from_chunks(chunks: Iterator[bytes], limits: Limits | None) -> Iterator[FileValue]:

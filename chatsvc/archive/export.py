@@ -9,7 +9,15 @@ from dataclasses import asdict
 from datetime import datetime
 from functools import partial
 
-from chatsvc.archive.records import MEMORY_FORMAT, VERSION, FileRecord, MemoryRecord, SessionRecord
+from chatsvc.archive.records import (
+    ARTICLE_FORMAT,
+    MEMORY_FORMAT,
+    VERSION,
+    ArticleRecord,
+    FileRecord,
+    MemoryRecord,
+    SessionRecord,
+)
 from chatsvc.concurrency import cooperatively
 from chatsvc.domain.errors import NotFound
 from chatsvc.domain.paging import iter_pages
@@ -60,7 +68,8 @@ _FORMULA = re.compile(r"[\t\r\n]|\s*[-=+@＝＋－＠]")
 def jsonl_lines(stores: Stores, filters: Filters) -> Iterator[bytes]:
     """Yield, in pieces, one line for each session that `filters` select.
 
-    An export of everything, or of everything of one user's, then has a line for each saved memory.
+    An export of everything, or of everything of one user's, then has a line for each saved memory. An export of
+    everything ends with a line for each article.
     """
     for page in iter_pages(partial(stores.archive.sessions, filters), 200):
         for batch in _batches(page):
@@ -72,6 +81,10 @@ def jsonl_lines(stores: Stores, filters: Filters) -> Iterator[bytes]:
         for memory in cooperatively(stores.memories.iter_all(filters.user)):
             line = MemoryRecord.from_row(asdict(memory), format=MEMORY_FORMAT, version=VERSION).model_dump_json()
             yield f"{line}\n".encode()
+    if not filters.given:
+        for name, article, updated_at in stores.articles.iter_all():
+            own = {"format": ARTICLE_FORMAT, "version": VERSION, "collection": name, "updated_at": updated_at}
+            yield f"{ArticleRecord.from_row(vars(article) | own).model_dump_json()}\n".encode()
 
 
 def csv_lines(stores: Stores, filters: Filters) -> Iterator[bytes]:

@@ -16,9 +16,19 @@ from pydantic import TypeAdapter, ValidationError
 from chatsvc.archive.documents import FileValue, Limits, read_documents
 from chatsvc.archive.formats import Conversation, account_of, is_message, read_conversation
 from chatsvc.archive.formats.conversation import LeftOut
-from chatsvc.archive.records import FORMAT, MEMORY_FORMAT, READABLE_VERSIONS, VERSION, MemoryRecord, SessionRecord
+from chatsvc.archive.records import (
+    ARTICLE_FORMAT,
+    FORMAT,
+    MEMORY_FORMAT,
+    READABLE_VERSIONS,
+    VERSION,
+    ArticleRecord,
+    MemoryRecord,
+    SessionRecord,
+)
 from chatsvc.concurrency import TimeSlice, cooperatively
-from chatsvc.domain.errors import InvalidRequest
+from chatsvc.domain.errors import InvalidRequest, NotFound
+from chatsvc.domain.knowledge import Article
 from chatsvc.domain.memories import Memory
 from chatsvc.domain.paging import PageRequest
 from chatsvc.domain.sessions import SessionDraft
@@ -42,9 +52,9 @@ _USER = TypeAdapter[str](Name)
 
 @dataclass(frozen=True)
 class Outcome:
-    """What became of one conversation in the file. A saved memory that was stored counts under `memories`."""
+    """What became of one conversation in the file. A stored memory or article counts under its own kind."""
 
-    result: Literal["imported", "skipped", "refused", "memories"]
+    result: Literal["imported", "skipped", "refused", "memories", "articles"]
     turns: int = 0
     left_out: Mapping[LeftOut, int] = field(default_factory=dict)
     problem: str | None = None  # it begins with the conversation's place in the file
@@ -59,6 +69,7 @@ class Report:
     refused: int = 0
     turns: int = 0
     memories: int = 0
+    articles: int = 0
     system_messages_left_out: int = 0  # a session's system text comes from its profile
     messages_on_other_branches_left_out: int = 0
     tool_messages_left_out: int = 0
@@ -112,6 +123,8 @@ class Importer:
         if document["format"] == MEMORY_FORMAT:
             memory = Memory(**MemoryRecord.model_validate(document).model_dump(exclude={"format", "version"}))
             return Outcome("memories" if self._stores.memories.restore(memory) else "skipped")
+        if document["format"] == ARTICLE_FORMAT:
+            return self._restore_article(ArticleRecord.model_validate(document))
         return self._restore(SessionRecord.model_validate(document, context=TimeSlice()))
 
     def _restore(self, record: SessionRecord) -> Outcome:
@@ -131,6 +144,19 @@ class Importer:
             raise ValueError(f"{record.id} is here already, with fewer turns; erase it to take the file's instead")
         return Outcome("skipped")
 
+    def _restore_article(self, record: ArticleRecord) -> Outcome:
+        article = Article(record.id, record.title, record.text, record.url, record.warnings)
+        try:
+            present, _ = self._stores.articles.get(record.collection, record.id)
+        except NotFound:
+            self._stores.articles.put(record.collection, article, record.updated_at)
+            return Outcome("articles")
+        if present != article:
+            raise ValueError(
+                f"'{record.collection}' has another {record.id} here; delete it to take the file's instead"
+            )
+        return Outcome("skipped")
+
     def _import_conversation(self, conversation: Conversation) -> Outcome:
         user = self._owner(conversation)
         transcript = group_into_turns(cooperatively(conversation.messages), lambda _: None)
@@ -138,7 +164,7 @@ class Importer:
             if conversation.source_id:  # products export their empty chats too
                 return Outcome("skipped", left_out=conversation.left_out)
             raise ValueError("it has no turns")
-        if (size := max(len(message.text) for message in conversation.messages)) > self._max_chars:
+        if (size := conversation.longest_message) > self._max_chars:
             raise ValueError(f"a message has {size} characters; the limit, limits.message_chars, is {self._max_chars}")
         *_, mark = marks = self._marks(user, conversation, turns)
         filters = (Filters(user=user, metadata=f"{IMPORT_KEY}={it}") for it in marks)
@@ -200,7 +226,7 @@ def _rewindable(file: IO[bytes]) -> Iterator[IO[bytes]]:
 
 
 def _is_own_export(document: object) -> bool:
-    return isinstance(document, dict) and document.get("format") in (FORMAT, MEMORY_FORMAT)
+    return isinstance(document, dict) and document.get("format") in (FORMAT, MEMORY_FORMAT, ARTICLE_FORMAT)
 
 
 def _has_several_accounts(documents: Iterable[FileValue]) -> bool:

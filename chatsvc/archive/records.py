@@ -1,17 +1,18 @@
-"""The format of a line of the JSONL export: one whole session, or one saved memory.
+"""The format of a line of the JSONL export: one whole session, one saved memory, or one article.
 
 The format is public and versioned, so its fields are listed here and not derived from the tables.
 """
 
 import re
 from base64 import b64decode, b64encode
-from dataclasses import asdict
+from dataclasses import replace
 from typing import Annotated, Any, Literal, Self, cast
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, model_validator
 
 from chatsvc.concurrency import TimeSlice, cooperatively
-from chatsvc.domain.files import FILE_ID, File, FileContent
+from chatsvc.domain.files import FILE_ID, MEDIA_TYPES, Caveats, File, FileContent
+from chatsvc.domain.knowledge import ArticleId, CollectionName
 from chatsvc.domain.lifecycle import Forgotten, TurnStatus
 from chatsvc.domain.memories import MAX_MEMORY_CHARS, MEMORY_ID
 from chatsvc.domain.parts import (
@@ -28,7 +29,7 @@ from chatsvc.domain.requests import TurnOptions
 from chatsvc.domain.sessions import SESSION_ID, Handler, Origin
 from chatsvc.domain.text import require_storable_json
 from chatsvc.domain.turns import MAX_TURN_NUMBER, FinishReason, Omitted, Rating, Step
-from chatsvc.domain.validation import Instant, JsonObject, Metadata, Name, Text
+from chatsvc.domain.validation import Instant, JsonObject, Metadata, Name, SourceUrl, Text, Title
 from chatsvc.prompts.format import PromptFormat
 from chatsvc.prompts.manifest import PromptManifest, dump_manifests, load_manifests
 from chatsvc.storage.archive.backup import SessionRows
@@ -45,7 +46,7 @@ from chatsvc.storage.turns.rows import (
     recognition_columns,
 )
 
-FORMAT, MEMORY_FORMAT = "chatsvc", "chatsvc.memory"
+FORMAT, MEMORY_FORMAT, ARTICLE_FORMAT = "chatsvc", "chatsvc.memory", "chatsvc.article"
 VERSION = 4
 # Version 1 has only the fields that have no default, and each later one has added some that do.
 READABLE_VERSIONS = (1, 2, 3, 4)
@@ -111,25 +112,43 @@ class MemoryRecord(Record):
         return self
 
 
+class ArticleRecord(Record):
+    """A document of a knowledge collection."""
+
+    format: Literal["chatsvc.article"]
+    version: Literal[4]
+    collection: CollectionName
+    id: ArticleId
+    title: Title
+    url: SourceUrl | None
+    warnings: tuple[Text, ...]
+    updated_at: Instant
+    text: Text
+
+
 class FileRecord(Record):
     """A file that the session uses. `original` is its bytes in base64, and `for_model` is as in `FileContent`."""
 
     id: str = Field(pattern=f"^{FILE_ID}$")
     name: Annotated[Name, Field(pattern=r"^[^\r\n]*$")]
-    media_type: Literal["image/png", "image/jpeg", "image/webp", "image/gif", "application/pdf", "text/plain"]
+    media_type: Name
     width: Number | None
     height: Number | None
     created_at: Instant
     original: str
     for_model: Text
+    caveats: Caveats = Caveats()
+    scans: dict[Number, Annotated[Text, Field(pattern="^data:image/")]] = {}
 
     @classmethod
     def from_file(cls, file: File, content: FileContent) -> Self:
         """The record for a stored file."""
-        return cls.from_row(asdict(file), original=b64encode(content.original).decode(), for_model=content.for_model)
+        return cls.from_row(vars(file) | vars(content), original=b64encode(content.original).decode())
 
     def to_file(self, user: str) -> tuple[File, FileContent]:
         """The file to restore. Raises ValueError if its fields do not agree."""
+        if self.media_type not in MEDIA_TYPES or self.scans.keys() != {it.page for it in self.caveats.scans}:
+            raise ValueError(f"{self.id}: its media_type is not known, or its scans are not those of its caveats")
         is_image = self.media_type.startswith("image/")
         # Any other URL would be fetched by the model's server.
         if is_image != bool(self.width and self.height) or (is_image and not self.for_model.startswith("data:image/")):
@@ -139,7 +158,7 @@ class FileRecord(Record):
         except ValueError:
             raise ValueError(f"{self.id}: its original is not base64") from None
         file = File(self.id, user, self.name, self.media_type, len(original), self.created_at, self.width, self.height)
-        return file, FileContent(original, self.for_model)
+        return replace(file, caveats=self.caveats), FileContent(original, self.for_model, self.scans)
 
 
 class TurnRecord(UsageRecord):

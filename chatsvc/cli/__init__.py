@@ -10,6 +10,7 @@ from chatsvc.cli.chat import chat
 from chatsvc.cli.compare import compare
 from chatsvc.cli.doctor import doctor
 from chatsvc.cli.keys import keys
+from chatsvc.cli.knowledge import knowledge
 from chatsvc.cli.migrate import migrate
 from chatsvc.cli.render import render
 from chatsvc.cli.serve import serve
@@ -32,7 +33,9 @@ class _Commands(click.Group):
             raise click.UsageError(" ".join(error.format_message().split())) from None
 
 
-@click.group(cls=_Commands, commands=[serve, chat, token, keys, migrate, render, doctor, compare, archive, webhooks])
+@click.group(
+    cls=_Commands, commands=[serve, chat, token, keys, migrate, render, doctor, compare, archive, knowledge, webhooks]
+)
 @click.option("--config", type=click.Path(path_type=Path), help="A TOML settings file; or set CHATSVC_CONFIG.")
 @click.version_option(package_name="chatsvc")
 def cli(config: Path | None) -> None:

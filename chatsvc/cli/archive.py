@@ -1,6 +1,5 @@
 """`chatsvc archive`: what the admin routes do, directly on the database."""
 
-import getpass
 import os
 import sys
 import tempfile
@@ -15,8 +14,7 @@ from pydantic import ValidationError
 from chatsvc.archive.importing import Outcome, Report
 from chatsvc.archive.service import ArchiveService, ExportFormat
 from chatsvc.cli import listing
-from chatsvc.cli.common import open_stores, user_name, without_none
-from chatsvc.domain.callers import Caller, Scope
+from chatsvc.cli.common import open_stores, operator, user_name, without_none
 from chatsvc.domain.errors import InvalidRequest, SetupError
 from chatsvc.domain.paging import PageRequest, iter_pages
 from chatsvc.domain.validation import FilterModel, describe_errors
@@ -41,15 +39,6 @@ def archive() -> None:
 def open_archive(*, create: bool = False) -> ArchiveService:
     """The archive, for as long as the command runs."""
     return ArchiveService(*open_stores(create=create))
-
-
-def operator() -> Caller:
-    """The caller for audit lines. It needs no token, since whoever can read the settings can read the database."""
-    try:
-        name = getpass.getuser()
-    except (KeyError, OSError):  # a container's user may have no name
-        name = str(os.getuid())
-    return Caller(f"cli:{name}", frozenset([Scope.ADMIN]))
 
 
 def options_of(model: type[FilterModel]) -> Callable[[Command], Command]:

@@ -127,6 +127,8 @@ class _Terminal:
         file = self.service.files.upload(self.caller, path.name, data)
         self.attachments.append(file.id)
         _note(f"{file.name} ({file.media_type}) goes with the next message.")
+        for warning in file.warnings:
+            _note(warning)
 
     def _send(self, message: str, attachments: list[str], replaces: int | None = None) -> None:
         self.session_id = self.session_id or self.service.sessions.create(self.caller, self.profile).id

@@ -1,5 +1,7 @@
 """Options and helpers that several commands share."""
 
+import getpass
+import os
 import re
 from collections.abc import Callable
 from contextlib import closing
@@ -10,7 +12,7 @@ import click
 
 from chatsvc import logs
 from chatsvc.auth.tokens import MAX_USER_CHARS, is_valid_user
-from chatsvc.domain.callers import Scope
+from chatsvc.domain.callers import Caller, Scope
 from chatsvc.domain.clock import utc_now
 from chatsvc.domain.errors import SetupError
 from chatsvc.extension.core import ChatSvc
@@ -54,6 +56,15 @@ def open_stores(*, create: bool = False) -> tuple[Stores, Settings]:
         migrate(stores.database, show_indexing)
     require_migrated(stores.database)
     return stores, settings
+
+
+def operator() -> Caller:
+    """The caller for audit lines. It needs no token, since whoever can read the settings can read the database."""
+    try:
+        name = getpass.getuser()
+    except (KeyError, OSError):  # a container's user may have no name
+        name = str(os.getuid())
+    return Caller(f"cli:{name}", frozenset([Scope.ADMIN]))
 
 
 def show_indexing(sessions_left: int) -> None:

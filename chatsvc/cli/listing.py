@@ -1,12 +1,13 @@
 """Formats the archive as text for a terminal."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, astuple, fields
 from textwrap import indent
 
 from chatsvc.archive.importing import Report
 from chatsvc.cli.common import printable
 from chatsvc.domain.callers import ApiKey
+from chatsvc.domain.knowledge import Collection, ListedArticle
 from chatsvc.domain.paging import Page
 from chatsvc.domain.parts import FilePart, Part, SourcePart, TextPart, ToolCall, ToolResult, as_text
 from chatsvc.domain.sessions import Erased, Session
@@ -61,6 +62,20 @@ def api_keys(keys: Iterable[ApiKey]) -> str:
         for it in keys
     ]
     return _table(("name", "scopes", "user header", "created", "revoked"), rows)
+
+
+def collections(items: Iterable[Collection], profiles_with: Callable[[str], list[str]]) -> str:
+    """A table of knowledge collections."""
+    rows = [
+        (it.name, it.documents, " ".join(profiles_with(it.name)) or None, f"{it.updated_at:{_TIME}}") for it in items
+    ]
+    return _table(("name", "documents", "profiles", "updated"), rows)
+
+
+def articles(items: Iterable[ListedArticle]) -> str:
+    """A table of a collection's documents."""
+    rows = [(it.id, it.title, f"{it.updated_at:{_TIME}}", " ".join(it.warnings) or None) for it in items]
+    return _table(("id", "title", "updated", "warnings"), rows)
 
 
 def deliveries(page: Page[Delivery]) -> str:

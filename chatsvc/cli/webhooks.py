@@ -5,8 +5,8 @@ from typing import get_args
 import click
 
 from chatsvc.cli import listing
-from chatsvc.cli.archive import open_archive, operator, page_options
-from chatsvc.cli.common import user_name
+from chatsvc.cli.archive import open_archive, page_options
+from chatsvc.cli.common import operator, user_name
 from chatsvc.domain.paging import PageRequest
 from chatsvc.domain.webhooks import DeliveryStatus
 from chatsvc.web.admin.schemas import DeliveryPage

@@ -26,6 +26,7 @@ class Document:
     text: Text
     title: Title = ""
     url: SourceUrl | None = None
+    page: Annotated[int, Field(ge=1, lt=2**31)] | None = None
 
 
 Documents = Annotated[Sequence[Document], Field(max_length=MAX_SOURCES)]
@@ -83,7 +84,10 @@ Verdict = Allow | Replace | Block
 
 def as_sources(documents: Sequence[Document], step: int = 0, call_id: str | None = None) -> list[SourcePart]:
     """The parts for a hook's documents, or with `step` and `call_id`, for a tool's."""
-    return [SourcePart(it.id, it.title, it.url, it.text, step=step, role="tool", call_id=call_id) for it in documents]
+    return [
+        SourcePart(it.id, it.title, it.url, it.text, step=step, role="tool", call_id=call_id, page=it.page)
+        for it in documents
+    ]
 
 
 @dataclass(frozen=True)

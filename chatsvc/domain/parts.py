@@ -12,6 +12,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, TypeAdapter
 
+from chatsvc.domain.files import scan_id
 from chatsvc.domain.memories import REMEMBER
 from chatsvc.domain.quotes import Reference
 
@@ -52,7 +53,21 @@ class FilePart:
     type: Literal["file"] = "file"
     step: int = 0
     role: Literal["user"] = "user"
-    sent_bytes: Annotated[int, Field(exclude_if=operator.not_)] = 0  # what an image takes of a request, if it is known
+    sent_bytes: Annotated[int, Field(exclude_if=operator.not_)] = 0  # what its pictures take of a request, if known
+    # For a PDF with scanned pages: those that go with it as pictures, what these take, and whether any do not.
+    scans: Annotated[tuple[int, ...], Field(exclude_if=operator.not_)] = ()
+    scan_tokens: Annotated[int, Field(exclude_if=operator.not_)] = 0
+    lacks_scans: Annotated[bool, Field(exclude_if=operator.not_)] = False
+
+    @property
+    def image_ids(self) -> tuple[str, ...]:
+        """The pictures that a model is sent for it."""
+        return (self.file_id,) if self.is_image else tuple(scan_id(self.file_id, page) for page in self.scans)
+
+    @property
+    def image_tokens(self) -> int:
+        """What those take in a prompt."""
+        return self.tokens if self.is_image else self.scan_tokens
 
     @property
     def is_image(self) -> bool:
@@ -72,6 +87,8 @@ class SourcePart:
     step: int = 0
     role: Literal["user", "tool"] = "user"  # `user` if the request brought it, and `tool` if a hook or a tool did
     call_id: _Seldom = None  # the call that gave it, if one did
+    page: Annotated[int | None, Field(exclude_if=operator.not_)] = None
+    cited: Annotated[bool, Field(exclude=True)] = False  # it is not stored; see `Turn.parts`
 
 
 @dataclass(frozen=True)

@@ -8,12 +8,14 @@ from typing import Any, Literal
 from pydantic import ConfigDict
 
 from chatsvc.domain import lifecycle
+from chatsvc.domain.citations import citations_in
 from chatsvc.domain.errors import ChatError, error_class
 from chatsvc.domain.lifecycle import TurnStatus
 from chatsvc.domain.parts import (
     Content,
     ModelState,
     Part,
+    SourcePart,
     TextPart,
     ToolCall,
     ToolResult,
@@ -22,6 +24,7 @@ from chatsvc.domain.parts import (
     files_of,
     next_step,
     reply_of,
+    sources_of,
 )
 
 FinishReason = Literal["stop", "length", "content_filter"]
@@ -161,7 +164,15 @@ class Turn:
     def parts(self) -> list[Part]:
         """The parts as clients see them, beginning with the user's text."""
         asked = [TextPart(self.message, step=0, role="user")] if self.message else []
-        return [*asked, *(part for part in self.content if not isinstance(part, ModelState))]
+        cited = {it.id for it in self.cited_sources}
+        shown = (part for part in self.content if not isinstance(part, ModelState))
+        return [*asked, *(replace(it, cited=True) if it.type == "source" and it.id in cited else it for it in shown)]
+
+    @property
+    def cited_sources(self) -> list[SourcePart]:
+        """The sources that its reply cites, each once and in the order of their first citation."""
+        by_id = {it.id: it for it in reversed(sources_of(self.content))}
+        return [by_id[name] for name in dict.fromkeys(it.source_id for it in citations_in(self.reply, by_id))]
 
     @property
     def author(self) -> str | None:

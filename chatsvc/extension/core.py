@@ -211,6 +211,10 @@ class ChatSvc:
         """A token with which this user can call the routes."""
         return self._started().service.tokens.issue(user, scopes, timedelta(hours=hours))
 
+    def sync_knowledge(self, name: str, folder: str | Path, *, url_prefix: str | None = None) -> dict[str, str]:
+        """Do what `chatsvc knowledge sync` does, and return the cause for each file that could not be read."""
+        return self._started().service.knowledge.sync_in_process(name, Path(folder), url_prefix)
+
     def wsgi_app(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
         """All the routes and pages as a WSGI application, for a host that is not Flask. It calls no `user_loader`."""
         return self._started().application(environ, start_response)

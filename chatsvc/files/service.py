@@ -1,21 +1,15 @@
 """Operations on a user's own files."""
 
-import json
-import mimetypes
-import os
 import re
 import secrets
-import subprocess
-import sys
-from typing import Any
+from contextlib import closing
 
 from chatsvc.domain.callers import Caller
-from chatsvc.domain.errors import InvalidFile, RequestTooLarge
-from chatsvc.domain.files import File, FileContent
+from chatsvc.domain.errors import RequestTooLarge
+from chatsvc.domain.files import MAX_SCANS, Caveats, File, FileContent, Scan
 from chatsvc.domain.text import repair_text
-from chatsvc.files import decoding
+from chatsvc.files.decoder import Decoder
 from chatsvc.limiter import CostlyRequestLimiter
-from chatsvc.logs import log
 from chatsvc.settings import Settings
 from chatsvc.storage.stores import Stores
 
@@ -33,12 +27,14 @@ class FileService:
         self._limits = settings.limits
         self._decoders = CostlyRequestLimiter(1, DECODERS, "uploads", DECODER_WAIT_SECONDS, DECODER_WAIT_SECONDS)
 
-    def upload(self, caller: Caller, name: str, data: bytes, claimed_type: str | None = None) -> File:
+    def upload(
+        self, caller: Caller, name: str, data: bytes, claimed_type: str | None = None, charset: str | None = None
+    ) -> File:
         """Store an image or a document. Raises InvalidFile, RequestTooLarge or QuotaExceeded."""
         self._require_size(data)
         self._stores.files.require_room(caller.user, len(data))
         with self._decoders.slot(caller.user):
-            file, content = self._read(caller, name, data, claimed_type)
+            file, content = self._read(caller, name, data, claimed_type, charset)
             self._stores.files.add(file, content)
         return file
 
@@ -75,43 +71,27 @@ class FileService:
     def _require_size(self, data: bytes) -> None:
         if len(data) > self._limits.file_bytes:
             raise self.too_large()
-        if not data:
-            raise InvalidFile("file: it is empty.")
 
-    def _read(self, caller: Caller, name: str, data: bytes, claimed_type: str | None) -> tuple[File, FileContent]:
+    def _read(
+        self, caller: Caller, name: str, data: bytes, claimed_type: str | None, charset: str | None = None
+    ) -> tuple[File, FileContent]:
         name = _clean_name(name)
-        found = self._decode(data, mimetypes.guess_type(f"/{name}")[0] or claimed_type or "")
+        with closing(Decoder(self._limits, MAX_SCANS)) as decoder:
+            read = decoder.read(name, data, claimed_type, charset)
+        scans = tuple(Scan(page, it.width, it.height, len(it.url)) for page, it in read.scans.items())
         file = File(
             id=f"file_{secrets.token_hex(16)}",
             user=caller.user,
             name=name,
-            media_type=found["media_type"],
+            media_type=read.media_type,
             size=len(data),
             created_at=self._stores.clock(),
-            width=found.get("width"),
-            height=found.get("height"),
+            width=read.picture.width if read.picture else None,
+            height=read.picture.height if read.picture else None,
+            caveats=Caveats(tuple(read.warnings), read.guessed_charset, len(read.scanned_pages), scans, read.has_text),
         )
-        return file, FileContent(data, repair_text(found["for_model"]))
-
-    def _decode(self, data: bytes, claimed_type: str) -> dict[str, Any]:
-        limits = {"max_pixels": self._limits.image_pixels, "max_chars": self._limits.document_chars}
-        request = json.dumps({"claimed_type": claimed_type[:100], **limits})
-        command = [sys.executable, "-P", "-m", decoding.__name__, request]
-        # The parsers read strangers' files, so they are not given the service's secrets.
-        environment = {name: value for name, value in os.environ.items() if name.startswith(("PYTHON", "LD_"))}
-        try:
-            process = subprocess.run(
-                command, input=data, capture_output=True, env=environment, timeout=decoding.SECONDS, check=True
-            )
-        except subprocess.TimeoutExpired:
-            raise InvalidFile(f"file: it could not be read within {decoding.SECONDS} seconds.") from None
-        except subprocess.CalledProcessError as error:
-            log.warning("decoder_crashed", status=error.returncode, cause=error.stderr[-200:].decode(errors="replace"))
-            raise InvalidFile("file: it is damaged, or takes too much time or memory to read.") from None
-        found: dict[str, Any] = json.loads(process.stdout)
-        if "refused" in found:
-            raise InvalidFile(f"file: it {found['refused']}.")
-        return found
+        urls = {page: it.url for page, it in read.scans.items()}
+        return file, FileContent(data, read.picture.url if read.picture else read.text, urls)
 
 
 def _clean_name(name: str) -> str:

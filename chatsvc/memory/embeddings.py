@@ -3,6 +3,7 @@
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -35,6 +36,19 @@ REST_SECONDS = 10
 SCALE = 254
 
 
+class Payer(NamedTuple):
+    """Whom the ledger charges for vectors."""
+
+    user: str
+    session_key: int | None
+    profile: str
+
+    @classmethod
+    def of(cls, session: Session) -> "Payer":
+        """A session's owner."""
+        return cls(session.user, session.key, session.profile)
+
+
 @dataclass
 class QueryEmbedder:
     """Embeds new messages. It never raises: without a vector, recall goes by words alone."""
@@ -42,7 +56,7 @@ class QueryEmbedder:
     ledger: Ledger
     _resting_until: dict[str, float] = field(default_factory=dict)
 
-    def embed(self, session: Session, model: EmbeddingModel, text: str, seconds: float) -> NDArray[np.float32] | None:
+    def embed(self, payer: Payer, model: EmbeddingModel, text: str, seconds: float) -> NDArray[np.float32] | None:
         """The vector of a query, or None if the model fails or takes longer than `seconds`."""
         if time.monotonic() >= self._resting_until.get(model.key, 0):
             try:
@@ -53,7 +67,7 @@ class QueryEmbedder:
                     "recall_by_words_alone", model=model.key, cause=str(error) or f"It took over {seconds:g} s."
                 )
             else:
-                _charge(self.ledger, session, model, tokens)
+                _charge(self.ledger, payer, model, tokens)
                 return vectors.ravel()
         metrics.missed_embeddings.inc()
         return None
@@ -120,22 +134,28 @@ class TurnEmbedder:
     def _embed(
         self, session: Session, model: EmbeddingModel, texts: list[str], cancellation: Cancellation
     ) -> list[bytes]:
-        """Servers differ in how many texts they take at once, so a batch that is refused is halved."""
-        rows, size = list[bytes](), PASSAGES_PER_REQUEST
-        while batch := texts[len(rows) : len(rows) + size]:
-            cancellation.restart_clock(model.settings.timeout_seconds)
-            cancellation.confirm()
-            try:
-                vectors, tokens = model.embed_passages(batch, cancellation)
-            except PromptRefused:
-                if not (size := len(batch) // 2):
-                    raise
-                continue
-            except DeadlineExceeded:
-                raise ModelTimeout(f"models.{model.key} did not answer within its timeout_seconds.") from None
-            _charge(self.stores.ledger, session, model, tokens)
-            rows += map(bytes, np.clip(np.rint(vectors * SCALE), -127, 127).astype(np.int8))
-        return rows
+        return embed_passages(self.stores.ledger, Payer.of(session), model, texts, cancellation)
+
+
+def embed_passages(
+    ledger: Ledger, payer: Payer, model: EmbeddingModel, texts: list[str], cancellation: Cancellation
+) -> list[bytes]:
+    """Each text's vector, as stored. Servers differ in how many they take at once, so a refused batch is halved."""
+    rows, size = list[bytes](), PASSAGES_PER_REQUEST
+    while batch := texts[len(rows) : len(rows) + size]:
+        cancellation.restart_clock(model.settings.timeout_seconds)
+        cancellation.confirm()
+        try:
+            vectors, tokens = model.embed_passages(batch, cancellation)
+        except PromptRefused:
+            if not (size := len(batch) // 2):
+                raise
+            continue
+        except DeadlineExceeded:
+            raise ModelTimeout(f"models.{model.key} did not answer within its timeout_seconds.") from None
+        _charge(ledger, payer, model, tokens)
+        rows += map(bytes, np.clip(np.rint(vectors * SCALE), -127, 127).astype(np.int8))
+    return rows
 
 
 def _passage_texts(missing: list[Unembedded], stored: Mapping[TurnId, QuotableTurn]) -> dict[Unembedded, list[str]]:
@@ -150,7 +170,6 @@ def _passage_texts(missing: list[Unembedded], stored: Mapping[TurnId, QuotableTu
     return texts
 
 
-def _charge(ledger: Ledger, session: Session, model: EmbeddingModel, tokens: int) -> None:
-    ledger.add(
-        session.user, session.key, spending(model.settings, model.hosted, session.profile, "embedding", Usage(tokens))
-    )
+def _charge(ledger: Ledger, payer: Payer, model: EmbeddingModel, tokens: int) -> None:
+    spent = spending(model.settings, model.hosted, payer.profile, "embedding", Usage(tokens))
+    ledger.add(payer.user, payer.session_key, spent)

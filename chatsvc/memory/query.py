@@ -22,6 +22,7 @@ TEXT_CHARS = 400
 
 _COURTESY_WORDS = listed_words("courtesy")
 _FOLLOW_UP_WORDS = frozenset([*WORD_LISTS["follow_up"].split(), *WORD_LISTS["follow_up_characters"]])
+_FOLLOW_UP_OPENINGS = tuple(WORD_LISTS["follow_up_openings"].split(", "))
 _QUESTION_MARKS = "?？؟"
 _SENTENCE_END = re.compile(rf"[.!](?=\s)|[。！\n{_QUESTION_MARKS}]")
 _YEAR = re.compile(r"(?<![A-Za-z0-9_#/.-])(?:19|20)[0-9]{2}(?![A-Za-z0-9])")
@@ -58,7 +59,7 @@ def read_query(message: str, earlier: Sequence[HistoryTurn] = ()) -> Query | Non
     words, text = dict.fromkeys(_search_words(message), 1.0), _ends(message)
     asked = message
     for before in (turn.message for turn in reversed(earlier[-FOLLOW_UP_REACH:])):
-        if not _is_follow_up(asked):
+        if not is_follow_up(asked):
             break
         if borrowed := _search_words(before):
             own = {word: weight for word, weight in words.items() if word not in _FOLLOW_UP_WORDS}
@@ -84,9 +85,11 @@ def _distinct_words(message: str) -> dict[str, None]:
     return dict.fromkeys(word for piece in pieces(message) for word in all_words(piece))
 
 
-def _is_follow_up(message: str) -> bool:
+def is_follow_up(message: str) -> bool:
     """Whether it is short, points back at something, and asks for more: "that's it, thanks" does not."""
-    if len(message.encode()) > FOLLOW_UP_BYTES or _FOLLOW_UP_WORDS.isdisjoint(_distinct_words(message)):
+    if len(message.encode()) > FOLLOW_UP_BYTES:
+        return False
+    if _FOLLOW_UP_WORDS.isdisjoint(_distinct_words(message)) and not message.lower().startswith(_FOLLOW_UP_OPENINGS):
         return False
     return any(mark in message for mark in _QUESTION_MARKS) or bool(_search_words(message))
 

@@ -1,13 +1,13 @@
 """Ranks the passages of an index against a query, by their words, their dates, their meaning and their neighbours."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
 
 from chatsvc.concurrency import cooperatively
-from chatsvc.memory.index import Hit, PassageIndex, Positions
+from chatsvc.memory.index import Hit, PassageIndex, Positions, VectorBlock
 from chatsvc.memory.postings import Flags, Floats, Scores, is_distinctive, rarity
 from chatsvc.memory.query import Query
 
@@ -51,7 +51,7 @@ class Ranking:
         for unit, values in (("year", query.years), ("month", query.months)):
             if values:
                 scores = _with_date(scores, counts & np.isin(index.turns[unit], list(values))[index.turn_of], counts)
-        in_all = scores if meaning is None else _with_meaning(scores, index, meaning, counts)
+        in_all = scores if meaning is None else with_meaning(scores, index.vectors, meaning, counts)
         return cls(index, session_key, in_all, scores.values, counts)
 
     def is_best_before(self, number: int) -> bool:
@@ -108,9 +108,10 @@ def _with_date(scores: Scores, is_of_date: Flags, counts: Flags) -> Scores:
     return Scores(scores.values + is_of_date * rarity(found_in, total), distinctive)
 
 
-def _with_meaning(scores: Scores, index: PassageIndex, meaning: NDArray[np.float32], counts: Flags) -> Scores:
+def with_meaning(scores: Scores, vectors: Iterable[VectorBlock], meaning: NDArray[np.float32], counts: Flags) -> Scores:
+    """The scores, raised for the passages whose vectors are close to `meaning`."""
     similarity: Floats = np.full(len(counts), np.nan)
-    for block in cooperatively(index.vectors):
+    for block in cooperatively(vectors):
         if block.rows.shape[1] == len(meaning):
             similarity[block.positions] = block.rows.astype(np.float32) @ meaning
     known = similarity[counts & ~np.isnan(similarity)]

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from chatsvc.domain.sessions import Session
 from chatsvc.memory.corpus import Corpus
-from chatsvc.memory.embeddings import QueryEmbedder
+from chatsvc.memory.embeddings import Payer, QueryEmbedder
 from chatsvc.memory.index_cache import IndexCache
 from chatsvc.memory.query import Query
 from chatsvc.memory.ranking import Ranking
@@ -50,6 +50,6 @@ class Recall:
     def search(self, session: Session, profile: Profile, query: Query, end: int) -> Matches:
         """Match `query` against what was said before this session's turn number `end`."""
         model, seconds = profile.embedding_model, profile.settings.embedding_wait_seconds
-        meaning = self.embedder.embed(session, model, query.text, seconds) if model and query.text else None
+        meaning = self.embedder.embed(Payer.of(session), model, query.text, seconds) if model and query.text else None
         corpus = Corpus.of(self.indexes, session, profile, 0 if meaning is None else len(meaning))
         return Matches(Ranking.of(corpus.index, session.key, end, query, meaning), corpus)

@@ -115,8 +115,8 @@ def load_models(settings: Settings, profiles: Iterable[str] = ()) -> dict[str, M
 
 def load_embedding_models(settings: Settings) -> dict[str, EmbeddingModel]:
     """Load the embedding models that profiles use. A server is contacted only if it must be asked for its model."""
-    used = (it.embedding_model for it in settings.profiles.values() if it.recall and it.embedding_model)
-    return {key: _load_embedding_model(key, settings) for key in dict.fromkeys(used)}
+    used = (it.embedding_model for it in settings.profiles.values() if it.recall or it.knowledge)
+    return {key: _load_embedding_model(key, settings) for key in dict.fromkeys(used) if key}
 
 
 def load_chat_format(key: str, settings: Settings) -> ChatFormat:

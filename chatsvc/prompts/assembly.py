@@ -163,7 +163,8 @@ class Assembler:
         chosen: list[Excerpt] = []
         for excerpt in candidates:
             has_block = any(other.file_id == excerpt.file_id for other in chosen)
-            room -= self.counter.count(f"{excerpt.text}\n[…]\n" if has_block else self.format.excerpt_text([excerpt]))
+            lines = f"{self.format.excerpt_lines(excerpt)}\n[…]\n"
+            room -= self.counter.count(lines if has_block else self.format.excerpt_text([excerpt]))
             if room < 0:
                 break
             chosen.append(excerpt)

@@ -152,6 +152,14 @@ class SavedMemory:
     day: date | None = None  # when it was saved
 
 
+class ExcerptLabel(NamedTuple):
+    """What a prompt says of an excerpt besides its text."""
+
+    heading: str = ""  # see `Section`
+    order: int = 0  # of its document, among those that are quoted
+    note: str = ""  # about its document
+
+
 @dataclass(frozen=True)
 class Excerpt:
     """A piece of a document that the prompt does not hold whole: characters `start` to `end` of its text."""
@@ -161,6 +169,7 @@ class Excerpt:
     start: int
     end: int
     text: str
+    label: ExcerptLabel
 
 
 @dataclass(frozen=True)
@@ -190,12 +199,13 @@ class PromptInputs:
     must_answer: bool = False  # it is the turn's last step, so the model may call no tool
     excerpts: Sequence[Excerpt] = ()
     memories: Sequence[SavedMemory] = ()
-    files: Mapping[str, str] = field(default_factory=dict)  # `FileContent.for_model` of the `whole_files`, by ID
+    files: Mapping[str, str] = field(default_factory=dict)  # `FileContent.for_model` of `whole_files` and scans, by ID
     # These two keep the system message as it was. Today's date and these memories then go with the new message.
     system_day: date | None = None
     late_memories: tuple[str, ...] = ()  # IDs
     refused_reasoning: RefusedReasoning = "none"  # whose the server would not take back: earlier turns', or any
     digest: Digest | None = None
+    hides_scans: bool = False  # the server would not take the pictures of scanned pages
 
     @property
     def without_history(self) -> "PromptInputs":
@@ -210,6 +220,12 @@ class PromptInputs:
         return [file for file in (*earlier, *files_of(self.content)) if not file.in_excerpts]
 
     @property
+    def scanned_files(self) -> list[FilePart]:
+        """The attachments whose scanned pages the prompt holds as pictures, if the model reads those."""
+        contents = [*(turn.content for turn in self.window if turn.content and not turn.is_abridged), self.content]
+        return [] if self.hides_scans else [file for content in contents for file in files_of(content) if file.scans]
+
+    @property
     def early_memories(self) -> list[SavedMemory]:
         """The saved memories that go in the system message."""
         return [memory for memory in self.memories if memory.id not in self.late_memories]
@@ -217,5 +233,5 @@ class PromptInputs:
 
 def image_bytes(content: Content) -> int:
     """What the images among these parts take of a request."""
-    images = (file for file in files_of(content) if file.is_image)
-    return sum(file.sent_bytes or file.tokens * USUAL_BYTES_PER_IMAGE_TOKEN for file in images)
+    images = (file for file in files_of(content) if file.image_ids)
+    return sum(file.sent_bytes or file.image_tokens * USUAL_BYTES_PER_IMAGE_TOKEN for file in images)

@@ -17,6 +17,7 @@ from chatsvc.prompts.format import PromptFormat
 from chatsvc.prompts.inputs import (
     Digest,
     Excerpt,
+    ExcerptLabel,
     FollowUp,
     HistoryTurn,
     Passage,
@@ -49,6 +50,8 @@ class PromptManifest:
     reasoning_from: int = 0
     must_answer: bool = False
     excerpts: tuple[tuple[str, str, int, int], ...] = ()  # the fields of Excerpt, but for its text
+    excerpt_labels: tuple[ExcerptLabel, ...] = ()
+    hides_scans: bool = False
     # What these two quote can be erased or changed without this session. So each ends in a checksum of its text.
     other_passages: tuple[Reference, ...] = ()
     memories: tuple[tuple[str, int], ...] = ()
@@ -83,6 +86,8 @@ class PromptManifest:
             reasoning_from=inputs.reasoning_from,
             must_answer=inputs.must_answer,
             excerpts=tuple((it.file_id, it.name, it.start, it.end) for it in inputs.excerpts),
+            excerpt_labels=tuple(it.label for it in inputs.excerpts),
+            hides_scans=inputs.hides_scans,
             other_passages=tuple(it.reference for it in inputs.passages if it.session_id),
             memories=tuple((memory.id, checksum(memory.text)) for memory in inputs.memories),
             memory_days=tuple(memory.day for memory in inputs.memories if memory.day),
@@ -163,8 +168,9 @@ class PromptManifest:
         )
         whole = (file.file_id for file in inputs.whole_files if not file.is_image)
         texts = read_documents({*whole, *(excerpt[0] for excerpt in self.excerpts)})
-        excerpts = [Excerpt(file, name, start, end, texts[file][start:end]) for file, name, start, end in self.excerpts]
-        inputs = replace(inputs, excerpts=excerpts, memories=memories, files=texts)
+        labelled = zip(self.excerpts, chain(self.excerpt_labels, repeat(ExcerptLabel())), strict=False)
+        excerpts = [Excerpt(*it, texts[it[0]][it[2] : it[3]], label) for it, label in labelled]
+        inputs = replace(inputs, excerpts=excerpts, memories=memories, files=texts, hides_scans=self.hides_scans)
         return Prompt(
             prompt_format, inputs, *prompt_format.render(inputs), self.tokens, self.budget, Breakdown(*self.breakdown)
         )

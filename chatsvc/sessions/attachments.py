@@ -9,7 +9,7 @@ from chatsvc.domain.files import MAX_ATTACHMENTS, File
 from chatsvc.domain.parts import FilePart
 from chatsvc.profiles import Profile
 from chatsvc.prompts.assembly import Assembler
-from chatsvc.prompts.inputs import PromptInputs
+from chatsvc.prompts.inputs import PromptInputs, image_bytes
 
 # A message's documents are sent whole if together they take at most this share of the room that the message leaves.
 WHOLE_DOCUMENTS_SHARE = 0.8
@@ -50,11 +50,12 @@ def attach(
     parts = [_part(file, profile, source) for file in files]
     if for_human:
         return _with_parts(question, parts)
-    images = [file for file in files if file.width]
+    images = [file for file in files if file.width or not file.caveats.has_text]
     if images and not profile.model.settings.takes_images:
         raise InvalidRequest(
-            f"attachments: '{images[0].name}' is an image, and the model of the profile '{profile.name}' cannot read "
-            f"images. See models.{profile.model.key}.images in the settings."
+            f"attachments: '{images[0].name}' {'is an image' if images[0].width else 'has only scanned pages'}, and "
+            f"the model of the profile '{profile.name}' cannot read images. "
+            f"See models.{profile.model.key}.images in the settings."
         )
     room = WHOLE_DOCUMENTS_SHARE * (assembler.budget - assembler.require_fit(_with_parts(question, parts)))
     texts = {}
@@ -67,7 +68,22 @@ def attach(
         if (tokens := assembler.counter.count(assembler.format.escape(text))) <= room:
             parts[index], texts[part.file_id] = replace(part, tokens=tokens, in_excerpts=False), text
             room -= tokens
+    image_room = profile.model.settings.image_bytes - image_bytes(tuple(parts))
+    for index, file in enumerate(files):
+        if file.caveats.scans and profile.model.settings.takes_images:
+            parts[index] = part = _with_scans(parts[index], file, profile, room, image_room)
+            room, image_room = room - part.scan_tokens, image_room - part.sent_bytes
     return replace(_with_parts(question, parts), files=texts)
+
+
+def _with_scans(part: FilePart, file: File, profile: Profile, room: float, image_room: float) -> FilePart:
+    """The part with as many of the first scanned pages as fit."""
+    for scan in file.caveats.scans:
+        tokens = part.scan_tokens + profile.model.image_tokens(scan.width, scan.height)
+        if tokens > room or (sent_bytes := part.sent_bytes + scan.sent_bytes) > image_room:
+            break
+        part = replace(part, scans=(*part.scans, scan.page), scan_tokens=tokens, sent_bytes=sent_bytes)
+    return replace(part, lacks_scans=len(part.scans) < file.caveats.scanned_pages)
 
 
 def _with_parts(question: PromptInputs, parts: Sequence[FilePart]) -> PromptInputs:
@@ -78,4 +94,4 @@ def _part(file: File, profile: Profile, source: FileSource) -> FilePart:
     if file.width and file.height:
         tokens, [url] = profile.model.image_tokens(file.width, file.height), source.for_model([file.id]).values()
         return FilePart(file.id, file.name, file.media_type, tokens, sent_bytes=len(url))
-    return FilePart(file.id, file.name, file.media_type, in_excerpts=True)
+    return FilePart(file.id, file.name, file.media_type, in_excerpts=True, lacks_scans=bool(file.caveats.scanned_pages))

@@ -12,6 +12,7 @@ import platformdirs
 from pydantic import AfterValidator, BeforeValidator, Field, PrivateAttr, SecretStr, model_validator
 
 from chatsvc.domain.errors import SetupError
+from chatsvc.domain.knowledge import CollectionName
 from chatsvc.domain.memories import REMEMBER
 from chatsvc.domain.sessions import HAND_OVER
 from chatsvc.domain.tools import TOOL_NAME
@@ -94,7 +95,7 @@ class LimitSettings(Section):
     """What all of one user's files may take together. 0 switches uploads off."""
     image_pixels: int = Field(52_000_000, ge=1)
     """The most pixels that an uploaded image may have."""
-    document_chars: int = Field(1_000_000, ge=1)
+    document_chars: int = Field(2_000_000, ge=1)
     """The most text that an uploaded document may have, in characters."""
     recall_cache_bytes: int = Field(256 * 2**20, ge=2**16)
     """The memory that a worker gives to recall's indexes. A search covers the newest turns that fit a quarter of it."""
@@ -256,7 +257,9 @@ class ProfileSettings(Section):
     """A JSON Schema that replies must meet. A reply that fails is asked for once more."""
     tools: Strings = []
     """The tools that the model may call: keys of `[tools]` and `[mcp]`, the names of Python tools, and the built-in
-    `remember`, `forget`, `search_history` and `hand_over`."""
+    `remember`, `forget`, `search_history`, `search_knowledge` and `hand_over`."""
+    knowledge: Annotated[list[CollectionName], BeforeValidator(parse_json_text)] = []
+    """The collections whose documents are searched for each message. Any of its users can read them."""
     max_steps: int = Field(8, ge=2, le=100)
     """The most times that the model is asked in one turn. The last time, it may call no tool."""
     allow: Annotated[list[Allowed], BeforeValidator(parse_json_text)] = []
@@ -305,7 +308,7 @@ class ProfileSettings(Section):
     recall_scope: Literal["session", "user"] = "session"
     """With `user`, the digest, recall and `search_history` also cover the user's other sessions."""
     embedding_model: str | None = None
-    """The key of a model with which recall matches meanings too. Unset: it matches only words."""
+    """The key of a model with which recall and `knowledge` match meanings too. Unset: only words are matched."""
     embedding_wait_seconds: float = Field(1, gt=0, le=60)
     """How long a turn waits for its message's vector before it goes on with words alone."""
     saved_memories: bool | None = None

@@ -7,11 +7,12 @@ from datetime import datetime, timedelta
 from typing import Any
 
 import sqlalchemy as sa
+from pydantic import TypeAdapter
 
 from chatsvc.concurrency import cooperatively
 from chatsvc.domain.clock import Clock
 from chatsvc.domain.errors import FileInUse, NotFound, QuotaExceeded
-from chatsvc.domain.files import FILE_ID, File, FileContent, file_digest
+from chatsvc.domain.files import FILE_ID, Caveats, File, FileContent, file_digest
 from chatsvc.domain.parts import files_of, load_content
 from chatsvc.domain.sessions import Erased, Session
 from chatsvc.settings import Settings
@@ -19,11 +20,12 @@ from chatsvc.storage.bulk import Row
 from chatsvc.storage.quotas import QuotaStore
 from chatsvc.storage.search.passages import pack_document
 from chatsvc.storage.sql.database import Conflict, Database
-from chatsvc.storage.sql.schema import attachments, file_contents, files, is_usable, sessions, turns
+from chatsvc.storage.sql.schema import attachments, file_contents, files, is_usable, scans, sessions, turns
 
 # Each file counts as at least this much of its owner's quota, so that tiny ones are not unlimited.
 MIN_COUNTED_BYTES = 10_000
 
+_CAVEATS = TypeAdapter(Caveats)
 _is_attached = sa.exists().where(attachments.c.file_id == files.c.id)
 _session_of_file = (
     sa.select(sessions.c.id)
@@ -47,9 +49,9 @@ def no_such_file() -> NotFound:
 
 
 def content_row(file: File, content: FileContent) -> Row:
-    """The row of `file_contents` for a file. A document is analysed for it, so call this outside any transaction."""
+    """The row of `file_contents` for a file, with its scans. It is slow, so call it outside any transaction."""
     passages = None if file.width else pack_document(content.for_model)
-    return {"file_id": file.id, "passages": passages, "for_model": content.for_model, "original": content.original}
+    return {"file_id": file.id, "passages": passages, **vars(content)}
 
 
 def insert_file(connection: sa.Connection, file: File, content: Row, expires_at: datetime) -> None:
@@ -66,9 +68,12 @@ def insert_file(connection: sa.Connection, file: File, content: Row, expires_at:
             created_at=file.created_at,
             expires_at=expires_at,
             digest=file_digest(file.name, content["original"]),
+            caveats=None if file.caveats == Caveats() else _CAVEATS.dump_json(file.caveats).decode(),
         )
     )
-    connection.execute(sa.insert(file_contents), content)
+    connection.execute(sa.insert(file_contents), {name: it for name, it in content.items() if name != "scans"})
+    for page, url in content["scans"].items():
+        connection.execute(sa.insert(scans).values(file_id=file.id, page=page, url=url))
 
 
 def attach_files(connection: sa.Connection, session_key: int, turn_rows: Iterable[Row]) -> None:
@@ -164,22 +169,25 @@ class FileStore:
         query = sa.select(*file_contents.c["original", "for_model"]).filter_by(file_id=file.id)
         with self._database.read() as connection:
             if row := connection.execute(query).first():
-                return FileContent(row.original, row.for_model)
+                pages = connection.execute(sa.select(*scans.c["page", "url"]).filter_by(file_id=file.id))
+                return FileContent(row.original, row.for_model, {it.page: it.url for it in pages})
         raise no_such_file()
 
     def for_model(self, file_ids: Collection[str]) -> dict[str, str]:
-        """The form for models of each of these files. Raises NotFound if one has been erased."""
+        """The form for models of each of these files or scans. Raises NotFound if one has been erased."""
         found = {}
         for file_id in cooperatively(file_ids):
+            whole, _, page = file_id.partition("#")
+            query = sa.select(scans.c.url).filter_by(page=int(page)) if page else sa.select(file_contents.c.for_model)
             with self._database.read() as connection:
-                text = connection.scalar(sa.select(file_contents.c.for_model).filter_by(file_id=file_id))
+                text = connection.scalar(query.filter_by(file_id=whole))
             if text is None:
                 raise no_such_file()
             found[file_id] = text
         return found
 
     def recent_documents(self, session: Session, before: int, limit: int) -> list[str]:
-        """The IDs of the last documents that the session's usable turns below number `before` have attached."""
+        """The IDs of the documents that the session's usable turns below number `before` attached, newest first."""
         its_turn = (turns.c.session_key == attachments.c.session_key) & (turns.c.number == attachments.c.number)
         query = sa.select(files.c.id).join_from(attachments, files).join(turns, its_turn)
         query = query.where(attachments.c.session_key == session.key, attachments.c.number < before)
@@ -244,4 +252,6 @@ class FileStore:
 
 
 def _file(row: Any) -> File:
-    return File(row.id, row.user_id, row.name, row.media_type, row.size, row.created_at, row.width, row.height)
+    caveats = _CAVEATS.validate_json(row.caveats) if row.caveats else Caveats()
+    size = row.width, row.height
+    return File(row.id, row.user_id, row.name, row.media_type, row.size, row.created_at, *size, caveats)

@@ -13,11 +13,13 @@ from chatsvc.settings import Settings
 from chatsvc.storage.api_keys import ApiKeyStore
 from chatsvc.storage.archive.queries import ArchiveQueries
 from chatsvc.storage.changes import ChangeStore
+from chatsvc.storage.chunks import ChunkStore
 from chatsvc.storage.files import FileStore
 from chatsvc.storage.handover import HandoverStore
 from chatsvc.storage.history import HistoryStore
 from chatsvc.storage.indexing import Indexer
 from chatsvc.storage.jobs import JobStore
+from chatsvc.storage.knowledge import ArticleStore
 from chatsvc.storage.ledger import Ledger
 from chatsvc.storage.memories import MemoryStore
 from chatsvc.storage.outbox import Outbox
@@ -80,6 +82,8 @@ class Stores:
         self.recall = RecallStore(self.database)
         self.vectors = VectorStore(self.database, self.jobs, settings)
         self.memories = MemoryStore(self.database, self.quotas, clock)
+        self.articles = ArticleStore(self.database, clock)
+        self.chunks = ChunkStore(self.database)
         self.indexer = Indexer(self.database)
         self.transcripts = TranscriptStore(self.database, self.sessions, self.jobs, self.vectors, clock)
         self.erasure = ErasureStore(self.database, self.sessions)

@@ -49,6 +49,16 @@ _SEARCH_HISTORY = ToolDefinition(
         "required": ["query"],
     },
 )
+_SEARCH_KNOWLEDGE = ToolDefinition(
+    "search_knowledge",
+    "Searches the help articles and documents that you answer from. Use it when the sources that you were given do not "
+    "have the answer. It matches words, so give those that an article would use, in the articles' language.",
+    {
+        "type": "object",
+        "properties": {"query": {"type": "string", "description": "Words to look for, with some synonyms."}},
+        "required": ["query"],
+    },
+)
 _HAND_OVER = ToolDefinition(
     HAND_OVER,
     "Hands the conversation to a human member of staff. Use it when the user asks for a person, or when you cannot "
@@ -78,6 +88,11 @@ def forget_tool(forget: Run) -> Tool:
 def search_history_tool(search: Run) -> Tool:
     """The tool `search_history`."""
     return _idempotent(_SEARCH_HISTORY, search)
+
+
+def search_knowledge_tool(search: Run) -> Tool:
+    """The tool `search_knowledge`."""
+    return _idempotent(_SEARCH_KNOWLEDGE, search)
 
 
 def _idempotent(definition: ToolDefinition, run: Run) -> Tool:

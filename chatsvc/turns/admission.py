@@ -7,12 +7,14 @@ from datetime import date, datetime
 
 from chatsvc.domain.callers import Caller
 from chatsvc.domain.errors import InvalidRequest
+from chatsvc.domain.hooks import as_sources
 from chatsvc.domain.parts import SourcePart, as_text, before_step, next_step, reply_of, sent_sources
 from chatsvc.domain.requests import NewSession, TurnOptions, TurnOverrides, TurnRequest, TurnTarget
 from chatsvc.domain.sessions import Session
 from chatsvc.domain.text import repair_text, require_length
 from chatsvc.domain.tools import Answers
 from chatsvc.domain.turns import Step, Turn, Usage
+from chatsvc.knowledge.search import KnowledgeSearch
 from chatsvc.memory.window import WindowLoader
 from chatsvc.profiles import Profile, Profiles
 from chatsvc.prompts.assembly import Assembler
@@ -27,8 +29,8 @@ from chatsvc.settings.schema import Allowed
 from chatsvc.storage.stores import Stores
 from chatsvc.tools.catalog import ToolCatalog, Toolset
 
-# A hook's documents may take this share of what the message leaves of the budget. The rest is for the history.
-HOOK_SOURCES_SHARE = 0.5
+# A hook's documents and those from collections may take this share of what the message leaves of the budget.
+FOUND_SOURCES_SHARE = 0.5
 
 
 @dataclass(frozen=True)
@@ -84,6 +86,7 @@ class Admission:
         tools: ToolCatalog,
         screen: MessageScreen,
         matcher: HistoryMatcher,
+        knowledge: KnowledgeSearch,
     ) -> None:
         self._stores = stores
         self._settings = settings
@@ -92,6 +95,7 @@ class Admission:
         self._tools = tools
         self._screen = screen
         self._matcher = matcher
+        self._knowledge = knowledge
 
     def find_session(self, caller: Caller, target: TurnTarget) -> Session | None:
         """The caller's session that a request names, if it names one. Raises NotFound."""
@@ -149,8 +153,11 @@ class Admission:
         if for_human:  # what a model cannot take is left out of its later prompts
             return admitted
         free = admitted.assembler.budget - admitted.assembler.require_fit(admitted.question)
-        if request.hook_sources:
-            fitting = admitted.assembler.choose_sources(request.hook_sources, int(HOOK_SOURCES_SHARE * free))
+        found = [*request.hook_sources]
+        if profile.settings.knowledge and not request.begun:
+            found += as_sources(self._knowledge.for_turn(caller.user, session, profile.name, request))
+        if found:
+            fitting = admitted.assembler.choose_sources(found, int(FOUND_SOURCES_SHARE * free))
             question = replace(admitted.question, content=(*admitted.question.content, *fitting))
             admitted = replace(admitted, question=question)
         return admitted

@@ -111,11 +111,15 @@ class Concessions:
         return replace(request, prompt=self.assembler.reassemble(replace(inputs, refused_reasoning=refused)))
 
     def _without_earlier_images(self, request: Request) -> Request:
+        """The pictures of scanned pages go too, even the new message's, since its text is of use without them."""
         inputs = request.prompt.inputs
-        if not any(file.is_image for turn in inputs.window for file in files_of(turn.content)):
-            return request
-        window = list(map(self.assembler.abridge, inputs.window))
-        return replace(request, prompt=self.assembler.reassemble(replace(inputs, window=window)))
+        if any(file.is_image for turn in inputs.window for file in files_of(turn.content)):
+            inputs = replace(inputs, window=list(map(self.assembler.abridge, inputs.window)))
+        if request.prompt.inputs.scanned_files:
+            inputs = replace(inputs, hides_scans=True)
+        return (
+            request if inputs is request.prompt.inputs else replace(request, prompt=self.assembler.reassemble(inputs))
+        )
 
     def _allowances(self, prompt: Prompt, reply_tokens: int) -> list[int]:
         reasoning = self.profile.model.reasoning

@@ -173,7 +173,8 @@ class PromptBuilder:
         return with_memories(question, saved, admitted.assembler, admitted.profile.sizes.memories, self.timezone)
 
     def _with_files(self, inputs: PromptInputs) -> PromptInputs:
-        missing = {file.file_id for file in inputs.whole_files} - inputs.files.keys()
+        scans = (it for file in inputs.scanned_files for it in file.image_ids)
+        missing = {*(file.file_id for file in inputs.whole_files), *scans} - inputs.files.keys()
         return replace(inputs, files={**inputs.files, **self.files.for_model(missing)}) if missing else inputs
 
     def _with_excerpts(

@@ -18,7 +18,7 @@ from chatsvc import tracing
 from chatsvc.app import Service
 from chatsvc.logs import log
 from chatsvc.web import errors, health, openapi
-from chatsvc.web.admin import importing, staff, webhooks
+from chatsvc.web.admin import importing, knowledge, staff, webhooks
 from chatsvc.web.admin import routes as admin
 from chatsvc.web.ai_sdk import routes as ai_sdk
 from chatsvc.web.inputs import JsonRequest
@@ -39,6 +39,7 @@ _API_MODULES = (
     guests,
     admin,
     importing,
+    knowledge,
     staff,
     webhooks,
     ai_sdk,

@@ -2,6 +2,7 @@
 
 import tempfile
 from contextlib import ExitStack, closing
+from pathlib import Path
 
 import click
 
@@ -24,6 +25,7 @@ def main(port: int, model_url: str | None, model: str | None) -> None:
         chat.configure({"models": {"default": default}, "data_dir": folder})
         app, url = create_app(), f"http://127.0.0.1:{port}"
         stack.enter_context(closing(chat))
+        chat.sync_knowledge("help", Path(__file__).with_name("articles"))
         click.echo(f"As the customer: {url}/")
         click.echo(f"As staff:        {url}/chat/admin#token={chat.token('staff', ['agent'])}")
         app.run(port=port)

@@ -3,8 +3,8 @@
 import re
 from pathlib import Path
 
-from chatsvc import ChatSvc, Document, HookCall, Replace, ToolContext, ToolError
-from examples.shop.data import FAQ, ORDERS, Order
+from chatsvc import ChatSvc, HookCall, Replace, ToolContext, ToolError
+from examples.shop.data import ORDERS, Order
 
 CARD_NUMBER = re.compile(r"(?<!\d)\d(?:[ -]?\d){12,18}(?!\d)")
 
@@ -36,7 +36,5 @@ def refund(number: str, context: ToolContext) -> str:
 
 
 @chat.before_turn
-def hide_cards_and_cite_faq(call: HookCall) -> Replace:
-    articles = [it for it in FAQ if any(word in call.text.lower() for word in it.keywords)]
-    documents = [Document(it.id, it.text, it.title) for it in articles]
-    return Replace(CARD_NUMBER.sub("[card number]", call.text), context=documents)
+def hide_cards(call: HookCall) -> Replace:
+    return Replace(CARD_NUMBER.sub("[card number]", call.text))

@@ -14,6 +14,6 @@ def respond(messages: Messages) -> Answer:
         return Call("hand_over", {"reason": said.strip()}, text="A colleague will take over in a moment.")
     if number := re.search(r"\b[A-Z]-\d+\b", said):
         return Call("refund" if "refund" in said.lower() else "look_up_order", {"number": number[0]})
-    if sources:
-        return sources[0].partition("<user_input>")[2].strip()
+    if sources and (citation := re.search(r"cite it as (\[.+?\])", sources[0])):
+        return f"{sources[0].strip().splitlines()[-1]} {citation[1]}"
     return "I am only a few rules. Ask about order A-17, for its refund, about returns, or for a person."

@@ -300,3 +300,61 @@ def test_users_are_told_apart_in_a_pipe_and_after_a_line_of_our_own_too(lite):
     one = lite.run("archive", "import", "-", input=Pipe(lines[1].encode()))
     assert ("several users" in several.stderr, "name one" in one.stderr) == (True, True)
     assert len(api.admin.all("admin/sessions")) == 1
+
+
+def only_turns(api, export):
+    assert upload(api, export)["problems"] == []
+    [session] = api.all("sessions")
+    return [(it["message"], it["reply"]) for it in Chat(api, session["id"]).turns()]
+
+
+def test_chatgpts_markers_leave_their_words_and_its_canvas_is_kept(lite):
+    export, marked = chatgpt(), "\ue200{}\ue202{}\ue201".format
+    nodes = export[0]["mapping"]
+    nodes["search"]["message"] |= {"recipient": "canmore.create_textdoc"}
+    nodes["search"]["message"]["content"]["parts"] = [json.dumps({"name": "a", "content": "An essay."})]
+    place, link = marked("entity", '["city","Porto","Portugal"]'), marked("url", "the map\ue202https://example.com")
+    nodes["answer"]["message"]["content"]["parts"] = [f"Visit {place}; see {link}. {marked('image_group', '{}')}"]
+    assert only_turns(lite.start(), export)[0][1] == "An essay.\n\nVisit Porto; see [the map](https://example.com)."
+
+
+def test_claudes_pasted_text_and_artifacts_are_kept_at_any_length(lite):
+    letter, essay = "Dear Sir. " * 100, {"type": "tool_use", "name": "artifacts", "input": {"content": "An essay."}}
+    messages = [
+        {"sender": "human", "text": "", "attachments": [{"file_name": "paste.txt", "extracted_content": letter}]},
+        {"sender": "assistant", "content": [{"type": "text", "text": "Here:"}, essay]},
+    ]
+    turns = only_turns(lite.start(limits={"message_chars": 500}), [{"uuid": "c", "chat_messages": messages}])
+    assert turns == [(f"[Attached: paste.txt]\n{letter}", "Here:\n\nAn essay.")]
+
+
+def test_deepseeks_export_is_imported(lite):
+    def node(parent, *fragments):
+        listed = [{"type": kind, "content": text} for kind, text in fragments]
+        return {"parent": parent, "message": {"inserted_at": "2025-02-01T20:00:00.5+08:00", "fragments": listed}}
+
+    mapping = {"root": {"parent": None, "message": None}, "1": node("root", ("REQUEST", "你好"))}
+    mapping |= {"2": node("1", ("RESPONSE", "旧的")), "3": node("1", ("THINK", "嗯"), ("RESPONSE", "您好！"))}
+    assert only_turns(lite.start(), [{"id": "d", "title": "问候", "mapping": mapping}]) == [("你好", "您好！")]
+
+
+def zip_of(name, content=b"x"):
+    with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
+        archive.writestr(name, content)
+    return file.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("content", "advice"),
+    [
+        (zip_of("User Online Activity/Conversations_ab12-chatgpt-0001.zip"), "Conversations_ab12-chatgpt-0001.zip"),
+        (zip_of("Takeout/My Activity/Gemini Apps/MyActivity.json"), "Google Takeout"),
+        (zip_of("a.png", bytes(70_000)), "upload only its conversations.json"),
+        (json.dumps([{"header": "Gemini Apps", "title": "Prompted hi", "time": TIME}]).encode(), "Gemini's prompts"),
+        (json.dumps({"data_files": [{"export_url": "https://example.com/1"}]}).encode(), "Claude's manifest"),
+    ],
+    ids=["inner zip", "takeout", "too large", "gemini", "manifest"],
+)
+def test_a_file_that_is_not_the_conversations_is_told_apart(lite, content, advice):
+    api = lite.start(limits={"request_bytes": 2**16})
+    assert advice in api.admin.request("POST", "admin/import", content, user="alice").text

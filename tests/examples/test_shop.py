@@ -31,7 +31,8 @@ def test_the_assistant_does_all_that_the_tutorial_says():
         assert "is refunded" in ok(chat.decide(waiting))["reply"]
 
         cited = chat.say("Can I return a teapot?")
-        assert ([it["title"] for it in of_type(cited, "source")], "30 days" in cited["reply"]) == (["Returns"], True)
+        assert [it["title"] for it in of_type(cited, "source") if it["cited"]] == ["Returns"]
+        assert "30 days" in cited["reply"]
 
         assert chat.say("I want a person")["handed_over"]
         staff = Api(browser, eventually(lambda: re.search(r"token=(\S+)", shop.banner))[1])

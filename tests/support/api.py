@@ -134,9 +134,11 @@ class Api:
     def session(self, **body):
         return Chat(self, ok(self.post("sessions", **body))["id"])
 
-    def try_upload(self, name, content, media_type="application/octet-stream"):
+    def try_upload(self, name, content, media_type="application/octet-stream", **fields):
         headers = {"Authorization": f"Bearer {self.token}"}
-        return self.http.post("/api/v1/files", files={"file": (name, content, media_type)}, headers=headers)
+        return self.http.post(
+            "/api/v1/files", files={"file": (name, content, media_type)}, data=fields, headers=headers
+        )
 
     def upload(self, name, content):
         """Returns the file's ID."""

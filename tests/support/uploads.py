@@ -45,13 +45,6 @@ def pdf(*pages, **encryption):
     return _saved(writer)
 
 
-def stamped_scan():
-    """A picture of a page, with the few words that a scanning app adds."""
-    writer = pypdf.PdfWriter(io.BytesIO(image("PDF", (600, 800))))
-    writer.pages[0].merge_page(pypdf.PdfReader(io.BytesIO(pdf("Scanned with an app"))).pages[0])
-    return _saved(writer)
-
-
 def filled_form(label, value):
     writer = pypdf.PdfWriter(io.BytesIO(pdf(label)))
     field = _dictionary({"/Subtype": NameObject("/Widget"), "/FT": NameObject("/Tx"), "/F": NumberObject(4)})

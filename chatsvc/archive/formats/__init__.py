@@ -6,6 +6,7 @@ from typing import Any
 from chatsvc.archive.formats.chatgpt import ChatGptConversation
 from chatsvc.archive.formats.claude import ClaudeConversation
 from chatsvc.archive.formats.conversation import Conversation
+from chatsvc.archive.formats.deepseek import DeepSeekConversation, has_fragments
 from chatsvc.archive.formats.librechat import LibreChatConversation
 from chatsvc.archive.formats.message_lists import MessageList, is_message
 from chatsvc.archive.formats.open_webui import OpenWebUiChat, OpenWebUiRecord
@@ -37,6 +38,8 @@ def account_of(document: Any) -> str | None:
 
 def _read(document: Any) -> Conversation:
     match document:
+        case {"mapping": dict(mapping)} if has_fragments(mapping):
+            return DeepSeekConversation.model_validate(document).read()
         case {"mapping": dict()}:
             return ChatGptConversation.model_validate(document).read()
         case {"chat_messages": list()}:
@@ -51,7 +54,17 @@ def _read(document: Any) -> Conversation:
             return MessageList.model_validate(document).read()
         case [first, *_] if is_message(first):
             return MessageList(messages=document).read()
+        case {"header": str(), "time": str()}:
+            raise ValueError(
+                "it is from Google's MyActivity.json, which lists Gemini's prompts one by one and not as conversations. "
+                'Group them into objects with a list of "messages", and import those'
+            )
+        case {"data_files": list()} | {"export_url": str()}:
+            raise ValueError(
+                "it is Claude's manifest, which has only links. Download the files that it names, and import the zip "
+                "that has the conversations"
+            )
     raise ValueError(
         'it is neither an exported session, nor an object with a list of "messages", nor a conversation of ChatGPT, '
-        "Claude, LibreChat or Open WebUI"
+        "Claude, DeepSeek, LibreChat or Open WebUI"
     )

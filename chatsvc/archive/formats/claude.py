@@ -8,6 +8,24 @@ from chatsvc.archive.formats.conversation import Conversation, Exported, Many, T
 class _Block(Exported):
     type: str = "text"
     text: str | None = None
+    name: str | None = None
+    input: Any = None
+
+    @property
+    def document(self) -> str | None:
+        """What a call has written for the user: an artifact, a change to one, or a file."""
+        match self.name, self.input:
+            case ("artifacts", {"content": str(text)} | {"new_str": str(text)}) | (
+                "create_file",
+                {"file_text": str(text)},
+            ):
+                return text
+        return None
+
+
+class _Attachment(Exported):
+    file_name: str | None = None
+    extracted_content: str | None = None
 
 
 class _Message(Exported):
@@ -16,19 +34,24 @@ class _Message(Exported):
     sender: Literal["human", "assistant"]
     text: str | None = None
     content: Many[_Block] = []
-    attachments: Many[Any] = []
+    attachments: Many[_Attachment] = []
     files: Many[Any] = []
     created_at: Time = None
 
     def add_to(self, conversation: Conversation) -> None:
         # Where there are blocks, `text` repeats them, with reasoning and placeholders mixed in.
-        texts = (
-            [block.text or "" for block in self.content if block.type == "text"] if self.content else [self.text or ""]
-        )
-        for block in (it for it in self.content if it.type != "text"):
+        texts = [it.text if it.type == "text" else it.document for it in self.content] or [self.text]
+        for block in (it for it in self.content if it.type != "text" and not it.document):
             conversation.left_out["tool_messages" if block.type.startswith("tool_") else "other_parts"] += 1
-        conversation.left_out["attachments"] += len(self.attachments) + len(self.files)
-        conversation.say("user" if self.sender == "human" else "assistant", texts, self.created_at)
+        attached = [
+            f"[Attached: {it.file_name or 'pasted text'}]\n{it.extracted_content}"
+            for it in self.attachments
+            if it.extracted_content
+        ]
+        conversation.left_out["attachments"] += len(self.attachments) - len(attached) + len(self.files)
+        documents = [*attached, *filter(None, (it.document for it in self.content))]
+        role: Literal["user", "assistant"] = "user" if self.sender == "human" else "assistant"
+        conversation.say(role, [*attached, *filter(None, texts)], self.created_at, documents)
 
 
 class ClaudeConversation(Exported):

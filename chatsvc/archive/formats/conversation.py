@@ -1,7 +1,7 @@
 """What every format is read into, and what their readers share."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Annotated, Literal, TypeVar
@@ -37,11 +37,27 @@ class Conversation:
     account: str | None = None  # the other product's ID for its owner
     messages: list[SentMessage] = field(default_factory=list)
     left_out: Counter[LeftOut] = field(default_factory=Counter)
+    enclosed: dict[int, int] = field(default_factory=dict)  # by message, its characters that are a document's
 
-    def say(self, role: Literal["user", "assistant"], texts: list[str], created_at: datetime | None) -> None:
-        """Add a message that is made of these texts. Nobody can mend an export, so unstorable characters are."""
+    def say(
+        self,
+        role: Literal["user", "assistant"],
+        texts: Sequence[str],
+        created_at: datetime | None,
+        documents: Sequence[str] = (),
+    ) -> None:
+        """Add a message that is made of these texts. Nobody can mend an export, so unstorable characters are.
+
+        `documents` are those among them that the product kept apart, and so they may be of any length.
+        """
+        self.enclosed[len(self.messages)] = sum(map(len, documents))
         text = "\n\n".join(text for text in texts if text.strip())
         self.messages.append(SentMessage(role, repair_text(text), created_at=created_at))
+
+    @property
+    def longest_message(self) -> int:
+        """Its size in characters, without any documents."""
+        return max(len(it.text) - self.enclosed.get(index, 0) for index, it in enumerate(self.messages))
 
     def follow(self, parents: Mapping[str, str | None], leaf: str | None) -> list[str]:
         """The IDs on the way to `leaf`, given each message's parent. The others are counted as left out.

@@ -16,7 +16,7 @@ from chatsvc.storage.search.words import UNSPACED
 
 PASSAGE_BYTES = 600
 # No real passage has more. A few characters become a whole phrase when they are normalised.
-MAX_KEYWORDS = 500
+MAX_KEYWORDS, MAX_CHUNK_KEYWORDS = 500, 2500
 # A document's first two lines, if they are short, are a passage of their own: a title, or the names of columns.
 _HEAD = re.compile(r"\s*\S.{0,300}(?:\n.{0,100})?(?=\n)")
 _SENTENCE = re.compile(r"\S(?:[^.!?;。！？；\n]++|[.!?;](?!\s))*+.?")
@@ -49,8 +49,16 @@ def pack_document(text: str) -> bytes:
     return _pack(chain([(0, 0, head)] if head else [], rest), [text], detect_language(text))
 
 
+def pack_chunks(title: str, chunks: Sequence[str]) -> bytes:
+    """A passage for each chunk of an article, in which the title counts twice. This is slow too."""
+    language = detect_language("\n".join([title, *chunks[:10]]))
+    of_title = 2 * keywords(title, language)
+    words = [(of_title + keywords(it, language))[: MAX_CHUNK_KEYWORDS * KEYWORD_BYTES] for it in cooperatively(chunks)]
+    return _joined([_SPAN.pack(0, 0, 0, len(it) // KEYWORD_BYTES) for it in words], words, language)
+
+
 def unpack(packed: Iterable[bytes]) -> Passages:
-    """Read what `pack_turn` or `pack_document` wrote."""
+    """Read what the functions above wrote."""
     counts, spans, words, languages = [], [], [], set()
     for data in packed:
         count, language = _HEADER.unpack_from(data)
@@ -67,12 +75,12 @@ def unpack(packed: Iterable[bytes]) -> Passages:
     )
 
 
-def passage_spans(text: str) -> Iterator[tuple[int, int]]:
+def passage_spans(text: str, max_bytes: int = PASSAGE_BYTES) -> Iterator[tuple[int, int]]:
     """Group sentences into passages. Size is measured in bytes, which track tokens better than characters do."""
     start = end = size = 0
     for first, last in cooperatively(_sentences(text)):
         cost = len(text[first:last].encode())
-        if size and size + cost > PASSAGE_BYTES:
+        if size and size + cost > max_bytes:
             yield start, end
             size = 0
         start, end, size = start if size else first, last, size + cost
@@ -85,6 +93,10 @@ def _pack(spans: Iterable[tuple[int, int, int]], sides: Sequence[str], language:
     for side, start, end in cooperatively(spans):
         words.append(keywords(sides[side][start:end], language)[: MAX_KEYWORDS * KEYWORD_BYTES])
         heads.append(_SPAN.pack(side, start, end, len(words[-1]) // KEYWORD_BYTES))
+    return _joined(heads, words, language)
+
+
+def _joined(heads: Sequence[bytes], words: Sequence[bytes], language: str | None) -> bytes:
     return b"".join([_HEADER.pack(len(heads), (language or "en").encode()), *heads, *words])
 
 

@@ -296,6 +296,7 @@ files = sa.Table(
     sa.Column("created_at", UtcDateTime, nullable=False),
     sa.Column("expires_at", UtcDateTime),  # set only while no turn has attached the file
     sa.Column("digest", sa.Text),  # see `file_digest`
+    sa.Column("caveats", sa.Text),  # `Caveats` as JSON, if it has any
     sa.Index("files_of_user", "user_id"),
     _partial_index("files_by_digest", "user_id", "digest", where="digest IS NOT NULL"),
     _partial_index("unused_files", "expires_at", where="expires_at IS NOT NULL"),
@@ -309,6 +310,14 @@ file_contents = sa.Table(
     sa.Column("passages", sa.LargeBinary),  # for a document; see `pack_document`
     sa.Column("for_model", sa.Text, nullable=False),
     sa.Column("original", sa.LargeBinary, nullable=False),
+)
+
+scans = sa.Table(
+    "scans",
+    metadata,
+    sa.Column("file_id", sa.Text, sa.ForeignKey("files.id", ondelete="CASCADE"), primary_key=True),
+    sa.Column("page", sa.Integer, primary_key=True, autoincrement=False),
+    sa.Column("url", sa.Text, nullable=False),
 )
 
 attachments = sa.Table(
@@ -376,6 +385,49 @@ recent_requests = sa.Table(
     sa.Column("retried_at", UtcDateTime),
     sa.Index("recent_requests_of_session", "session_key"),
     sa.Index("recent_requests_by_creation", "created_at"),
+)
+
+collections = sa.Table(
+    "collections",
+    metadata,
+    sa.Column("name", sa.Text, primary_key=True),
+    sa.Column("version", sa.Text, nullable=False),  # it changes with anything that a search reads
+    sa.Column("updated_at", UtcDateTime, nullable=False),
+)
+
+articles = sa.Table(
+    "articles",
+    metadata,
+    sa.Column("key", sa.BigInteger, primary_key=True, autoincrement=False),
+    sa.Column("collection", sa.Text, nullable=False),
+    sa.Column("id", sa.Text, nullable=False),
+    sa.Column("is_published", sa.Boolean, nullable=False),
+    sa.Column("title", sa.Text, nullable=False),
+    sa.Column("url", sa.Text),
+    sa.Column("warnings", sa.Text, nullable=False),  # a JSON list
+    sa.Column("file_stamp", sa.Text),  # the size and times of its file
+    sa.Column("file_digest", sa.Text),
+    sa.Column("updated_at", UtcDateTime, nullable=False),
+    sa.Column("passages", sa.LargeBinary, nullable=False),  # the keywords of its chunks
+    sa.Column("text", sa.Text, nullable=False),
+    sa.Index("articles_by_id", "collection", "id"),
+)
+
+chunks = sa.Table(
+    "chunks",
+    metadata,
+    sa.Column("article_key", sa.BigInteger, sa.ForeignKey("articles.key", ondelete="CASCADE"), primary_key=True),
+    sa.Column("number", sa.Integer, primary_key=True, autoincrement=False),
+    sa.Column("page", sa.Integer),
+    sa.Column("text", sa.Text, nullable=False),
+)
+
+article_vectors = sa.Table(
+    "article_vectors",
+    metadata,
+    sa.Column("article_key", sa.BigInteger, sa.ForeignKey("articles.key", ondelete="CASCADE"), primary_key=True),
+    sa.Column("model", sa.Text, primary_key=True),
+    sa.Column("data", sa.LargeBinary, nullable=False),  # a signed byte for each dimension of each chunk
 )
 
 api_keys = sa.Table(

@@ -7,6 +7,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from chatsvc.domain import lifecycle
 from chatsvc.domain.errors import NotFound
 from chatsvc.domain.lifecycle import is_final_for_key
 from chatsvc.domain.paging import Page, PageRequest
@@ -57,6 +58,10 @@ _HAS_A_SUCCESSOR = sa.exists().where(
     _later.c.number > turns.c.number,
     _later.c.status != "queued",
     ~_later.c.withdrawn,
+)
+_LAST_MESSAGES = Statement(
+    f"""SELECT message FROM turns WHERE session_key = :session AND number <= :through AND message <> ''
+    AND ({lifecycle.IS_QUOTABLE} OR status IN ('queued', 'running', 'waiting')) ORDER BY number DESC LIMIT :limit"""
 )
 
 
@@ -114,6 +119,11 @@ class TurnStore:
     def latest(self, session: Session, limit: int, after: int = 0, through: int = MAX_TURN_NUMBER) -> list[Turn]:
         """The last turns in a range that are in the conversation or are about to be, newest first."""
         return self._latest(session, limit, turns.c.number.between(after + 1, through))
+
+    def last_messages(self, session: Session, limit: int, through: int) -> list[str]:
+        """The user's last messages up to this turn that may be quoted or are still to be answered, oldest first."""
+        rows = self._database.fetch(_LAST_MESSAGES.bind(session=session.key, through=through, limit=limit))
+        return [message for (message,) in reversed(rows)]
 
     def latest_by_model(self, session: Session, limit: int, after: int) -> list[Turn]:
         """Like `latest`, but without the turns from while a human had the session."""

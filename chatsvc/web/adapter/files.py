@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from chatsvc.domain.errors import NotFound
-from chatsvc.domain.files import File
+from chatsvc.domain.files import File, scan_id
 from chatsvc.domain.parts import FilePart
 from chatsvc.domain.sent_messages import SentFile
 from chatsvc.web.context import caller, service
@@ -18,7 +18,8 @@ class RequestFiles:
         self._are_stored = stored
         self._service, self._caller = service(), caller()
         self._parts: dict[SentFile, FilePart] = {}
-        self._held: dict[str, tuple[File, str]] = {}
+        self._held: dict[str, File] = {}
+        self._for_model: dict[str, str] = {}
 
     def attach(self, sent: SentFile) -> FilePart:
         """The part for a file. Raises ValueError if it cannot be read, and the errors of an upload."""
@@ -31,11 +32,11 @@ class RequestFiles:
 
     def get_owned(self, user: str, file_id: str) -> File:
         """See `FileSource`."""
-        return self._held[file_id][0] if file_id in self._held else self._service.stores.files.get_owned(user, file_id)
+        return self._held[file_id] if file_id in self._held else self._service.stores.files.get_owned(user, file_id)
 
     def for_model(self, file_ids: Collection[str]) -> dict[str, str]:
         """See `FileSource`."""
-        held = {file_id: self._held[file_id][1] for file_id in file_ids if file_id in self._held}
+        held = {file_id: self._for_model[file_id] for file_id in file_ids if file_id in self._for_model}
         return held | self._service.stores.files.for_model(set(file_ids) - held.keys())
 
     def _find(self, file_id: str) -> File:
@@ -48,5 +49,6 @@ class RequestFiles:
         if self._are_stored:
             return self._service.files.upload_once(self._caller, sent.name, *sent.read())
         file, content = self._service.files.read_unstored(self._caller, sent.name, *sent.read())
-        self._held[file.id] = file, content.for_model
+        self._held[file.id], self._for_model[file.id] = file, content.for_model
+        self._for_model |= {scan_id(file.id, page): url for page, url in content.scans.items()}
         return file

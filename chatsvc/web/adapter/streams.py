@@ -25,6 +25,7 @@ class StreamAdapter(ABC):
     def __init__(self, handle: TurnHandle, first_step: int = 1) -> None:
         self.turn = handle.turn
         self.first_step = first_step
+        self.sources: list[SourcePart] = []  # those that the turn has been given so far
         self._with_reasoning = service().profiles.shows_reasoning(caller(), handle.turn.profile)
         self._handle = handle
         self._step = 0
@@ -65,10 +66,6 @@ class StreamAdapter(ABC):
         """A call has its result. It may be one of the calls that this request has answered."""
         return ()
 
-    def source(self, source: SourcePart) -> Iterable[str]:
-        """The prompt was given a document."""
-        return ()
-
     @abstractmethod
     def finish(self, turn: Turn) -> Iterable[str]:
         """The turn has ended, or is waiting."""
@@ -97,7 +94,7 @@ class StreamAdapter(ABC):
                 return
         yield from self._end_text()
         if isinstance(part, SourcePart):
-            yield from self.source(part) if part.step >= self.first_step - 1 else ()
+            self.sources.append(part)
         elif isinstance(part, ToolResult) and part.step >= self.first_step - 1:
             yield from self.result(self._calls[part.id], part)
         elif self.first_step <= part.step <= (self._last_step or part.step):

@@ -48,7 +48,8 @@ def import_archive(query: ImportQuery) -> Response:
     except RequestEntityTooLarge:
         limit = request.max_content_length
         raise RequestTooLarge(
-            f"The body is larger than {limit} bytes. `chatsvc archive import` takes any size."
+            f"The body is larger than {limit} bytes. Most of a zip is pictures, so unpack it and upload only its "
+            "conversations.json. Or use `chatsvc archive import`, which takes any size."
         ) from None
     limits = Limits(service().settings.limits.request_bytes, MAX_CONVERSATION_VALUES)
     outcomes = service().archive.import_file(caller(), file, query.user, query.profile, limits)

@@ -8,6 +8,7 @@ from typing import Any, Literal
 from flask import url_for
 from pydantic import ConfigDict
 
+from chatsvc.domain.citations import citations_in
 from chatsvc.domain.errors import InvalidRequest
 from chatsvc.domain.parts import FilePart, Part, SourcePart, TextPart, ToolCall, ToolResult, files_of, sources_of
 from chatsvc.domain.text import repair_text, require_storable_json
@@ -61,8 +62,16 @@ def ui_messages(turn: Turn) -> Iterator[StoredUIMessage]:
             yield message
 
 
-def source_part(source: SourcePart) -> dict[str, Any]:
-    """A source, which is the same as a part and as a chunk."""
+def newly_cited(text: TextPart, sources: Sequence[SourcePart], cited: set[str]) -> Iterator[dict[str, Any]]:
+    """The sources that a text cites, as parts or chunks, unless they are in `cited`. They are added to that."""
+    by_id = {it.id: it for it in reversed(sources)}
+    for source_id, *_ in citations_in(text.text if text.type == "text" else "", by_id):
+        if source_id not in cited:
+            cited.add(source_id)
+            yield _source_part(by_id[source_id])
+
+
+def _source_part(source: SourcePart) -> dict[str, Any]:
     kind = (
         {"type": "source-url", "url": source.url}
         if source.url
@@ -122,12 +131,14 @@ def _file_part(file: FilePart) -> dict[str, Any]:
 
 
 def _assistant_parts(turn: Turn) -> Iterator[dict[str, Any]]:
-    yield from map(source_part, sources_of(turn.content))
+    sources, cited = sources_of(turn.content), set[str]()
     results = {part.id: part for part in turn.content if isinstance(part, ToolResult)}
     for _, step in groupby((part for part in turn.parts if part.step), lambda part: part.step):
         if turn.used_tools:
             yield {"type": "step-start"}
-        yield from filter(None, (_step_part(part, results) for part in step))
+        for part in step:
+            yield from filter(None, [_step_part(part, results)])
+            yield from newly_cited(part, sources, cited) if isinstance(part, TextPart) else ()
 
 
 def _step_part(part: Part, results: Mapping[str, ToolResult]) -> dict[str, Any] | None:

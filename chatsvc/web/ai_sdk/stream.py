@@ -1,17 +1,18 @@
 """Writes a turn as the AI SDK's UI message stream."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, Literal
 
 from pydantic import ConfigDict
 
-from chatsvc.domain.parts import SourcePart, TextPart, ToolCall, ToolResult
+from chatsvc.domain.parts import TextPart, ToolCall, ToolResult
 from chatsvc.domain.turns import Turn
 from chatsvc.turns.stream import TurnHandle
 from chatsvc.web import sse
 from chatsvc.web.adapter.answers import Answer
 from chatsvc.web.adapter.streams import StreamAdapter
-from chatsvc.web.ai_sdk.messages import call_fields, reply_id, source_part
+from chatsvc.web.ai_sdk.messages import call_fields, newly_cited, reply_id
 from chatsvc.web.native.schema import Schema
 
 ChunkType = Literal[
@@ -54,6 +55,7 @@ class UIStream(StreamAdapter):
         super().__init__(handle, first_step)
         self._is_in_step = False
         self._text_count = 0
+        self._cited: set[str] = set()
 
     def start(self, turn: Turn) -> Iterator[str]:
         """The metadata tells the client which turn to cancel or rate, and in which session."""
@@ -76,8 +78,9 @@ class UIStream(StreamAdapter):
         yield _chunk("reasoning-delta" if part.type == "reasoning" else "text-delta", id=self._text_id, delta=text)
 
     def text_end(self, part: TextPart, whole: str, ended: Turn | None) -> Iterator[str]:
-        """Completes the open part."""
+        """Completes the open part, and adds the sources that it is the first to cite."""
         yield _chunk("reasoning-end" if part.type == "reasoning" else "text-end", id=self._text_id)
+        yield from map(sse.event, newly_cited(replace(part, text=whole), self.sources, self._cited))
 
     def call(self, call: ToolCall) -> Iterator[str]:
         """An approval has the ID of its call."""
@@ -94,10 +97,6 @@ class UIStream(StreamAdapter):
             yield _chunk("tool-output-error", errorText=result.text, **call_fields(call))
         else:
             yield _chunk("tool-output-available", output=result.output, **call_fields(call))
-
-    def source(self, source: SourcePart) -> Iterator[str]:
-        """Adds a source."""
-        yield sse.event(source_part(source))
 
     def finish(self, turn: Turn) -> Iterator[str]:
         """A turn that has no answer for a known reason shows that as an error."""

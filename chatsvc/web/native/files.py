@@ -1,6 +1,7 @@
 """Routes for a user's files."""
 
 import io
+from collections.abc import Sequence
 from datetime import datetime
 
 from flask import Response, request, send_file, url_for
@@ -16,7 +17,8 @@ routes = blueprint("files", "/api/v1/files")
 BYTES = {"type": "string", "format": "binary"}
 UPLOAD = {"format": "binary"}  # with the type `string`, a generated TypeScript client would refuse a File
 DOWNLOAD = {"content": {"*/*": {"schema": BYTES}}}
-FORM = {"content": {"multipart/form-data": {"schema": {"type": "object", "properties": {"file": UPLOAD}}}}}
+_FIELDS = {"file": UPLOAD, "charset": {"type": "string", "description": "The encoding of a text, such as `gbk`."}}
+FORM = {"content": {"multipart/form-data": {"schema": {"type": "object", "properties": _FIELDS}}}}
 # Room for what a form has besides the file's bytes.
 FORM_BYTES, FORM_FIELDS = 2**14, 16
 
@@ -30,6 +32,10 @@ class File(Schema):
     """What its bytes show it to be. Every kind of text is `text/plain`."""
     size: int
     created_at: datetime
+    warnings: Sequence[str]
+    """For the user, where its reading is incomplete or a guess."""
+    guessed_charset: str | None
+    """The encoding that a text was read in, if that is a guess. To correct it, upload it again with a `charset`."""
 
 
 class FilePath(Parameters):
@@ -40,7 +46,7 @@ class FilePath(Parameters):
 
 @routes.post("", responses={201: File}, request_body=FORM)
 def upload_file() -> Response:
-    """Upload an image, a PDF or a text file, to attach to a message."""
+    """Upload an image or a document, to attach to a message."""
     file = store_upload()
     response = json_response(File.model_validate(file), 201)
     response.location = url_for(".get_file", file_id=file.id)
@@ -76,7 +82,8 @@ def store_upload() -> files.File:
         raise service().files.too_large() from None
     if len(uploads) != 1:
         raise InvalidRequest("file: send exactly one, as the field `file` of a multipart form.")
-    return service().files.upload(caller(), uploads[0].filename or "", uploads[0].read(), uploads[0].mimetype)
+    [file], charset = uploads, request.form.get("charset", "").strip() or None
+    return service().files.upload(caller(), file.filename or "", file.read(), file.mimetype, charset)
 
 
 def download(file: files.File, data: bytes) -> Response:

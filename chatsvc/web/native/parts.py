@@ -39,7 +39,7 @@ class FilePart(Schema):
 
 
 class SourcePart(Schema):
-    """A document that the turn's prompts were given, for a frontend to cite."""
+    """A document that the turn's prompts were given."""
 
     type: Literal["source"]
     role: Literal["user", "tool"]
@@ -48,6 +48,9 @@ class SourcePart(Schema):
     id: str
     title: str
     url: str | None
+    page: int | None
+    cited: bool
+    """The reply has its `id` in square brackets. In a stream, that is known only from the last event."""
 
 
 class ToolCallPart(Schema):

@@ -12,7 +12,7 @@ routes = blueprint("OpenAI files", "/v1/files")
 
 @routes.post("", responses={200: FileObject}, request_body=FORM)
 def create_file_object() -> Response:
-    """Upload an image, a PDF or a text file. Its `purpose` is ignored."""
+    """Upload an image or a document. Its `purpose` is ignored."""
     return _file_object(store_upload())
 
 
@@ -37,4 +37,6 @@ def delete_file_object(path: FilePath) -> Response:
 
 def _file_object(file: File) -> Response:
     created = int(file.created_at.timestamp())
-    return json_response(FileObject(id=file.id, filename=file.name, bytes=file.size, created_at=created))
+    return json_response(
+        FileObject(id=file.id, filename=file.name, bytes=file.size, created_at=created, warnings=file.warnings)
+    )

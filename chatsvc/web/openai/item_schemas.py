@@ -34,12 +34,22 @@ class InputFile(Schema):
     filename: str
 
 
+class UrlCitation(Schema):
+    """Where the text cites a source. One that has no address gets `source:` and its ID."""
+
+    type: Literal["url_citation"] = "url_citation"
+    url: str
+    title: str
+    start_index: int
+    end_index: int
+
+
 class OutputText(Schema):
     """What the model wrote."""
 
     type: Literal["output_text"] = "output_text"
     text: str
-    annotations: list[Any] = []
+    annotations: list[UrlCitation] = []
     logprobs: list[Any] = []
     parsed: Any = Field(None, exclude_if=lambda value: value is None)
     """The text as JSON, if the request asked for that. Clients cannot tell so from the echoed format."""
@@ -214,6 +224,15 @@ class ItemPartEvent(_WithinItem):
     part: OutputText | OutputRefusal | SummaryText
 
 
+class AnnotationEvent(_WithinItem):
+    """The text cites a source."""
+
+    type: Literal["response.output_text.annotation.added"]
+    content_index: int
+    annotation_index: int
+    annotation: UrlCitation
+
+
 class ItemDeltaEvent(_WithinItem):
     """An item's text or arguments have grown."""
 
@@ -254,6 +273,7 @@ class ResponseEvent(
         | OutputItemEvent
         | ItemPartEvent
         | ItemDeltaEvent
+        | AnnotationEvent
         | TextDoneEvent
         | RefusalDoneEvent
         | ArgumentsDoneEvent

@@ -8,11 +8,24 @@ from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
+from urllib.parse import quote
 
 from pydantic_core import from_json
 
+from chatsvc.domain.citations import citations_in
 from chatsvc.domain.errors import NotFound, RequestTooLarge
-from chatsvc.domain.parts import Part, TextKind, TextPart, ToolCall, ToolResult, as_text, calls_of, files_of, outputs_of
+from chatsvc.domain.parts import (
+    Part,
+    TextKind,
+    TextPart,
+    ToolCall,
+    ToolResult,
+    as_text,
+    calls_of,
+    files_of,
+    outputs_of,
+    sources_of,
+)
 from chatsvc.domain.turns import ALL_STEPS, Turn
 from chatsvc.web.adapter.answers import Answer
 from chatsvc.web.context import caller, service
@@ -32,6 +45,7 @@ from chatsvc.web.openai.item_schemas import (
     OutputText,
     ReasoningItem,
     SummaryText,
+    UrlCitation,
 )
 
 
@@ -69,9 +83,16 @@ def text_item(turn: Turn, item_id: str, part: TextPart, status: ItemStatus) -> M
     """The item for a text, a refusal or reasoning."""
     if part.type == "reasoning":
         return ReasoningItem(id=item_id, summary=[SummaryText(text=part.text)])
-    text = OutputText(text=part.text, parsed=_parsed(turn, part))
+    text = OutputText(text=part.text, annotations=list(_annotations(turn, part.text)), parsed=_parsed(turn, part))
     content = text if part.type == "text" else OutputRefusal(refusal=part.text)
     return MessageItem(id=item_id, role="assistant", status=status, content=[content])
+
+
+def _annotations(turn: Turn, text: str) -> Iterator[UrlCitation]:
+    by_id = {it.id: it for it in reversed(sources_of(turn.content))}
+    for source_id, start, end in citations_in(text, by_id):
+        url, title = by_id[source_id].url or f"source:{quote(source_id)}", by_id[source_id].title or source_id
+        yield UrlCitation(url=url, title=title, start_index=start, end_index=end)
 
 
 def _parsed(turn: Turn, part: TextPart) -> object:

@@ -123,7 +123,10 @@ class ResponseEvents(StreamAdapter):
         names = _TEXT_EVENTS[part.type]
         is_cut_off = ended and (ended.status != "completed" or ended.finish_reason not in ("stop", None))
         status: ItemStatus = "incomplete" if is_cut_off else "completed"
-        fields = text_item(self.turn, self._place["item_id"], replace(part, text=whole), status).model_dump()
+        with_sources = replace(self.turn, content=tuple(self.sources))
+        fields = text_item(with_sources, self._place["item_id"], replace(part, text=whole), status).model_dump()
+        for index, it in enumerate(fields[names.list_field][0].get("annotations", ())):
+            yield self._event("output_text.annotation.added", **self._place, annotation_index=index, annotation=it)
         yield self._event(f"{names.text_event}.done", **self._place, **{names.text_field: whole}, **_logprobs(part))
         yield self._event(f"{names.part_event}.done", **self._place, part=fields[names.list_field][0])
         yield self._item_done(fields)

@@ -51,6 +51,8 @@ class FileObject(Schema):
     created_at: int
     purpose: Literal["user_data"] = "user_data"
     status: Literal["processed"] = "processed"
+    warnings: tuple[str, ...]
+    """Not OpenAI's: where its reading is incomplete or a guess."""
 
 
 class CalledFunction(Schema):

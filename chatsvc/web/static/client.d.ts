@@ -66,6 +66,9 @@ export interface SourcePart {
   id: string;
   title: string;
   url: string | null;
+  page: number | null;
+  /** The reply has its `id` in square brackets. While it streams, this is false. */
+  cited: boolean;
 }
 
 export interface ToolCallPart {
@@ -204,6 +207,9 @@ export interface UploadedFile {
   media_type: string;
   size: number;
   created_at: string;
+  /** For the user, where its reading is incomplete or a guess. */
+  warnings: string[];
+  guessed_charset: string | null;
 }
 
 export interface Listening {
@@ -293,7 +299,7 @@ export class Client {
   file(id: string): Promise<UploadedFile>;
   download(id: string): Promise<Blob>;
   removeFile(id: string): Promise<null>;
-  upload(file: Blob, options?: { name?: string; signal?: AbortSignal }): Promise<UploadedFile>;
+  upload(file: Blob, options?: { name?: string; charset?: string; signal?: AbortSignal }): Promise<UploadedFile>;
   /** Sends a message and yields the turn each time it changes. */
   send(id: string, message: string, options?: SendOptions): AsyncGenerator<Turn, void>;
   /** Gives a waiting turn its `results` or `approvals`, and yields it as `send` does. A failed one needs neither. */

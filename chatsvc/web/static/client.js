@@ -44,9 +44,10 @@ export class Client {
   removeFile = (id) => this.json("DELETE", fileAt(id));
 
   /** Uploads a File or a Blob. Give the answer's `id` to `send`, in `attachments`. */
-  upload(file, { name = file.name, signal } = {}) {
+  upload(file, { name = file.name, charset, signal } = {}) {
     const body = new FormData();
     body.append("file", file, name ?? "file");
+    if (charset) body.append("charset", charset);
     return this.json("POST", "files", { body, signal });
   }
 

@@ -94,8 +94,10 @@ def test_the_clients_own_tool_answers_and_the_reply_goes_on(drive, model, reply)
 def test_files_and_sources_are_parts_before_and_after_a_reload(drive, model):
     files = [{"type": "file", "mediaType": "image/png", "filename": "a.png", "url": data_url(uploads.image())}]
     context = [{"id": "a", "url": "https://shop.example/a", "text": "Alpha"}, {"id": "b", "title": "B", "text": "Beta"}]
+    context.append({"id": "c", "text": "Not cited"})
+    model.default = says("So [a], and so [b].")
     states, _ = drive(["send", "Look", files], ["reload"], ["regenerate"], context=context, profile="creative")
-    assert [outline(state) for state in states] == [["source-url", "source-document", "text"]] * 3
+    assert [outline(state) for state in states] == [["text", "source-url", "source-document"]] * 3
     assert states[1]["parts"][0][0]["filename"] == "a.png"
     assert (len(model.requests), len(uploads.images_in(model.last)), model.last["temperature"]) == (2, 1, 0.6)
 

@@ -266,12 +266,15 @@ def test_calls_are_approved_or_denied_once_and_show_their_results(chat_page, sit
     expect(page.get_by_role("dialog")).to_contain_text("may call them again")
 
 
-def test_sources_are_listed_under_the_reply(chat_page, node, hostile):
+def test_cited_sources_are_numbered_links_and_are_listed_under_the_reply(chat_page, node, scripted, hostile):
     chat = node.api.session()
     sources = [{"id": "a", "title": hostile, "url": "https://example.com/a", "text": "A"}, {"id": "b", "text": "B"}]
-    chat.say("q", context=sources)
+    scripted.script(says("One [b]. Two [a, b]. `[a]` [x]"))
+    chat.say("q", context=[*sources, {"id": "c", "text": "Not cited"}])
     page = chat_page(chat)
-    expect(page.locator(".sources li")).to_have_text([hostile, "b"])
+    expect(page.locator(".sources li")).to_have_text(["b", hostile])
+    expect(page.locator(".completed .markdown")).to_have_text("One [1]. Two [2][1]. [a] [x]")
+    expect(page.locator("a.citation")).to_have_attribute("href", "https://example.com/a")
     expect(page.locator(".sources a")).to_have_attribute("href", "https://example.com/a")
 
 
@@ -370,3 +373,14 @@ def test_a_reply_that_was_cut_off_is_continued_and_what_was_left_out_is_said(vis
     expect(page.locator(".reply")).to_have_text(["Step one is to mix."])
     expect(button(page, "Continue")).to_have_count(0)
     expect(page.locator(".omitted")).to_have_text("Read only in part, or not at all: rows.csv.")
+
+
+def test_a_guessed_encoding_is_named_and_can_be_changed(chat_page, scripted):
+    page = chat_page()
+    page.set_input_files("#files", {"name": "a.csv", "mimeType": "text/csv", "buffer": "name\n张伟".encode("gbk")})
+    expect(page.locator("#file-warnings")).to_contain_text("a.csv: Its encoding was guessed to be")
+    page.get_by_label("Encoding").select_option("gb18030")
+    expect(page.locator("#file-warnings")).not_to_contain_text("guessed")
+    page.locator("#message").press("Enter")
+    expect(page.locator(".reply")).to_contain_text("re:")
+    assert "张伟" in scripted.said[0]

@@ -355,3 +355,11 @@ def test_staff_ask_why_it_forgot_and_delete_a_memory(console, node, hostile):
     page.locator("dialog").get_by_role("button", name="Delete").click()
     expect(page.locator("#transcript")).to_contain_text("Nothing is saved.")
     assert node.api.all("memories") == []
+
+
+def test_knowledge_collections_are_listed_with_their_documents(console, node, hostile):
+    body = {"title": hostile, "text": "We wrap gifts.", "url": "https://shop.example/gifts"}
+    ok(node.api.admin.request("PUT", "admin/knowledge/help/documents/gifts", body))
+    page = console("view=knowledge", scope="reviewer")
+    page.get_by_text("Documents: 1").click()
+    expect(page.locator(".collection td a")).to_have_text(hostile)

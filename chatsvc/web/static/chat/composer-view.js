@@ -3,7 +3,18 @@
 import { $, h } from "../shared/dom.js";
 import { t } from "../shared/language.js";
 import { focusOn } from "../shared/page.js";
-import { button, icon, iconButton, messageBox, noticeBox } from "../shared/widgets.js";
+import { button, icon, iconButton, messageBox, noticeBox, select } from "../shared/widgets.js";
+
+const CHARSETS = {
+  "utf-8": "UTF-8",
+  gb18030: "简体中文 (GBK)",
+  big5: "繁體中文 (Big5)",
+  cp932: "日本語 (Shift JIS)",
+  cp949: "한국어 (EUC-KR)",
+  cp1252: "Western (Windows-1252)",
+  cp1250: "Central European (Windows-1250)",
+  cp1251: "Кириллица (Windows-1251)",
+};
 
 export function composerView(conversation) {
   const { draft, running } = conversation;
@@ -28,6 +39,7 @@ export function composerView(conversation) {
     h("div", { role: "status" }, conversation.isWithHuman && handoverView(conversation)),
     h("div", { role: "alert" }, draft.uploads.map((upload) => upload.error && uploadView(draft, upload, upload.error))),
     draft.uploads.map((upload) => !upload.error && uploadView(draft, upload, t("Uploading…"))),
+    h("div", { id: "file-warnings", role: "status" }, files.map((file) => warningView(draft, file))),
     h(
       "form.composer",
       { id: "composer", onsubmit: () => conversation.sendDraft() },
@@ -57,6 +69,14 @@ function handoverView(conversation) {
 
 const uploadView = (draft, upload, state) =>
   noticeBox(`${upload.name}: ${state}`, { isError: Boolean(upload.error) }, iconButton("close", t("Remove {name}", upload), () => draft.dismiss(upload)));
+
+function warningView(draft, file) {
+  const { name, charset, warnings = [] } = file;
+  const guess = charset && warnings.length > 0 && t("Its encoding was guessed to be {charset}.", { charset });
+  const text = [guess, ...warnings.slice(guess ? 1 : 0)].filter(Boolean).join(" ");
+  const menu = draft.guessed.has(file.file_id) && select({ [charset]: charset, ...CHARSETS }, charset, (it) => draft.reread(file, it), { "aria-label": t("Encoding") });
+  return (text || menu) && noticeBox(`${name}: ${text}`, {}, menu);
+}
 
 function attachedView({ draft, files }, file) {
   const remove = () => (draft.detach(file), focusOn("#message"));

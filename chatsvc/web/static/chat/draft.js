@@ -11,6 +11,9 @@ export class Draft {
   /** Files on their way to the service, or refused by it. Each has a `name`, and an `error` once it has failed. */
   uploads = [];
 
+  /** The files whose encoding was guessed, by their IDs, so that they can be sent again. */
+  guessed = new Map();
+
   /** `name` is the conversation's ID, or "new". */
   constructor(account, name) {
     Object.assign(this, { account, name });
@@ -57,6 +60,15 @@ export class Draft {
     this.account.client.removeFile(file_id).catch(() => {});
   }
 
+  /** Has a text read again, in another encoding. The first reading stays if that fails. */
+  async reread(attached, charset) {
+    const file = this.guessed.get(attached.file_id);
+    const { id, warnings } = await this.account.client.upload(file, { charset });
+    this.guessed.set(id, file);
+    this.change({ files: this.value.files.map((it) => (it.file_id === attached.file_id ? { ...it, file_id: id, warnings, charset } : it)) });
+    this.account.client.removeFile(attached.file_id).catch(() => {});
+  }
+
   dismiss(upload) {
     upload.controller.abort();
     this.uploads = this.uploads.filter((it) => it !== upload);
@@ -70,8 +82,9 @@ export class Draft {
     try {
       if (taken >= limits.attachments) throw new Error(t("A message can have at most {count} files.", { count: limits.attachments }));
       if (file.size > limits.file_bytes) throw new Error(t("It is larger than the limit of {size}.", { size: bytes(limits.file_bytes) }));
-      const { id, name, media_type } = await client.upload(file, { signal: upload.controller.signal });
-      this.change({ files: [...this.value.files, { file_id: id, name, media_type }] });
+      const { id, name, media_type, warnings, guessed_charset } = await client.upload(file, { signal: upload.controller.signal });
+      if (guessed_charset) this.guessed.set(id, file);
+      this.change({ files: [...this.value.files, { file_id: id, name, media_type, warnings, charset: guessed_charset }] });
       this.dismiss(upload);
     } catch (error) {
       upload.error = describe(error);

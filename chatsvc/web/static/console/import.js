@@ -28,7 +28,7 @@ export class Import {
     Object.assign(this, { isRunning: true, progress: null, error: null });
     try {
       const size = bytes(account.limits.request_bytes);
-      if (file.size > account.limits.request_bytes) throw new Error(t("The file is larger than {size}. The command “chatsvc archive import” takes any size.", { size }));
+      if (file.size > account.limits.request_bytes) throw new Error(t("The file is larger than {size}. If it is a zip, unpack it and choose only its conversations.json. The command “chatsvc archive import” takes any size.", { size }));
       for await (const { event, data } of account.client.events("POST", "admin/import", { query, body: file })) {
         this.progress = { ...data, name: file.name, isDone: event === "done" };
         redraw();
@@ -48,7 +48,7 @@ export function importView(job) {
   return h(
     "div.import",
     {},
-    h("p", {}, t("Import an export of chatsvc, ChatGPT, Claude, LibreChat or Open WebUI, or any list of messages. A second run adds nothing.")),
+    h("p", {}, t("Import an export of chatsvc, ChatGPT, Claude, DeepSeek, LibreChat or Open WebUI, or any list of messages. A second run adds nothing.")),
     h(
       "form",
       { onsubmit: () => job.run() },
@@ -64,7 +64,7 @@ export function importView(job) {
 }
 
 function reportView({ name, counts, problems, isDone }) {
-  const tiles = { imported: t("Imported"), skipped: t("Skipped"), refused: t("Refused"), turns: t("Turns"), memories: t("Saved memories") };
+  const tiles = { imported: t("Imported"), skipped: t("Skipped"), refused: t("Refused"), turns: t("Turns"), memories: t("Saved memories"), ...(counts.articles && { articles: t("Knowledge") }) };
   const leftOut = Object.entries({
     system_messages_left_out: t("System messages"),
     messages_on_other_branches_left_out: t("Messages on other branches"),

@@ -13,11 +13,12 @@ import { figuresFor, figuresView } from "./figures.js";
 import { FilterForm, filtersOf, filtersView, queryOf } from "./filters.js";
 import { Import, importView } from "./import.js";
 import { Inbox, inboxView } from "./inbox.js";
+import { collectionsFor, knowledgeView } from "./knowledge.js";
 import { resultsFor, resultsView } from "./results.js";
 import { Transcript } from "./transcript.js";
 import { transcriptView } from "./transcript-view.js";
 
-const state = { account: null, view: null, form: null, found: null, inbox: null, import: null, transcript: null, prompt: null };
+const state = { account: null, view: null, form: null, found: null, inbox: null, knowledge: null, import: null, transcript: null, prompt: null };
 
 const views = () => ({
   inbox: t("Inbox"),
@@ -25,6 +26,7 @@ const views = () => ({
   turns: t("Turns"),
   stats: t("Statistics"),
   usage: t("Usage and cost"),
+  knowledge: t("Knowledge"),
   ...(state.account.may("admin") && { import: t("Import") }),
 });
 
@@ -37,6 +39,7 @@ function route(place, before) {
   if (found !== state.found) state.form = new FilterForm(account.client, place, () => state.found.load());
   state.found = found;
   state.inbox = keyed(state.inbox, view === "inbox", () => new Inbox(account.client));
+  state.knowledge = keyed(state.knowledge, view === "knowledge", () => collectionsFor(account));
 
   const order = view === "inbox" ? "desc" : "asc";
   state.transcript = keyed(state.transcript, place.session && `${place.session} ${order}`, () => new Transcript(account, place.session, order));
@@ -80,6 +83,7 @@ function view() {
 function contentView() {
   const { account, found, inbox } = state;
   if (inbox) return inboxView(inbox, account);
+  if (state.knowledge) return knowledgeView(state.knowledge, account);
   if (state.view === "import") return importView((state.import ??= new Import(account)));
   return found.items ? resultsView(found, account) : figuresView(found);
 }

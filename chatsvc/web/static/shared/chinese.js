@@ -107,6 +107,8 @@ export const CHINESE = {
   "Deny": "拒绝",
   "Approve": "批准",
   "Sources": "来源",
+  "Given, and not cited": "已提供但未引用",
+  "{title}, page {page}": "{title}，第 {page} 页",
 
   // Prompts
   "Prompt": "提示词",
@@ -183,6 +185,8 @@ export const CHINESE = {
   "This message may not have arrived. Retrying will not send it twice.": "这条消息可能没有送达。重试不会造成重复发送。",
   "Discard": "放弃",
   "Withdraw": "撤回",
+  "Encoding": "编码",
+  "Its encoding was guessed to be {charset}.": "它的编码是推测的，按 {charset} 读取。",
   "Attach files": "添加附件",
   "Remove {name}": "移除 {name}",
   "Wait until the files have been uploaded.": "请等待文件上传完成。",
@@ -327,11 +331,11 @@ export const CHINESE = {
   "The charts show the first {count} rows of the table.": "图表仅显示表格的前 {count} 行。",
 
   // Import
-  "Import an export of chatsvc, ChatGPT, Claude, LibreChat or Open WebUI, or any list of messages. A second run adds nothing.": "可导入 chatsvc、ChatGPT、Claude、LibreChat 或 Open WebUI 的导出文件，或任意消息列表。重复导入不会产生重复内容。",
+  "Import an export of chatsvc, ChatGPT, Claude, DeepSeek, LibreChat or Open WebUI, or any list of messages. A second run adds nothing.": "可导入 chatsvc、ChatGPT、Claude、DeepSeek、LibreChat 或 Open WebUI 的导出文件，或任意消息列表。重复导入不会产生重复内容。",
   "File": "文件",
   "The user for conversations that name none (user)": "未指定用户的对话归属于（user）",
   "The file has no conversations.": "文件中没有对话。",
-  "The file is larger than {size}. The command “chatsvc archive import” takes any size.": "文件超过 {size}。命令“chatsvc archive import”不限大小。",
+  "The file is larger than {size}. If it is a zip, unpack it and choose only its conversations.json. The command “chatsvc archive import” takes any size.": "文件超过 {size}。如果是 zip，请解压后只选择其中的 conversations.json。命令“chatsvc archive import”不限大小。",
   "The import was cut short. Run it again: what is there already is skipped.": "导入已中断。请重新导入，已有的内容会被跳过。",
   "Importing…": "正在导入…",
   "Finished: {name}": "已完成：{name}",
@@ -345,4 +349,11 @@ export const CHINESE = {
   "Attachments": "附件",
   "Other parts": "其他部分",
   "Only the first {count} problems are listed.": "仅列出前 {count} 个问题。",
+  "Knowledge": "知识库",
+  "There is no collection yet. The command “chatsvc knowledge sync NAME FOLDER” makes one.": "还没有知识库。可用命令“chatsvc knowledge sync NAME FOLDER”创建。",
+  "Used by {profiles}": "用于 {profiles}",
+  "No profile uses it": "没有配置使用它",
+  "Documents: {count}": "文档：{count}",
+  "Updated": "更新时间",
+  "Warnings": "警告",
 };

@@ -15,7 +15,7 @@ export class Files {
 
   /** A button that saves the file, and shows it if it is an image. */
   view({ file_id, name, media_type }) {
-    const isImage = media_type.startsWith("image/");
+    const isImage = media_type.startsWith("image/") && media_type !== "image/heic"; // few browsers can show that
     const url = isImage && this.#imageUrl(file_id);
     const onclick = async () => saveFile(await this.#content(file_id), name);
     const content = url ? h("img", { src: url, alt: name }) : [icon("file"), h("span", {}, name)];

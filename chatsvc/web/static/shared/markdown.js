@@ -1,5 +1,6 @@
 // Shows replies as Markdown. The service renders them, and a text that it has not rendered is shown as it was written.
 
+import { linkCitations } from "./citations.js";
 import { h } from "./dom.js";
 import { language, t } from "./language.js";
 import { drawInto, redraw } from "./page.js";
@@ -56,8 +57,8 @@ export class MarkdownCache {
     Object.assign(this, { client, signal });
   }
 
-  /** `key` names the text, which may grow from one call to the next. */
-  view(key, text, { isGrowing }) {
+  /** `key` names the text, which may grow from one call to the next. `cited` are the sources that its turn cites. */
+  view(key, text, { isGrowing, cited }) {
     if (!this.#entries.has(key)) this.#entries.set(key, new Entry());
     const entry = Object.assign(this.#entries.get(key), { text, isGrowing });
     if (entry.isDue && !this.#isBusy) this.#renderAll();
@@ -65,7 +66,7 @@ export class MarkdownCache {
     if (html === null || text.length > MAX_CHARS || (isDue && this.#isLate)) {
       return h("div.markdown", { key: `${key} plain`, dir: "auto", class: isDue && !this.#isLate && "pending" }, h("p.plain-text", {}, text));
     }
-    return h("div.markdown", { key, dir: "auto", version: language() + html, draw: (element) => fill(element, html) });
+    return h("div.markdown", { key, dir: "auto", version: language() + cited.map((it) => it.id) + html, draw: (element) => (fill(element, html), linkCitations(element, cited)) });
   }
 
   async #renderAll() {

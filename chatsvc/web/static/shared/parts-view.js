@@ -1,5 +1,6 @@
 // The parts of a reply: reasoning, texts, tool calls and sources. `live` is the `LiveSession` that it belongs to.
 
+import { citedSources, sourcesView } from "./citations.js";
 import { h } from "./dom.js";
 import { indented, parseStructured, valueView } from "./json.js";
 import { t } from "./language.js";
@@ -8,6 +9,7 @@ import { badge, button, icon } from "./widgets.js";
 /** All but what the user sent. `decide` is given a call that `approver` may decide on, and the decision. */
 export function replyView(live, turn, { approver, decide, stepView }) {
   const isRaw = live.rawTurns.has(turn.number);
+  const cited = citedSources(turn);
   const partView = (part, index) => {
     const isGrowing = turn.status === "running" && index === turn.parts.length - 1;
     if (part.type === "reasoning") return reasoningView(part, isGrowing);
@@ -16,14 +18,14 @@ export function replyView(live, turn, { approver, decide, stepView }) {
     if (part.role === "agent") return staffView(part);
     if (isRaw) return h("pre.raw", {}, part.text);
     const structured = !isGrowing && parseStructured(part.text);
-    return structured ? h("div.structured", {}, valueView(structured)) : live.markdown.view(`${turn.number} ${index}`, part.text, { isGrowing });
+    return structured ? h("div.structured", {}, valueView(structured)) : live.markdown.view(`${turn.number} ${index}`, part.text, { isGrowing, cited });
   };
   const endsStep = ({ step }, index) => step > 0 && turn.parts.findLastIndex((it) => it.step === step) === index;
   return h(
     "div.reply",
     {},
     turn.parts.map((part, index) => [partView(part, index), stepView && endsStep(part, index) && stepView(part.step)]),
-    sourcesView(turn.parts.filter((part) => part.type === "source")),
+    sourcesView(turn, cited, { showsAll: isRaw }),
   );
 }
 
@@ -72,10 +74,4 @@ function stateBadge({ state, approver }, mayDecide) {
     unknown: [t("outcome unknown"), "bad"],
   }[state];
   return badge(name, kind);
-}
-
-function sourcesView(sources) {
-  const item = ({ id, title, url }) =>
-    h("li", {}, /^https?:/i.test(url) ? h("a", { href: url, target: "_blank", rel: "noopener noreferrer" }, title || url) : title || id);
-  return sources.length > 0 && h("div.sources", {}, h("span", {}, t("Sources")), h("ol", {}, sources.map(item)));
 }

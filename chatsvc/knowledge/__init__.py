@@ -1,0 +1,1 @@
+"""Knowledge collections: filling them, and searching them for a turn."""
