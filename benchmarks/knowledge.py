@@ -91,7 +91,7 @@ def main():
     with rig() as stack, ScriptedModel() as model:
         model.default = says(words(100, 0))
         for size in SIZES:
-            profiles = {"default": {"knowledge": [f"help{size}"]}, "plain": {}}
+            profiles = {"default": {"knowledge": [f"help{size}"]}, "plain": {"description": "No collection."}}
             node = stack.node(workers=1, model={"base_url": model.url, "context_tokens": 128_000}, profiles=profiles)
             with tempfile.TemporaryDirectory() as folder:
                 write_articles(Path(folder), size)

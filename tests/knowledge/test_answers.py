@@ -72,7 +72,7 @@ def test_a_past_prompt_is_rebuilt_after_its_article_has_changed_or_gone(stack, d
 
 
 def test_a_continued_reply_keeps_its_citations(desk, model):
-    model.script(says("See [password.md], and", finish_reason="length"), says(" sign in."))
+    model.script(says("See [password.md], and", finish="length"), says(" sign in."))
     chat = desk.session()
     chat.say("How do I reset my password?")
     continued = ok(desk.post(f"{chat.path}/turns/1/continue"))

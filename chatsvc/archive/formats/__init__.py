@@ -56,7 +56,7 @@ def _read(document: Any) -> Conversation:
             return MessageList(messages=document).read()
         case {"header": str(), "time": str()}:
             raise ValueError(
-                "it is from Google's MyActivity.json, which lists Gemini's prompts one by one and not as conversations. "
+                "it is from Google's MyActivity.json, which lists Gemini's prompts singly and not as conversations. "
                 'Group them into objects with a list of "messages", and import those'
             )
         case {"data_files": list()} | {"export_url": str()}:

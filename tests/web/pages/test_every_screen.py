@@ -129,6 +129,7 @@ def test_the_console(console, node, chats, device, check):
         ("turns", "view=turns", "tbody .badge.bad"),
         ("transcript", f"view=turns&session={refund.id}&turn=1", ".step"),
         ("transcript-prompt", f"view=turns&session={refund.id}&turn=1&prompt=1", ".sent"),
+        ("knowledge", "view=knowledge", ".collection"),
         ("stats", "view=stats", ".chart"),
         ("usage", "view=usage&by=model", ".chart"),
     ]:
