@@ -89,12 +89,11 @@ class LiveIndex:
         self._index = ChunkIndex()
         self._lock = threading.Lock()
 
-    def get(self) -> ChunkIndex:
-        """The index as of now."""
-        versions = self._store.versions(self._names)
-        if versions != self._index.versions:
+    def get(self, *, stale: ChunkIndex | None = None) -> ChunkIndex:
+        """The index as it was last read. It is read again if it is one that the caller has found to be `stale`."""
+        if self._index is stale or self._index.versions is None:
             with self._lock:
-                if versions != self._index.versions:
+                if self._index is stale or self._index.versions is None:
                     self._index = self._caught_up(self._index)
         return self._index
 

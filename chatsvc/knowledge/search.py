@@ -25,7 +25,7 @@ from chatsvc.storage.stores import Stores
 MAX_CHUNKS = 5
 # A chunk that scores below this share of the best one is more likely to distract than to help.
 MIN_SHARE_OF_BEST = 0.4
-# A search starts again if a sync has removed what it found.
+# The query that reads the chunks also says whether a collection has changed. If so, the search starts again.
 MAX_TRIES = 3
 # An ID with a bracket in it could not be cited.
 _NO_BRACKETS = str.maketrans("[]【】", "()()")
@@ -69,18 +69,22 @@ class KnowledgeSearch:
         """Search the collections of the payer's profile. There is a document for each article or page that is found."""
         profile = self._profiles[payer.profile]
         model, names = self._models.get(profile.embedding_model or ""), frozenset(profile.knowledge)
-        live = self._indexes.setdefault(
-            (names, profile.embedding_model), LiveIndex(self._stores.chunks, [*names], model.name if model else None)
-        )
-        index, meaning = live.get(), None
-        if model and index.vectors:
-            meaning = self._embedder.embed(payer, model, query.text, profile.embedding_wait_seconds)
-        for _ in range(MAX_TRIES):
+        if not (live := self._indexes.get((names, profile.embedding_model))):
+            live = LiveIndex(self._stores.chunks, [*names], model.name if model else None)
+            live = self._indexes.setdefault((names, profile.embedding_model), live)
+        index, meaning, is_embedded = live.get(), None, False
+        for is_retry in range(MAX_TRIES):
+            if model and index.vectors and not is_embedded:
+                meaning, is_embedded = (
+                    self._embedder.embed(payer, model, query.text, profile.embedding_wait_seconds),
+                    True,
+                )
             wanted = _best(index, query, meaning)
-            found = {(it.article_key, it.number): it for it in self._stores.chunks.read(wanted)} if wanted else {}
-            if len(found) == len(wanted) and index.is_whole:
+            versions, chunks = self._stores.chunks.read([*names], wanted)
+            found = {(it.article_key, it.number): it for it in chunks}
+            if (is_retry or versions == index.versions) and len(found) == len(wanted) and index.is_whole:
                 break
-            index = live.get()
+            index = live.get(stale=index)
         return _documents((found[it] for it in wanted if it in found), names_collection=len(names) > 1)
 
     def _earlier(self, session: Session | None, request: TurnRequest) -> list[HistoryTurn]:

@@ -12,10 +12,11 @@ from chatsvc.storage.sql.database import Conflict, Database
 from chatsvc.storage.sql.schema import article_vectors, articles, chunks, collections
 from chatsvc.storage.sql.statements import Statement, given_rows
 
-_VERSIONS = Statement("SELECT name, version FROM collections")
 _CHUNKS = Statement(
-    """SELECT key, number, collection, id, title, url, page, chunks.text FROM {given} CROSS JOIN chunks
-    CROSS JOIN articles WHERE article_key = given.article AND number = given.chunk AND key = given.article""",
+    """SELECT name, version, found.* FROM collections LEFT JOIN (
+        SELECT key, number, collection, id, title, url, page, chunks.text FROM {given} CROSS JOIN chunks
+        CROSS JOIN articles WHERE article_key = given.article AND number = given.chunk AND key = given.article
+    ) AS found ON collection = name""",
     {"article": "bigint", "chunk": "int"},
 )
 _ADD_VECTORS = Statement(
@@ -51,10 +52,6 @@ class ChunkStore:
     def __init__(self, database: Database) -> None:
         self._database = database
 
-    def versions(self, names: Sequence[str]) -> dict[str, str]:
-        """The version of each of these collections that exists."""
-        return {name: version for name, version in self._database.fetch(_VERSIONS.bind()) if name in names}
-
     def contents(self, names: Sequence[str], model: str | None) -> Contents:
         """The articles that these collections have now."""
         versions = sa.select(collections.c.name, collections.c.version).where(collections.c.name.in_(names))
@@ -72,10 +69,11 @@ class ChunkStore:
         query = sa.select(article_vectors.c.article_key, article_vectors.c.data).filter_by(model=model)
         return self._by_key(query.where(article_vectors.c.article_key.in_(keys)))
 
-    def read(self, wanted: Iterable[tuple[int, int]]) -> list[FoundChunk]:
-        """Those of these chunks that are still stored. Each is given by its article's key and its number."""
+    def read(self, names: Sequence[str], wanted: Iterable[tuple[int, int]]) -> tuple[dict[str, str], list[FoundChunk]]:
+        """The versions of these collections, and the chunks that are given by their articles' keys and numbers."""
         given = given_rows({"article": key, "chunk": number} for key, number in wanted)
-        return list(map(FoundChunk._make, self._database.fetch(_CHUNKS.bind(rows=given))))
+        rows = [row for row in self._database.fetch(_CHUNKS.bind(rows=given)) if row.name in names]
+        return {row.name: row.version for row in rows}, [FoundChunk(*row[2:]) for row in rows if row.key is not None]
 
     def unembedded(self, name: str, model: str, article_id: str | None = None) -> list[int]:
         """The keys of a collection's articles that have no vectors, or of the one with this ID."""
