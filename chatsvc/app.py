@@ -9,6 +9,7 @@ from chatsvc.auth.guests import Guests
 from chatsvc.auth.keys import ApiKeys
 from chatsvc.auth.tokens import Tokens
 from chatsvc.concurrency import PeriodicTask
+from chatsvc.domain.callers import Caller
 from chatsvc.domain.clock import Clock, utc_now
 from chatsvc.domain.hooks import PythonHook
 from chatsvc.files.service import FileService
@@ -59,15 +60,18 @@ from chatsvc.turns.pipeline import TurnPipeline
 from chatsvc.turns.plan import Planner
 from chatsvc.turns.prompting import PromptBuilder
 from chatsvc.turns.recorder import SqlRecorder
+from chatsvc.turns.run import RunContext
 from chatsvc.turns.service import TurnService
 from chatsvc.turns.stream import TurnStreams
 from chatsvc.turns.titles import TITLE_JOB, TitleWriter
 from chatsvc.turns.unstored import UnstoredTurns
+from chatsvc.turns.view import TurnView
 from chatsvc.turns.worker import TurnWorker
 from chatsvc.webhooks import WebhookSender
+from chatsvc.wording import Wording
 
 EXPIRE_KEYS_SECONDS = 5
-POLL_SECONDS = 1  # for the turns and queues that a worker has left
+POLL_SECONDS = 1  # for the turns and queues that a worker has left, and for waits that are over
 
 
 class Service:
@@ -103,11 +107,12 @@ class Service:
         ]
         self.tools = ToolCatalog(settings, [*built_in, *(tool.build() for tool in tools)], replaceable)
         for name, profile in settings.profiles.items():
-            self.tools.require_known(name, profile.tools)
+            self.tools.require_usable(name, profile)
         for unused in {it.name for it in tools}.difference(*(it.tools for it in settings.profiles.values())):
             log.warning("tool_in_no_profile", tool=unused, advice="Add its name to a profile's tools.")
 
         self.stores = stores = Stores(settings, clock)
+        self.wording = wording = Wording(settings, stores)
         screen = MessageScreen(stores, settings.limits, self.tokens.keyed_digest)
         indexes = IndexCache(stores, settings)
         recall = Recall(indexes, QueryEmbedder(stores.ledger))
@@ -137,7 +142,8 @@ class Service:
         self.worker = worker = TurnWorker(stores, settings.limits.running_turns)
         # Costly requests get only half of the connections, so that turns and their leases always find one.
         self.limiter = CostlyRequestLimiter(settings.limits.costly_requests, max(1, settings.database_pool_size // 2))
-        supplied, matcher = SuppliedTurns(stores.files, settings.limits, clock), HistoryMatcher(stores)
+        supplied = SuppliedTurns(stores.files, settings.limits, clock)
+        matcher = HistoryMatcher(stores, wording.desk_notices())
         retries = RetryDetector(stores, self.tools.idempotence, screen.has_fingerprint)
         self.sessions = SessionService(stores, settings, profiles, supplied, screen, retries, self.limiter, worker.stop)
         keep_deleted = settings.sessions.keep_deleted
@@ -147,30 +153,32 @@ class Service:
         self.listeners = SessionListeners(stores, settings.limits.listeners, lambda: worker.is_draining)
         self.inbox = InboxWatcher(stores, lambda: worker.is_draining)
         self.files = FileService(stores, settings)
-        admission = Admission(stores, settings, profiles, windows, self.tools, screen, matcher, self._knowledge_search)
+        admission = Admission(
+            stores, settings, profiles, windows, self.tools, screen, matcher, self._knowledge_search, wording
+        )
         digests, documents = Digests(indexes, stores.quotes), DocumentRetriever(stores)
         prompts = PromptBuilder(windows, digests, recall, stores.memories, documents, stores.files, settings.timezone)
         explainer = Explainer(stores, settings, hooks)
         self.turns = TurnService(stores, explainer, worker, admission, prompts, self.limiter)
-        streams = TurnStreams(stores, worker)
+        streams, context = (
+            TurnStreams(stores, worker),
+            RunContext(schedulers, wording, settings.limits.tool_result_chars),
+        )
         self.pipeline = TurnPipeline(
             stores,
             admission,
             retries,
-            Planner(stores.turns, stores.branches, profiles, matcher, streams),
+            Planner(stores.turns, stores.branches, profiles, matcher, streams, clock),
             self.sessions,
             worker,
             streams,
             SqlRecorder(stores, prompts, windows, self.jobs),
-            schedulers,
-            settings.limits.tool_result_chars,
+            context,
         )
         self.handovers: HandoverService = HandoverService(
-            stores, profiles, screen, worker, self.pipeline, settings.limits.message_chars
+            stores, settings, profiles, screen, worker, self.pipeline, wording
         )
-        self.unstored = UnstoredTurns(
-            admission, supplied, matcher, worker, prompts, schedulers, stores, settings.limits.tool_result_chars
-        )
+        self.unstored = UnstoredTurns(admission, supplied, matcher, worker, prompts, stores, context)
 
         retention = Retention(stores, settings.sessions.delete_after_days)
         maintenance = [
@@ -182,8 +190,14 @@ class Service:
             maintenance += [
                 (POLL_SECONDS, stores.turn_writes.expire),
                 (POLL_SECONDS, self.pipeline.advance_stalled_queues),
+                (POLL_SECONDS, self.pipeline.expire_requests),
+                (POLL_SECONDS, self.handovers.end_overdue_waits),
             ]
         self._periodic_tasks = [PeriodicTask(seconds, task) for seconds, task in maintenance]
+
+    def view(self, caller: Caller) -> TurnView:
+        """Shows turns to their user."""
+        return TurnView(self.profiles, self.wording, caller)
 
     def migrate(self, progress: Progress = log_progress) -> list[str]:
         """Bring the database up to this version, and return the names of the migrations that were applied."""

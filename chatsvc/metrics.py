@@ -1,8 +1,11 @@
 """Prometheus metrics. Under `serve`, each worker writes to a shared folder and any of them reports the sum."""
 
 import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from prometheus_client import REGISTRY, CollectorRegistry, Counter, Gauge, Histogram, generate_latest, multiprocess
+from prometheus_client.core import GaugeMetricFamily
 
 turns = Counter("chatsvc_turns", "Turns that ended, by outcome.", ["profile", "outcome"])
 first_token_seconds = Histogram(
@@ -30,10 +33,25 @@ sessions_to_reindex = Gauge(
 lost_log_lines = Counter("chatsvc_lost_log_lines", "Log lines that could not be written.")
 
 
-def exposition() -> bytes:
+class Reading(NamedTuple):
+    """A gauge whose values are read from the database for each scrape, so that they are the same on every node."""
+
+    name: str
+    description: str
+    labels: Sequence[str]
+    values: Mapping[tuple[str, ...], float]
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        """Makes it a collector."""
+        family = GaugeMetricFamily(self.name, self.description, labels=self.labels)
+        for labels, value in self.values.items():
+            family.add_metric(labels, value)
+        yield family
+
+
+def exposition(readings: Iterable[Reading] = ()) -> bytes:
     """All metrics, in Prometheus's text format."""
-    if "PROMETHEUS_MULTIPROC_DIR" not in os.environ:
-        return generate_latest(REGISTRY)
-    registry = CollectorRegistry()
-    multiprocess.MultiProcessCollector(registry)  # type: ignore[no-untyped-call]
-    return generate_latest(registry)
+    registry = REGISTRY
+    if "PROMETHEUS_MULTIPROC_DIR" in os.environ:
+        multiprocess.MultiProcessCollector(registry := CollectorRegistry())  # type: ignore[no-untyped-call]
+    return generate_latest(registry) + b"".join(generate_latest(it) for it in readings)

@@ -29,7 +29,7 @@ from chatsvc.settings import ProfileSettings, Settings
 from chatsvc.settings.schema import Allowed
 
 # Raise this when the contents of a hot copy change their meaning, so that older copies are not used.
-HOT_COPY_VERSION = 6
+HOT_COPY_VERSION = 7
 _ANY_DAY = date(2000, 1, 1)
 _ACTIONS = {
     "sampling": "Supplying sampling values",
@@ -72,6 +72,7 @@ class Profile:
             takes_images=model.settings.takes_images,
             cuts_only_for_room=True,
             joins_passages=True,
+            says_when_back=True,
             asks_for_citations=not settings.reply_schema,
             drops_earlier_reasoning=model.settings.api == "anthropic",
         )
@@ -164,6 +165,18 @@ class Profile:
                 f"or '{what}' in the setting profiles.{self.name}.allow."
             )
 
+    def missing_claim(self, caller: Caller) -> str | None:
+        """One of the claims that the profile `requires` and the caller lacks. No scope makes up for it."""
+        required = {name: it if isinstance(it, list) else [it] for name, it in self.settings.requires.items()}
+        return next(
+            (name for name, it in required.items() if not (caller.is_local or caller.has_claim(name, it))), None
+        )
+
+    def require_claims(self, caller: Caller) -> None:
+        """Raise Forbidden if the caller lacks one."""
+        if claim := self.missing_claim(caller):
+            raise Forbidden(f"The profile '{self.name}' needs a token with the right '{claim}' claim.")
+
     def count_tokens(self, turn: HistoryTurn) -> int:
         """The tokens that a turn takes in this profile's later prompts."""
         counter, prompt_format = self.model.chat_format.counter, self._format_for("", _ANY_DAY, self.budget)
@@ -225,6 +238,8 @@ class Profiles:
                 {"model": it, "summary_model": own.summary_model or own.model} for it in profile.model.settings.fallback
             )
             profile.fallbacks = [Profile(name, own.model_copy(update=it), models, *joined) for it in changes]
+            if budget := self._budget_over(name, settings):
+                _require_prices(budget, own, models, embedding_models)
 
     def __iter__(self) -> Iterator[Profile]:
         return iter(self._all.values())
@@ -263,13 +278,40 @@ class Profiles:
             raise Forbidden(f"The profile '{name}' is not on offer; it needs {needed}.")
         return self._all[name]
 
+    def _budget_over(self, name: str, settings: Settings) -> str | None:
+        """The setting of a budget that this profile's spending counts towards."""
+        is_for_guests = settings.guests.enabled and name in self.for_guests
+        amounts = {
+            f"profiles.{name}.budget_per_day": settings.profiles[name].budget_per_day,
+            "budgets.total_per_day": settings.budgets.total_per_day,
+            "budgets.user_per_day": settings.budgets.user_per_day,
+            "budgets.guests_per_day": is_for_guests and settings.budgets.guests_per_day,
+        }
+        return next((setting for setting, amount in amounts.items() if amount), None)
+
     def _missing_setting(self, caller: Caller, profile: Profile) -> str | None:
         """What it would take for `caller` to use the profile, if they may not."""
         if caller.is_guest and profile.name not in self.for_guests:
             return "a user who has signed in, or its name in the setting guests.profiles"
+        if claim := profile.missing_claim(caller):
+            return f"a token with the right '{claim}' claim"
         if not (profile.settings.offered or caller.has_scope(Scope.DEVELOPER)):
             return f"a token with the 'developer' scope, or the setting profiles.{profile.name}.offered"
         return None
+
+
+def _require_prices(
+    budget: str, profile: ProfileSettings, models: Mapping[str, Model], embedding_models: Mapping[str, EmbeddingModel]
+) -> None:
+    writers = [profile.model, *models[profile.model].settings.fallback, profile.summary_model, profile.title_model]
+    hosted = {key: models[key].limits.hosted for key in writers if key and not models[key].settings.price}
+    if (embedder := embedding_models.get(profile.embedding_model or "")) and not embedder.settings.price:
+        hosted[embedder.key] = embedder.hosted
+    if unpriced := [key for key, it in hosted.items() if not (it and it.price)]:
+        raise SetupError(
+            f"{budget} cannot be kept, since models.{unpriced[0]} has no price. "
+            "Set its price, or `price = { prompt = 0 }` if it costs nothing."
+        )
 
 
 def _guest_profiles(settings: Settings, hooks: Sequence[PythonHook]) -> Sequence[str]:

@@ -1,7 +1,9 @@
 """Sends the events in the outbox to their receivers."""
 
+from contextlib import suppress
+
 from chatsvc import metrics
-from chatsvc.concurrency import Cancellation, DeadlineExceeded
+from chatsvc.concurrency import Cancellation, Cancelled, DeadlineExceeded, PeriodicTask
 from chatsvc.domain.jobs import Job, RunAgain
 from chatsvc.domain.webhooks import Delivery
 from chatsvc.endpoints import Endpoint
@@ -13,7 +15,7 @@ from chatsvc.settings.webhooks import WebhookSettings
 from chatsvc.storage.outbox import webhook_job
 from chatsvc.storage.stores import Stores
 
-POLL_SECONDS = 0.5
+POLL_SECONDS, ANNOUNCEMENT_SECONDS = 0.5, 1
 FIRST_WAIT_SECONDS, MAX_WAIT_SECONDS = 2, 3600
 MAX_ANSWER_BYTES = 2**14
 
@@ -26,9 +28,13 @@ class WebhookSender:
         self._stores = stores
         self._endpoint = Endpoint(receiver.url, receiver.headers, settings.signing_secret)
         self._runner = JobRunner(stores.jobs, {webhook_job(receiver.key): self._step}, poll_seconds=POLL_SECONDS)
+        self._announcing = Cancellation(receiver.timeout_seconds)
+        self._announcer = PeriodicTask(ANNOUNCEMENT_SECONDS, self._announce)
 
     def close(self) -> None:
         """Stop sending. What is pending stays in SQL for any worker."""
+        self._announcing.cancel()
+        self._announcer.close()
         self._runner.close()
         self._endpoint.close()
 
@@ -41,16 +47,27 @@ class WebhookSender:
         assert delivery.next_attempt_at
         if (wait := (delivery.next_attempt_at - self._stores.clock()).total_seconds()) > 0:
             return RunAgain(wait)
+        return None if self._deliver(delivery, cancellation) and not upcoming[1:] else RunAgain()
+
+    def _announce(self) -> None:
+        """Send the events that belong to no session."""
+        receiver = self._receiver
+        with suppress(Cancelled):
+            while delivery := self._stores.outbox.take_announcement(receiver.key, 2 * receiver.timeout_seconds):
+                self._deliver(delivery, self._announcing)
+
+    def _deliver(self, delivery: Delivery, cancellation: Cancellation) -> bool:
+        outbox = self._stores.outbox
         if not (error := self._attempt(delivery, cancellation)):
             outbox.remove(delivery)
             metrics.webhook_attempts.labels("delivered").inc()
-            return RunAgain() if upcoming[1:] else None
+            return True
         is_last = delivery.attempts + 1 >= self._receiver.attempts
         backoff = min(FIRST_WAIT_SECONDS * 2 ** min(delivery.attempts, 20), MAX_WAIT_SECONDS)
         outbox.note_failure(delivery, error, None if is_last else backoff)
         metrics.webhook_attempts.labels("gave_up" if is_last else "failed").inc()
         log.warning("webhook_failed", delivery=delivery.id, attempt=delivery.attempts + 1, cause=error, gave_up=is_last)
-        return RunAgain()
+        return False
 
     def _attempt(self, delivery: Delivery, cancellation: Cancellation) -> str | None:
         """Returns what went wrong, if anything did."""

@@ -1,4 +1,4 @@
-"""The sessions that need staff: those that a human has, and those in which a call awaits approval by staff."""
+"""The sessions that need staff: those that a human has, open cases, and those in which a call awaits approval."""
 
 import threading
 import time
@@ -12,11 +12,17 @@ from chatsvc.domain.errors import StorageUnavailable
 from chatsvc.domain.sessions import Session
 from chatsvc.logs import audit
 from chatsvc.sessions.listening import HEARTBEAT_SECONDS, stream_deadline
+from chatsvc.storage.archive.queries import Filters
 from chatsvc.storage.stores import Stores
 
 POLL_SECONDS = 1
-# Of each kind: waiting for staff, taken by staff, and awaiting an approval.
+# Of each kind: waiting for staff, taken by staff, left for a follow-up, and awaiting an approval.
 MAX_SESSIONS = 200
+_KINDS = (
+    Filters(handler="human", assigned=False),
+    Filters(handler="human", assigned=True),
+    Filters(handler="bot", needs_follow_up=True),
+)
 
 
 @dataclass(frozen=True)
@@ -64,13 +70,14 @@ class InboxWatcher:
 
     def _read(self) -> Inbox:
         began, archive = time.monotonic(), self._stores.archive
-        waiting, taken = (archive.handed_over(MAX_SESSIONS + 1, assigned=it) for it in (False, True))
+        kinds = [archive.longest_waiting(MAX_SESSIONS + 1, it) for it in _KINDS]
         approvals = archive.awaiting_staff(MAX_SESSIONS + 1)
-        entries = {it.id: InboxEntry(it, since, awaits_approval=True) for it, since in approvals[:MAX_SESSIONS]}
-        for session in (*waiting[:MAX_SESSIONS], *taken[:MAX_SESSIONS]):
-            since = session.handed_over_at or session.last_active_at
-            entries[session.id] = InboxEntry(session, since, awaits_approval=session.id in entries)
-        has_more = max(len(waiting), len(taken), len(approvals)) > MAX_SESSIONS
+        entries = {it.id: InboxEntry(it, since, awaits_approval=True) for it, since in approvals[:MAX_SESSIONS][::-1]}
+        awaiting = set(entries)
+        for session in (it for found in kinds for it in found[:MAX_SESSIONS]):
+            since = session.waiting_since or session.handed_over_at or session.last_active_at
+            entries[session.id] = InboxEntry(session, since, session.id in awaiting)
+        has_more = max(len(approvals), *map(len, kinds)) > MAX_SESSIONS
         self._latest = Inbox(sorted(entries.values(), key=lambda it: it.since), has_more)
         self._stale_at = began + POLL_SECONDS
         return self._latest

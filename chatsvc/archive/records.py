@@ -18,18 +18,18 @@ from chatsvc.domain.memories import MAX_MEMORY_CHARS, MEMORY_ID
 from chatsvc.domain.parts import (
     Content,
     ToolResult,
-    awaits_staff,
     calls_of,
     dump_content,
     files_of,
+    is_by_service,
     load_content,
     open_calls,
 )
 from chatsvc.domain.requests import TurnOptions
-from chatsvc.domain.sessions import SESSION_ID, Handler, Origin
+from chatsvc.domain.sessions import SESSION_ID, FollowUp, Handler, Origin
 from chatsvc.domain.text import require_storable_json
 from chatsvc.domain.turns import MAX_TURN_NUMBER, FinishReason, Omitted, Rating, Step
-from chatsvc.domain.validation import Instant, JsonObject, Metadata, Name, SourceUrl, Text, Title
+from chatsvc.domain.validation import Instant, JsonObject, Language, Metadata, Name, SourceUrl, Text, Title
 from chatsvc.prompts.format import PromptFormat
 from chatsvc.prompts.manifest import PromptManifest, dump_manifests, load_manifests
 from chatsvc.storage.archive.backup import SessionRows
@@ -44,6 +44,7 @@ from chatsvc.storage.turns.rows import (
     dump_options,
     dump_response_fields,
     recognition_columns,
+    request_columns,
 )
 
 FORMAT, MEMORY_FORMAT, ARTICLE_FORMAT = "chatsvc", "chatsvc.memory", "chatsvc.article"
@@ -90,6 +91,15 @@ class SummaryRecord(UsageRecord):
 
     through: Number
     text: Text
+
+
+class NoteRecord(Record):
+    """A row of `notes`."""
+
+    number: Number
+    author: Name
+    text: Text
+    created_at: Instant
 
 
 class MemoryRecord(Record):
@@ -223,7 +233,8 @@ class TurnRecord(UsageRecord):
             "options": dump_options(self.options),
             "echoes": dump_response_fields(self.echoes),
             "omitted": dump_omitted(self.omitted),
-            "awaits_staff": awaits_staff(self.parts or ()),
+            **request_columns(self.status, self.parts or ()),
+            "by_service": is_by_service(self.parts or ()),
             "used_tools": bool(calls_of(self.parts or ())),
             **recognition_columns(self.message, self.reply, self.parts or ()),
         }
@@ -281,6 +292,11 @@ class SessionRecord(Record):
     handed_over_at: Instant | None = None
     backend_metadata: Metadata | None = None
     title_by_model: bool = False
+    follow_up: FollowUp | None = None
+    waiting_since: Instant | None = None
+    contact: Text | None = None
+    language: Language | None = None
+    notes: list[NoteRecord] = Field([], fail_fast=True)
 
     @property
     def used_file_ids(self) -> list[str]:
@@ -298,17 +314,19 @@ class SessionRecord(Record):
             user=rows.session["user_id"],
             turns=[TurnRecord.from_turn_row(row) for row in cooperatively(rows.turns)],
             summaries=[SummaryRecord.from_row(row) for row in rows.summaries],
+            notes=[NoteRecord.from_row(row) for row in rows.notes],
             frames={row["digest"]: PromptFormat.from_json(row["frame"]) for row in rows.prompt_formats},
         )
 
     def to_rows(self) -> SessionRows:
         """The rows to restore."""
-        own = self.model_dump(exclude={"format", "version", "user", "turns", "summaries", "frames", "files"})
+        own = self.model_dump(exclude={"format", "version", "user", "turns", "summaries", "frames", "files", "notes"})
         return SessionRows(
             own | {"user_id": self.user, "turn_count": len(self.turns)},
             [{**turn.to_row(), "withdrawn": self._is_withdrawn(turn)} for turn in cooperatively(self.turns)],
             [dict(summary) for summary in self.summaries],
             [{"digest": digest, "frame": frame.json} for digest, frame in self.frames.items()],
+            [dict(note) for note in self.notes],
         )
 
     def _is_withdrawn(self, turn: TurnRecord) -> bool:
@@ -326,6 +344,8 @@ class SessionRecord(Record):
             raise ValueError("window_start: it lies beyond the last turn")
         if len(set(covered)) < len(covered) or max(covered, default=0) > count:
             raise ValueError("summaries: each should end at a different turn of this session")
+        if len({note.number for note in self.notes}) < len(self.notes):
+            raise ValueError("notes: each should have a number of its own")
         if sum(turn.status == "waiting" for turn in self.turns) > 1:
             raise ValueError("turns: only one can be waiting")
         if {file.id for file in self.files} != (used := set(self.used_file_ids)):

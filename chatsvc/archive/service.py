@@ -12,7 +12,7 @@ from chatsvc.domain.callers import Caller, Scope
 from chatsvc.domain.files import File
 from chatsvc.domain.hooks import PythonHook
 from chatsvc.domain.paging import Page, PageRequest
-from chatsvc.domain.sessions import Erased, Session, user_label
+from chatsvc.domain.sessions import Erased, Note, Session, user_label
 from chatsvc.domain.turns import Turn
 from chatsvc.domain.webhooks import Delivery, DeliveryStatus
 from chatsvc.logs import audit
@@ -52,6 +52,10 @@ class ArchiveService:
     def session_to_listen_to(self, caller: Caller, session_id: str) -> Session:
         """Read any user's session, for a stream of its events."""
         return self._read_session(caller, "listen", session_id)
+
+    def notes(self, caller: Caller, session_id: str) -> list[Note]:
+        """What staff have noted about any session."""
+        return self.stores.notes.of_session(self._read_session(caller, "read_notes", session_id))
 
     def transcript(self, caller: Caller, session_id: str, request: PageRequest) -> Page[Turn]:
         """A page of a session's turns, including superseded ones."""

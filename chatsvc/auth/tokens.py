@@ -15,7 +15,7 @@ from typing import Any
 import jwt
 
 from chatsvc.auth.provider import ProviderKeys
-from chatsvc.domain.callers import Caller
+from chatsvc.domain.callers import Caller, claim_at
 from chatsvc.domain.errors import InvalidRequest, SetupError, Unauthorized
 from chatsvc.domain.text import require_storable
 from chatsvc.settings import Settings
@@ -75,7 +75,7 @@ class Tokens:
         settings, key = self._settings, self._provider.key(header.get("kid"))
         options: Any = {"require": _REQUIRED, "verify_aud": False}
         claims = jwt.decode(token, key, [key.algorithm_name], options, issuer=settings.issuer, leeway=SKEW_SECONDS)
-        named = _claim(claims, settings.audience_claim)
+        named = claim_at(claims, settings.audience_claim)
         if settings.audience not in (named if isinstance(named, list) else [named]):
             raise jwt.InvalidAudienceError(f"its `{settings.audience_claim}` does not match the `audience` setting")
         return claims
@@ -85,7 +85,7 @@ class Tokens:
         settings, prefix = self._settings, self._settings.scope_prefix
         if not settings.issuer or claims.get("iss") != settings.issuer:
             return _words(claims.get("scope"))
-        granted = [word for path in (settings.scope_claim or "").split() for word in _words(_claim(claims, path))]
+        granted = [word for path in (settings.scope_claim or "").split() for word in _words(claim_at(claims, path))]
         return [it.removeprefix(prefix) for it in granted if it.startswith(prefix)]
 
     def _decode_with_secrets(self, token: str) -> dict[str, Any]:
@@ -111,15 +111,6 @@ def is_valid_user(name: str) -> bool:
         return 0 < len(require_storable(name)) <= MAX_USER_CHARS
     except ValueError:
         return False
-
-
-def _claim(claims: object, path: str) -> object:
-    """The value at a path such as `realm_access.roles`. A name may itself hold dots, as one that is a URL does."""
-    if not isinstance(claims, dict):
-        return None
-    if path in claims:
-        return claims[path]
-    return next((_claim(claims[name], path[len(name) + 1 :]) for name in claims if path.startswith(f"{name}.")), None)
 
 
 def _words(value: object) -> list[str]:

@@ -25,6 +25,7 @@ from chatsvc.cli.common import (
 from chatsvc.domain.callers import Caller, Scope
 from chatsvc.domain.errors import ChatError, InvalidRequest
 from chatsvc.domain.events import PartDelta, PartSet, Position
+from chatsvc.domain.languages import in_language
 from chatsvc.domain.paging import PageRequest
 from chatsvc.domain.parts import Part, TextKind, TextPart, ToolCall, files_of, open_calls
 from chatsvc.domain.requests import ExistingSession, TurnOverrides, TurnRequest
@@ -71,7 +72,9 @@ def chat(
     overrides, failed = TurnOverrides(reply_schema=_read_schema(reply_schema) if reply_schema else None), False
     with closing(application.new_service(own_jobs_only=True)) as service:
         service.migrate(show_indexing)
-        terminal = _Terminal(service, Caller(user, frozenset([Scope.DEVELOPER])), profile, overrides, session_id)
+        terminal = _Terminal(
+            service, Caller(user, frozenset([Scope.DEVELOPER]), is_local=True), profile, overrides, session_id
+        )
         terminal.begin()
         while (line := _read_line("\n> ")) is not None:
             try:
@@ -96,7 +99,7 @@ class _Terminal:
     def begin(self) -> None:
         if not self.session_id:
             if greeting := self.service.settings.profiles[self.profile].greeting:
-                click.echo(greeting)
+                click.echo(in_language(greeting, [self.service.settings.language]))
         elif self.service.sessions.get(self.caller, self.session_id).turn_count:
             self._answer_calls(self._last_turn())
 
@@ -163,7 +166,7 @@ class _Terminal:
     def _show(self, handle: TurnHandle, after: Position | None = None) -> Turn:
         writer = _PartWriter()
         try:
-            for event in handle.part_events(after, with_reasoning=True):
+            for event in handle.part_events(after, view=None):
                 match event:
                     case PartSet(index, part) if not after or index >= after.parts:
                         writer.begin(index, part)

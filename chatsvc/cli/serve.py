@@ -117,7 +117,9 @@ def _describe_limits(model: Model) -> Iterator[str]:
 def _describe_tools(service: Service) -> Iterator[str]:
     for key, server in service.tools.servers.items():
         try:
-            yield f"mcp        {key}: {', '.join(tool.definition.name for tool in server.list_now())}"
+            tools, problems = server.list_now()
+            yield f"mcp        {key}: {', '.join(tool.definition.name for tool in tools)}"
+            yield from (f"warning    mcp.{key}: {printable(it)}" for it in problems)
         except SetupError as error:
             yield f"warning    {printable(error.message)}"
     for key, model in service.models.items():

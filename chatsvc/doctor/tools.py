@@ -7,7 +7,7 @@ from typing import Literal
 from chatsvc.doctor.conversation import MAX_REPLY_TOKENS, complete
 from chatsvc.doctor.result import CheckResult
 from chatsvc.domain.parts import Content, ModelState, TextPart, ToolCall, ToolResult, open_calls, with_result
-from chatsvc.domain.tools import ToolDefinition
+from chatsvc.domain.tools import MAX_TOOLS, ToolDefinition
 from chatsvc.models.backend import Finish
 from chatsvc.models.catalog import Model
 from chatsvc.models.remote import probes
@@ -15,6 +15,7 @@ from chatsvc.prompts.assembly import Assembler
 from chatsvc.prompts.inputs import History, HistoryTurn, PromptInputs
 from chatsvc.prompts.json_schema import JsonSchema
 from chatsvc.tools.calls import with_new_calls
+from chatsvc.tools.catalog import TOO_MANY_TOOLS
 from chatsvc.tools.mcp_server import McpServer
 from chatsvc.tools.tool import Tool
 
@@ -30,8 +31,10 @@ _ADVICE = "Check that the model is trained for tools, and that the server's temp
 
 def mcp_server(server: McpServer) -> CheckResult:
     """Check that an MCP server lists its tools. None of them is called."""
-    names = [tool.definition.name for tool in server.list_now()]
-    return CheckResult("ok", f"It offers {len(names)} tools: {', '.join(names)}.")
+    tools, problems = server.list_now()
+    offer = f"It offers {len(tools)} tools: {', '.join(tool.definition.name for tool in tools[:MAX_TOOLS])}."
+    problems += [TOO_MANY_TOOLS] if len(tools) > MAX_TOOLS else []
+    return CheckResult("FAIL" if problems else "ok", " ".join([*problems, offer]))
 
 
 def round_trip(model: Model) -> CheckResult:

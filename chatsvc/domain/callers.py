@@ -1,6 +1,6 @@
 """Who is making a request, and what they may do."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from enum import StrEnum
@@ -40,12 +40,19 @@ class Caller:
 
     user: str
     scopes: frozenset[str] = frozenset()
-    claims: Mapping[str, Any] = field(default_factory=dict)
+    claims: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    is_local: bool = False  # it is the operator's own code or terminal, which has no token
 
     @property
     def is_guest(self) -> bool:
         """Whether the token is one that `POST /guests` gave out."""
         return self.claims.get("guest") is True and self.user.startswith(GUEST_PREFIX)
+
+    def has_claim(self, path: str, allowed: Sequence[object]) -> bool:
+        """Whether the claim at `path` is one of these values, or is a list that has one of them."""
+        value = claim_at(self.claims, path)
+        held = value if isinstance(value, list) else [value]
+        return any(type(it) is type(wanted) and it == wanted for it in held for wanted in allowed)
 
     def has_scope(self, scope: Scope) -> bool:
         """Whether the caller holds `scope`, directly or through one that includes it."""
@@ -56,3 +63,12 @@ class Caller:
         """Raise Forbidden, naming `action`, unless the caller holds `scope`."""
         if not self.has_scope(scope):
             raise Forbidden(f"{action} needs a token with the '{scope}' scope.")
+
+
+def claim_at(claims: object, path: str) -> object:
+    """The value at a path such as `realm_access.roles`. A name may itself hold dots, as one that is a URL does."""
+    if not isinstance(claims, Mapping):
+        return None
+    if path in claims:
+        return claims[path]
+    return next((claim_at(claims[name], path[len(name) + 1 :]) for name in claims if path.startswith(f"{name}.")), None)

@@ -172,6 +172,12 @@ class QuotaExceeded(ChatError):
     code, status = "quota_exceeded", 429
 
 
+class BudgetExceeded(ChatError):
+    """One of the day's budgets is spent. The message is meant for the user."""
+
+    code, status = "budget_exceeded", 429
+
+
 class ModelError(ChatError):
     """The model or its server failed."""
 

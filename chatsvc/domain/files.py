@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+import secrets
 from bisect import bisect_right
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -118,3 +119,8 @@ class Sections:
 def file_digest(name: str, data: bytes) -> str:
     """Identifies a file that a client sends again with every request."""
     return hashlib.sha256(name.encode() + b"\0" + hashlib.sha256(data).digest()).hexdigest()[:32]
+
+
+def new_file_id() -> str:
+    """An ID that nobody can guess."""
+    return f"file_{secrets.token_hex(16)}"

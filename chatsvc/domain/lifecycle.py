@@ -13,7 +13,8 @@ the ledger, the quota and the session's change counter, and, once the turn stops
 webhook.
 
 A completed or cancelled turn never changes its status. It can still be rated, be superseded by an edit, be selected
-again, and lose an item that is deleted. A failed turn that is cancelled stays failed, and is claimed no more.
+again, have a deferred request settled, and lose an item that is deleted. A failed turn that is cancelled stays failed,
+and is claimed no more.
 Imports and forks add completed turns. A turn that was exported while it was running is restored as failed.
 """
 
@@ -40,8 +41,8 @@ CLAIM = Transition(("queued", "waiting", "failed"), ("running",), "It is not can
 CHECKPOINT = Transition(("running",), ("running",), "The worker holds the lease.")
 SUSPEND = Transition(("running",), ("waiting",), "The worker holds the lease.")
 FINISH = Transition(("running",), ("completed", "cancelled", "failed"), "The worker holds the lease.")
-# Completed: a person has the session, or its last results came with the next message. Failed: it was queued, and the
-# quota or the settings no longer allow it.
+# Completed: a person has the session, or the conversation has gone on and each call has a result or is deferred.
+# Failed: it was queued, and the limits or the settings no longer allow it.
 CLOSE = Transition(("queued", "waiting"), ("completed", "cancelled", "failed"), "No worker has claimed it.")
 EXPIRE = Transition(("running",), ("failed",), "The lease has run out.")
 
@@ -79,7 +80,11 @@ class TurnFacts(Protocol):
 
     @property
     def is_cut_off(self) -> bool:
-        """Its reply ended at the length limit. This one has no column."""
+        """Its reply ended at the length limit. This one has no column, and neither has the next."""
+
+    @property
+    def may_go_on_later(self) -> bool:
+        """A later turn may take it up."""
 
 
 # Where queries need a predicate, its form in SQL follows it.
@@ -135,6 +140,6 @@ def is_under_way(turn: TurnFacts) -> bool:
 
 
 def keeps_options(turn: TurnFacts) -> bool:
-    """It may go on with no new request to bring its options: it has not ended, failed after a call, or was cut off."""
+    """It may go on with no new request to bring its options."""
     has_ended = turn.status not in ("queued", "running", "waiting")
-    return not has_ended or (turn.status == "failed" and turn.used_tools) or turn.is_cut_off
+    return not has_ended or (turn.status == "failed" and turn.used_tools) or turn.is_cut_off or turn.may_go_on_later

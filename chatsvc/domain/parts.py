@@ -7,21 +7,27 @@ import json
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from datetime import datetime
 from itertools import groupby
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, TypeAdapter
 
 from chatsvc.domain.files import scan_id
+from chatsvc.domain.languages import Localised
 from chatsvc.domain.memories import REMEMBER
 from chatsvc.domain.quotes import Reference
 
 TextKind = Literal["text", "reasoning", "refusal"]
 # What a model writes. Commentary is text in which it says what it is about to do, apart from its answer.
 OutputKind = Literal[TextKind, "commentary"]
-CallState = Literal["awaiting_result", "awaiting_approval", "running", "done", "failed", "denied", "unknown"]
+CallState = Literal[
+    "awaiting_result", "awaiting_approval", "running", "done", "failed", "denied", "unanswered", "approved", "unknown"
+]
 Approver = Literal["user", "agent"]
 _Seldom = Annotated[str | None, Field(exclude_if=operator.not_)]  # few parts have it, so the others are stored without
+_SeldomTrue = Annotated[bool, Field(exclude_if=operator.not_)]
+_SeldomNumber = Annotated[int | None, Field(exclude_if=operator.not_)]
 
 
 @dataclass(frozen=True)
@@ -31,9 +37,9 @@ class TextPart:
     text: str
     type: TextKind = "text"
     step: int = 1
-    role: Literal["user", "assistant", "agent"] = "assistant"
+    role: Literal["user", "assistant", "agent", "service"] = "assistant"
     author: _Seldom = None  # the member of staff who wrote it, if its role is `agent`
-    is_commentary: Annotated[bool, Field(exclude_if=operator.not_)] = False
+    is_commentary: _SeldomTrue = False
 
     @property
     def paragraph(self) -> tuple[int, bool]:
@@ -43,7 +49,7 @@ class TextPart:
 
 @dataclass(frozen=True)
 class FilePart:
-    """A file that the user attached to the message."""
+    """A file that the user, or a member of staff, attached to their message."""
 
     file_id: str
     name: str
@@ -52,12 +58,12 @@ class FilePart:
     in_excerpts: bool = False  # it is a document that is too long for a prompt, which gets passages of it instead
     type: Literal["file"] = "file"
     step: int = 0
-    role: Literal["user"] = "user"
+    role: Literal["user", "agent"] = "user"
     sent_bytes: Annotated[int, Field(exclude_if=operator.not_)] = 0  # what its pictures take of a request, if known
     # For a PDF with scanned pages: those that go with it as pictures, what these take, and whether any do not.
     scans: Annotated[tuple[int, ...], Field(exclude_if=operator.not_)] = ()
     scan_tokens: Annotated[int, Field(exclude_if=operator.not_)] = 0
-    lacks_scans: Annotated[bool, Field(exclude_if=operator.not_)] = False
+    lacks_scans: _SeldomTrue = False
 
     @property
     def image_ids(self) -> tuple[str, ...]:
@@ -87,7 +93,7 @@ class SourcePart:
     step: int = 0
     role: Literal["user", "tool"] = "user"  # `user` if the request brought it, and `tool` if a hook or a tool did
     call_id: _Seldom = None  # the call that gave it, if one did
-    page: Annotated[int | None, Field(exclude_if=operator.not_)] = None
+    page: _SeldomNumber = None
     cited: Annotated[bool, Field(exclude=True)] = False  # it is not stored; see `Turn.parts`
 
 
@@ -106,6 +112,13 @@ class ToolCall:
     role: Literal["assistant"] = "assistant"
     approver: Approver | None = None  # who must approve it, if anyone
     decided_by: _Seldom = None  # the member of staff who approved or denied it
+    title: Annotated[Localised | None, Field(exclude_if=operator.not_)] = None  # its tool's, for customers
+    is_private: _SeldomTrue = False  # the user is not shown its result
+    # These four are for a request for approval; see `domain/approvals.py`.
+    expires_at: Annotated[datetime | None, Field(exclude_if=operator.not_)] = None
+    is_deferred: _SeldomTrue = False  # its turn ended while it was open, so it has no result there
+    settled_in: _SeldomNumber = None  # the later turn that has its outcome
+    asked_in: _SeldomNumber = None  # on its copy in that turn, the one that made it
 
     @property
     def is_awaiting(self) -> bool:
@@ -144,7 +157,19 @@ class ModelState:
     type: Literal["model_state"] = "model_state"
 
 
-Part = Annotated[TextPart | FilePart | SourcePart | ToolCall | ToolResult | ModelState, Field(discriminator="type")]
+@dataclass(frozen=True)
+class ServiceNote:
+    """It begins a turn that no message led to, and tells the model what has happened. No client is shown it."""
+
+    text: str
+    type: Literal["service_note"] = "service_note"
+    step: int = 0
+
+
+Part = Annotated[
+    TextPart | FilePart | SourcePart | ToolCall | ToolResult | ModelState | ServiceNote, Field(discriminator="type")
+]
+ONLY_FOR_MODELS = ("model_state", "service_note")
 Content = tuple[Part, ...]
 _CONTENT = TypeAdapter[Content](Content)
 
@@ -154,9 +179,13 @@ _UNKNOWN = (
     "Do not repeat it without checking first."
 )
 _ENDINGS: dict[CallState, tuple[CallState, str]] = {
-    "awaiting_result": ("failed", "This call went unanswered."),
-    "awaiting_approval": ("denied", "The request for approval went unanswered, so this call was not run."),
+    "awaiting_result": ("unanswered", "This call went unanswered."),
+    "awaiting_approval": ("unanswered", "The request for approval went unanswered, so this call was not run."),
 }
+_DEFERRED = (
+    "Pending: this call has not run, and still awaits approval. Do not make it again. "
+    "If a later message gives its outcome, that is what counts."
+)
 
 
 def as_text(value: object) -> str:
@@ -189,7 +218,17 @@ def sent_sources(content: Sequence[Part]) -> list[SourcePart]:
 
 def author_of(content: Sequence[Part]) -> str | None:
     """The member of staff who wrote the turn, if one did."""
-    return content[0].author if content and isinstance(content[0], TextPart) else None
+    return next((part.author for part in content if isinstance(part, TextPart)), None)
+
+
+def is_by_service(content: Sequence[Part]) -> bool:
+    """Whether the service began the turn: to give a notice, a decided call's result, or a late answer."""
+    return bool(content) and isinstance(content[0], ServiceNote)
+
+
+def is_notice(content: Sequence[Part]) -> bool:
+    """Whether the turn is the service's own message to the user."""
+    return bool(content) and content[-1].type == "text" and content[-1].role == "service"
 
 
 def before_step(content: Content, step: int) -> Content:
@@ -208,14 +247,9 @@ def has_steps(content: Sequence[Part]) -> bool:
 
 
 def open_calls(content: Sequence[Part]) -> list[ToolCall]:
-    """The calls that have no result."""
+    """The calls that have no result, and are to get one in this turn."""
     answered = {part.id for part in content if isinstance(part, ToolResult)}
-    return [call for call in calls_of(content) if call.id not in answered]
-
-
-def awaits_staff(content: Sequence[Part]) -> bool:
-    """Whether a call is waiting for the approval of staff."""
-    return any(call.is_awaiting and call.approver == "agent" for call in calls_of(content))
+    return [call for call in calls_of(content) if not (call.id in answered or call.is_deferred)]
 
 
 def next_step(content: Sequence[Part]) -> int:
@@ -268,9 +302,23 @@ def outputs_of(content: Content) -> dict[str, str]:
 
 def for_prompts(content: Content) -> Content:
     """What later prompts need besides the turn's message and reply. Reasoning and sources are never among it."""
-    if not has_steps(content):
-        return content if author_of(content) else tuple(files_of(content))
-    return tuple(part for part in with_calls_closed(content) if part.type not in ("reasoning", "source"))
+    if has_steps(content):
+        deferred = {it.id: it for it in calls_of(content) if it.is_deferred}
+        kept = (it for it in with_calls_closed(content) if it.type not in ("reasoning", "source"))
+        pending = (ToolResult(it.id, _DEFERRED, False, it.step) for it in deferred.values())
+        return (*(it for it in kept if not (it.type == "tool_result" and it.id in deferred)), *pending)
+    if author := author_of(content):
+        lines = [reply_of(content), *(f'[Attached the file "{it.name}".]' for it in files_of(content))]
+        return (TextPart("\n".join(filter(None, lines)), role="agent", author=author),)
+    return content if is_notice(content) else tuple(it for it in content if it.type in ("service_note", "file"))
+
+
+def without_private_results(content: Content) -> Content:
+    """`content` with no output for its private calls, and none of the documents that those gave."""
+    if not (private := {call.id for call in calls_of(content) if call.is_private}):
+        return content
+    kept = (it for it in content if not (it.type == "source" and it.call_id in private))
+    return tuple(replace(it, output=None) if it.type == "tool_result" and it.id in private else it for it in kept)
 
 
 def tool_transcript(content: Sequence[Part]) -> str:

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
 from chatsvc.domain.parts import Content, FilePart, SourcePart, calls_of, dump_content, reply_of
@@ -67,6 +67,12 @@ class TurnOptions:
     first_step: int = 1  # the overrides came with this step. `tool_choice` applies to it, and `max_steps` from it on.
     sent_turns: int = 0  # the client sent this many earlier turns, which the window keeps if they fit
     begun: str = ""  # the reply at `first_step` starts with this text, which was cut off in the turn that is replaced
+
+    @property
+    def for_later_turn(self) -> "TurnOptions":
+        """What still applies to a turn that the service begins, where no client is there to run tools."""
+        overrides = replace(self.overrides, tools=None, tool_choice=None, required_tool=None)
+        return TurnOptions(overrides, self.claims)
 
 
 @dataclass(frozen=True)

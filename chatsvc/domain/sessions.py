@@ -11,7 +11,10 @@ from chatsvc.domain.text import digest
 
 SessionStatus = Literal["active", "archived"]
 Handler = Literal["bot", "human"]
+# An open case: the user has `asked` for a person, or found nobody and was `promised` that staff would get back to them.
+FollowUp = Literal["asked", "promised"]
 HAND_OVER = "hand_over"  # the name of the built-in tool
+HANDED_OVER = "The conversation was handed to a person."  # its result, within office hours
 # With `keep_deleted`, a turn is copied to a hidden session before an item of it is erased. This entry of the copy's
 # metadata names the session that it came from.
 DELETED_FROM = "deleted_from"
@@ -54,6 +57,25 @@ class Session:
     backend_metadata: Mapping[str, Any] = field(default_factory=dict)
     title_by_model: bool = False
     has_open_turn: bool = False  # one is running or waiting
+    follow_up: FollowUp | None = None
+    waiting_since: datetime | None = None  # since when the user has been waiting for a word from staff
+    contact: str | None = None  # how staff can reach the user
+    language: str | None = None  # the tag of the language that the user's frontend shows
+
+    @property
+    def needs_follow_up(self) -> bool:
+        """Whether its case is open."""
+        return bool(self.follow_up)
+
+
+@dataclass(frozen=True)
+class Note:
+    """What a member of staff has written about a session, for their colleagues alone."""
+
+    number: int
+    author: str
+    text: str
+    created_at: datetime
 
 
 @dataclass(frozen=True)
@@ -71,6 +93,7 @@ class SessionDraft:
     backend_metadata: Mapping[str, Any] = field(default_factory=dict)
     title_by_model: bool = False
     deleted_at: datetime | None = None  # set if it is for admins alone
+    language: str | None = None
 
 
 @dataclass(frozen=True)

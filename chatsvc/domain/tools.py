@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -66,6 +66,7 @@ class Invocation(NamedTuple):
     session_id: str
     turn: int
     backend_metadata: Mapping[str, Any]
+    claims: Mapping[str, Any] = {}  # those of the caller's token that the tool is to get. They are never stored.
 
 
 class Output(NamedTuple):
@@ -80,7 +81,8 @@ class Output(NamedTuple):
 class ToolContext:
     """Whom a call is for. A Python tool gets it in any parameter of this type, which the model does not see.
 
-    `call_id` is the same if an idempotent call is run again.
+    `call_id` is the same if an idempotent call is run again. `claims` has those of the tool's `forward_claims` that the
+    user's token has. It is empty if the call runs with no request of the user's, as after a decision by staff.
     """
 
     user: str
@@ -88,7 +90,10 @@ class ToolContext:
     turn: int
     call_id: str
     backend_metadata: Mapping[str, Any]
+    claims: Mapping[str, Any] = field(default_factory=dict, repr=False)
 
 
 class ToolError(Exception):
-    """Raise it in a Python tool to tell the model why the call did nothing. The user can see the message too."""
+    """Raise it in a Python tool to tell the model why the call did nothing. The user sees the message too, unless the
+    tool is private.
+    """

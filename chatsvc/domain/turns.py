@@ -1,6 +1,6 @@
 """Turns: one message, and all that the model and its tools did to answer it."""
 
-from collections.abc import Container
+from collections.abc import Collection, Container
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Any, Literal
@@ -8,24 +8,30 @@ from typing import Any, Literal
 from pydantic import ConfigDict
 
 from chatsvc.domain import lifecycle
+from chatsvc.domain.approvals import open_requests, with_requests_deferred
 from chatsvc.domain.citations import citations_in
 from chatsvc.domain.errors import ChatError, error_class
 from chatsvc.domain.lifecycle import TurnStatus
+from chatsvc.domain.notices import NOTICES, NoticeCode
 from chatsvc.domain.parts import (
+    ONLY_FOR_MODELS,
+    Approver,
     Content,
-    ModelState,
     Part,
     SourcePart,
     TextPart,
     ToolCall,
     ToolResult,
     author_of,
-    awaits_staff,
+    calls_of,
     files_of,
+    is_by_service,
     next_step,
+    open_calls,
     reply_of,
     sources_of,
 )
+from chatsvc.domain.sessions import HAND_OVER, HANDED_OVER
 
 FinishReason = Literal["stop", "length", "content_filter"]
 StepReason = Literal["stop", "length", "content_filter", "tool_calls"]
@@ -36,15 +42,6 @@ ALL_STEPS = range(2**31)
 MAX_OMITTED_FILES = 100
 # In `Turn.response_fields`, it stands for a request whose answer has been deleted.
 DELETED_RESPONSE = {"deleted": True}
-NO_REPLY_NOTICE = (
-    "The model used up its tokens, on reasoning or on a tool call, before it began to answer. "
-    "Raise the model's reasoning_tokens or the profile's reply_tokens."
-)
-ONLY_REASONING_NOTICE = "The model reasoned, and then ended without an answer."
-MAX_STEPS_NOTICE = "The model was still calling tools in its last step. Raise the profile's max_steps."
-WAITING_NOTICE = "The turn is waiting for an approval or a tool's result."
-SERVER_CUT_NOTICE = "The model's server did not take the whole prompt, so this reply may overlook what was said before."
-HANDED_OVER_NOTICE = "A person will answer, in this session."
 
 
 @dataclass(frozen=True)
@@ -159,13 +156,14 @@ class Turn:
     # What the protocol must repeat about each request for this turn, by the number of the step that it began.
     response_fields: dict[int, dict[str, Any]] = field(default_factory=dict)
     message_stays: bool = False  # see `lifecycle.is_in_prompts`
+    worded_notice: str | None = None  # its notice in the user's language. It is not stored; see `TurnView`.
 
     @property
     def parts(self) -> list[Part]:
         """The parts as clients see them, beginning with the user's text."""
         asked = [TextPart(self.message, step=0, role="user")] if self.message else []
         cited = {it.id for it in self.cited_sources}
-        shown = (part for part in self.content if not isinstance(part, ModelState))
+        shown = (part for part in self.content if part.type not in ONLY_FOR_MODELS)
         return [*asked, *(replace(it, cited=True) if it.type == "source" and it.id in cited else it for it in shown)]
 
     @property
@@ -180,9 +178,29 @@ class Turn:
         return author_of(self.content)
 
     @property
+    def by_service(self) -> bool:
+        """Whether the service began it, with no message."""
+        return is_by_service(self.content)
+
+    @property
+    def open_requests(self) -> list[ToolCall]:
+        """Its calls that can still be approved."""
+        return open_requests(self.status, self.content)
+
+    @property
     def awaits_staff(self) -> bool:
-        """Whether it is waiting for an approval by staff."""
-        return self.status == "waiting" and awaits_staff(self.content)
+        """Whether it has an open request for an approval by staff."""
+        return any(call.approver == "agent" for call in self.open_requests)
+
+    @property
+    def is_unanswered(self) -> bool:
+        """Whether it is a message of the user's to which nothing was said or done."""
+        return bool(self.subject) and not (self.reply or self.used_tools or self.author)
+
+    @property
+    def may_go_on_later(self) -> bool:
+        """Whether a later turn may take it up: to settle a request, or to answer what was left for a person."""
+        return bool(self.open_requests) or (self.handed_over and self.is_unanswered)
 
     @property
     def is_under_way(self) -> bool:
@@ -235,23 +253,46 @@ class Turn:
     @property
     def notice(self) -> str | None:
         """What the reader of a turn that has not failed should know about its answer."""
-        was_cut = self.omitted and self.omitted.by_server and not self.error
-        return self.why_unanswered or (SERVER_CUT_NOTICE if was_cut else None)
+        code = self.why_unanswered or self.notice_code  # for staff, the plain cause comes first
+        return self.worded_notice or (NOTICES[code]["en"] if code else None)
 
     @property
-    def why_unanswered(self) -> str | None:
-        """Why a turn that has not failed lacks an answer, if that is known."""
+    def notice_code(self) -> NoticeCode | None:
+        """Which notice it has."""
+        was_cut = self.omitted and self.omitted.by_server and not self.error
+        return self._desk_notice or self.why_unanswered or ("prompt_cut" if was_cut else None)
+
+    @property
+    def stand_in_reply(self) -> str | None:
+        """Its notice, if a client that shows only replies would otherwise show a blank one while people take over."""
+        return self.notice if not self.reply and self._desk_notice else None
+
+    @property
+    def why_unanswered(self) -> NoticeCode | None:
+        """Why the model has not answered a turn that has not failed, if that is known."""
         if self.status == "waiting":
-            return WAITING_NOTICE
+            return "awaiting_answer"
         if self.finish_reason == "length" and self.steps and self.steps[-1].finish_reason == "tool_calls":
-            return MAX_STEPS_NOTICE
+            return "too_many_steps"
         if self.reply:
             return None
-        if self.handed_over:
-            return HANDED_OVER_NOTICE
         if self.finish_reason == "stop" and self.usage.reasoning_tokens:
-            return ONLY_REASONING_NOTICE
-        return NO_REPLY_NOTICE if self.finish_reason == "length" else None
+            return "only_reasoning"
+        return "no_reply" if self.finish_reason == "length" else None
+
+    @property
+    def _desk_notice(self) -> NoticeCode | None:
+        calls = calls_of(self.content)
+        if self.awaits_staff:
+            return "awaiting_staff"
+        if not self.handed_over:
+            asked = {it.id for it in calls if it.name == HAND_OVER and it.state == "done"}
+            results = (it for it in self.content if it.type == "tool_result" and it.id in asked)
+            return "outside_hours" if asked and any(it.output != HANDED_OVER for it in results) else None
+        decided = [it for it in calls if it.decided_by and not it.is_deferred]
+        if decided and decided[-1].step == calls[-1].step:
+            return "request_denied" if all(it.state == "denied" for it in decided) else "request_approved"
+        return None if self.reply or self.author else "handed_over"
 
     @property
     def as_past(self) -> "PastTurn":
@@ -261,6 +302,11 @@ class Turn:
     def with_content(self, content: Content) -> "Turn":
         """A copy of this turn with these parts, and the reply that they make."""
         return replace(self, content=content, reply=reply_of(content))
+
+    def set_aside(self, approvers: Collection[Approver]) -> "Turn":
+        """This waiting turn as it ends when the conversation goes on. Its requests to `approvers` stay open."""
+        content = with_requests_deferred(self.content, approvers)
+        return replace(self.with_content(content), status="cancelled" if open_calls(content) else "completed")
 
     def without_steps(self, steps: Container[int]) -> "Turn":
         """What is left of this turn without the parts of these steps.
@@ -272,10 +318,6 @@ class Turn:
         erased = (step for step, it in self.response_fields.items() if step - 1 in steps and it != DELETED_RESPONSE)
         rest = replace(rest, response_fields=self.response_fields | {step: {} for step in erased})
         return replace(rest, message="", message_stays=False) if 0 in steps else rest
-
-    def without_reasoning(self) -> "Turn":
-        """A copy of this turn for a reader who may not see the model's reasoning."""
-        return replace(self, content=tuple(part for part in self.content if part.type != "reasoning"))
 
     def failed(self, error: ChatError) -> "Turn":
         """A copy of this turn that has failed with `error`."""
@@ -299,6 +341,7 @@ class PastTurn:
     opening: bool = False
     content: Content = ()  # it may be left empty if there is no more than the two texts
     on_record: bool = False  # a model wrote its reply here, for the same user and message
+    had_notice: bool = False  # it was sent with the service's `stand_in_reply`, which is not stored
 
     @property
     def is_answered(self) -> bool:
@@ -308,5 +351,7 @@ class PastTurn:
     @property
     def awaits_model(self) -> bool:
         """Whether the model would speak next: it ends with the user's message, or with the results of calls."""
-        said = [part for part in self.content if part.step and part.type not in ("reasoning", "model_state", "source")]
+        said = [
+            part for part in self.content if part.step and part.type not in ("reasoning", "source", *ONLY_FOR_MODELS)
+        ]
         return isinstance(said[-1], ToolResult) if said else not self.reply

@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
+from chatsvc.domain.languages import LANGUAGE_TAG
 from chatsvc.domain.text import (
     MAX_TITLE_CHARS,
     repair_text,
@@ -32,6 +33,7 @@ def _in_utc(moment: datetime) -> datetime:
 Text = Annotated[str, AfterValidator(require_storable)]
 Name = Annotated[str, Field(min_length=1, max_length=255), AfterValidator(require_storable)]
 Title = Annotated[str, Field(max_length=MAX_TITLE_CHARS), AfterValidator(require_storable)]
+Language = Annotated[str, Field(pattern=f"^{LANGUAGE_TAG}$")]
 Comment = Annotated[str, Field(max_length=4000), AfterValidator(require_storable)]
 SourceUrl = Annotated[str, Field(max_length=2000, pattern="^https?://"), AfterValidator(require_storable)]
 Query = Annotated[str, Field(max_length=200), AfterValidator(require_storable), AfterValidator(str.strip)]

@@ -16,12 +16,17 @@ EventType = Literal[
     "handover.requested",
     "handover.assigned",
     "handover.ended",
+    "handover.missed",
+    "handover.contact_left",
+    "approval.expired",
+    "budget.warning",
+    "budget.exceeded",
 ]
 DeliveryStatus = Literal["pending", "failed"]
 
 
 class WebhookEvent(NamedTuple):
-    """Something that has happened in one of a user's sessions."""
+    """Something that has happened for a user, usually in one of their sessions."""
 
     type: EventType
     user: str
@@ -57,7 +62,7 @@ class Delivery:
     receiver: str  # see `WebhookSettings.key`
     url: str | None  # None if the settings no longer have the receiver
     type: EventType
-    session_id: str
+    session_id: str | None
     created_at: datetime
     attempts: int
     next_attempt_at: datetime | None  # None once all its attempts have failed

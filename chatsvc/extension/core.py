@@ -21,6 +21,7 @@ from wsgiref.types import StartResponse, WSGIEnvironment
 from flask import Flask
 
 from chatsvc.domain.hooks import Document, HookCall, HookName, PythonHook, Verdict
+from chatsvc.domain.languages import Localised
 from chatsvc.domain.parts import Approver
 from chatsvc.domain.requests import IfBusy
 from chatsvc.domain.tools import TOOL_NAME
@@ -84,6 +85,9 @@ class ChatSvc:
         approval: Approver | None = None,
         idempotent: bool = False,
         timeout_seconds: float = 30,
+        title: Localised | None = None,
+        private: bool = False,
+        forward_claims: Sequence[str] = (),
     ) -> Callable[[F], F]: ...
 
     def tool(
@@ -95,6 +99,9 @@ class ChatSvc:
         approval: Approver | None = None,
         idempotent: bool = False,
         timeout_seconds: float = 30,
+        title: Localised | None = None,
+        private: bool = False,
+        forward_claims: Sequence[str] = (),
     ) -> F | Callable[[F], F]:
         """A decorator that makes a function a tool. A profile gets it by having its name in `tools`.
 
@@ -107,7 +114,10 @@ class ChatSvc:
                 raise ValueError(f"A tool's name should be 1 to 64 ASCII letters, digits, _ or -, unlike {its_name!r}.")
             if approval not in ("user", "agent", None):
                 raise ValueError(f"approval should be 'user', 'agent' or None, and not {approval!r}.")
-            self._tools.append(PythonTool(its_name, self._in_host(function), approval, idempotent, timeout_seconds))
+            if isinstance(forward_claims, str):
+                raise ValueError(f"forward_claims should be a list of names, such as [{forward_claims!r}].")
+            options = approval, idempotent, timeout_seconds, title, private, forward_claims
+            self._tools.append(PythonTool(its_name, self._in_host(function), *options))
             return function
 
         return register(function) if function else register

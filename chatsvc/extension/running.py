@@ -90,15 +90,14 @@ class Running:
 
     def shown(self, turn: StoredTurn) -> Turn:
         """A turn as its user may see it."""
-        with_reasoning = self.service.profiles.shows_reasoning(Caller(turn.user), turn.profile)
-        return Turn.model_validate(turn if with_reasoning else turn.without_reasoning())
+        return Turn.model_validate(self.service.view(Caller(turn.user)).turn(turn))
 
 
 def _backend(user: str) -> Caller:
     """The host's code is trusted as a token with the `developer` scope is."""
     if not (isinstance(user, str) and is_valid_user(user)):
         raise InvalidRequest(f"user: it should be 1 to {MAX_USER_CHARS} characters of text.")
-    return Caller(user, frozenset([Scope.DEVELOPER]))
+    return Caller(user, frozenset([Scope.DEVELOPER]), is_local=True)
 
 
 def _request(session_id: str | None, profile: str, key: str | None, fields: Mapping[str, Any]) -> TurnRequest:

@@ -1,12 +1,11 @@
 """Operations on a user's own files."""
 
 import re
-import secrets
 from contextlib import closing
 
 from chatsvc.domain.callers import Caller
 from chatsvc.domain.errors import RequestTooLarge
-from chatsvc.domain.files import MAX_SCANS, Caveats, File, FileContent, Scan
+from chatsvc.domain.files import MAX_SCANS, Caveats, File, FileContent, Scan, new_file_id
 from chatsvc.domain.text import repair_text
 from chatsvc.files.decoder import Decoder
 from chatsvc.limiter import CostlyRequestLimiter
@@ -80,7 +79,7 @@ class FileService:
             read = decoder.read(name, data, claimed_type, charset)
         scans = tuple(Scan(page, it.width, it.height, len(it.url)) for page, it in read.scans.items())
         file = File(
-            id=f"file_{secrets.token_hex(16)}",
+            id=new_file_id(),
             user=caller.user,
             name=name,
             media_type=read.media_type,

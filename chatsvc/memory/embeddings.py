@@ -85,6 +85,8 @@ class TurnEmbedder:
         session = self.stores.sessions.get(job.session_id)
         if not (profile := self.profiles.get(session.profile)) or not (model := profile.embedding_model):
             return None
+        if wait := self.stores.budgets.seconds_to_wait(session.user, session.profile):
+            return RunAgain(wait)
         of_all = profile.settings.recall_scope == "user"
         missing = self.stores.vectors.missing(session, model.name, TURNS_PER_STEP, of_all_sessions=of_all)
         if unindexed := next((turn for turn in missing if turn.passages is None), None):

@@ -100,6 +100,9 @@ class Summariser:
         session = self._stores.sessions.get(job.session_id)
         if not (profile := self._profiles.get(session.profile)) or not (model := profile.summary_model):
             return None
+        if wait := self._stores.budgets.seconds_to_wait(session.user, session.profile):
+            metrics.summaries.labels("over_quota").inc()
+            return RunAgain(wait)
         reasoning_tokens = model.reasoning.tokens
         try:
             return self._extend(session, profile, model, job.failures, cancellation)

@@ -170,8 +170,10 @@ class Assembler:
             chosen.append(excerpt)
         return chosen
 
-    def choose_sources(self, sources: Iterable[SourcePart], room: int) -> list[SourcePart]:
+    def choose_sources(self, sources: Sequence[SourcePart], room: int) -> list[SourcePart]:
         """The first of `sources` that fit into `room` tokens. The last of them may be cut short."""
+        if sum(len(self.format.source_text(it).encode()) for it in sources) + MIN_SOURCE_TOKENS <= room:
+            return list(sources)  # no token is shorter than a byte
         chosen: list[SourcePart] = []
         for source in sources:
             if (

@@ -25,6 +25,8 @@ _NO_DOCUMENTS = referencing.Registry[Any]()
 _ASCII_CLASSES = {r"\w": "[[:word:]]", r"\W": "[[:^word:]]", r"\d": "[[:digit:]]", r"\D": "[[:^digit:]]"}
 _LOOK_AROUND = re.compile(r"(?<!\\)\(\?<?[=!]")
 MAX_LOOK_AROUND_CHARS = 500
+_PATTERNS = jsonschema.FormatChecker(())
+_PATTERNS.checks("regex", raises=regex.error)(lambda it: not isinstance(it, str) or bool(regex.compile(it)))
 
 
 class Mismatch(NamedTuple):
@@ -41,21 +43,25 @@ class _TooSlow(Exception):
 class JsonSchema:
     """A checked schema. Raises ValueError, with words that follow the schema's name, if it cannot be used.
 
-    One that comes `from_request` has its validation cut off if it is slow.
+    One that comes `from_request` has its validation cut off if it is slow. One that `is_advisory` belongs to a server
+    that checks its own input, so a value passes if it cannot be checked here.
     """
 
-    def __init__(self, schema: Mapping[str, Any], *, from_request: bool = False) -> None:
+    def __init__(self, schema: Mapping[str, Any], *, from_request: bool = False, is_advisory: bool = False) -> None:
         self.source = schema
+        self._is_advisory = is_advisory
         self._from_request = from_request
         self._kind = jsonschema.validators.validator_for(
             {"$schema": str(schema.get("$schema", ""))}, default=jsonschema.Draft202012Validator
         )
         try:
-            # The format checker would compile each pattern with `re`. A request's patterns are not for that engine.
-            self._kind.check_schema(dict(schema), **{"format_checker": None} if from_request else {})
+            # The format checker would compile each pattern with `re`, which knows less than JavaScript's engine.
+            options: Any = {"format_checker": None if from_request or is_advisory else _PATTERNS}
+            self._kind.check_schema(dict(schema), **options)
         except jsonschema.SchemaError as error:
             raise ValueError(f"is not a JSON Schema: {error.message[:200]}") from None
-        self._schema = _restricted(schema) if from_request else schema
+        # At `$schema`, jsonschema would switch back to its own validator.
+        self._schema = _restricted(schema) if from_request else {k: it for k, it in schema.items() if k != "$schema"}
 
     @staticmethod
     def of_request(schema: Mapping[str, Any]) -> "JsonSchema":
@@ -74,6 +80,8 @@ class JsonSchema:
             except _TooSlow:  # the time may have gone on something else, such as collecting garbage
                 error = self._main_error(value)
         except Exception:  # it was too slow, or it is faulty in a way that its meta-schema does not catch
+            if self._is_advisory:
+                return None
             return Mismatch(
                 "the schema is too complex or faulty to check it", "it could not be checked against the schema"
             )
@@ -83,7 +91,7 @@ class JsonSchema:
         return Mismatch(rule, f"at {error.json_path}, {error.message[:200]}")
 
     def _main_error(self, value: Any) -> Any:
-        kind = _guarded(self._kind, time.monotonic() + MAX_SECONDS) if self._from_request else self._kind
+        kind = _guarded(self._kind, time.monotonic() + MAX_SECONDS) if self._from_request else _own(self._kind)
         return jsonschema.exceptions.best_match(kind(self._schema, registry=_NO_DOCUMENTS).iter_errors(value))
 
 
@@ -125,6 +133,12 @@ def _restricted(schema: Mapping[str, Any]) -> Any:
     return restrict(schema)
 
 
+@lru_cache
+def _own(kind: Any) -> Any:
+    """The validator for the operator's own schemas, whose patterns may use such classes as `\\p{L}`."""
+    return jsonschema.validators.extend(kind, {"pattern": partial(_check_pattern, lambda it: regex.compile(it).search)})  # type: ignore[no-untyped-call]
+
+
 def _guarded(kind: Any, deadline: float) -> Any:
     def with_deadline(keyword: Callable[..., Any]) -> Callable[..., Any]:
         def check(*arguments: Any) -> Any:
@@ -134,12 +148,14 @@ def _guarded(kind: Any, deadline: float) -> Any:
 
         return check
 
-    keywords = kind.VALIDATORS | {"pattern": _check_pattern}
+    keywords = kind.VALIDATORS | {"pattern": partial(_check_pattern, _matcher)}
     return jsonschema.validators.extend(kind, {name: with_deadline(it) for name, it in keywords.items()})  # type: ignore[no-untyped-call]
 
 
-def _check_pattern(_validator: Any, pattern: str, value: object, _schema: Any) -> Iterator[jsonschema.ValidationError]:
-    if isinstance(value, str) and not _matcher(pattern)(value):
+def _check_pattern(
+    matcher: Callable[[str], Callable[[str], object]], _validator: Any, pattern: str, value: object, _schema: Any
+) -> Iterator[jsonschema.ValidationError]:
+    if isinstance(value, str) and not matcher(pattern)(value):
         yield jsonschema.ValidationError(f"{value[:80]!r} does not match {pattern!r}")
 
 

@@ -22,6 +22,7 @@ from chatsvc.domain.parts import (
     reply_of,
     sources_of,
 )
+from chatsvc.domain.text import digest
 
 # The reply of a turn that ended after its tool calls. Some servers refuse a user's message straight after a result.
 NO_REPLY = "(No reply was given.)"
@@ -101,7 +102,8 @@ class StepWriter:
         """A model gets its own ID for the call back, unless the prompt has that one already."""
         fields = dict(state.call_fields.get(call.id, {}))
         their_id = fields.pop("id", None)
-        sent_id = their_id if their_id and their_id not in self._used_ids else call.id
+        own_id = digest(call.id)[:9] if call.asked_in else call.id  # the prompt may hold the pending call too
+        sent_id = their_id if their_id and their_id not in self._used_ids else own_id
         self._used_ids.add(sent_id)
         return SentCall(sent_id, call.name, self.escape(as_text(call.arguments)), fields)
 

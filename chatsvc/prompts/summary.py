@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
-from chatsvc.domain.parts import ToolCall, ToolResult, author_of, calls_of, files_of, tool_transcript
+from chatsvc.domain.parts import ToolCall, ToolResult, author_of, calls_of, files_of, is_notice, tool_transcript
 from chatsvc.prompts.inputs import HistoryTurn
 from chatsvc.prompts.steps import shortened
 
@@ -59,13 +59,16 @@ def transcript_batches(
 
 
 def _transcript(turn: HistoryTurn) -> str:
-    lines = [f"- user attached: {file.name}" for file in files_of(turn.content)]
+    lines = [f"- service: {part.text}" for part in turn.content if part.type == "service_note"]
+    lines += [f"- user attached: {file.name}" for file in files_of(turn.content)]
     lines += [f"- user: {turn.message}"] if turn.message else []
     # A call stays on one line with its result.
     for call in calls_of(turn.content):
         own = [part for part in turn.content if isinstance(part, ToolCall | ToolResult) and part.id == call.id]
         lines.append(f"- tool: {shortened(tool_transcript(own), MAX_CALL_CHARS)}")
-    speaker = "human member of staff" if author_of(turn.content) else "assistant"
+    speaker = (
+        "human member of staff" if author_of(turn.content) else "service" if is_notice(turn.content) else "assistant"
+    )
     return "\n".join([*lines, f"- {speaker}: {turn.reply}"] if turn.reply else lines)
 
 

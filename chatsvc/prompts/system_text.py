@@ -8,6 +8,7 @@ from typing import Any
 import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from chatsvc.domain.languages import in_language
 from chatsvc.domain.text import repair_text
 from chatsvc.prompts.markers import escape_markers
 from chatsvc.prompts.reply_schema import schema_instruction
@@ -43,7 +44,7 @@ class SystemText:
         paragraphs = [
             text.strip(),
             # The greeting is not sent as a first reply, because many templates require the user to speak first.
-            settings.greeting and f'You opened the conversation by saying: "{settings.greeting}"',
+            settings.greeting and f'You opened the conversation by saying: "{in_language(settings.greeting)}"',
             settings.reply_schema and schema_instruction(settings.reply_schema),
             instructions and escape_markers(instructions, self._markers),
         ]

@@ -27,6 +27,16 @@ class FileSource(Protocol):
         """The form for models of each of these files."""
 
 
+def owned_files(source: FileSource, user: str, file_ids: Sequence[str]) -> list[File]:
+    """The files that a message names, each once. Raises NotFound, or InvalidRequest if there are too many."""
+    if len(file_ids) > MAX_ATTACHMENTS:
+        raise InvalidRequest(f"attachments: a message has {len(file_ids)}; the limit is {MAX_ATTACHMENTS}.")
+    try:
+        return [source.get_owned(user, file_id) for file_id in dict.fromkeys(file_ids)]
+    except NotFound:
+        raise NotFound("attachments: there is no such file. An upload that is not used expires.") from None
+
+
 def attach(
     question: PromptInputs,
     user: str,
@@ -41,12 +51,7 @@ def attach(
 
     A message `for_human` may have any file. Later prompts only name its images, if the model cannot read them.
     """
-    if len(file_ids) > MAX_ATTACHMENTS:
-        raise InvalidRequest(f"attachments: a message has {len(file_ids)}; the limit is {MAX_ATTACHMENTS}.")
-    try:
-        files = [source.get_owned(user, file_id) for file_id in dict.fromkeys(file_ids)]
-    except NotFound:
-        raise NotFound("attachments: there is no such file. An upload that is not used expires.") from None
+    files = owned_files(source, user, file_ids)
     parts = [_part(file, profile, source) for file in files]
     if for_human:
         return _with_parts(question, parts)

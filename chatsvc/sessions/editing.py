@@ -110,4 +110,9 @@ class TranscriptEditor:
 def _can_join(last: Turn, session: Session, first: SentMessage) -> bool:
     """A reply that a model wrote here is never added to, and neither is a turn that a later prompt has held."""
     is_wanted = first.role == "tool" or (first.role == "assistant" and last.imported)
-    return is_wanted and not last.author and last.number == session.turn_count and not last.is_under_way
+    return (
+        is_wanted
+        and not (last.author or last.by_service)
+        and last.number == session.turn_count
+        and not last.is_under_way
+    )

@@ -10,11 +10,12 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, islice
+from typing import cast
 
 from chatsvc.concurrency import cooperatively
 from chatsvc.domain.errors import InvalidRequest
 from chatsvc.domain.lifecycle import took_effect
-from chatsvc.domain.parts import Part, TextPart, author_of, calls_of, files_of, outputs_of, reply_of
+from chatsvc.domain.parts import Part, TextPart, author_of, calls_of, files_of, is_by_service, outputs_of, reply_of
 from chatsvc.domain.sessions import Session
 from chatsvc.domain.text import without_spaces
 from chatsvc.domain.turns import PastTurn, Turn
@@ -50,7 +51,9 @@ class Match:
 class HistoryMatcher:
     """Compares a history with one user's record. It writes nothing."""
 
-    def __init__(self, stores: Stores) -> None:
+    def __init__(self, stores: Stores, notices: Iterable[str]) -> None:
+        self._notices = frozenset(map(without_spaces, notices))
+        self._max_notice_chars = 2 * max(map(len, self._notices))
         self._stores = stores
 
     def find(self, user: str, history: Sequence[PastTurn], is_eligible: Callable[[Session], bool]) -> list[Match]:
@@ -78,7 +81,7 @@ class HistoryMatcher:
         A client stops short when it edits or regenerates. Raises InvalidRequest if the two contradict each other.
         """
         has_answers = any(turn.is_answered for turn in history)
-        newest = (it for it in islice(self._newest_turns(session), MAX_TURNS_BACK) if not author_of(it.turn.content))
+        newest = (it for it in islice(self._newest_turns(session), MAX_TURNS_BACK) if not _is_unasked(it))
         stored = list(islice(newest, 2 * COMPARED_TURNS))
         # Several new messages may well repeat earlier ones, so they are taken only for turns that have no reply either.
         if has_answers or (stored and not stored[0].turn.reply):
@@ -112,7 +115,11 @@ class HistoryMatcher:
         yield from self._stores.history.iter_turns(session, 1, session.turn_count, backwards=True)
 
     def without_staff_messages(self, user: str, history: Sequence[PastTurn]) -> Sequence[PastTurn]:
-        """A client that shows a message from staff sends it back as the assistant's. The record has it already."""
+        """A client that shows a message from staff sends it back as the assistant's. The record has it already.
+
+        The same goes for the service's own turns, and for a notice that stood in for a reply.
+        """
+        history = self._without_notices(history)
         if not (written := set(map(without_spaces, self._stores.match_candidates.staff_messages(user)))):
             return history
 
@@ -128,6 +135,21 @@ class HistoryMatcher:
                 turn = replace(turn, content=content, reply=reply_of(content))
             kept += [turn] if turn.message or turn.content else []
         return kept
+
+    def _without_notices(self, history: Sequence[PastTurn]) -> Sequence[PastTurn]:
+        def is_notice(part: Part) -> bool:
+            is_short = isinstance(part, TextPart) and len(part.text) <= self._max_notice_chars
+            return is_short and without_spaces(cast(TextPart, part).text) in self._notices
+
+        def without(turn: PastTurn) -> PastTurn:
+            content = tuple(part for part in turn.content if not is_notice(part))
+            return replace(turn, content=content, reply=reply_of(content), had_notice=True)
+
+        noticed = [any(map(is_notice, turn.content)) for turn in cooperatively(history)]
+        if not any(noticed):
+            return history
+        kept = (without(turn) if has else turn for turn, has in zip(history, noticed, strict=True))
+        return [turn for turn in kept if turn.message or turn.content]
 
     def _lookups(self, user: str, history: Sequence[PastTurn]) -> Iterator[tuple[int, list[MatchCandidate]]]:
         exchanges = (index for index in reversed(range(len(history))) if _is_exchange(history[index]))
@@ -231,13 +253,17 @@ def _equal_run(sent: Iterable[PastTurn], stored: Iterator[StoredTurn]) -> Iterat
 
 def _may_be_left_out(stored: StoredTurn) -> bool:
     """Clients drop a message that got no reply, or whose request failed. Those from staff have been taken out."""
-    if author_of(stored.turn.content):
+    if _is_unasked(stored):
         return True
     return not stored.turn.reply if not calls_of(stored.turn.content) else not stored.is_completed
 
 
+def _is_unasked(stored: StoredTurn) -> bool:
+    return bool(author_of(stored.turn.content)) or is_by_service(stored.turn.content)
+
+
 def _is_exchange(turn: PastTurn) -> bool:
-    return turn.is_answered and bool(turn.message or files_of(turn.content))
+    return (turn.is_answered or turn.had_notice) and bool(turn.message or files_of(turn.content))
 
 
 def _has_whole_steps(sent: PastTurn, stored: HistoryTurn) -> bool:

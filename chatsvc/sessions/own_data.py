@@ -11,6 +11,7 @@ from chatsvc.domain.errors import NotFound
 from chatsvc.domain.files import File
 from chatsvc.domain.memories import Memory
 from chatsvc.domain.paging import iter_pages
+from chatsvc.domain.parts import calls_of
 from chatsvc.domain.sessions import Session, user_label
 from chatsvc.domain.turns import Turn
 from chatsvc.logs import audit
@@ -53,9 +54,12 @@ class OwnData:
         for session in self._sessions_of(user):
             yield session
             read_turns = partial(stores.turns.list_for_session, session, include_superseded=True)
+            has_private = False
             for turns in iter_pages(read_turns, TURNS_PER_READ):
+                has_private = has_private or any(call.is_private for it in turns for call in calls_of(it.content))
                 yield from turns
-            yield from stores.history.iter_summaries(session)
+            if not has_private:  # a summary may repeat any result
+                yield from stores.history.iter_summaries(session)
         yield from stores.memories.of_user(user)
         for file in stores.files.iter_owned(user):
             with suppress(NotFound):

@@ -90,7 +90,11 @@ class RetryDetector:
     def _may_have_side_effects(self, turn: Turn) -> bool:
         """Whether the turn has called a tool that is not idempotent, or still may."""
         idempotence = self.idempotence(turn.profile)
-        called = (call.name for call in calls_of(turn.content) if not call.by_caller and call.state != "denied")
+        called = (
+            call.name
+            for call in calls_of(turn.content)
+            if not call.by_caller and call.state not in ("denied", "unanswered")
+        )
         return not all(idempotence.get(name) for name in (*called, *(idempotence if turn.is_under_way else ())))
 
     def _was_received(self, session: Session, turn: Turn, ended: datetime | None) -> bool:

@@ -54,13 +54,20 @@ class SessionService:
         recorded: Sequence[PastTurn] = (),
         backend_metadata: Mapping[str, Any] | None = None,
         attempt: Attempt | None = None,
+        language: str | None = None,
     ) -> Session:
         """Create a session. It begins with copies of `recorded` turns of the caller's, and then with `history`."""
         chosen, turns = self._profiles.choose(caller, profile), [*recorded, *history]
         require_may_supply(caller, chosen, history)
         _require_backend(caller, backend_metadata)
         draft = SessionDraft(
-            caller.user, chosen.name, title or None, metadata or {}, origin, backend_metadata=backend_metadata or {}
+            caller.user,
+            chosen.name,
+            title or None,
+            metadata or {},
+            origin,
+            backend_metadata=backend_metadata or {},
+            language=language,
         )
         with self._limiter.slot(caller.user) if turns else nullcontext():
             return self._stores.transcripts.create(draft, self._supplied.count(caller.user, chosen, turns), attempt)
@@ -112,11 +119,12 @@ class SessionService:
         title: str | None,
         metadata: Mapping[str, Any] | None,
         backend_metadata: Mapping[str, Any] | None = None,
+        language: str | None = None,
     ) -> Session:
         """Replace any of these. None leaves a field as it is."""
         session, given = (
             self.get(caller, session_id),
-            {"title": title, "metadata": metadata, "backend_metadata": backend_metadata},
+            {"title": title, "metadata": metadata, "backend_metadata": backend_metadata, "language": language},
         )
         _require_backend(caller, backend_metadata)
         if changes := {name: value for name, value in given.items() if value is not None}:

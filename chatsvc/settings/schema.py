@@ -14,10 +14,23 @@ from pydantic import AfterValidator, BeforeValidator, Field, PrivateAttr, Secret
 from chatsvc.domain.errors import SetupError
 from chatsvc.domain.knowledge import CollectionName
 from chatsvc.domain.memories import REMEMBER
+from chatsvc.domain.notices import NoticeCode
 from chatsvc.domain.sessions import HAND_OVER
 from chatsvc.domain.tools import TOOL_NAME
 from chatsvc.domain.turns import Usage
-from chatsvc.settings.section import Headers, HttpUrl, Section, Strings, Table, parse_json_text
+from chatsvc.domain.validation import Language
+from chatsvc.settings.desk import Budget, BudgetSettings, HandoverSettings
+from chatsvc.settings.section import (
+    ByLanguage,
+    Headers,
+    HttpUrl,
+    LocalisedText,
+    Section,
+    Strings,
+    Table,
+    parse_json_text,
+    parse_table_text,
+)
 from chatsvc.settings.servers import ServerSettings
 from chatsvc.settings.tools import McpSettings, ToolSettings
 from chatsvc.settings.webhooks import WebhookSettings
@@ -44,6 +57,7 @@ def _slot(text: str) -> str:
 
 Slot = Annotated[str, AfterValidator(_slot)]
 Name = Annotated[str, Field(pattern=r"^[\w.-]{1,64}$")]
+ClaimValue = str | bool | int
 Allowed = Literal["sampling", "instructions", "history", "tools", "context", "unstored"]
 
 
@@ -241,6 +255,8 @@ class ProfileSettings(Section):
     """Shown to users who pick a profile."""
     offered: bool = True
     """False withdraws the profile from end users; `developer` tokens keep it."""
+    requires: Annotated[dict[str, ClaimValue | list[ClaimValue]], BeforeValidator(parse_json_text)] = {}
+    """Claims that a token must have, such as `{ role = "employee" }`. Of a list, one value is enough."""
     model: str = "default"
     """A key of `[models]`."""
     system: str = "You are a helpful assistant. Today is {{ date }}."
@@ -249,8 +265,8 @@ class ProfileSettings(Section):
     """Claims of the verified JWT that `system` may use, as `{{ claims.plan }}`."""
     vars: Table = {}
     """Values that `system` may use, as `{{ vars.scope }}`."""
-    greeting: str | None = None
-    """What the frontend shows first. The model is told that it said this."""
+    greeting: LocalisedText | None = None
+    """What the frontend shows first: a text, or a table by language. The model is told that it said this."""
     task: str | None = None
     """An instruction put before a session's first message, which is then fenced off as its input."""
     reply_schema: Table | None = None
@@ -258,6 +274,10 @@ class ProfileSettings(Section):
     tools: Strings = []
     """The tools that the model may call: keys of `[tools]` and `[mcp]`, the names of Python tools, and the built-in
     `remember`, `forget`, `search_history`, `search_knowledge` and `hand_over`."""
+    handover: bool | None = None
+    """Frontends should offer the user a person. Unset: true if `tools` has `hand_over`."""
+    budget_per_day: Budget | None = None
+    """What all its users may spend together, in the currency of the models' prices."""
     knowledge: Annotated[list[CollectionName], BeforeValidator(parse_json_text)] = []
     """The collections whose documents are searched for each message. Any of its users can read them."""
     max_steps: int = Field(8, ge=2, le=100)
@@ -319,6 +339,11 @@ class ProfileSettings(Section):
     from 600 to 3200, by the budget."""
     refusal_patterns: Annotated[list[re.Pattern[str]], BeforeValidator(parse_json_text)] = []
     """Regular expressions. A clause of a reply that matches one is left out of later prompts, but not the record."""
+
+    @property
+    def offers_handover(self) -> bool:
+        """`handover`, or its default."""
+        return HAND_OVER in self.tools if self.handover is None else self.handover
 
     @property
     def uses_saved_memories(self) -> bool:
@@ -397,7 +422,13 @@ class Settings(Section):
     scope_prefix: str = ""
     """Only the provider's scopes that start with this count, and it is removed from them."""
     timezone: ZoneInfo = ZoneInfo("UTC")
-    """Decides the date in session IDs, prompts, quotas and filters."""
+    """Decides the date in session IDs, prompts, quotas, budgets, office hours and filters."""
+    language: Language = "en"
+    """The language of notices and greetings, where the user's own is not known or has no text."""
+    notices: Annotated[
+        dict[NoticeCode, Annotated[ByLanguage, BeforeValidator(parse_table_text)]], BeforeValidator(parse_json_text)
+    ] = {}
+    """Your own wording of the service's notices, by language, such as `handed_over = { de = "Einen Moment." }`."""
     cors_origins: Strings = []
     """Origins whose pages may call the API, such as `https://app.example.com`, or `*`."""
     trusted_proxies: int = Field(0, ge=0)
@@ -407,6 +438,8 @@ class Settings(Section):
     sessions: SessionSettings = SessionSettings()
     limits: LimitSettings = LimitSettings()
     guests: GuestSettings = GuestSettings()
+    handover: HandoverSettings = HandoverSettings()
+    budgets: BudgetSettings = BudgetSettings()
     models: dict[Name, ModelSettings]
     profiles: dict[Name, ProfileSettings]
     tools: dict[Annotated[str, Field(pattern=f"^{TOOL_NAME}$")], ToolSettings] = {}

@@ -8,6 +8,8 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, SecretStr
 
+from chatsvc.domain.validation import Language
+
 
 def parse_json_text(value: object) -> object:
     """Parse a list or a table that an environment variable gives as JSON."""
@@ -17,6 +19,11 @@ def parse_json_text(value: object) -> object:
         return json.loads(value)
     except ValueError:
         raise ValueError('should be a list such as ["a", "b"], or a table; in a variable, write it as JSON') from None
+
+
+def parse_table_text(value: object) -> object:
+    """Parse a variable's text if it is a table, for a setting that may be either."""
+    return parse_json_text(value) if isinstance(value, str) and re.match(r'\{\s*"', value) else value
 
 
 def _http_url(url: str) -> str:
@@ -48,6 +55,8 @@ HttpUrl = Annotated[str, AfterValidator(_http_url)]
 Headers = Annotated[dict[str, SecretStr], BeforeValidator(parse_json_text), AfterValidator(_check_headers)]
 Strings = Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(parse_json_text)]
 Table = Annotated[dict[str, Any], BeforeValidator(parse_json_text)]
+ByLanguage = Annotated[dict[Language, Annotated[str, Field(min_length=1)]], Field(min_length=1)]
+LocalisedText = Annotated[str | ByLanguage, BeforeValidator(parse_table_text)]
 
 
 class Section(BaseModel):

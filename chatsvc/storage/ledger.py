@@ -5,11 +5,11 @@ midnight falls on a quarter hour, so days can be summed up in any of them.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 from zoneinfo import ZoneInfo
 
 import sqlalchemy as sa
@@ -19,6 +19,8 @@ from chatsvc.domain.clock import Clock
 from chatsvc.domain.errors import StorageUnavailable
 from chatsvc.domain.spending import Purpose, Spending
 from chatsvc.domain.validation import DateOrTime, FilterModel, Name
+from chatsvc.storage.budgets import BudgetCharge, Budgets
+from chatsvc.storage.sessions import LOCK_SESSION
 from chatsvc.storage.sql.database import Database
 from chatsvc.storage.sql.schema import ledger
 from chatsvc.storage.sql.statements import BoundStatement, Statement
@@ -40,8 +42,7 @@ _NAME_UNLESS_ERASED = """COALESCE(
     '')"""
 
 
-def add_entry_if(condition: str, user: str = _NAME_UNLESS_ERASED) -> Statement:
-    """The statement that adds an entry if this SQL condition holds."""
+def _add_entry_if(condition: str, user: str) -> Statement:
     return Statement(
         f"""INSERT INTO ledger (user_id, period, profile, model, purpose, {", ".join(_AMOUNTS)})
         SELECT {user}, :period, :profile, :model, :purpose, {", ".join(f":{name}" for name in _AMOUNTS)}
@@ -51,7 +52,19 @@ def add_entry_if(condition: str, user: str = _NAME_UNLESS_ERASED) -> Statement:
     )
 
 
-_ADD, _ADD_UNDER_NAME = add_entry_if("TRUE"), add_entry_if("TRUE", ":user_id")
+class Charges(NamedTuple):
+    """The statements that record some spending, in the ledger and against the budgets."""
+
+    entry: Statement
+    budget: BudgetCharge
+
+    @classmethod
+    def made_if(cls, condition: str, user: str = _NAME_UNLESS_ERASED) -> "Charges":
+        """Those that take effect only if this SQL condition holds."""
+        return cls(_add_entry_if(condition, user), BudgetCharge.made_if(condition))
+
+
+_ALWAYS, _ADD_UNDER_NAME = Charges.made_if("TRUE"), _add_entry_if("TRUE", ":user_id")
 
 
 class UsageFilters(FilterModel):
@@ -100,17 +113,19 @@ class UsageReport:
 class Ledger:
     """Adds to the ledger, and sums it up."""
 
-    def __init__(self, database: Database, timezone: ZoneInfo, clock: Clock) -> None:
+    def __init__(self, database: Database, budgets: Budgets, timezone: ZoneInfo, clock: Clock) -> None:
+        self._budgets = budgets
         self._database = database
         self._timezone = timezone
         self._clock = clock
 
     def statements(
-        self, user: str, session_key: int | None, spent: Iterable[Spending], add: Statement = _ADD, **values: object
+        self, user: str, session_key: int | None, spent: Sequence[Spending], add: Charges = _ALWAYS, **values: object
     ) -> list[BoundStatement]:
         """What adds these entries. `session_key` is None for an unstored turn. `values` fill `add`'s condition."""
         own = values | {"session": session_key or 0}
-        return [add.bind(**own, **self._row(user, it)) for it in spent if it.usage.total]
+        entries = [add.entry.bind(**own, **self._row(user, it)) for it in spent if it.usage.total]
+        return [*self._budgets.statements(user, spent, add.budget, own), *entries]
 
     def open_entry(self, user: str, nothing: Spending) -> None:
         """Add an empty entry for a turn that has no session. If it is gone when the turn ends, the user was erased."""
@@ -120,7 +135,7 @@ class Ledger:
         """Add entries in a transaction of their own. If the database is down they are lost, and the work goes on."""
         if statements := self.statements(user, session_key, spent):
             with suppress(StorageUnavailable):
-                self._database.execute_batch(statements)
+                self._database.execute_batch([LOCK_SESSION.bind(session=session_key or 0), *statements])
 
     def move(self, from_user: str, to_user: str = ERASED_USER) -> None:
         """Put all of a user's entries under another name, or under none. The totals stay as they are."""

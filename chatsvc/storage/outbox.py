@@ -2,6 +2,7 @@
 
 import json
 import secrets
+from collections.abc import Iterator
 from datetime import UTC, datetime
 from typing import Any
 
@@ -13,13 +14,15 @@ from chatsvc.domain.paging import Page, PageRequest
 from chatsvc.domain.webhooks import Delivery, DeliveryStatus, WebhookEvent
 from chatsvc.settings import Settings
 from chatsvc.storage.jobs import JobStore
+from chatsvc.storage.sessions import LOCK_SESSION
 from chatsvc.storage.sql.database import Database
 from chatsvc.storage.sql.paging import fetch_page
 from chatsvc.storage.sql.schema import UtcDateTime, deliveries, sessions
 from chatsvc.storage.sql.statements import BoundStatement, Statement, execute_all
 
 RETRY_BATCH = 100
-_SELECT = sa.select(deliveries, sessions.c.id.label("session_id"), sessions.c.user_id).join_from(deliveries, sessions)
+_SELECT = sa.select(deliveries, sessions.c.id.label("session_id"), sessions.c.user_id)
+_SELECT = _SELECT.outerjoin_from(deliveries, sessions)
 _UPCOMING = Statement.of(
     _SELECT.where(
         deliveries.c.session_key == sa.bindparam("session"), deliveries.c.receiver == sa.bindparam("receiver")
@@ -28,6 +31,13 @@ _UPCOMING = Statement.of(
     .order_by(deliveries.c.due_at, deliveries.c.key)
     .limit(2)
 )
+_DUE_ANNOUNCEMENT = Statement.of(
+    _SELECT.where(deliveries.c.session_key.is_(None), deliveries.c.receiver == sa.bindparam("receiver"))
+    .where(deliveries.c.due_at <= sa.bindparam("now"))
+    .order_by(deliveries.c.key)
+    .limit(1)
+)
+_POSTPONE = Statement("UPDATE deliveries SET due_at = :until WHERE id = :id AND due_at <= :now RETURNING id")
 _REMOVE = Statement("DELETE FROM deliveries WHERE id = :id")
 
 
@@ -37,6 +47,15 @@ def add_delivery_if(condition: str) -> Statement:
         f"""INSERT INTO deliveries (id, session_key, receiver, type, created_at, due_at, body)
         SELECT :id, key, :receiver, :type, :now, :due_at, :body FROM sessions
         WHERE key = :session AND deleted_at IS NULL AND {condition}""",
+        now=UtcDateTime,
+    )
+
+
+def add_announcement_if(condition: str) -> Statement:
+    """The same, for an event that belongs to no session."""
+    return Statement(
+        f"""INSERT INTO deliveries (id, receiver, type, created_at, due_at, body)
+        SELECT :id, :receiver, :type, :now, :due_at, :body WHERE {condition}""",
         now=UtcDateTime,
     )
 
@@ -63,21 +82,28 @@ class Outbox:
     ) -> list[BoundStatement]:
         """What records an event, for each receiver that wants it. `values` are for the condition of `add`."""
         statements = []
-        for key in (key for key, receiver in self._receivers.items() if event.type in receiver.events):
-            now = self._clock()
-            timestamp = now.astimezone(UTC).isoformat().replace("+00:00", "Z")
-            delivery = {
-                "id": f"msg_{secrets.token_hex(16)}",
-                "session": session_key,
-                "receiver": key,
-                "type": event.type,
-                "now": now,
-                "due_at": now.timestamp(),
-                "body": json.dumps({"type": event.type, "timestamp": timestamp, "data": event.data}),
-            }
-            job = self._jobs.enqueue_by_key(session_key, event.user, webhook_job(key))
-            statements += [add.bind(**values | delivery), job]
+        for delivery in self._deliveries(event):
+            job = self._jobs.enqueue_by_key(session_key, event.user, webhook_job(delivery["receiver"]))
+            statements += [add.bind(**values | delivery | {"session": session_key}), job]
         return statements
+
+    def announcements(self, event: WebhookEvent, add: Statement, values: dict[str, object]) -> list[BoundStatement]:
+        """The same, for an event that belongs to no session. It has no job; see `take_announcement`."""
+        return [add.bind(**values | delivery) for delivery in self._deliveries(event)]
+
+    def take_announcement(self, receiver: str, seconds: float) -> Delivery | None:
+        """The first one that is due for this receiver. Other workers leave it alone for `seconds`."""
+        now = self._clock().timestamp()
+        for row in self._database.fetch(_DUE_ANNOUNCEMENT.bind(receiver=receiver, now=now)):
+            if self._database.execute_batch([_POSTPONE.bind(id=row.id, now=now, until=now + seconds)])[0]:
+                return self._from_row(row)
+        return None
+
+    def erase_announcements(self, user: str) -> None:
+        """Delete those that name this user."""
+        names_user = deliveries.c.body.contains(json.dumps({"user": user})[1:-1], autoescape=True)
+        with self._database.write() as connection:
+            connection.execute(sa.delete(deliveries).where(deliveries.c.session_key.is_(None), names_user))
 
     def add(self, connection: sa.Connection, session_key: int, event: WebhookEvent) -> None:
         """Record an event within the caller's transaction, which has locked the session."""
@@ -121,11 +147,25 @@ class Outbox:
             raise NotFound("There is no such delivery to a configured receiver. It may have succeeded since.")
         return count
 
+    def _deliveries(self, event: WebhookEvent) -> Iterator[dict[str, Any]]:
+        for key in (key for key, receiver in self._receivers.items() if event.type in receiver.events):
+            now = self._clock()
+            timestamp = now.astimezone(UTC).isoformat().replace("+00:00", "Z")
+            yield {
+                "id": f"msg_{secrets.token_hex(16)}",
+                "receiver": key,
+                "type": event.type,
+                "now": now,
+                "due_at": now.timestamp(),
+                "body": json.dumps({"type": event.type, "timestamp": timestamp, "data": event.data}),
+            }
+
     def _make_due(self, row: Any) -> bool:
         change = sa.update(deliveries).filter_by(id=row.id).values(due_at=self._clock().timestamp())
         with self._database.write() as connection:
-            connection.execute(sa.select(sessions.c.key).filter_by(key=row.session_key).with_for_update(key_share=True))
-            self._jobs.enqueue_by_key(row.session_key, row.user_id, webhook_job(row.receiver)).execute(connection)
+            if row.session_key:
+                LOCK_SESSION.bind(session=row.session_key).execute(connection)
+                self._jobs.enqueue_by_key(row.session_key, row.user_id, webhook_job(row.receiver)).execute(connection)
             return bool(connection.execute(change).rowcount)
 
     def _from_row(self, row: Any) -> Delivery:

@@ -1,12 +1,13 @@
 """Rate limits and quotas. Their counters are in SQL, so they hold across workers and survive the loss of Redis.
 
 To avoid deadlocks, a transaction locks a user's rate counter first, then any session, then their token counter,
-and the ledger last.
+then the budgets, and the ledger last.
 """
 
 import math
 from dataclasses import dataclass
 from datetime import datetime, time, timedelta
+from zoneinfo import ZoneInfo
 
 import sqlalchemy as sa
 
@@ -32,6 +33,11 @@ def charge_if(condition: str) -> Statement:
 
 
 _CHARGE = charge_if("TRUE")
+
+
+def next_midnight(now: datetime, zone: ZoneInfo) -> datetime:
+    """When a day's counters start again."""
+    return datetime.combine(now.astimezone(zone).date() + timedelta(days=1), time(), zone)
 
 
 @dataclass(frozen=True)
@@ -82,8 +88,7 @@ class QuotaStore:
         """The tokens that a user may use until midnight."""
         if not (limit := self._settings.limits.tokens_per_day):
             return None
-        now, zone = self._clock(), self._settings.timezone
-        midnight = datetime.combine(now.astimezone(zone).date() + timedelta(days=1), time(), zone)
+        midnight = next_midnight(now := self._clock(), self._settings.timezone)
         return Quota(f"tokens {user}", limit, now, midnight, QuotaExceeded, "tokens a day")
 
     def require_turn_allowed(self, user: str) -> None:

@@ -34,6 +34,7 @@ from chatsvc.storage.sql.schema import (
 from chatsvc.storage.sql.statements import Statement
 
 FEW_SESSIONS = 50
+NO_CASE = dict.fromkeys(("follow_up", "waiting_since", "answer_by"))
 
 _running_turn = sa.select(turns.c.number).where(turns.c.session_key == sessions.c.key, is_running, ~lease_has_expired)
 HAS_OPEN_TURN = (
@@ -150,6 +151,7 @@ class SessionStore:
             "title_by_model": draft.title_by_model,
             "origin": draft.origin,
             "client_id": draft.client_id,
+            "language": draft.language,
             "created_at": draft.created_at or now,
             "last_active_at": draft.last_active_at or now,
             "version": new_cache_token(),
@@ -224,7 +226,7 @@ class SessionStore:
     def soft_delete(self, connection: sa.Connection, session: Session) -> None:
         """Hide a session from its user, and flag its running turn as cancelled. Admins can still read it."""
         hide = sa.update(sessions).filter_by(key=session.key)
-        connection.execute(hide.values(deleted_at=self._clock(), client_id=None, handler="bot"))
+        connection.execute(hide.values(deleted_at=self._clock(), client_id=None, handler="bot", **NO_CASE))
         connection.execute(sa.delete(deliveries).filter_by(session_key=session.key))
         its_turns = sa.update(turns).filter_by(session_key=session.key)
         connection.execute(its_turns.where(is_running).values(cancel_requested=True))
@@ -286,4 +288,8 @@ class SessionStore:
             backend_metadata=row.backend_metadata or {},
             title_by_model=row.title_by_model,
             has_open_turn=bool(getattr(row, "has_open_turn", False)),
+            follow_up=row.follow_up,
+            waiting_since=row.waiting_since,
+            contact=row.contact,
+            language=row.language,
         )

@@ -3,7 +3,7 @@
 import secrets
 from collections.abc import Sequence
 from dataclasses import replace
-from datetime import datetime
+from datetime import datetime, timedelta
 
 from chatsvc.concurrency import cooperatively
 from chatsvc.domain.clock import Clock
@@ -11,7 +11,9 @@ from chatsvc.domain.sessions import Erased, Session
 from chatsvc.domain.spending import Spending
 from chatsvc.settings import Settings
 from chatsvc.storage.api_keys import ApiKeyStore
+from chatsvc.storage.approvals import ApprovalStore
 from chatsvc.storage.archive.queries import ArchiveQueries
+from chatsvc.storage.budgets import Budgets
 from chatsvc.storage.changes import ChangeStore
 from chatsvc.storage.chunks import ChunkStore
 from chatsvc.storage.files import FileStore
@@ -22,6 +24,7 @@ from chatsvc.storage.jobs import JobStore
 from chatsvc.storage.knowledge import ArticleStore
 from chatsvc.storage.ledger import Ledger
 from chatsvc.storage.memories import MemoryStore
+from chatsvc.storage.notes import NoteStore
 from chatsvc.storage.outbox import Outbox
 from chatsvc.storage.quotas import QuotaStore
 from chatsvc.storage.quotes import QuoteStore
@@ -58,7 +61,8 @@ class Stores:
         worker_id, lease_seconds = secrets.token_hex(8), settings.sessions.lease_seconds
         self.jobs = JobStore(self.database, clock, worker_id, lease_seconds)
         self.outbox = Outbox(self.database, self.jobs, settings, clock)
-        self.ledger = Ledger(self.database, settings.timezone, clock)
+        self.budgets = Budgets(self.database, self.outbox, settings, clock)
+        self.ledger = Ledger(self.database, self.budgets, settings.timezone, clock)
         self.turns = TurnStore(self.database, self.outbox)
         self.changes = ChangeStore(self.database)
         self.leases = LeaseStore(self.database, worker_id, lease_seconds)
@@ -73,8 +77,11 @@ class Stores:
             self.outbox,
             clock,
             settings.limits.queued_turns,
+            timedelta(hours=settings.handover.approval_hours),
         )
-        self.handovers = HandoverStore(self.turn_writes)
+        self.approvals = ApprovalStore(self.turn_writes)
+        self.handovers = HandoverStore(self.turn_writes, timedelta(seconds=settings.handover.wait_seconds))
+        self.notes = NoteStore(self.database, clock)
         self.files = FileStore(self.database, self.quotas, settings, clock)
         self.quotes = QuoteStore(self.database)
         self.history = HistoryStore(self.database, self.files, self.quotes)
@@ -122,6 +129,7 @@ class Stores:
         while batch := self.archive.sessions_of(user, ERASE_BATCH):
             erased = sum(map(self.erase, cooperatively(batch)), erased)
         self.ledger.move(user)
+        self.outbox.erase_announcements(user)
         return erased + self.erase_outside_sessions(user)
 
     def erase_outside_sessions(self, user: str) -> Erased:
@@ -130,7 +138,7 @@ class Stores:
 
     def soft_delete(self, session: Session) -> None:
         """Hide a session from its user, and cancel its turns. Admins can still read it."""
-        self.turn_writes.make_idle(session)
+        self.turn_writes.make_idle(session, keep=())
         with self.turn_writes.transaction() as transaction:
             self.sessions.soft_delete(transaction.connection, session)
             for queued in self.turns.queued(session, transaction.connection):

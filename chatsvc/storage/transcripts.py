@@ -12,10 +12,11 @@ from typing import Any
 import sqlalchemy as sa
 
 from chatsvc.concurrency import cooperatively, pause
+from chatsvc.domain.approvals import without_open_requests
 from chatsvc.domain.clock import Clock
 from chatsvc.domain.errors import StorageUnavailable
 from chatsvc.domain.lifecycle import Forgotten
-from chatsvc.domain.parts import calls_of, dump_content, files_of, with_calls_closed
+from chatsvc.domain.parts import calls_of, dump_content, files_of, is_by_service, with_calls_closed
 from chatsvc.domain.retries import Attempt
 from chatsvc.domain.sessions import Erased, Origin, Session, SessionDraft
 from chatsvc.domain.turns import PastTurn
@@ -114,6 +115,7 @@ class TranscriptStore:
             origin,
             backend_metadata=source.backend_metadata,
             title_by_model=source.title_by_model,
+            language=source.language,
         )
         return self._create(draft, copies(), summaries_and_window())
 
@@ -263,7 +265,8 @@ class TranscriptStore:
                 "imported": True,
                 "message": it.turn.message,
                 "reply": it.turn.reply,
-                "parts": dump_content(it.turn.content),
+                "parts": dump_content(without_open_requests(it.turn.content)),
+                "by_service": is_by_service(it.turn.content),
                 "used_tools": bool(calls_of(it.turn.content)),
                 **recognition_columns(it.turn.message, it.turn.reply, it.turn.content),
                 "opening": it.turn.opening,

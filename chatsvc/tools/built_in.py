@@ -68,11 +68,18 @@ _HAND_OVER = ToolDefinition(
         "properties": {"reason": {"type": "string", "maxLength": 4000, "description": "For staff: what is needed."}},
     },
 )
+_TITLES = {
+    _REMEMBER.name: {"en": "Save a memory", "zh-CN": "保存记忆"},
+    _FORGET.name: {"en": "Forget", "zh-CN": "删除记忆"},
+    _SEARCH_HISTORY.name: {"en": "Search earlier messages", "zh-CN": "搜索之前的消息"},
+    _SEARCH_KNOWLEDGE.name: {"en": "Search the help articles", "zh-CN": "搜索帮助文章"},
+    _HAND_OVER.name: {"en": "Ask for a person", "zh-CN": "转人工客服"},
+}
 
 
 def hand_over_tool(request: Run) -> Tool:
     """The tool `hand_over`. It is not idempotent, since staff may have handed the session back in between."""
-    return Tool(_HAND_OVER, JsonSchema(_HAND_OVER.parameters), request, timeout_seconds=30)
+    return Tool(_HAND_OVER, JsonSchema(_HAND_OVER.parameters), request, timeout_seconds=30, title=_TITLES[HAND_OVER])
 
 
 def remember_tool(save: Run) -> Tool:
@@ -96,4 +103,11 @@ def search_knowledge_tool(search: Run) -> Tool:
 
 
 def _idempotent(definition: ToolDefinition, run: Run) -> Tool:
-    return Tool(definition, JsonSchema(definition.parameters), run, idempotent=True, timeout_seconds=30)
+    return Tool(
+        definition,
+        JsonSchema(definition.parameters),
+        run,
+        idempotent=True,
+        timeout_seconds=30,
+        title=_TITLES[definition.name],
+    )

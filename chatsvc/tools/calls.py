@@ -34,14 +34,29 @@ from chatsvc.tools.mcp_server import model_name
 # Nine letters or digits is the one form of ID that every model server accepts.
 _ID_CHARACTERS, _ID_LENGTH = string.ascii_letters + string.digits, 9
 MAX_ARGUMENT_CHARS = 200_000
+_ASKED_ALREADY = "The same call was made earlier and still awaits approval, so this one was dropped. Tell the user so."
 
 AnsweredCall = tuple[CallerResult | Approval, ToolCall]
 
 
-def with_new_calls(content: Content, requested: Sequence[RequestedCall], state: ModelState, tools: Toolset) -> Content:
-    """Add a step's calls. One that cannot be run gets its error as a result at once, for the model to read."""
+def with_new_calls(
+    content: Content,
+    requested: Sequence[RequestedCall],
+    state: ModelState,
+    tools: Toolset,
+    pending: Sequence[ToolCall] = (),
+) -> Content:
+    """Add a step's calls. One that cannot be run gets its error as a result at once, for the model to read.
+
+    `pending` are the earlier turns' calls that still await approval.
+    """
     in_doubt = [(call.name, call.arguments) for call in calls_of(content) if call.state == "unknown"]
     checked = [_check(it, tools, state.step, in_doubt) for it in cooperatively(requested)]
+    asked = [(call.name, call.arguments) for call in pending]
+    checked = [
+        (replace(call, approver=None), _ASKED_ALREADY) if (call.name, call.arguments) in asked else (call, problem)
+        for call, problem in checked
+    ]
     call_fields = {call.id: it.fields for (call, _), it in zip(checked, requested, strict=True)}
     content = with_model_state(content, replace(state, call_fields=call_fields))
     content += tuple(call for call, _ in checked)
@@ -123,6 +138,7 @@ def _check(
         return call, f"The call was not run, because its arguments are not a valid JSON object: {error}."
     if not (tool := tools.get(call.name)):
         return call, f"There is no tool called '{call.name}'; there are: {', '.join(tools)}."
+    call = replace(call, title=tool.title, is_private=tool.is_private)
     if mismatch := tool.schema.check(call.arguments):
         return call, f"The call was not run, because its arguments do not meet the schema: {mismatch.detail}."
     if not tool.run:

@@ -2,19 +2,21 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import islice
 
 from chatsvc.concurrency import cooperatively
 from chatsvc.domain.errors import InvalidRequest, SetupError
-from chatsvc.domain.tools import ToolDefinition
+from chatsvc.domain.tools import MAX_TOOLS, ToolDefinition
 from chatsvc.logs import log
 from chatsvc.prompts.json_schema import JsonSchema, count_subschemas
-from chatsvc.settings import Settings
+from chatsvc.settings import ProfileSettings, Settings
 from chatsvc.settings.tools import ToolSettings
 from chatsvc.tools.http import HttpEndpoint
 from chatsvc.tools.mcp_server import McpServer, model_name
 from chatsvc.tools.tool import Tool
 
 MAX_CALLERS_SUBSCHEMAS = 3000
+TOO_MANY_TOOLS = f"A model takes {MAX_TOOLS} tools. Choose those of each MCP server with its setting `tools`."
 
 Toolset = dict[str, Tool]  # by the names that the model knows them by
 
@@ -34,16 +36,26 @@ class ToolCatalog:
         taken = {*self._named, *self.servers}
         self._named |= {tool.definition.name: tool for tool in defaults if tool.definition.name not in taken}
 
-    def require_known(self, profile: str, keys: Sequence[str]) -> None:
-        """Raise SetupError if one of a profile's keys names no tool."""
-        known = [*self._named, *self.servers]
-        if unknown := [key for key in keys if key not in known]:
-            raise SetupError(f"profiles.{profile} names the tool '{unknown[0]}'; there are: {', '.join(known)}.")
+    def require_usable(self, name: str, profile: ProfileSettings) -> None:
+        """Raise SetupError if one of a profile's keys names no tool, or if it would store a claim that is forwarded."""
+        known = {key: it.forward_claims for key, it in self._named.items()}
+        known |= {key: it.settings.forward_claims for key, it in self.servers.items()}
+        if unknown := [key for key in profile.tools if key not in known]:
+            raise SetupError(f"profiles.{name} names the tool '{unknown[0]}'; there are: {', '.join(known)}.")
+        forwarded = {claim: key for key in profile.tools for claim in known[key]}
+        if both := [it for it in forwarded if any(f"{it}.".startswith(f"{shown}.") for shown in profile.claims)]:
+            raise SetupError(
+                f"profiles.{name}.claims would store '{both[0]}' and show it to the model, and the tool "
+                f"'{forwarded[both[0]]}' has it in forward_claims. Take it out of one of the two."
+            )
 
     def toolset(self, keys: Sequence[str], of_caller: Sequence[ToolDefinition] = ()) -> Toolset:
         """The tools under a profile's keys, and those that the caller runs. Raises InvalidRequest for the latter."""
         tools = {key: self._named[key] for key in keys if key in self._named}
         tools |= dict(self._mcp_tools(keys))
+        if len(tools) > MAX_TOOLS:
+            log.warning("tools_left_out", offered=MAX_TOOLS, listed=len(tools), advice=TOO_MANY_TOOLS)
+            tools = dict(islice(tools.items(), MAX_TOOLS))
         if (count := sum(count_subschemas(it.parameters) for it in cooperatively(of_caller))) > MAX_CALLERS_SUBSCHEMAS:
             raise InvalidRequest(
                 f"tools: they have {count} objects and booleans; the limit is {MAX_CALLERS_SUBSCHEMAS}."
@@ -74,6 +86,8 @@ class ToolCatalog:
         """
         servers = [self.servers[key] for key in dict.fromkeys(keys) if key in self.servers]
         taken = set(keys) & self._named.keys()
+        for server in servers:  # so that their first listings run side by side
+            server.refresh_if_due()
         for server in servers:
             for tool in server.tools():
                 name = tool.definition.name
@@ -98,4 +112,7 @@ def _http_tool(name: str, tool: ToolSettings, settings: Settings) -> Tool:
         approver=tool.approval,
         idempotent=tool.idempotent,
         timeout_seconds=tool.timeout_seconds,
+        title=tool.title,
+        is_private=tool.private,
+        forward_claims=tool.forward_claims,
     )

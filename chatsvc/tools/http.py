@@ -6,6 +6,7 @@ from contextlib import suppress
 from pydantic_core import from_json
 
 from chatsvc.concurrency import Cancellation
+from chatsvc.domain.text import repair_text
 from chatsvc.domain.tools import Invocation, Output
 from chatsvc.endpoints import Endpoint
 from chatsvc.http_client import NetworkError
@@ -26,11 +27,12 @@ class HttpEndpoint:
 
     def run(self, invocation: Invocation, cancellation: Cancellation) -> Output:
         """See `Tool.run`."""
-        call, user, session_id, turn, backend_metadata = invocation
+        call, user, session_id, turn, backend_metadata, claims = invocation
         fields: dict[str, object] = {"id": call.id, "name": call.name, "arguments": call.arguments}
         fields |= {"user": user, "session_id": session_id, "turn": turn}
         fields |= {"backend_metadata": backend_metadata} if backend_metadata else {}
-        body = json.dumps(fields, ensure_ascii=False).encode()
+        fields |= {"claims": claims} if claims else {}
+        body = repair_text(json.dumps(fields, ensure_ascii=False)).encode()
         try:
             status, is_json, text = self._endpoint.post_once(call.id, body, cancellation, self._max_bytes)
         except NetworkError as error:

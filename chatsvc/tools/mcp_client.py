@@ -6,12 +6,13 @@ every connection of the process shares one loop, and callers hand their requests
 
 import asyncio
 import concurrent.futures
+import json
 import os
 import threading
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack, suppress
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import httpx2
 import mcp
@@ -21,13 +22,16 @@ from mcp.types import (
     INVALID_PARAMS,
     METHOD_NOT_FOUND,
     CallToolResult,
+    ContentBlock,
     EmbeddedResource,
+    ResourceLink,
     TextContent,
     TextResourceContents,
 )
 
 from chatsvc import tracing
 from chatsvc.concurrency import Cancellation, DeadlineExceeded
+from chatsvc.domain.parts import as_text
 from chatsvc.domain.tools import Invocation, Output, ToolDefinition
 from chatsvc.settings.section import revealed
 from chatsvc.settings.tools import McpSettings
@@ -36,7 +40,24 @@ from chatsvc.tools.tool import NoAnswer, Unreachable
 T = TypeVar("T")
 CONNECT_SECONDS = 20
 CLOSE_SECONDS = 5
-MAX_LISTING_PAGES = 20
+MAX_LISTING_PAGES = 200
+# With these statuses, a server has turned a request away unread.
+_REFUSALS = {401: "does not accept our credentials", 403: "does not allow it", 429: "has had too many requests"}
+_REFUSED = "chatsvc/refused"
+
+
+class ListedTool(NamedTuple):
+    """One of a server's tools, under its own name."""
+
+    definition: ToolDefinition
+    title: str | None
+
+
+class Listing(NamedTuple):
+    """A server's tools."""
+
+    tools: list[ListedTool]
+    is_whole: bool
 
 
 @cache
@@ -56,17 +77,20 @@ class McpClient:
         self._settings = settings
         self._connection: _Connection | None = None
 
-    def list_tools(self) -> list[ToolDefinition]:
-        """The server's tools, under their own names. Raises Unreachable."""
+    def list_tools(self) -> Listing:
+        """Raises Unreachable."""
 
-        async def request(client: mcp.Client) -> list[ToolDefinition]:
-            found, cursor = list[ToolDefinition](), None
+        async def request(client: mcp.Client) -> Listing:
+            found, cursor = list[ListedTool](), None
             for _ in range(MAX_LISTING_PAGES):
                 page = await client.list_tools(cursor=cursor, cache_mode="refresh")
-                found += [ToolDefinition(it.name, it.description or "", it.input_schema) for it in page.tools]
+                for it in page.tools:
+                    # OpenAI refuses a schema with no `properties`, which MCP recommends for a tool that takes nothing.
+                    schema = {**it.input_schema, "properties": it.input_schema.get("properties") or {}}
+                    found.append(ListedTool(ToolDefinition(it.name, it.description or "", schema), it.title))
                 if not (cursor := page.next_cursor):
                     break
-            return found
+            return Listing(found, is_whole=not cursor)
 
         try:
             return self._send(request, Cancellation(CONNECT_SECONDS))
@@ -77,18 +101,21 @@ class McpClient:
 
     def call(self, name: str, invocation: Invocation, cancellation: Cancellation) -> Output:
         """See `Tool.run`. Whom the call is for goes in the request's `_meta`."""
-        call, user, session_id, turn, backend_metadata = invocation
+        call, user, session_id, turn, backend_metadata, claims = invocation
         meta: Any = {
             "chatsvc/user": user,
             "chatsvc/session_id": session_id,
             "chatsvc/turn": turn,
             "chatsvc/id": call.id,
             **({"chatsvc/backend_metadata": backend_metadata} if backend_metadata else {}),
+            **({"chatsvc/claims": claims} if claims else {}),
             **tracing.outgoing_headers(),
         }
         try:
             return _output(self._send(lambda client: client.call_tool(name, call.arguments, meta=meta), cancellation))
         except mcp.MCPError as error:
+            if refusal := _refusal(error):
+                raise Unreachable(refusal) from None
             if error.code in (INVALID_PARAMS, METHOD_NOT_FOUND):
                 return Output(error.message, is_error=True)
             # The SDK reports a gateway's timeout, or an answer that it cannot read, as it does a server's error.
@@ -160,14 +187,17 @@ class _Connection:
             async with AsyncExitStack() as stack, asyncio.timeout(CONNECT_SECONDS) as connecting:
                 # To validate a result, the SDK may send another request after the call. An error of that one would
                 # look like the call's own, and a call that has run would be taken for one that was refused.
-                unopened = mcp.Client(await _transport(settings, stack), validate_tool_results=False)
+                unopened = mcp.Client(
+                    await _transport(settings, stack), validate_tool_results=False, middleware=[_with_object_schemas]
+                )
                 client = await stack.enter_async_context(unopened)
                 connecting.reschedule(None)
                 self._client.set_result(client)
                 await self._closing.wait()
         except Exception as error:
             if not self._client.done():
-                self._client.set_exception(Unreachable(f"The tool's server could not be reached ({_kind(error)})."))
+                cause = _refusal(error) or f"The tool's server could not be reached ({_kind(error)})."
+                self._client.set_exception(Unreachable(cause))
         finally:
             self.is_broken = True
 
@@ -177,25 +207,71 @@ async def _transport(settings: McpSettings, stack: AsyncExitStack) -> Any:
         program, *arguments = settings.command
         return mcp.StdioServerParameters(command=program, args=arguments, env=revealed(settings.env))
     timeout = httpx2.Timeout(None, connect=CONNECT_SECONDS)
-    http = await stack.enter_async_context(httpx2.AsyncClient(headers=revealed(settings.headers), timeout=timeout))
+    client = httpx2.AsyncClient(
+        headers=revealed(settings.headers), timeout=timeout, event_hooks={"response": [_mark_refusal]}
+    )
+    http = await stack.enter_async_context(client)
     return streamable_http_client(settings.url, http_client=http, keep_open_on_network_error=True)
 
 
+async def _mark_refusal(response: httpx2.Response) -> None:
+    """The SDK reports every bad status alike, unless the body is a JSON-RPC error. So a refusal is given one."""
+    if cause := _REFUSALS.get(status := response.status_code):
+        await response.stream.aclose()  # type: ignore[union-attr]
+        error = {"code": status, "message": f"The tool's server {cause} (status {status}).", "data": _REFUSED}
+        response.headers = httpx2.Headers({"Content-Type": "application/json"})
+        response.stream = httpx2.ByteStream(json.dumps({"jsonrpc": "2.0", "id": 0, "error": error}).encode())
+
+
+def _refusal(error: BaseException) -> str | None:
+    return cause.message if isinstance(cause := _first(error), mcp.MCPError) and cause.data == _REFUSED else None
+
+
+async def _with_object_schemas(message: Any, send: Callable[[Any], Awaitable[dict[str, Any]]]) -> dict[str, Any]:
+    """The SDK refuses a whole list if one tool's schema has no `type`, or has `required: true`."""
+    result = await send(message)
+    for tool in result.get("tools", ()) if message.method == "tools/list" else ():
+        schema = tool["inputSchema"] = {"type": "object", **(tool.get("inputSchema") or {})}
+        if not isinstance(schema.get("required", []), list):
+            del schema["required"]
+    return result
+
+
 def _output(result: CallToolResult) -> Output:
-    if isinstance(structured := result.structured_content, dict) and isinstance(structured.get("context"), list):
-        return Output(structured, bool(result.is_error))  # it may have documents, which text could not mark as such
-    texts = []
-    for block in result.content:
-        source = block.resource if isinstance(block, EmbeddedResource) else block
-        texts.append(
-            source.text
-            if isinstance(source, TextContent | TextResourceContents)
-            else f"[Content of the type '{block.type}' was left out.]"
+    structured, is_error = result.structured_content, bool(result.is_error)
+    if isinstance(structured, dict) and isinstance(structured.get("context"), list):
+        return Output(structured, is_error)  # it may have documents, which text could not mark as such
+    texts = [text for block in result.content if (text := _text_of(block))]
+    if structured and texts and not _says_it_already(texts, structured):
+        texts.append(as_text(structured))
+    return Output("\n".join(texts) if texts else structured or "", is_error)
+
+
+def _text_of(block: ContentBlock) -> str:
+    source = block.resource if isinstance(block, EmbeddedResource) else block
+    if isinstance(source, ResourceLink):
+        return f"{source.title or source.name}: {source.uri}" + (
+            f" ({source.description})" if source.description else ""
         )
-    return Output("\n".join(texts) if texts else result.structured_content or "", bool(result.is_error))
+    if isinstance(source, TextContent | TextResourceContents):
+        return source.text
+    return f"[Content of the type '{block.type}' was left out.]"
+
+
+def _says_it_already(texts: list[str], structured: object) -> bool:
+    """Servers repeat their data as JSON. The SDK wraps a value that is no object, and writes a list item by item."""
+    said: list[object] = [*texts]
+    for index, text in enumerate(texts):
+        with suppress(ValueError):
+            said[index] = json.loads(text)
+    is_wrapped = isinstance(structured, dict) and structured.keys() == {"result"}
+    forms = [structured, structured["result"]] if isinstance(structured, dict) and is_wrapped else [structured]
+    return any(it in (said, texts, *said, *texts) for it in forms)
+
+
+def _first(error: BaseException) -> BaseException:
+    return _first(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
 
 
 def _kind(error: BaseException) -> str:
-    while isinstance(error, BaseExceptionGroup):
-        error = error.exceptions[0]
-    return type(error).__name__
+    return type(_first(error)).__name__

@@ -1,7 +1,7 @@
 """Tools that are Python functions. The schema of a call's arguments is made from the function's annotations."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, get_type_hints
@@ -12,6 +12,7 @@ from pydantic_core import to_json, to_jsonable_python
 
 from chatsvc.concurrency import Cancellation, call_within
 from chatsvc.domain.hooks import Document
+from chatsvc.domain.languages import Localised
 from chatsvc.domain.parts import Approver
 from chatsvc.domain.tools import Invocation, Output, ToolContext, ToolDefinition, ToolError
 from chatsvc.domain.validation import describe_errors
@@ -28,6 +29,9 @@ class PythonTool:
     approval: Approver | None
     idempotent: bool
     timeout_seconds: float
+    title: Localised | None
+    is_private: bool
+    forward_claims: Sequence[str]
 
     def build(self) -> Tool:
         """The tool. Raises TypeError if the function's parameters cannot be described to a model."""
@@ -41,18 +45,21 @@ class PythonTool:
             self.approval,
             self.idempotent,
             self.timeout_seconds,
+            self.title,
+            self.is_private,
+            self.forward_claims,
         )
 
     def _run(
         self, arguments: type[BaseModel], context_names: list[str], invocation: Invocation, cancellation: Cancellation
     ) -> Output:
-        call, user, session_id, turn, backend_metadata = invocation
+        call, user, session_id, turn, backend_metadata, claims = invocation
         try:
             parsed = arguments.model_validate_json(to_json(call.arguments))
         except ValidationError as error:
             return Output(f"The call was not run, because its arguments are not valid: {describe_errors(error)}", True)
         values = {field.alias or "": getattr(parsed, name) for name, field in arguments.model_fields.items()}
-        values |= dict.fromkeys(context_names, ToolContext(user, session_id, turn, call.id, backend_metadata))
+        values |= dict.fromkeys(context_names, ToolContext(user, session_id, turn, call.id, backend_metadata, claims))
         try:
             result = call_within(cancellation, partial(self.function, **values))
         except ToolError as error:

@@ -1,7 +1,8 @@
 """Runs a step's calls, all at once. Whatever goes wrong with one becomes a result that the model can read."""
 
 import queue
-from collections.abc import Generator, Sequence
+import re
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -11,6 +12,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from chatsvc import metrics, tracing
 from chatsvc.concurrency import Cancellation, Cancelled, DeadlineExceeded, spawn
+from chatsvc.domain.callers import claim_at
 from chatsvc.domain.hooks import Documents, as_sources
 from chatsvc.domain.parts import CallState, SourcePart, ToolCall, as_text
 from chatsvc.domain.quotes import Reference
@@ -24,6 +26,8 @@ from chatsvc.tools.tool import NoAnswer, Tool, Unreachable
 _MAY_HAVE_RUN = "It may or may not have taken effect. Do not repeat it without checking first."
 # After its own time limit, a call has this long to notice that.
 GRACE_SECONDS = 5
+# A forwarded claim is taken out of a result if it is at least this long. A shorter one may be an ordinary word.
+MIN_SECRET_CHARS = 12
 _DOCUMENTS = TypeAdapter[Documents](Documents)
 
 
@@ -35,6 +39,17 @@ class Outcome(NamedTuple):
     output: object
     sources: Sequence[SourcePart] = ()
     quotes: tuple[Reference, ...] = ()
+
+
+def time_limit(calls: Sequence[ToolCall], tools: Toolset) -> float:
+    """The seconds within which all of these calls have ended."""
+    return max(tool.timeout_seconds if (tool := tools.get(it.name)) else 0 for it in calls) + GRACE_SECONDS
+
+
+def claims_for(tool: Tool | None, claims: Mapping[str, object]) -> dict[str, object]:
+    """Those of a token's claims that the tool is sent."""
+    found = {path: claim_at(claims, path) for path in tool.forward_claims} if tool else {}
+    return {path: value for path, value in found.items() if value is not None}
 
 
 def run_calls(
@@ -52,6 +67,7 @@ def run_calls(
         outcome = None
         try:
             outcome = _traced(invocation, tools.get(invocation.call.name), its_cancellation)
+            outcome = outcome._replace(output=_without_claims(outcome.output, invocation.claims))
             outcome = _with_sources_apart(outcome, max_chars)
             outcome = outcome._replace(output=_storable(outcome.output, max_chars))
         except Cancelled:
@@ -63,7 +79,7 @@ def run_calls(
         for it in cancellations:
             it.cancel()
 
-    cancellation.restart_clock(max(seconds) + GRACE_SECONDS)
+    cancellation.restart_clock(time_limit([it.call for it in invocations], tools))
     try:
         with cancellation.interrupting(cancel_all):
             cancellation.check()
@@ -127,6 +143,30 @@ def _describe(error: Exception, tool: Tool) -> str:
         return str(error)
     log.exception("tool_crashed", tool=tool.definition.name)
     return "The call met an unexpected error."
+
+
+def _without_claims(output: object, claims: Mapping[str, object]) -> object:
+    """A tool may quote what it was sent, as in an error about a token."""
+    if not (secrets := [it for it in _texts_in(claims) if len(it) >= MIN_SECRET_CHARS]):
+        return output
+    pattern = re.compile("|".join(map(re.escape, sorted(secrets, key=len, reverse=True))))
+
+    def clean(value: object) -> object:
+        if isinstance(value, dict):
+            return {clean(name): clean(it) for name, it in value.items()}
+        if isinstance(value, list):
+            return list(map(clean, value))
+        return pattern.sub("[hidden]", value) if isinstance(value, str) else value
+
+    return clean(output)
+
+
+def _texts_in(value: object) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, Mapping | list):
+        for it in value.values() if isinstance(value, Mapping) else value:
+            yield from _texts_in(it)
 
 
 def _with_sources_apart(outcome: Outcome, max_chars: int) -> Outcome:

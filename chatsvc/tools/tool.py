@@ -1,9 +1,10 @@
 """What every kind of tool has in common."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from chatsvc.concurrency import Cancellation
+from chatsvc.domain.languages import Localised
 from chatsvc.domain.parts import Approver
 from chatsvc.domain.tools import Invocation, Output, ToolDefinition
 from chatsvc.prompts.json_schema import JsonSchema
@@ -29,3 +30,6 @@ class Tool:
     approver: Approver | None = None
     idempotent: bool = False
     timeout_seconds: float = 0
+    title: Localised | None = None
+    is_private: bool = False
+    forward_claims: Sequence[str] = ()

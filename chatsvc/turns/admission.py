@@ -1,15 +1,16 @@
 """Every check of a request that can be made before anything is stored."""
 
 import json
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from datetime import date, datetime
 
 from chatsvc.domain.callers import Caller
-from chatsvc.domain.errors import InvalidRequest
+from chatsvc.domain.errors import Blocked, BudgetExceeded, HookFailed, InvalidRequest, RateLimited
 from chatsvc.domain.hooks import as_sources
-from chatsvc.domain.parts import SourcePart, as_text, before_step, next_step, reply_of, sent_sources
-from chatsvc.domain.requests import NewSession, TurnOptions, TurnOverrides, TurnRequest, TurnTarget
+from chatsvc.domain.parts import ServiceNote, SourcePart, as_text, before_step, next_step, reply_of, sent_sources
+from chatsvc.domain.requests import ExistingSession, NewSession, TurnOptions, TurnOverrides, TurnRequest, TurnTarget
 from chatsvc.domain.sessions import Session
 from chatsvc.domain.text import repair_text, require_length
 from chatsvc.domain.tools import Answers
@@ -28,6 +29,7 @@ from chatsvc.settings import Settings
 from chatsvc.settings.schema import Allowed
 from chatsvc.storage.stores import Stores
 from chatsvc.tools.catalog import ToolCatalog, Toolset
+from chatsvc.wording import Wording
 
 # A hook's documents and those from collections may take this share of what the message leaves of the budget.
 FOUND_SOURCES_SHARE = 0.5
@@ -43,6 +45,8 @@ class AdmittedTurn:
     schema: JsonSchema | None
     assembler: Assembler
     question: PromptInputs  # the new message with its files, and no history yet
+    # Those of the user's token, for tools. They are never stored, so a run that no request began has none.
+    claims: Mapping[str, object] = field(default_factory=dict, repr=False)
 
     def draft(self, session_id: str, user: str, request: TurnRequest, now: datetime) -> Turn:
         """The running turn for a request, with no number yet. It has any steps that the client sent."""
@@ -87,7 +91,9 @@ class Admission:
         screen: MessageScreen,
         matcher: HistoryMatcher,
         knowledge: KnowledgeSearch,
+        wording: Wording,
     ) -> None:
+        self._wording = wording
         self._stores = stores
         self._settings = settings
         self._profiles = profiles
@@ -137,7 +143,7 @@ class Admission:
         is_opening = not has_earlier and self._is_opening(session, profile, request.message, request.replaces)
         sources = request.sources or self._sources_to_keep(session, request)
         admitted = self._prepare(profile, options, PromptInputs(request.message, is_opening, content=(*sources,)))
-        for_human = bool(session and session.handler == "human")
+        admitted, for_human = replace(admitted, claims=caller.claims), bool(session and session.handler == "human")
         if request.attachments:
             source = files or self._stores.files
             question = attach(
@@ -152,15 +158,25 @@ class Admission:
             admitted = replace(admitted, question=question)
         if for_human:  # what a model cannot take is left out of its later prompts
             return admitted
-        free = admitted.assembler.budget - admitted.assembler.require_fit(admitted.question)
-        found = [*request.hook_sources]
-        if profile.settings.knowledge and not request.begun:
-            found += as_sources(self._knowledge.for_turn(caller.user, session, profile.name, request))
-        if found:
-            fitting = admitted.assembler.choose_sources(found, int(FOUND_SOURCES_SHARE * free))
-            question = replace(admitted.question, content=(*admitted.question.content, *fitting))
-            admitted = replace(admitted, question=question)
-        return admitted
+        self.require_budget(caller.user, profile.name, session, request.message)
+        return self._with_found_sources(admitted, caller.user, session, request)
+
+    def admit_late_answer(self, session: Session, unanswered: Turn, note: ServiceNote) -> AdmittedTurn:
+        """Prepare a turn that answers a stored message, with the documents that it would have had at once."""
+        options = self._stores.turns.options(session, unanswered.number).for_later_turn
+        admitted = self._prepare(profile := self.profile_of(unanswered), options, PromptInputs("", content=(note,)))
+        self.require_budget(session.user, profile.name, session, unanswered.message)
+        request = TurnRequest(ExistingSession(session.id), unanswered.message, replaces=unanswered.number)
+        with suppress(Blocked, HookFailed, RateLimited):  # the message passed when it was stored
+            request = self._screen.request(Caller(session.user, claims=options.claims), profile, session, request)
+        return self._with_found_sources(admitted, session.user, session, request)
+
+    def require_budget(self, user: str, profile: str, session: Session | None, message: str) -> None:
+        """Raise BudgetExceeded, in the user's language, if one of the budgets over this turn is spent."""
+        if wait := self._stores.budgets.seconds_to_wait(user, profile):
+            raise BudgetExceeded(
+                self._wording.say("budget_exceeded", session.id if session else None, message), retry_after=wait
+            )
 
     def options_for(self, caller: Caller, profile: Profile, request: TurnRequest, first_step: int) -> TurnOptions:
         """Check what a request supplies besides its message, for a turn that is at this step."""
@@ -189,9 +205,26 @@ class Admission:
         It keeps the options that it had, unless it is given others.
         """
         profile = self.profile_of(turn)
-        is_opening = self._is_opening(session, profile, turn.message) if turn.status == "queued" else turn.opening
+        is_opening = (
+            self._is_opening(session, profile, turn.message)
+            if turn.status == "queued" and turn.subject
+            else turn.opening
+        )
         question = PromptInputs(turn.message, is_opening, content=before_step(turn.content, 1))
         return self._prepare(profile, options or self._stores.turns.options(session, turn.number), question)
+
+    def _with_found_sources(
+        self, admitted: AdmittedTurn, user: str, session: Session | None, request: TurnRequest
+    ) -> AdmittedTurn:
+        """Add what fits of a hook's documents and those of the collections. Raises MessageTooLong."""
+        assembler, profile, found = admitted.assembler, admitted.profile, [*request.hook_sources]
+        free = assembler.budget - assembler.require_fit(admitted.question)
+        if profile.settings.knowledge and not request.begun:
+            found += as_sources(self._knowledge.for_turn(user, session, profile.name, request))
+        if not found:
+            return admitted
+        fitting = assembler.choose_sources(found, int(FOUND_SOURCES_SHARE * free))
+        return replace(admitted, question=replace(admitted.question, content=(*admitted.question.content, *fitting)))
 
     def _prepare(self, profile: Profile, options: TurnOptions, question: PromptInputs) -> AdmittedTurn:
         overrides, schema = options.overrides, profile.schema

@@ -7,8 +7,10 @@ from itertools import count
 from typing import assert_never
 
 from chatsvc.concurrency import spawn
+from chatsvc.domain import approvals
 from chatsvc.domain.callers import Caller
 from chatsvc.domain.errors import (
+    BudgetExceeded,
     ChatError,
     InvalidRequest,
     NotFound,
@@ -22,8 +24,7 @@ from chatsvc.domain.requests import NewSession, TurnOptions, TurnRequest
 from chatsvc.domain.sessions import Session
 from chatsvc.domain.text import require_length
 from chatsvc.domain.tools import Answers
-from chatsvc.domain.turns import PastTurn, Turn
-from chatsvc.memory.summary_scheduler import SummaryScheduler
+from chatsvc.domain.turns import PastTurn, Step, Turn, Usage
 from chatsvc.models.backend import MAX_CALLS
 from chatsvc.prompts.manifest import PromptManifest
 from chatsvc.sessions.retries import RetryDetector
@@ -34,9 +35,9 @@ from chatsvc.storage.stores import Stores
 from chatsvc.storage.turns.writes import IdempotencyKey, NewTurn
 from chatsvc.tools.calls import after_failure, with_answers
 from chatsvc.turns.admission import Admission, AdmittedTurn
-from chatsvc.turns.plan import Append, Create, Fork, Plan, Planner, Repeat, Resume, Stop, Wait
+from chatsvc.turns.plan import Append, Create, Fork, Plan, Planner, Repeat, Resume, SetAside, Settle, Stop, Wait
 from chatsvc.turns.recorder import SqlRecorder
-from chatsvc.turns.run import TurnRun
+from chatsvc.turns.run import RunContext, TurnRun
 from chatsvc.turns.stream import TurnHandle, TurnStreams
 from chatsvc.turns.worker import TurnWorker
 
@@ -44,7 +45,7 @@ from chatsvc.turns.worker import TurnWorker
 MAX_PLANS = MAX_CALLS + 1
 # Many identical requests that are no retries of each other cannot all be recorded as attempts, and need not be.
 MAX_PLANS_WITH_ATTEMPT = 3
-STALLED_QUEUES_PER_POLL = 50
+SESSIONS_PER_POLL = 50
 
 
 @dataclass(frozen=True)
@@ -59,8 +60,7 @@ class TurnPipeline:
     worker: TurnWorker
     streams: TurnStreams
     recorder: SqlRecorder
-    schedulers: Mapping[str, SummaryScheduler]
-    max_result_chars: int
+    context: RunContext
 
     def start(self, caller: Caller, request: TurnRequest) -> TurnHandle:
         """Store the message and start on the reply. A request that is refused changes nothing."""
@@ -118,23 +118,41 @@ class TurnPipeline:
     def resume_in(self, caller: Caller, session: Session, number: int, answers: Answers) -> TurnHandle:
         """The same as `resume`, for staff, whose right to the session has been checked."""
         for index, result in enumerate(answers.results):
-            require_length(f"results.{index}.output", as_text(result.output), self.max_result_chars)
-        return self._carry_out(caller, lambda _: self.planner.for_answers(session, number, answers))
+            require_length(f"results.{index}.output", as_text(result.output), self.context.max_result_chars)
+        return self._carry_out(caller, lambda _: self.planner.for_answers(self._as_now(session), number, answers))
+
+    def cancel(self, caller: Caller, session_id: str, number: int) -> Turn:
+        """Stop a running, queued or waiting turn, or withdraw the requests that it has left open. Returns the turn."""
+        session = self.stores.sessions.get_owned(caller.user, session_id)
+        if not (turn := self.streams.of(session, self.stores.turns.get(session, number)).cancel()).open_requests:
+            return turn
+        self._carry_out(caller, lambda _: self.planner.for_lapse(self._as_now(session), number, "request_withdrawn"))
+        return self.stores.turns.get(session, number)
+
+    def expire_requests(self) -> None:
+        """Tell users of their requests that nobody has decided in time. A busy session is left for a later poll."""
+        for session_id, number in self.stores.approvals.expired(SESSIONS_PER_POLL):
+            with suppress(NotFound, Conflict):
+                session = self.stores.sessions.get(session_id)
+                self.stores.turn_writes.make_idle(session, keep=approvals.EVERYONE)
+                if isinstance(plan := self.planner.for_lapse(session, number, "request_expired"), Settle):
+                    self._lapse(plan, "request_expired")
 
     def advance_queue(self, session: Session) -> None:
         """Start the session's next queued turn if it is free. If this worker cannot, a later poll will."""
         with suppress(Overloaded, StorageUnavailable, NotFound, Conflict):
             while queued := self.stores.turns.queued(session):
-                self.stores.turn_writes.make_idle(session, before=queued[0].number)
+                # The message was written before any request appeared, so it is no answer to that.
+                self.stores.turn_writes.make_idle(session, queued[0].number, keep=approvals.EVERYONE)
                 try:
-                    self._resume(session, queued[0], Answers(), for_request=False)
+                    self._resume(session, queued[0], Answers(), {}, for_request=False)
                     return
-                except (InvalidRequest, QuotaExceeded) as error:  # the settings or the quota have changed meanwhile
+                except (InvalidRequest, QuotaExceeded, BudgetExceeded) as error:  # things have changed meanwhile
                     self.stores.turn_writes.close(session, queued[0], queued[0].failed(error))
 
     def advance_stalled_queues(self) -> None:
         """Take up the queues that a worker has left, as when it died or was shutting down."""
-        for session in self.stores.sessions.with_stalled_queues(STALLED_QUEUES_PER_POLL):
+        for session in self.stores.sessions.with_stalled_queues(SESSIONS_PER_POLL):
             self.advance_queue(session)
 
     def _carry_out(self, caller: Caller, make_plan: Callable[[int], Plan]) -> TurnHandle:
@@ -157,6 +175,14 @@ class TurnPipeline:
                         successors |= self._stop(caller, plan)
                     case Wait(session, turn):
                         self.streams.of(session, turn).wait()
+                    case SetAside(session):
+                        self.stores.turn_writes.make_idle(session, keep=approvals.EVERYONE)
+                    case Settle(outcome=outcome):
+                        return (
+                            self._decide(caller, plan, outcome)
+                            if isinstance(outcome, Answers)
+                            else self._lapse(plan, outcome)
+                        )
                     case _:
                         assert_never(plan)
             except Conflict:
@@ -164,6 +190,10 @@ class TurnPipeline:
             if number == MAX_PLANS:
                 break
         raise SessionBusy("The session keeps changing. Try again.")
+
+    def _as_now(self, session: Session) -> Session:
+        """A guest may have signed in since it was read."""
+        return self.stores.sessions.get_owned(self.stores.sessions.get(session.id).user, session.id)
 
     def _append(self, caller: Caller, plan: Append) -> TurnHandle:
         session, request = plan.session, plan.request
@@ -235,29 +265,75 @@ class TurnPipeline:
         self.stores.quotas.require_turn_allowed(caller.user)
         for queued in (it for it in plan.turns if it.status == "queued"):
             self.stores.turn_writes.close(plan.session, queued, replace(queued, status="cancelled"))
-        stopped = [self.streams.of(plan.session, it).cancel() for it in plan.turns if it.status == "running"]
+        stopped = [
+            self.streams.of(plan.session, it).cancel(even_if_waiting=False)
+            for it in plan.turns
+            if it.status == "running"
+        ]
         return {it.replaces: it.number for it in stopped if it.replaces and it.usable}
+
+    def _decide(self, caller: Caller, plan: Settle, answers: Answers) -> TurnHandle:
+        session, asked, number = plan.session, plan.turn, plan.session.turn_count + 1
+        content = with_answers(approvals.carried_over(plan.calls, asked.number), answers)
+        draft = Turn(session.id, number, session.user, asked.profile, "", self.stores.clock(), content=content)
+        admitted = self.admission.readmit(
+            session, draft, self.stores.turns.options(session, asked.number).for_later_turn
+        )
+        admitted = replace(admitted, claims=self._claims_for(caller, asked, answers))
+        is_human = session.handler == "human"
+        draft = replace(
+            draft,
+            steps=(Step("tool_calls", Usage()),),
+            handed_over=is_human,
+            model=None if is_human else admitted.profile.model.name,
+        )
+        asked = asked.with_content(approvals.with_settled(asked.content, plan.calls, answers, number))
+        with self.worker.reserve_slot():
+            return self._launch(
+                *self.stores.approvals.decide(session, asked, NewTurn(draft, admitted.options)), admitted
+            )
+
+    def _lapse(self, plan: Settle, lapse: approvals.Lapse) -> TurnHandle:
+        session, asked = plan.session, plan.turn
+        asked = asked.with_content(approvals.with_settled(asked.content, plan.calls, lapse, session.turn_count + 1))
+        text, note = self.context.wording.say(lapse, session.id), approvals.lapse_note(plan.calls, lapse)
+        notice = NewTurn.notice(session, text, note, self.stores.clock())
+        self.stores.approvals.lapse(session, asked, notice, has_expired=lapse == "request_expired")
+        return self.streams.of(session, asked)
+
+    def _claims_for(self, caller: Caller, turn: Turn, answers: Answers) -> Mapping[str, object]:
+        """A call never gets the claims of the member of staff who approves it."""
+        if answers.staff_member:
+            return {}
+        self.admission.profile_of(turn).require_claims(caller)
+        return caller.claims
 
     def _resume_for(
         self, caller: Caller, session: Session, turn: Turn, answers: Answers, request: TurnRequest | None
     ) -> TurnHandle:
         """The request that brings a turn's results also brings the tools and instructions for its next steps."""
+        claims = self._claims_for(caller, turn, answers)
         if not request:
-            return self._resume(session, turn, answers)
+            return self._resume(session, turn, answers, claims)
         options = self.admission.options_for(caller, self.admission.profile_of(turn), request, request.first_step(turn))
         fields = {options.first_step: request.response_fields} if request.response_fields else {}
-        return self._resume(session, replace(turn, response_fields=turn.response_fields | fields), answers, options)
+        return self._resume(
+            session, replace(turn, response_fields=turn.response_fields | fields), answers, claims, options
+        )
 
     def _resume(
         self,
         session: Session,
         turn: Turn,
         answers: Answers,
+        claims: Mapping[str, object],
         options: TurnOptions | None = None,
         *,
         for_request: bool = True,
     ) -> TurnHandle:
-        admitted = self.admission.readmit(session, turn, options)
+        if session.handler == "bot" and (options or turn.status != "waiting"):  # a decision is carried out regardless
+            self.admission.require_budget(session.user, turn.profile, session, turn.message)
+        admitted = replace(self.admission.readmit(session, turn, options), claims=claims)
         content = after_failure(turn.content, admitted.tools) if turn.status == "failed" else turn.content
         changed = replace(
             turn.with_content(with_answers(content, answers)),
@@ -281,7 +357,7 @@ class TurnPipeline:
         *,
         for_request: bool = True,
     ) -> TurnHandle:
-        run = TurnRun(session, turn, admitted, self.recorder, self.schedulers, self.max_result_chars, manifests)
+        run = TurnRun(session, turn, admitted, self.recorder, self.context, manifests)
 
         def answer() -> None:
             if self.worker.execute(run):

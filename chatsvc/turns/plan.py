@@ -8,16 +8,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from chatsvc.domain.approvals import STAFF, Lapse
 from chatsvc.domain.callers import Caller
+from chatsvc.domain.clock import Clock
 from chatsvc.domain.errors import HandedOver, InvalidRequest, NotWaiting, SessionBusy, StaleRequest
 from chatsvc.domain.paging import PageRequest
 from chatsvc.domain.parts import (
     Content,
+    ToolCall,
     before_step,
     calls_of,
     files_of,
     next_step,
-    open_calls,
     outputs_of,
     sent_sources,
     sources_of,
@@ -104,7 +106,24 @@ class Wait:
     turn: Turn
 
 
-Plan = Append | Fork | Create | Resume | Repeat | Stop | Wait
+@dataclass(frozen=True)
+class SetAside:
+    """End the session's waiting turn with its requests for approval left open, and plan again."""
+
+    session: Session
+
+
+@dataclass(frozen=True)
+class Settle:
+    """Add a turn that has the outcome of these deferred calls of an earlier one."""
+
+    session: Session
+    turn: Turn
+    calls: Sequence[ToolCall]
+    outcome: Answers | Lapse
+
+
+Plan = Append | Fork | Create | Resume | Repeat | Stop | Wait | SetAside | Settle
 
 
 @dataclass(frozen=True)
@@ -135,6 +154,7 @@ class Planner:
     profiles: Profiles
     matcher: HistoryMatcher
     streams: TurnStreams
+    clock: Clock
 
     def for_request(self, caller: Caller, session: Session | None, request: TurnRequest) -> Plan:
         """The plan for a request, in the session that it names, if any."""
@@ -159,9 +179,26 @@ class Planner:
         turn = self.turns.get(session, number)
         answered = answered_calls(turn.content, answers) if turn.used_tools else []
         if _has_these_answers(turn, answered, answers):
-            return Repeat(session, turn)
+            settled_in = max((call.settled_in or 0 for _, call in answered), default=0)
+            return Repeat(session, self.turns.get(session, settled_in) if settled_in else turn)
+        if expired := [call for _, call in answered if call.is_awaiting and self._has_expired(call)]:
+            raise _not_waiting(turn, f"The request for the call '{expired[0].id}' has expired.")
+        if answered and all(call.is_deferred and call.is_awaiting for _, call in answered):
+            return self._settling(Settle(session, turn, [call for _, call in answered], answers))
         _require_waiting_for(turn, answered)
-        return Wait(session, turn) if turn.status == "running" else self.resuming(session, turn, answers, request)
+        if turn.status == "running":
+            return Wait(session, turn)
+        if turn.status == "waiting" and not answers.results and not self.turns.may_claim(session, turn):
+            return SetAside(session)
+        return self.resuming(session, turn, answers, request)
+
+    def for_lapse(self, session: Session, number: int, lapse: Lapse) -> Plan:
+        """The plan to end a turn's open requests with no decision: all of them, or those that have expired."""
+        turn = self.turns.get(session, number)
+        calls = [it for it in turn.open_requests if lapse == "request_withdrawn" or self._has_expired(it)]
+        if not calls or turn.superseded_by:
+            return Repeat(session, turn)
+        return self._settling(Settle(session, turn, calls, lapse))
 
     def resuming(self, session: Session, turn: Turn, answers: Answers, request: TurnRequest | None = None) -> Resume:
         """The plan to run a waiting or failed turn further. Raises NotWaiting if it is too late for that."""
@@ -170,6 +207,19 @@ class Planner:
         if turn.used_tools and not self.turns.may_claim(session, turn):
             raise _not_waiting(turn, f"Turn {turn.number} called a tool, and the session has moved on since.")
         return Resume(session, turn, answers, request)
+
+    def _has_expired(self, call: ToolCall) -> bool:
+        return bool(call.expires_at and call.expires_at <= self.clock())
+
+    def _settling(self, plan: Settle) -> Plan:
+        """The outcome follows all that the user has sent so far."""
+        session, current = plan.session, self.turns.open(plan.session)
+        if plan.turn.superseded_by:
+            raise _not_waiting(plan.turn, f"Turn {plan.turn.number} was replaced by an edit, and its request with it.")
+        if current and current.status == "waiting":
+            return SetAside(session)
+        ahead = [it for it in (current, *self.turns.queued(session)) if it and it.is_under_way]
+        return Wait(session, ahead[-1]) if ahead else plan
 
     def _around_other_turns(self, plan: Append) -> Plan:
         """Decide what becomes of the session's turns that have not ended."""
@@ -186,12 +236,14 @@ class Planner:
         under_way = [it for it in (current, *self.turns.queued(session)) if it and it.is_under_way]
         if not under_way:
             return plan
-        if request.if_busy == "interrupt":
-            self._require_replaceable(session, request.replaces, under_way)
-            return Stop(session, under_way, plan)
         # An edit is never queued: by its time, it would take the turns that were ahead of it out of the conversation.
         if request.if_busy == "enqueue" and not (request.replaces or request.history):
             return replace(plan, is_queued=True)
+        if all(it.by_service for it in under_way):  # the user did not start it, and may not know of it
+            return Wait(session, under_way[-1])
+        if request.if_busy == "interrupt":
+            self._require_replaceable(session, request.replaces, under_way)
+            return Stop(session, under_way, plan)
         raise SessionBusy.with_turn(session.id, under_way[0].number)
 
     def _require_replaceable(self, session: Session, number: int | None, under_way: Sequence[Turn]) -> None:
@@ -401,7 +453,7 @@ def _giving_way(waiting: Turn, results: Sequence[CallerResult]) -> Turn:
     awaited = {call.id for call in calls_of(waiting.content) if call.state == "awaiting_result"}
     answers = Answers(list({it.id: it for it in results if it.id in awaited}.values()))
     content = with_answers(waiting.content, answers)
-    return replace(waiting.with_content(content), status="cancelled" if open_calls(content) else "completed")
+    return waiting.with_content(content).set_aside(STAFF)
 
 
 def _has_these_answers(turn: Turn, answered: Sequence[AnsweredCall], answers: Answers) -> bool:

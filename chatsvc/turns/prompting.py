@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 from zoneinfo import ZoneInfo
 
 from chatsvc import tracing
+from chatsvc.domain.approvals import STAFF
 from chatsvc.domain.errors import MessageTooLong
-from chatsvc.domain.parts import files_of
+from chatsvc.domain.parts import files_of, is_by_service
 from chatsvc.domain.sessions import Session
 from chatsvc.domain.turns import Turn
 from chatsvc.memory.digest import Digests
@@ -84,7 +85,9 @@ class PromptBuilder:
         """The prompt that a new message would get. That would end a `waiting` turn, which is therefore in it."""
         history = self.windows.load(session, admitted.profile, session.turn_count)
         if waiting:
-            history = replace(history, turns=[*history.turns, admitted.profile.prepare(HistoryTurn.of(waiting))])
+            history = replace(
+                history, turns=[*history.turns, admitted.profile.prepare(HistoryTurn.of(waiting.set_aside(STAFF)))]
+            )
         history = history.without_attempts_at(admitted.question)
         return self._assemble(session, admitted, admitted.question, history, session.turn_count + 1)
 
@@ -102,7 +105,7 @@ class PromptBuilder:
         if session.has_documents or any(file.in_excerpts for file in files_of(question.content)):
             plan = self._with_excerpts(session, admitted, plan, history, end)
         can_recall = assembler.policy.recall_tokens and _has_more_to_quote(profile, history, plan)
-        if not (can_recall and (query := read_query(question.message, history.turns))):
+        if not (can_recall and (query := _query(question, history))):
             return assembler.assemble(replace(plan, inputs=self._with_files(plan.inputs)))
         attributes = {"gen_ai.operation.name": "retrieval", "gen_ai.data_source.id": "recall"}
         with tracing.span("retrieval recall", attributes) as span:
@@ -229,6 +232,14 @@ def _with_start_kept(
     if is_same_start and (late or previous.day != assembler.format.day):
         return replace(question, system_day=previous.day, late_memories=(*question.late_memories, *late))
     return None
+
+
+def _query(question: PromptInputs, history: History) -> Query | None:
+    """A turn that the service began has no message, and goes on from the last one."""
+    if is_by_service(question.content):
+        asked = [turn for turn in history.turns if turn.message]
+        return read_query(asked[-1].message, asked[:-1]) if asked else None
+    return read_query(question.message, history.turns)
 
 
 def _has_more_to_quote(profile: Profile, history: History, plan: PromptPlan) -> bool:

@@ -10,6 +10,7 @@ from chatsvc import metrics
 from chatsvc.domain.callers import GUEST_PREFIX
 from chatsvc.domain.errors import NotFound, StorageUnavailable
 from chatsvc.domain.lifecycle import is_in_prompts
+from chatsvc.domain.parts import ToolCall
 from chatsvc.domain.sessions import Session
 from chatsvc.domain.turns import Turn
 from chatsvc.jobs import JobRunner
@@ -57,6 +58,9 @@ class Recorder(Protocol):
     def owner(self, session: Session) -> str:
         """Whose session it is now."""
 
+    def open_requests(self, session: Session, turn: Turn) -> list[ToolCall]:
+        """The calls of the turns before this one that still await approval."""
+
     def checkpoint(self, session: Session, before: Turn, write: TurnWrite) -> Committed:
         """Commit the turn's calls or results. Raises LeaseLost or StorageUnavailable."""
 
@@ -95,6 +99,10 @@ class SqlRecorder:
                 return self.stores.sessions.get(session.id).user
         return session.user
 
+    def open_requests(self, session: Session, turn: Turn) -> list[ToolCall]:
+        """Those of the turns that an edit replaces do not count."""
+        return self._retrying(lambda: self.stores.approvals.open_before(session, turn.replaces or turn.number))
+
     def checkpoint(self, session: Session, before: Turn, write: TurnWrite) -> Committed:
         """An attempt that was reported as failed may have been committed, and is then found in the row."""
 
@@ -127,7 +135,9 @@ class SqlRecorder:
         """Add where the next window begins and the jobs that are due. Also returns the history for a hot copy."""
         write, admitted, history, first_prompt = ending
         turn, profile = write.turn, admitted.profile
-        if turn.status != "waiting":
+        if turn.status == "waiting":
+            write = replace(write, turn=self.stores.turn_writes.with_deadlines(turn))
+        else:
             write = replace(write, turn=replace(turn, finished_at=self.stores.clock()))
         if history and is_in_prompts(turn) and not turn.replaces:  # the version that an edit replaces may need them
             loaded, history = history, history.without_attempts_at(admitted.question)

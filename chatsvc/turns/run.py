@@ -4,11 +4,12 @@ A call is committed before it runs, and its result before the model is asked aga
 after a crash knows of every call that may have run.
 """
 
+import math
 import threading
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import closing, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from chatsvc import metrics, tracing
 from chatsvc.concurrency import Cancellation, Cancelled
@@ -46,16 +47,25 @@ from chatsvc.prompts.omissions import omitted_from
 from chatsvc.storage.turns.rows import WORKER_LOST
 from chatsvc.storage.turns.writes import LeaseLost, TurnWrite
 from chatsvc.tools.calls import with_model_state, with_new_calls
-from chatsvc.tools.running import run_calls
+from chatsvc.tools.running import claims_for, run_calls, time_limit
 from chatsvc.turns.admission import AdmittedTurn, unsupported_parameter
 from chatsvc.turns.generation import ReplyGenerator
 from chatsvc.turns.recorder import Ending, Recorder
+from chatsvc.wording import Wording
 
 # `max_steps` counts anew from each request that brings tool results. This bounds the turn as a whole.
 MAX_STEPS = 200
 # A model that keeps switching between reasoning and text has no more of its reasoning kept past this many parts.
 MAX_TEXT_PARTS_PER_STEP = 32
-BLOCKED_REPLY = "The reply was withheld."
+
+
+@dataclass(frozen=True)
+class RunContext:
+    """What all of a process's runs share."""
+
+    schedulers: Mapping[str, SummaryScheduler]
+    wording: Wording
+    max_result_chars: int
 
 
 class TurnRun:
@@ -67,8 +77,7 @@ class TurnRun:
         turn: Turn,
         admitted: AdmittedTurn,
         recorder: Recorder,
-        schedulers: Mapping[str, SummaryScheduler],
-        max_result_chars: int,
+        context: RunContext,
         stored_prompts: tuple[PromptManifest, ...] = (),
     ) -> None:
         self.session = session
@@ -78,8 +87,8 @@ class TurnRun:
         self.cancellation = Cancellation(admitted.profile.model.settings.timeout_seconds, self._is_wanted)
         self.recorder = recorder
         self._admitted = admitted
-        self._schedulers = schedulers
-        self._max_result_chars = max_result_chars
+        self._context = context
+        self._call_cancellation = Cancellation(math.inf)
 
         self._steps, self._omitted, self._first_token_ms = turn.steps, turn.omitted, turn.first_token_ms
         self._unsaved: list[Spending] = []  # since the last commit
@@ -110,9 +119,11 @@ class TurnRun:
         return PromptLog(earlier.stored, earlier.new + generator.prompts) if generator else earlier
 
     def stop(self, cause: ChatError | None = None) -> None:
-        """Cancel the turn, or with a cause, make it fail."""
+        """Cancel the turn, which lets the calls under way finish. With a cause, it fails, and they are cut short."""
         self._stop_cause = self._stop_cause or cause
         self.cancellation.cancel()
+        if cause:
+            self._call_cancellation.cancel()
 
     def wait(self, seconds: float | None = None) -> Turn | None:
         """The turn as it ended, or None if it is still running after `seconds`."""
@@ -183,11 +194,15 @@ class TurnRun:
         while True:
             self._run_calls()
             if open_calls(self.content):
-                if self.cancellation.is_cancelled and not self._stop_cause:
+                waiting = self._as_turn(self.content, "waiting")
+                # Only the user withdraws a request to staff, and whoever stopped this turn may be someone else.
+                if self.cancellation.is_cancelled and not (self._stop_cause or waiting.awaits_staff):
                     raise Cancelled
-                return self._as_turn(self.content, "waiting")
+                return waiting
             if self._is_handed_over:
                 return self._as_turn(self.content, "completed")
+            if self.cancellation.is_cancelled:
+                raise Cancelled
             step = next_step(self.content)
             is_last = step >= last_step or options.overrides.tool_choice == "none"
             finish, state = self._take_step(step, must_answer=is_last)
@@ -198,20 +213,34 @@ class TurnRun:
                 # This commit makes the edit take effect, which one that has been cancelled must not.
                 self.cancellation.restart_clock(profile.model.settings.timeout_seconds)
                 self.cancellation.confirm()
-            self._checkpoint(with_new_calls(self.content, finish.calls, state, self._admitted.tools))
+            tools = self._admitted.tools
+            asks = any((tool := tools.get(call.name)) and tool.approver for call in finish.calls)
+            pending = self.recorder.open_requests(self.session, self.turn) if asks else ()
+            self._checkpoint(with_new_calls(self.content, finish.calls, state, tools, pending))
 
     def _run_calls(self) -> None:
-        if not (ready := [call for call in open_calls(self.content) if call.state == "running"]):
-            return
-        if self.cancellation.is_cancelled:
-            for call in ready:
+        """A call that someone has approved counts as under way from then on."""
+        for call in open_calls(self.content) if self.cancellation.is_cancelled else ():
+            if call.state == "running" and (self._stop_cause or not call.approver):
                 reason = "The turn was stopped before this call was run."
                 self._checkpoint(with_result(self.content, call, "failed", reason))
-            raise Cancelled
-        user, turn, metadata = self._current_user(), self.turn, self.session.backend_metadata
-        invocations = [Invocation(call, user, turn.session_id, turn.number, metadata) for call in ready]
+        if not (ready := [call for call in open_calls(self.content) if call.state == "running"]):
+            return
+        user, turn, metadata, tools = (
+            self._current_user(),
+            self.turn,
+            self.session.backend_metadata,
+            self._admitted.tools,
+        )
+        invocations = [
+            Invocation(
+                it, user, turn.session_id, turn.number, metadata, claims_for(tools.get(it.name), self._admitted.claims)
+            )
+            for it in ready
+        ]
+        self.cancellation.restart_clock(time_limit(ready, tools))
         with closing(
-            run_calls(invocations, self._admitted.tools, self._max_result_chars, self.cancellation)
+            run_calls(invocations, tools, self._context.max_result_chars, self._call_cancellation)
         ) as outcomes:
             for call, state, output, sources, quotes in outcomes:
                 self._checkpoint((*with_result(self.content, call, state, output, quotes), *sources))
@@ -349,7 +378,7 @@ class TurnRun:
 
         self.cancellation.restart_clock(model.settings.timeout_seconds)
         try:
-            with self._schedulers[model.key].user_turn(lambda: not (self._has_output or self.final)):
+            with self._context.schedulers[model.key].user_turn(lambda: not (self._has_output or self.final)):
                 finish = generator.generate(prompt, hold if profile.after_reply else self._append, max_chars, begun)
         finally:
             self._unsaved += [model.spending(profile.name, "turn", usage) for usage in generator.usages]
@@ -377,7 +406,8 @@ class TurnRun:
         )
         match hook.run(call, self.cancellation):
             case Block(notice):
-                kind, text, finish = "text", notice or BLOCKED_REPLY, Finish("content_filter")
+                text = notice or self._context.wording.say("reply_withheld", session_id, self.turn.message)
+                kind, finish = "text", Finish("content_filter")
             case Replace(replacement):
                 text = replacement[: max(0, max_chars)]
         self._append(kind, text)

@@ -52,10 +52,6 @@ class TurnService:
         """A handle for streaming a turn, whether it is running or has ended."""
         return TurnHandle(self._stores, self._worker, *self._find(caller, session_id, number))
 
-    def cancel(self, caller: Caller, session_id: str, number: int) -> Turn:
-        """Stop a running, queued or waiting turn, and return it with the reply so far."""
-        return self.follow(caller, session_id, number).cancel()
-
     def versions(self, caller: Caller, session_id: str, number: int, request: PageRequest) -> Page[Turn]:
         """A page of a turn's edits and regenerations, with the turn itself."""
         session, _ = self._find(caller, session_id, number)

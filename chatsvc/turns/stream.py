@@ -10,13 +10,24 @@ from typing import TypeVar
 
 from chatsvc.domain.errors import NotFound, StorageUnavailable
 from chatsvc.domain.events import Delta, Done, Event, Heartbeat, PartDelta, PartSet, Position, Start
-from chatsvc.domain.parts import CallState, Content, Part, TextPart, ToolCall, files_of, open_calls, reply_of
+from chatsvc.domain.parts import (
+    ONLY_FOR_MODELS,
+    CallState,
+    Content,
+    Part,
+    TextPart,
+    ToolCall,
+    files_of,
+    open_calls,
+    reply_of,
+)
 from chatsvc.domain.sessions import Session
 from chatsvc.domain.text import without_spaces
 from chatsvc.domain.turns import Turn
 from chatsvc.storage.redis.relay import RelayedTurn
 from chatsvc.storage.stores import Stores
 from chatsvc.storage.turns.rows import WORKER_LOST
+from chatsvc.turns.view import TurnView
 from chatsvc.turns.worker import RELAY_SECONDS, TurnWorker
 
 T = TypeVar("T")
@@ -40,15 +51,16 @@ class ReplyEvents:
 class PartEvents:
     """Every part. Parts are only ever added, except that the last one's text grows and a call's state changes."""
 
-    def __init__(self, turn: Turn, after: Position | None, *, with_reasoning: bool) -> None:
+    def __init__(self, turn: Turn, after: Position | None, view: TurnView | None) -> None:
         self._message = replace(turn, content=()).parts
-        self._hidden = ("model_state",) if with_reasoning else ("model_state", "reasoning")
+        self._turn, self._view = turn, view
         self._position = after or end_of([*self._message, *files_of(turn.content)])
         self._states: dict[str, CallState] = {}
 
     def since_last(self, content: Content) -> Iterator[Event]:
         """Yield what is new in `content`."""
-        parts = [*self._message, *(part for part in content if part.type not in self._hidden)]
+        shown = self._view.content(self._turn, content) if self._view else content
+        parts = [*self._message, *(part for part in shown if part.type not in ONLY_FOR_MODELS)]
         count, offset = self._position
         if len(parts) < count:
             return  # it is an older state than the client's, such as one that was saved to SQL a moment ago
@@ -103,10 +115,10 @@ class TurnHandle:
             return final
         return next(final for _, final in self._poll() if final)
 
-    def cancel(self) -> Turn:
+    def cancel(self, *, even_if_waiting: bool = True) -> Turn:
         """Stop the turn, and return it once it has ended. One that has ended stays as it is, for good."""
         stores, turn = self._stores, self.turn
-        while turn.is_under_way or turn.status == "waiting" or turn.is_retryable:
+        while turn.is_under_way or (turn.status == "waiting" and even_if_waiting) or turn.is_retryable:
             if turn.status in ("queued", "waiting"):
                 stores.turn_writes.cancel(self.session, turn)
             else:
@@ -123,10 +135,10 @@ class TurnHandle:
         after = self._if_still_valid(after)
         return self._events(ReplyEvents(after or 0), from_start=after is None)
 
-    def part_events(self, after: Position | None = None, *, with_reasoning: bool) -> Iterator[Event]:
-        """Like `events`, but with every part in place of the reply alone."""
+    def part_events(self, after: Position | None = None, *, view: TurnView | None) -> Iterator[Event]:
+        """Like `events`, but with every part that `view` shows in place of the reply alone."""
         after = self._if_still_valid(after)
-        return self._events(PartEvents(self.turn, after, with_reasoning=with_reasoning), from_start=after is None)
+        return self._events(PartEvents(self.turn, after, view), from_start=after is None)
 
     def reply_begins_with(self, start: str) -> bool:
         """Whether the reply begins with this text, which has no white space. It waits no longer than it must."""

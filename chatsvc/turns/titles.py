@@ -51,6 +51,8 @@ class TitleWriter:
             return None
         if (left := self.stores.quotas.tokens_left(session.user)) is not None and left <= 0:
             return None
+        if self.stores.budgets.seconds_to_wait(session.user, session.profile):
+            return None
         text = self._complete(session, profile.title_model, first, cancellation)
         if not (title := title_from(text.strip().partition("\n")[0].strip(_DECORATION))):
             raise ModelError("The model's title was empty.")

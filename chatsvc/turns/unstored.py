@@ -1,7 +1,7 @@
 """Takes a turn that leaves no text behind. Only the ledger and the user's limits record that it took place."""
 
 import secrets
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -10,11 +10,10 @@ from chatsvc.concurrency import spawn
 from chatsvc.domain.callers import Caller
 from chatsvc.domain.errors import HandedOver, InvalidRequest, MessageTooLong, StorageUnavailable
 from chatsvc.domain.events import Event, Position
-from chatsvc.domain.parts import files_of, for_prompts, reply_of
+from chatsvc.domain.parts import ToolCall, files_of, for_prompts, reply_of
 from chatsvc.domain.requests import AfterTurn, TurnRequest
 from chatsvc.domain.sessions import Session
 from chatsvc.domain.turns import PastTurn, Turn, Usage
-from chatsvc.memory.summary_scheduler import SummaryScheduler
 from chatsvc.profiles import Profile
 from chatsvc.prompts.assembly import Prompt
 from chatsvc.prompts.inputs import History, HistoryTurn, PromptInputs
@@ -27,8 +26,9 @@ from chatsvc.storage.turns.writes import Committed, TurnWrite
 from chatsvc.turns.admission import Admission, AdmittedTurn
 from chatsvc.turns.prompting import PromptBuilder
 from chatsvc.turns.recorder import Ending
-from chatsvc.turns.run import TurnRun
+from chatsvc.turns.run import RunContext, TurnRun
 from chatsvc.turns.stream import TurnHandle
+from chatsvc.turns.view import TurnView
 from chatsvc.turns.worker import TurnWorker
 
 
@@ -41,9 +41,8 @@ class UnstoredTurns:
     matcher: HistoryMatcher
     worker: TurnWorker
     prompts: PromptBuilder
-    schedulers: Mapping[str, SummaryScheduler]
     stores: Stores
-    max_result_chars: int
+    context: RunContext
 
     def start(self, caller: Caller, request: TurnRequest, files: FileSource) -> TurnHandle:
         """Start on the reply. `files` also has those of the request's files that are only in memory."""
@@ -62,7 +61,7 @@ class UnstoredTurns:
         draft = admitted.draft(f"unstored-{secrets.token_hex(8)}", caller.user, request, self.stores.clock())
         turn, prompts = replace(draft, number=1), replace(self.prompts, files=files)
         recorder = LedgerRecorder(self.stores, partial(prompts.build_unstored, caller.user, session, last, sent))
-        run = TurnRun(_no_session(turn), turn, admitted, recorder, self.schedulers, self.max_result_chars)
+        run = TurnRun(_no_session(turn), turn, admitted, recorder, self.context)
         with self.worker.reserve_slot():
             self.stores.quotas.count_turn(caller.user)
             self.stores.ledger.open_entry(caller.user, admitted.profile.model.spending(turn.profile, "turn", Usage()))
@@ -131,6 +130,10 @@ class LedgerRecorder:
         """It has no session that could change hands."""
         return session.user
 
+    def open_requests(self, session: Session, turn: Turn) -> list[ToolCall]:
+        """None of its tools needs approval."""
+        return []
+
     def checkpoint(self, session: Session, before: Turn, write: TurnWrite) -> Committed:
         """Only the caller runs its tools, so there is nothing to commit first."""
         with suppress(StorageUnavailable):
@@ -145,10 +148,10 @@ class LedgerRecorder:
 
 
 class _UnstoredHandle(TurnHandle):
-    def part_events(self, after: Position | None = None, *, with_reasoning: bool) -> Iterator[Event]:
+    def part_events(self, after: Position | None = None, *, view: TurnView | None) -> Iterator[Event]:
         """Nobody can fetch the reply later, so it stops when its stream does."""
         try:
-            yield from super().part_events(after, with_reasoning=with_reasoning)
+            yield from super().part_events(after, view=view)
         finally:
             assert self._run
             self._run.stop()

@@ -13,6 +13,7 @@ from pydantic_core import to_json
 from chatsvc.app import Service
 from chatsvc.concurrency import cooperatively
 from chatsvc.domain.callers import Caller
+from chatsvc.turns.view import TurnView
 from chatsvc.web.authentication import authenticate
 from chatsvc.web.native.schemas import Error
 
@@ -30,6 +31,11 @@ def caller() -> Caller:
     """The authenticated caller of the current request."""
     found: Caller = g.caller
     return found
+
+
+def view() -> TurnView:
+    """Shows turns to the current request's caller."""
+    return service().view(caller())
 
 
 def profile_or_default(name: str | None) -> str:
@@ -61,13 +67,13 @@ def json_response(body: BaseModel | Mapping[str, Any], status: int = 200) -> Res
     return Response(text, status, mimetype="application/json")
 
 
-def costly(view: Callable[P, Response]) -> Callable[P, Response]:
+def costly(route: Callable[P, Response]) -> Callable[P, Response]:
     """Have a view wait for one of the caller's places for costly requests."""
 
-    @wraps(view)
+    @wraps(route)
     def limited(*arguments: P.args, **options: P.kwargs) -> Response:
         with service().limiter.slot(caller().user):
-            return view(*arguments, **options)
+            return route(*arguments, **options)
 
     return limited
 

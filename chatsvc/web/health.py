@@ -8,6 +8,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from pydantic import Field
 
 from chatsvc import metrics
+from chatsvc.archive.gauges import read_gauges
 from chatsvc.domain.callers import Scope
 from chatsvc.web.context import blueprint, caller, json_response, service
 from chatsvc.web.native.schema import Schema
@@ -51,4 +52,4 @@ def check_readiness() -> Response:
 def get_metrics() -> Response:
     """Prometheus metrics, summed over this node's workers. Needs `reviewer`."""
     caller().require(Scope.REVIEWER, "Reading the metrics")
-    return Response(metrics.exposition(), content_type=CONTENT_TYPE_LATEST)
+    return Response(metrics.exposition(read_gauges(service().stores)), content_type=CONTENT_TYPE_LATEST)

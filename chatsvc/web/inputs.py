@@ -1,16 +1,19 @@
 """Parses what requests carry: bodies, paths, query strings and headers."""
 
 import json
+import re
 import threading
+from collections.abc import Iterator
 from functools import cache, cached_property
 from typing import Annotated, Any, Literal
 
-from flask import Request
+from flask import Request, request
 from pydantic import BaseModel, ConfigDict, Field
 from werkzeug.exceptions import RequestEntityTooLarge
 
 from chatsvc.concurrency import pause
 from chatsvc.domain.errors import MalformedRequest, RequestTooLarge
+from chatsvc.domain.languages import LANGUAGE_TAG
 from chatsvc.domain.paging import PageRequest
 from chatsvc.domain.turns import MAX_TURN_NUMBER
 from chatsvc.domain.validation import Name, Query, has_more_values
@@ -140,3 +143,8 @@ class Phrase(Parameters):
 
     phrase: Query
     """Words that one passage must all have."""
+
+
+def accepted_languages() -> Iterator[str]:
+    """The tags in the current request's `Accept-Language`, the most wanted first."""
+    return (tag for tag, quality in request.accept_languages if quality and re.fullmatch(LANGUAGE_TAG, tag))

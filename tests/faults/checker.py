@@ -38,6 +38,12 @@ def violations(storm):
         turns = retrier.turns()
         recorded |= {it["id"]: (turn["session_id"], it["state"]) for turn in turns for it in of_type(turn, "tool_call")}
         yield from _retry_violations(retrier, turns)
+    for claimant in storm.claimants:
+        stored = {chat: chat.api.admin.all(f"admin/{chat.path}/turns") for chat in claimant.chats}
+        for chat, turns in stored.items():
+            recorded |= {it["id"]: (chat.id, it["state"]) for turn in turns for it in of_type(turn, "tool_call")}
+        for claim in claimant.claims:
+            yield from _claim_violations(storm, claim, stored[claim.chat])
     yield from _tool_violations(storm, recorded)
     yield from _event_violations(storm, record)
     yield from _removal_violations(storm)
@@ -61,6 +67,23 @@ def _retry_violations(retrier, turns):
             yield "retry stored twice", f"{message}: {current[message]}, of {stored[message]}"
         if reply != reply_to(message):
             yield "wrong reply", message
+
+
+def _claim_violations(storm, claim, turns):
+    """The last copy of the call has its outcome."""
+    turn, call = [(turn, it) for turn in turns for it in of_type(turn, "tool_call") if it["id"] == claim.call["id"]][-1]
+    is_decided, about = "decided_by" in call, f"{claim.order}, in a race with {claim.race}: {call}"
+    if any(it["id"] == call["id"] for it in storm.shop.calls) and not (claim.approves and is_decided):
+        yield "ran unapproved", about
+    if call["state"] == "denied" and (claim.approves or not is_decided):
+        yield "denied by nobody", about
+    was_open = claim.race in ("message", "hand-over", "expiry") and (claim.refused_at or 0) < _seconds(
+        claim.call["expires_at"]
+    )
+    if (not is_decided and (was_open or not claim.refused_at)) or call["state"] == "approved":
+        yield "approval lost", about
+    if is_decided and turn["status"] == "completed" and not (turn["reply"] or turn["notice"]):
+        yield "decided and not told", about
 
 
 def _removal_violations(storm):

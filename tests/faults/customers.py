@@ -2,12 +2,10 @@
 
 import itertools
 import random
-import time
-from contextlib import suppress
 
 import httpx
 
-from tests.faults.script import PATIENCE_SECONDS, file_for, staff_reply_to
+from tests.faults.script import acknowledged, file_for, staff_reply_to
 from tests.support.api import Chat, read_events
 
 QUEUED_AT_ONCE = 3
@@ -70,12 +68,4 @@ class Customer:
             response.close()
 
     def _until(self, send):
-        deadline = time.monotonic() + PATIENCE_SECONDS
-        while time.monotonic() < deadline:
-            with suppress(httpx.TransportError):
-                response = send(self.dice.choice(self.apis))
-                assert response.is_success or response.status_code in (409, 502, 503), response.text
-                if response.is_success and self.dice.random() > 0.05:  # otherwise the answer is lost on its way
-                    return response.json()
-            time.sleep(0.1)
-        raise TimeoutError(f"a request of {self.user} was never acknowledged")
+        return acknowledged(send, self.apis, self.dice)

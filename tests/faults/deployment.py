@@ -5,7 +5,8 @@ import random
 import signal
 import time
 
-from tests.faults.script import PATIENCE_SECONDS, WITH_EVERYTHING
+from chatsvc.settings.sources import merged
+from tests.faults.script import PATIENCE_SECONDS, with_everything
 from tests.support.model import data
 from tests.support.node import COMMAND, Node
 from tests.support.receiver import SIGNING_SECRET
@@ -27,12 +28,13 @@ class Deployment:
         urls = [self.postgresql.url(), self.pooler.url(self.postgresql.url())]
         before = [stack.settings(profile=PROFILE, workers=1, database_url=it, redis_url=self.redis.url) for it in urls]
         self._new = {
-            "tools": shop.tools,
-            "profiles": {"default": before[0]["profiles"]["default"] | WITH_EVERYTHING},
+            **with_everything(shop),
             "webhooks": [{"url": receiver.url}],
             "signing_secret": SIGNING_SECRET,
         }
-        nodes = (Node(it, [release, "serve"], PYTHONPATH="") if release else Node(it | self._new) for it in before)
+        nodes = (
+            Node(it, [release, "serve"], PYTHONPATH="") if release else Node(merged(it, self._new)) for it in before
+        )
         self.nodes = [stack.cleanup.enter_context(node) for node in nodes]
 
     @property
@@ -57,7 +59,7 @@ class Deployment:
                 node.stop()
             storm.note_upgrade()
             for node in self.nodes:
-                node.settings, node.command = node.settings | self._new, (*COMMAND, "serve")
+                node.settings, node.command = merged(node.settings, self._new), (*COMMAND, "serve")
                 node.start(wait=False)
             self.wait_for_workers()
 

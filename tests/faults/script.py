@@ -1,12 +1,37 @@
 """What is said in the fault test. Each message is a tag that names its user, so any text shows whose it is."""
 
 import re
+import time
+from contextlib import suppress
+
+import httpx
 
 TAG = re.compile(r"u(\d+)m(\d+)")
 PATIENCE_SECONDS = 120
-# A message that ends in a built-in tool's name, some words in brackets and a tag has the model call that tool.
-BUILT_IN_CALL = re.compile(r"(search_history|forget)\((.*)\) u\d+m\d+$")
-WITH_EVERYTHING = {"tools": ["look_up", "refund", "pay", "search_history", "forget"], "recall_scope": "user"}
+# A message that ends in one of these tools' names, some words in brackets and a tag has the model call that tool.
+CALL_ARGUMENTS = {"search_history": "query", "forget": "text", "waive": "order"}
+ASKED_CALL = re.compile(rf"({'|'.join(CALL_ARGUMENTS)})\((.*)\) u\d+m\d+$")
+APPROVAL_SECONDS = 2
+
+
+def with_everything(shop):
+    """The settings for all that the clients use. `waive` needs the approval of staff."""
+    tools = shop.tools | {"waive": shop.tools["refund"] | {"approval": "agent"}}
+    profile = {"tools": [*tools, "search_history", "forget"], "recall_scope": "user"}
+    return {"tools": tools, "profiles": {"default": profile}, "handover": {"approval_hours": APPROVAL_SECONDS / 3600}}
+
+
+def acknowledged(send, apis, dice):
+    """Repeats a request, through any node, until it is answered."""
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while time.monotonic() < deadline:
+        with suppress(httpx.TransportError):
+            response = send(dice.choice(apis))
+            assert response.is_success or response.status_code in (409, 502, 503), response.text
+            if response.is_success and dice.random() > 0.05:  # otherwise the answer is lost on its way
+                return response.json()
+        time.sleep(0.1)
+    raise TimeoutError("a request was never acknowledged")
 
 
 def tools_for(message):

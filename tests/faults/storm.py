@@ -9,10 +9,11 @@ from dataclasses import dataclass, field
 
 import httpx
 
+from tests.faults.claimants import Claimant
 from tests.faults.customers import Customer
 from tests.faults.removals import Remover
 from tests.faults.retriers import Retrier
-from tests.faults.script import BUILT_IN_CALL, PATIENCE_SECONDS, TAG, reply_to, tools_for
+from tests.faults.script import ASKED_CALL, CALL_ARGUMENTS, PATIENCE_SECONDS, TAG, reply_to, tools_for
 from tests.support.api import of_type, read_events
 from tests.support.model import calls, says
 from tests.support.servers import eventually
@@ -33,6 +34,7 @@ class Storm:
     talkers: dict = field(default_factory=dict)  # each chat's turns, as its client was told them
     denied: set = field(default_factory=set)  # the messages whose calls the client has denied
     customers: list = field(default_factory=list)
+    claimants: list = field(default_factory=list)
     removers: list = field(default_factory=list)
     retriers: list = field(default_factory=list)
     events: list = field(default_factory=list)  # those that the receiver has accepted
@@ -43,7 +45,7 @@ class Storm:
     refuses_events: bool = False
     _over: bool = False
 
-    def run(self, talkers, customers, faults, turns, upgrade=None, real_clients=()):
+    def run(self, talkers, customers, faults, turns, upgrade=None, real_clients=(), claimants=0):
         """Spreads `faults`, which are functions, over at least `turns` turns.
 
         `upgrade` is a number of turns and one more fault. Before that, only what the release could do is asked for.
@@ -52,7 +54,7 @@ class Storm:
         self.model.default, self.model.summaries_apart, self.receiver.answer = self._answer, False, self._receive
         self.shop.delay_seconds, self.upgraded_at = 0.02, None if upgrade else 0
         self.talkers = {self.apis[0].signed_in(f"u{n}", "developer").session(): [] for n in range(talkers)}
-        with ThreadPoolExecutor(talkers + customers + REMOVERS + len(real_clients)) as pool:
+        with ThreadPoolExecutor(talkers + customers + REMOVERS + len(real_clients) + claimants) as pool:
             self._clients = [pool.submit(self._talk, number, chat) for number, chat in enumerate(self.talkers)]
             try:
                 if upgrade:
@@ -63,7 +65,9 @@ class Storm:
                 ]
                 numbered = enumerate(real_clients, talkers + customers + REMOVERS)
                 self.retriers = [Retrier(self.apis, number, self.seed, client) for number, client in numbered]
-                others = (*self.customers, *self.removers, *self.retriers)
+                first = talkers + customers + REMOVERS + len(real_clients)
+                self.claimants = [Claimant(self.apis, first + n, self.seed) for n in range(claimants)]
+                others = (*self.claimants, *self.customers, *self.removers, *self.retriers)
                 self._clients += [pool.submit(it.run, lambda: self._over) for it in others]
                 for left, fault in zip(range(len(faults), 0, -1), faults, strict=True):
                     self._inflict(max(talkers, (turns - self.turns) // (left + 1)), fault)
@@ -166,9 +170,11 @@ class Storm:
             wire.begin()
             wire.piece("You sa")
             return breakage(wire)
-        if wire.body["messages"][-1]["role"] == "user" and (asked := BUILT_IN_CALL.search(wire.last_message)):
-            return calls((asked[1], {"text" if asked[1] == "forget" else "query": asked[2]}))(wire)
+        if wire.body["messages"][-1]["role"] == "user" and (asked := ASKED_CALL.search(wire.last_message)):
+            return calls((asked[1], {CALL_ARGUMENTS[asked[1]]: asked[2]}))(wire)
         message = [it for it in wire.body["messages"] if it["role"] == "user"][-1]["content"].split()[-1]
+        if message.endswith("]"):  # it is the service's note on a decision
+            return says("It is settled.")(wire)
         if "tools" in wire.body and (names := tools_for(message)) and wire.body["messages"][-1]["role"] == "user":
             return calls(*[(name, {"order": message}) for name in names])(wire)
         is_for_talker = int(TAG.fullmatch(message)[1]) < len(self.talkers)  # a customer's queue needs time to fill

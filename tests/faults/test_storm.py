@@ -4,10 +4,12 @@ import pytest
 
 from chatsvc.domain.requests import TurnRequest
 from chatsvc.domain.tools import Approval
+from chatsvc.domain.turns import Turn
 from chatsvc.endpoints import Endpoint
 from chatsvc.memory.window import WindowLoader
 from chatsvc.prompts.inputs import History
 from chatsvc.sessions.retries import RetryDetector
+from chatsvc.storage.approvals import ApprovalStore
 from chatsvc.storage.files import FileStore
 from chatsvc.storage.memories import MemoryStore
 from chatsvc.storage.quotes import QuoteStore
@@ -18,7 +20,7 @@ from chatsvc.tools.tool import NoAnswer
 from chatsvc.turns.handover import HandoverService
 from tests.faults.checker import violations
 from tests.faults.deployment import Deployment, break_the_receiver
-from tests.faults.script import WITH_EVERYTHING
+from tests.faults.script import with_everything
 from tests.faults.storm import Storm
 from tests.support.api import states
 from tests.support.database_faults import intercept
@@ -28,7 +30,7 @@ from tests.support.servers import eventually
 @pytest.fixture
 def small_storm(lite, model, shop, receiver):
     """Makes a storm for one worker in this process."""
-    settings = {"profile": WITH_EVERYTHING, "webhooks": [{"url": receiver.url}]}
+    settings = {**with_everything(shop), "webhooks": [{"url": receiver.url}]}
     return lambda: Storm([lite.start(**settings)], model, shop, receiver, seed=1, rest_seconds=0.5)
 
 
@@ -37,7 +39,9 @@ def test_nothing_is_lost_doubled_or_leaked_while_everything_breaks(lite, model, 
     deployment = Deployment(lite, shop, receiver, seed=1)
     nodes = deployment.nodes
     storm = Storm([node.api for node in nodes], model, shop, receiver, seed=1)
-    storm.run(8, 2, deployment.faults(rounds=1), turns=600, real_clients=["openai", "ai, chat", "langchain.js"])
+    storm.run(
+        8, 2, deployment.faults(rounds=1), turns=600, real_clients=["openai", "ai, chat", "langchain.js"], claimants=2
+    )
     deployment.wait_for_workers()
     assert list(violations(storm)) == []
     assert (len(storm.faults), storm.turns >= 600) == (12, True)
@@ -58,7 +62,7 @@ def test_a_short_storm_on_one_worker(lite, small_storm):
         lite.flush_redis()
         storm.wait_for(10)
 
-    (storm := small_storm()).run(3, 1, [flush_redis, break_the_receiver], turns=60)
+    (storm := small_storm()).run(3, 1, [flush_redis, break_the_receiver], turns=60, claimants=1)
     assert list(violations(storm)) == []
 
 
@@ -165,6 +169,25 @@ def test_the_checker_catches_retries_that_are_not_recognised(small_storm, monkey
     monkeypatch.setattr(RetryDetector, "applies_to", lambda *_: False)
     (storm := small_storm()).run(1, 0, [wait_for_a_retry], turns=2, real_clients=["openai"])
     assert {"ran twice", "retry stored twice"} == {kind for kind, _ in violations(storm)}
+
+
+def cancel_requests_at_a_message(patch):
+    set_aside = Turn.set_aside
+    patch.setattr(Turn, "set_aside", lambda self, _: set_aside(self, ()))
+
+
+def leave_decided_requests_open(patch):
+    patch.setattr(ApprovalStore, "_amend", lambda *_: None)
+
+
+@pytest.mark.parametrize(
+    ("plant", "caught"), [(cancel_requests_at_a_message, "approval lost"), (leave_decided_requests_open, "ran twice")]
+)
+@pytest.mark.long
+def test_the_checker_catches_a_planted_bug_in_approvals_by_staff(small_storm, monkeypatch, plant, caught):
+    plant(monkeypatch)
+    (storm := small_storm()).run(1, 0, [], turns=30, claimants=3)
+    assert caught in {kind for kind, _ in violations(storm)}
 
 
 def start_queued_turns_without_history(patch):

@@ -108,6 +108,7 @@ def shown_to_staff(chat, count):
     chat.say("My order is SO-7.")
     chat.hand_over()
     chat.say("It is broken.", attachments=(files := photos(chat.api, count)))
+    ok(chat.staff_says("I see."))
     ok(chat.set_handler("bot"))
     return files
 
@@ -116,7 +117,7 @@ def test_old_images_leave_a_prompt_before_old_text(lite, model):
     files = shown_to_staff(chat := lite.start().session(), 2)
     assert chat.say("What now?")["omitted"] == {"turns": 0, "files": files}
     assert all(text in str(model.said) for text in ("SO-7", "It is broken.", "0.png"))
-    assert chat.prompt(3)["messages"] == model.last["messages"]
+    assert chat.prompt(4)["messages"] == model.last["messages"]
 
 
 def test_earlier_images_are_named_for_a_server_that_reads_none(lite, model):

@@ -194,13 +194,15 @@ def test_a_result_is_searched_summarised_and_recalled(stack, shop, model):
     assert (line in model.said[-1], chat.prompt(6)["messages"]) == (True, model.last["messages"])
 
 
-def test_stopping_a_turn_during_a_call_leaves_it_unknown(stack, shop, model):
+def test_stopping_a_turn_during_a_call_lets_that_finish(stack, shop, model):
     model.script(calls(("refund", A), ("pay", A)))
     chat, slow = stack.start().session(), shop.hold("refund")
-    with chat.stream("Go"):
+    with chat.stream("Go"), ThreadPoolExecutor() as pool:
         slow.reached.wait(30)
-        stopped = chat.cancel(1)
-    assert (stopped["status"], states(stopped)) == ("cancelled", ["unknown", "denied"])
+        stopping = pool.submit(chat.cancel, 1)
+        eventually(lambda: stack.sql("SELECT 1 FROM turns WHERE cancel_requested"))
+        slow.release()
+    assert (stopping.result()["status"], states(stopping.result())) == ("cancelled", ["done", "unanswered"])
     chat.say("Well?")
     assert [it["role"] for it in model.last["messages"][1:]] == [
         "user",

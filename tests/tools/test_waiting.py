@@ -123,7 +123,7 @@ def test_moving_on_closes_the_open_calls_as_unanswered(stack, shop, model, move_
     {"message": lambda: chat.say("Wait"), "cancel": lambda: chat.cancel(1), "import": lambda: chat.add(("a", "b"))}[
         move_on
     ]()
-    assert (chat.turn(1)["status"], states(chat.turn(1))) == ("cancelled", ["denied", "failed"])
+    assert (chat.turn(1)["status"], states(chat.turn(1))) == ("cancelled", ["unanswered"] * 2)
     assert refusal(chat.decide(waiting))[:2] == (409, "not_waiting")
     chat.say("Never mind")
     assert (model.said[0], ["unanswered" in text for text in model.said[2:4]]) == ("Pay", [True, True])
@@ -165,7 +165,7 @@ def test_a_preview_a_fork_and_a_deletion_take_a_waiting_turn_as_closed(lite, sho
     chat = lite.start(sessions={"keep_deleted": True}).session()
     chat.say("Go")
     fork = Chat(chat.api, ok(chat.api.post(f"{chat.path}/fork", through=1))["id"])
-    assert (states(fork.turn(1)), chat.turn(1)["status"]) == (["done", "denied"], "waiting")
+    assert (states(fork.turn(1)), chat.turn(1)["status"]) == (["done", "unanswered"], "waiting")
     fork.say("Next")
     assert chat.preview("Next")["messages"] == model.last["messages"]
     chat.api.delete(chat.path)

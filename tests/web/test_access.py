@@ -8,10 +8,10 @@ import pytest
 from tests.support.api import Api, ok, refusal
 
 OPEN = {"GET /healthz", "GET /readyz", "POST /api/v1/guests"}
-DEVELOPER = {"import_turns", "preview_prompt", "get_prompt", "create_items"}
+DEVELOPER = {"import_turns", "preview_prompt", "get_prompt", "explain_prompt", "create_items"}
 ADMIN = {"erase_session", "erase_user", "erase_named_user", "import_archive", "list_deliveries", "retry_deliveries"}
-ADMIN |= {"retry_delivery"}
-AGENT = {"change_session", "write_message", "decide_calls"}
+ADMIN |= {"retry_delivery", "put_document", "delete_document"}
+AGENT = {"change_session", "write_message", "decide_calls", "add_note", "delete_any_memory"}
 SCOPES = ["", "developer", "reviewer", "agent", "admin"]
 REFUSED_FOR_THEIR_INPUT = {"claim_guest", "delete_item", "resume_turn", "upload_file", "create_file_object"}
 REFUSED_FOR_THEIR_INPUT |= {"decide_calls", "retry_delivery", "continue_turn"}
@@ -28,6 +28,9 @@ def bodies(session_id):
         "create_memory": {"text": "hi"},
         "update_memory": {"text": "hi"},
         "change_session": {"handler": "human"},
+        "add_note": {"text": "hi"},
+        "leave_contact": {"contact": "hi"},
+        "put_document": {"text": "hi"},
         "write_message": {"text": "hi"},
         "decide_calls": {"approvals": [{"id": "a", "approved": True}]},
         "give_feedback": {"rating": "up"},
@@ -67,7 +70,13 @@ def path_for(api, chat, name, template):
         values["file_id"] = api.upload("a.txt", b"alice's secret")
     if name == "review_file":
         chat.say("Read this", attachments=[values["file_id"]])
-    return template.format(**values) + "?user=alice" * (name == "erase_named_user")
+    if "/knowledge/" in template:
+        values |= {"name": "help", "document_id": "a"}
+        ok(api.admin.request("PUT", "admin/knowledge/help/documents/a", {"text": "hi"}))
+    query = (
+        "?phrase=hi" if template.endswith("/why") else "?user=alice" * (name in ("erase_named_user", "review_memories"))
+    )
+    return template.format(**values) + query
 
 
 def send(name, method, path, chat, client):

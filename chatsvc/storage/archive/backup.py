@@ -16,7 +16,7 @@ from chatsvc.storage.files import attach_files
 from chatsvc.storage.search import index as search_index
 from chatsvc.storage.sessions import new_cache_token, reserve_id
 from chatsvc.storage.sql.database import SNAPSHOT_SECONDS, Conflict, Database
-from chatsvc.storage.sql.schema import holds_idempotency_key, prompt_formats, sessions, summaries, turns
+from chatsvc.storage.sql.schema import holds_idempotency_key, notes, prompt_formats, sessions, summaries, turns
 from chatsvc.storage.transcripts import TranscriptStore
 from chatsvc.storage.turns.rows import LARGE_PARTS, load_parts
 
@@ -29,6 +29,7 @@ class SessionRows:
     turns: Sequence[Row]
     summaries: Sequence[Row]
     prompt_formats: Sequence[Row]
+    notes: Sequence[Row] = ()
 
 
 def read_sessions(database: Database, wanted: Sequence[Session]) -> list[SessionRows]:
@@ -37,7 +38,7 @@ def read_sessions(database: Database, wanted: Sequence[Session]) -> list[Session
     with database.snapshot(SNAPSHOT_SECONDS) as connection:
         found = connection.execute(sa.select(sessions).where(sessions.c.key.in_(keys), ~sessions.c.erasing))
         heads = {row["key"]: dict(row) for row in found.mappings()}
-        children = [_by_session(connection, table, keys) for table in (turns, summaries, prompt_formats)]
+        children = [_by_session(connection, table, keys) for table in (turns, summaries, prompt_formats, notes)]
     return [SessionRows(heads[key], *(rows[key] for rows in children)) for key in keys if key in heads]
 
 
@@ -64,7 +65,11 @@ def restore_session(transcripts: TranscriptStore, rows: SessionRows) -> bool:
     def parts() -> Iterator[Write]:
         for batch in turn_batches(rows.turns):
             yield partial(insert_turns, batch, analyse_turns(batch))
-        for table, children in ((summaries, rows.summaries), (prompt_formats, rows.prompt_formats)):
+        for table, children in (
+            (summaries, rows.summaries),
+            (prompt_formats, rows.prompt_formats),
+            (notes, rows.notes),
+        ):
             yield from (partial(insert_rows, table, batch) for batch in batches_of(children, lambda row: len(str(row))))
 
     def insert_turns(

@@ -17,7 +17,7 @@ from chatsvc.storage.search.matching import TextSearch, has_any_word, has_metada
 from chatsvc.storage.sessions import SELECT_SESSIONS, SessionStore
 from chatsvc.storage.sql.database import Database
 from chatsvc.storage.sql.paging import fetch_page
-from chatsvc.storage.sql.schema import DatabaseClock, is_open, sessions, turns
+from chatsvc.storage.sql.schema import DatabaseClock, sessions, turns
 from chatsvc.storage.turns.reads import SELECT_TURNS, TurnStore
 
 Conditions = list[sa.ColumnElement[bool]]
@@ -57,7 +57,9 @@ class Filters(FilterModel):
     assigned: bool | None = None
     """Whether a member of staff has it. With `handler` set to `human`, false gives the sessions that wait for one."""
     awaits_staff: bool | None = None
-    """A turn that is waiting for an approval by staff, or a session with such a turn."""
+    """A turn with an open request for an approval by staff, or a session with such a turn."""
+    needs_follow_up: bool | None = None
+    """Whether the user has asked for a person, and staff have not closed the case."""
 
     @property
     def given(self) -> set[str]:
@@ -106,10 +108,11 @@ class ArchiveQueries:
         query = SELECT_TURNS.where(turns.c.user_id == user, has_any_word(self._database.engine.name, words))
         return self._turns.page(query, [turns.c.created_at, turns.c.session_key, turns.c.number], request, ())
 
-    def handed_over(self, limit: int, *, assigned: bool) -> list[Session]:
-        """The sessions that a human has had for longest, among those that staff have taken or else have not."""
-        state = self._session_state(Filters(handler="human", assigned=assigned))
-        query = SELECT_SESSIONS.where(*state, sessions.c.deleted_at.is_(None)).order_by(sessions.c.handed_over_at)
+    def longest_waiting(self, limit: int, filters: Filters) -> list[Session]:
+        """The sessions that were handed over first, among those that `filters` select. Waiting users come first."""
+        state, since = self._session_state(filters), sessions.c.waiting_since
+        query = SELECT_SESSIONS.where(*state, sessions.c.deleted_at.is_(None))
+        query = query.order_by(since.is_(None), since, sessions.c.handed_over_at)
         with self._database.read() as connection:
             return [self._sessions.from_row(row) for row in connection.execute(query.limit(limit))]
 
@@ -191,6 +194,9 @@ class ArchiveQueries:
             conditions += [sessions.c.handler == _literal("human"), sessions.c.assignee == filters.assignee]
         if filters.assigned is not None:
             conditions.append(sessions.c.assignee.is_not(None) if filters.assigned else sessions.c.assignee.is_(None))
+        if filters.needs_follow_up is not None:
+            case = sessions.c.follow_up
+            conditions.append(case.is_not(None) if filters.needs_follow_up else case.is_(None))
         return conditions
 
     def _turn_state(self, filters: Filters) -> Conditions:
@@ -206,7 +212,7 @@ class ArchiveQueries:
             conditions += [turns.c.comment.is_not(None), turns.c.comment.icontains(filters.comment, autoescape=True)]
         conditions += self.activity_conditions(turns, filters)
         if filters.awaits_staff is not None:
-            awaits = sa.and_(is_open, turns.c.status == "waiting", turns.c.awaits_staff)
+            awaits = sa.literal_column("(awaits_staff AND superseded_by IS NULL)", sa.Boolean)
             conditions.append(awaits if filters.awaits_staff else ~awaits)
         return conditions
 

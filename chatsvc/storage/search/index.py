@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
-from chatsvc.domain.parts import Content, files_of, for_prompts, quotable_tools
+from chatsvc.domain.parts import Content, files_of, for_prompts, quotable_tools, without_private_results
 from chatsvc.domain.text import digest
 from chatsvc.storage.search.passages import pack_turn
 from chatsvc.storage.search.stemming import detect_language
@@ -39,9 +39,11 @@ def analyse_turn(message: str, reply: str, content: Content = ()) -> Analysis:
 
     This can be slow, so do it outside any transaction.
     """
-    sides = [message, reply, quotable_tools(for_prompts(content))[:MAX_TOOL_CHARS]]
+    sides = [message, reply, quotable_tools(held := for_prompts(content))[:MAX_TOOL_CHARS]]
+    # Users search this index too, so it would tell them which words a private result has.
+    tools = sides[2] if (public := without_private_results(held)) is held else quotable_tools(public)[:MAX_TOOL_CHARS]
     language = detect_language(message, reply)
-    text = "\n".join([*sides, *(file.name for file in files_of(content))])
+    text = "\n".join([message, reply, tools, *(file.name for file in files_of(content))])
     return Analysis(index_terms(text, language), pack_turn(sides, language))
 
 

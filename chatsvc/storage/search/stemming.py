@@ -8,9 +8,9 @@ import re
 import unicodedata
 from functools import cache, lru_cache
 
-import pycld2
 import Stemmer
 
+from chatsvc.storage.search.languages import likely_languages
 from chatsvc.storage.search.words import OPTIONAL_MARKS
 
 STEM_MARK = "°"
@@ -26,9 +26,7 @@ _BY_SCRIPT = {
 # By ISO 639-1 code, which both the detector and the stemmers use.
 _LATIN_LANGUAGES = "ca cs da de es et eu fi fr ga hu id it lt nl no pl pt ro sr sv tr".split()  # noqa: SIM905
 _SAME_STEMMER = {"hr": "sr", "bs": "sr", "ms": "id", "nn": "no", "gl": "pt", "sk": "cs"}
-_SAMPLE_CHARS = 400
 _MARKS = re.compile(f"[{OPTIONAL_MARKS}]")
-_LETTERS = re.compile(r"[^\W\d_]+")
 # These letters have a stroke or lack a dot, which Unicode does not count as an accent.
 _PLAIN_LETTERS = str.maketrans({"ı": "i", "ł": "l", "ø": "o", "đ": "d", "æ": "ae", "œ": "oe"})
 
@@ -65,9 +63,7 @@ def all_language_stems(word: str) -> tuple[str, ...]:
 
 def detect_language(*texts: str) -> str | None:
     """The language of these texts, if it is written in Latin letters, is not English and has a stemmer."""
-    sample = " ".join(_LETTERS.findall(" ".join(text[:_SAMPLE_CHARS] for text in texts)))
-    _, _, guesses = pycld2.detect(sample, isPlainText=True, bestEffort=True)
-    codes = (_SAME_STEMMER.get(code, code) for _, code, *_ in guesses)
+    codes = (_SAME_STEMMER.get(code, code) for code in likely_languages(*texts))
     return next((str(code) for code in codes if code in _LATIN_LANGUAGES), None)
 
 

@@ -124,6 +124,13 @@ sessions = sa.Table(
     sa.Column("backend_metadata", sa.JSON(none_as_null=True)),
     _flag("title_by_model"),
     _total("changes"),  # see `storage/changes.py`
+    sa.Column("follow_up", sa.Text),  # see `FollowUp`
+    sa.Column("waiting_since", UtcDateTime),
+    sa.Column("answer_by", UtcDateTime),  # the session then goes back to the model, unless staff have written
+    sa.Column("contact", sa.Text),
+    sa.Column("language", sa.Text),
+    _partial_index("open_cases", "created_at", "key", where="follow_up IS NOT NULL"),
+    _partial_index("waiting_users", "answer_by", where="answer_by IS NOT NULL"),
     _partial_index("handed_over_sessions", "created_at", "key", where="handler = 'human'"),
     _partial_index("sessions_to_reindex", "key", where="reindex_from IS NOT NULL"),
     _partial_index("one_session_per_client_id", "user_id", "client_id", where="client_id IS NOT NULL", unique=True),
@@ -184,12 +191,14 @@ turns = sa.Table(
     sa.Column("first_call_id", sa.Text),
     sa.Column("echoes", sa.Text),  # `Turn.response_fields` as JSON
     _flag("handed_over"),
-    _flag("awaits_staff"),  # it counts only while the turn is waiting
+    _flag("awaits_staff"),
     sa.Column("change_number", sa.BigInteger),
     _count("cache_write_tokens"),
     sa.Column("omitted", sa.Text),  # `Omitted` as JSON
     _flag("message_stays"),
     sa.Column("forgotten", sa.Text),  # see `Forgotten`
+    _flag("by_service"),
+    sa.Column("requests_expire_at", sa.Double),  # the first of its open requests for approval does
     sa.CheckConstraint(
         "status IN ('queued', 'running', 'waiting', 'completed', 'cancelled', 'failed')", name="turns_status_check"
     ),
@@ -210,7 +219,9 @@ turns = sa.Table(
     _partial_index("commented_turns", "created_at", where="comment IS NOT NULL"),
     _partial_index("unhappy_turns", "status", "created_at", where="status IN ('cancelled', 'failed')"),
     _partial_index("discarded_turns", "session_key", "number", where=lifecycle.IS_DISCARDED),
-    _partial_index("handed_over_turns", "user_id", "created_at", where="handed_over"),
+    _partial_index("desk_turns", "user_id", "created_at", where="handed_over OR by_service"),
+    _partial_index("turns_awaiting_staff", "created_at", where="awaits_staff"),
+    _partial_index("expiring_requests", "session_key", "requests_expire_at", where="requests_expire_at IS NOT NULL"),
     _partial_index("turns_by_change", "session_key", "change_number", where="change_number IS NOT NULL"),
 )
 
@@ -271,6 +282,16 @@ summaries = sa.Table(
     sa.Column("created_at", UtcDateTime, nullable=False),
     sa.Column("text", sa.Text, nullable=False),
     sa.Index("summaries_by_creation", "created_at"),
+)
+
+notes = sa.Table(
+    "notes",
+    metadata,
+    _session_key(),
+    sa.Column("number", sa.Integer, primary_key=True, autoincrement=False),
+    sa.Column("author", sa.Text, nullable=False),
+    sa.Column("created_at", UtcDateTime, nullable=False),
+    sa.Column("text", sa.Text, nullable=False),
 )
 
 # Each row is a PromptFormat as JSON. They are kept per session, because a system text can hold a user's JWT claims
@@ -350,7 +371,7 @@ deliveries = sa.Table(
     metadata,
     sa.Column("key", sa.BigInteger().with_variant(sa.Integer, "sqlite"), primary_key=True),
     sa.Column("id", sa.Text, nullable=False, unique=True),
-    sa.Column("session_key", sa.BigInteger, sa.ForeignKey("sessions.key", ondelete="CASCADE"), nullable=False),
+    sa.Column("session_key", sa.BigInteger, sa.ForeignKey("sessions.key", ondelete="CASCADE")),  # null for a budget
     sa.Column("receiver", sa.Text, nullable=False),
     sa.Column("type", sa.Text, nullable=False),
     sa.Column("created_at", UtcDateTime, nullable=False),
@@ -448,7 +469,7 @@ session_counters = sa.Table(
     _count("last"),
 )
 
-# The counters of rate limits and quotas.
+# The counters of rate limits, quotas and budgets.
 allowances = sa.Table(
     "allowances",
     metadata,

@@ -29,8 +29,8 @@ _BY_TEXT = _OF_USER.where(turns.c.text_digest == sa.bindparam("text_digest"))
 _BY_HISTORY = _BY_TEXT.where(turns.c.history_digest == sa.bindparam("history_digest")).order_by(_NEWEST)
 _FROM_STAFF = (
     sa.select(turns.c.reply)
-    .where(turns.c.user_id == sa.bindparam("user"), turns.c.message == "", turns.c.model.is_(None))
-    .where(sa.text("handed_over"))  # written as in its partial index
+    .where(turns.c.user_id == sa.bindparam("user"), turns.c.message == "", turns.c.reply != "")
+    .where(sa.text("(handed_over OR by_service)"))  # written as in its partial index
     .order_by(_NEWEST)
     .limit(MAX_STAFF_MESSAGES)
 )
@@ -82,7 +82,7 @@ class MatchCandidateStore:
         return {it for parts in cooperatively(stored) for it in outputs_of(load_content(parts, "")).items()}
 
     def staff_messages(self, user: str) -> list[str]:
-        """The texts that staff have lately written to the user."""
+        """The texts that the user has lately been sent unasked: by staff, or in a turn that the service began."""
         with self._database.read() as connection:
             return list(connection.scalars(_FROM_STAFF, {"user": user}))
 

@@ -126,12 +126,12 @@ class TurnStore:
         return [message for (message,) in reversed(rows)]
 
     def latest_by_model(self, session: Session, limit: int, after: int) -> list[Turn]:
-        """Like `latest`, but without the turns from while a human had the session."""
-        return self._latest(session, limit, (turns.c.number > after) & ~turns.c.handed_over)
+        """Like `latest`, but without the service's own turns, and those from while a human had the session."""
+        return self._latest(session, limit, (turns.c.number > after) & ~turns.c.handed_over & ~turns.c.by_service)
 
     def has_moved_on(self, session: Session, number: int, since: datetime | None = None) -> bool:
-        """Whether any turn follows this one, apart from those from before `since` or while a human had the session."""
-        later = sa.select(turns.c.number).filter_by(session_key=session.key, handed_over=False)
+        """Whether the user has since written to the model, apart from what they wrote before `since`."""
+        later = sa.select(turns.c.number).filter_by(session_key=session.key, handed_over=False, by_service=False)
         later = later.where(turns.c.created_at >= since) if since else later
         with self._database.read() as connection:
             return connection.scalar(later.where(turns.c.number > number).limit(1)) is not None

@@ -8,7 +8,9 @@ import sqlalchemy as sa
 from pydantic import TypeAdapter
 
 from chatsvc.concurrency import cooperatively
+from chatsvc.domain.approvals import open_requests
 from chatsvc.domain.errors import Interrupted
+from chatsvc.domain.lifecycle import TurnStatus
 from chatsvc.domain.parts import (
     Content,
     Part,
@@ -36,9 +38,9 @@ RESPONSE_FIELDS = TypeAdapter(dict[int, dict[str, Any]])
 
 # The columns that a transition sets from the turn alone.
 STATE_COLUMNS = (
-    *("reply", "parts", "steps", "omitted", "first_token_ms", "model", "handed_over", "awaits_staff", "echoes"),
+    *("reply", "parts", "steps", "omitted", "first_token_ms", "model", "handed_over", "echoes"),
     *("status", "finish_reason", "error_code", "error_message", "withdrawn", "finished_at", "worker", "attempt"),
-    *("opening", "message_stays", *(it.name for it in fields(Usage))),
+    *("opening", "message_stays", "awaits_staff", "requests_expire_at", *(it.name for it in fields(Usage))),
 )
 LARGE_PART_CHARS = 2000
 # It has the turn's rows of `large_parts` as lines, each a position and a part.
@@ -63,7 +65,7 @@ def state_columns(turn: Turn) -> dict[str, Any]:
         "first_token_ms": turn.first_token_ms,
         "model": turn.model,
         "handed_over": turn.handed_over,
-        "awaits_staff": turn.awaits_staff,
+        **request_columns(turn.status, turn.content),
         "echoes": dump_response_fields(turn.response_fields),
         "status": turn.status,
         "finish_reason": turn.finish_reason,
@@ -75,6 +77,15 @@ def state_columns(turn: Turn) -> dict[str, Any]:
         "attempt": turn.attempt,
         "opening": turn.opening,
         "message_stays": turn.message_stays,
+    }
+
+
+def request_columns(status: TurnStatus, content: Content) -> dict[str, Any]:
+    """The columns by which a turn's open requests for approval are found."""
+    requests = open_requests(status, content)
+    return {
+        "awaits_staff": any(it.approver == "agent" for it in requests),
+        "requests_expire_at": min((it.expires_at.timestamp() for it in requests if it.expires_at), default=None),
     }
 
 

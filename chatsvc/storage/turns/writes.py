@@ -6,18 +6,20 @@ number, which the session's own row gets last. So a write that is repeated, or t
 """
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
+from datetime import datetime, timedelta
 from typing import Any, NamedTuple, NoReturn
 
 import sqlalchemy as sa
 
 from chatsvc.domain import lifecycle
+from chatsvc.domain.approvals import STAFF, with_deadlines
 from chatsvc.domain.clock import Clock
 from chatsvc.domain.errors import InvalidRequest, NotFound, QueueFull
 from chatsvc.domain.lifecycle import BEGIN, CHECKPOINT, CLAIM, CLOSE, EXPIRE, FINISH, SUSPEND, Transition
-from chatsvc.domain.parts import dump_content, files_of, with_calls_closed
+from chatsvc.domain.parts import Approver, ServiceNote, TextPart, dump_content, files_of, with_calls_closed
 from chatsvc.domain.requests import TurnOptions
 from chatsvc.domain.retries import Attempt
 from chatsvc.domain.sessions import Session
@@ -28,7 +30,7 @@ from chatsvc.domain.webhooks import WebhookEvent
 from chatsvc.prompts.manifest import PromptLog
 from chatsvc.reporting import report_turn
 from chatsvc.storage.jobs import JobStore
-from chatsvc.storage.ledger import Ledger, add_entry_if
+from chatsvc.storage.ledger import Charges, Ledger
 from chatsvc.storage.outbox import Outbox, add_delivery_if
 from chatsvc.storage.quotas import Quota, QuotaStore, charge_if
 from chatsvc.storage.recent_requests import record_request
@@ -44,10 +46,10 @@ from chatsvc.storage.turns.reads import TurnStore
 _INSERT_TURN = Statement(
     """INSERT INTO turns (session_key, number, user_id, profile, status, message, model, opening, replaces, message_id,
         idempotency_key, request_digest, created_at, worker, lease_until, parts, options, echoes, message_stays,
-        history_digest, change_number)
+        history_digest, by_service, change_number)
     SELECT key, turn_count + 1, user_id, :profile, :status, :message, :model, :opening, NULLIF(:replaces, 0),
         :message_id, :idempotency_key, :request_digest, :now, :worker, {clock} + :lease_seconds, :parts, :options,
-        :echoes, :message_stays, :history_digest, changes + 1
+        :echoes, :message_stays, :history_digest, :by_service, changes + 1
     FROM sessions
     WHERE key = :session AND user_id = :user AND deleted_at IS NULL AND :number IN (0, turn_count + 1)
         AND queued_turns <= :max_ahead AND handler = :handler
@@ -134,7 +136,7 @@ _INDEX = [
     Statement(f"INSERT INTO passages SELECT :session, :number, :passages WHERE {_IT_WAS_WRITTEN}"),
 ]
 _CHARGE_QUOTA, _ADD_DELIVERY = charge_if(_IT_WAS_WRITTEN), add_delivery_if(_IT_WAS_WRITTEN)
-_CHARGE_LEDGER = add_entry_if(_IT_WAS_WRITTEN, "(SELECT user_id FROM sessions WHERE key = :session)")
+_CHARGE_LEDGER = Charges.made_if(_IT_WAS_WRITTEN, "(SELECT user_id FROM sessions WHERE key = :session)")
 _UPDATE_SESSION = Statement(
     f"""UPDATE sessions SET changes = changes + 1, last_active_at = COALESCE(:now, last_active_at),
         version = COALESCE(:cache_token, version), queued_turns = queued_turns - :unqueued,
@@ -164,6 +166,12 @@ class NewTurn:
     key: IdempotencyKey | None = None
     attempt: Attempt | None = None
     sent_history: Sequence[PastTurn] = ()  # the earlier turns that the client sent, by which it will be recognised
+
+    @classmethod
+    def notice(cls, session: Session, text: str, note: str, now: datetime) -> "NewTurn":
+        """A turn in which the service shows the user `text`. Later prompts hold `note` in its place."""
+        draft = Turn(session.id, 0, session.user, session.profile, "", now, status="completed")
+        return cls(draft.with_content((ServiceNote(note), TextPart(text, role="service"))))
 
 
 @dataclass(frozen=True)
@@ -214,6 +222,7 @@ class TurnWriter:
     outbox: Outbox
     clock: Clock
     max_queued: int
+    approval_time: timedelta
 
     @contextmanager
     def transaction(self) -> Iterator[Transaction]:
@@ -234,7 +243,7 @@ class TurnWriter:
         """
         draft = new.draft
         BEGIN.require(None, draft.status)
-        rate = None if draft.author else self.quotas.turn_rate(session.user)
+        rate = None if draft.author or draft.by_service else self.quotas.turn_rate(session.user)
         statements = self._beginning(session, new, rate)
         results = self._execute([rate.charge(1), *statements] if rate else statements, within)
         if not results[-1]:
@@ -289,11 +298,11 @@ class TurnWriter:
                 running, revision=read.revision + 1
             )
 
-    def save(self, session: Session, before: Turn, write: TurnWrite) -> Committed:
+    def save(self, session: Session, before: Turn, write: TurnWrite, within: Transaction | None = None) -> Committed:
         """running -> any but queued: a checkpoint, a suspension or the finish. Raises LeaseLost."""
         transition = {"running": CHECKPOINT, "waiting": SUSPEND}.get(write.turn.status, FINISH)
         if not (write.turn.replaces and _takes_effect(transition, write.turn)):
-            committed = self._write(transition, session, before, write)
+            committed = self._write(transition, session, before, write, within)
         else:
             with self.transaction() as transaction:
                 if committed := self._write(transition, session, before, write, transaction):
@@ -306,20 +315,33 @@ class TurnWriter:
     def close(self, session: Session, read: Turn, ended: Turn, within: Transaction | None = None) -> Turn | None:
         """queued or waiting -> ended, with its open calls closed. Returns None if it has changed since it was read."""
         ended = replace(ended.with_content(with_calls_closed(ended.content)), finished_at=self.clock())
+        ended = self.with_deadlines(ended)
         is_written = self._write(CLOSE, session, read, TurnWrite(ended), within)
         return replace(ended, revision=read.revision + 1) if is_written else None
+
+    def add_completed(self, session: Session, new: NewTurn, within: Transaction) -> Turn:
+        """Store a turn that no model is to answer."""
+        _, queued = self.begin(session, replace(new, draft=replace(new.draft, status="queued")), within)
+        return self.close(session, queued, completed := replace(queued, status="completed"), within) or completed
+
+    def with_deadlines(self, turn: Turn) -> Turn:
+        """A turn that stops running, with a time at which each of its open requests expires."""
+        return replace(turn, content=with_deadlines(turn.status, turn.content, self.clock() + self.approval_time))
 
     def cancel(self, session: Session, turn: Turn, within: Transaction | None = None) -> None:
         """Close a waiting turn, or withdraw a queued one."""
         ended = replace(turn, status="cancelled", withdraw_if_unanswered=turn.status == "queued")
         self.close(session, turn, ended, within)
 
-    def make_idle(self, session: Session, before: int | None = None) -> None:
-        """Cancel the session's waiting turn, if it has one below this number, and expire one whose worker has died."""
+    def make_idle(self, session: Session, before: int | None = None, keep: Collection[Approver] = STAFF) -> None:
+        """End the session's waiting turn, if it has one below this number, and expire one whose worker has died.
+
+        Its requests to the approvers in `keep` stay open.
+        """
         if (turn := self.reads.open(session)) and turn.has_expired:
             self.expire()
         elif turn and turn.status == "waiting" and (before is None or turn.number < before):
-            self.cancel(session, turn)
+            self.close(session, turn, turn.set_aside(keep))
 
     def expire(self) -> None:
         """running -> failed, for each turn whose lease has run out. It keeps the parts that it last saved."""
@@ -430,7 +452,7 @@ class TurnWriter:
 
     def _beginning(self, session: Session, new: NewTurn, rate: Quota | None) -> list[BoundStatement]:
         draft, is_queued, attached = new.draft, new.draft.status == "queued", files_of(new.draft.content)
-        quota = None if draft.handed_over else self.quotas.daily_tokens(session.user)  # a person costs no tokens
+        quota = self.quotas.daily_tokens(session.user) if _needs_quota(draft) else None
         is_recognisable = bool(new.sent_history or not (session.turn_count or draft.handed_over))
         shared = {"session": session.key, "now": draft.created_at, "profile": draft.profile}
         statements = [
@@ -451,6 +473,7 @@ class TurnWriter:
                 options=rows.dump_options(new.options if is_queued else None),
                 echoes=rows.dump_response_fields(draft.response_fields),
                 message_stays=draft.message_stays,
+                by_service=draft.by_service,
                 history_digest=rows.history_digest(new.sent_history) if is_recognisable else None,
                 max_ahead=self.max_queued - 1 if is_queued else 0,
                 handler="human" if draft.handed_over else "bot",
@@ -495,11 +518,17 @@ class TurnWriter:
         if draft.status == "queued" and row.queued_turns >= self.max_queued:
             message = f"This session has {row.queued_turns} queued messages, which is the limit."
             raise QueueFull(message, session_id=session.id)
-        self.quotas.enforce_limits(connection, session.user, with_tokens=not draft.handed_over)
+        if not draft.by_service:
+            self.quotas.enforce_limits(connection, session.user, with_tokens=_needs_quota(draft))
         raise Conflict
 
 
 _NO_DIGESTS: dict[str, Any] = {"text_digest": None, "first_call_id": None}
+
+
+def _needs_quota(draft: Turn) -> bool:
+    """A person costs no tokens, and a decision that has been made is carried out."""
+    return not (draft.handed_over or draft.by_service)
 
 
 def _takes_effect(transition: Transition, turn: Turn) -> bool:

@@ -6,7 +6,7 @@ from typing import Self
 
 from chatsvc.domain.parts import Content, ToolCall, calls_of
 from chatsvc.domain.turns import Failure, FinishReason, Turn, Usage
-from chatsvc.web.context import caller, service
+from chatsvc.web.context import view
 
 
 @dataclass(frozen=True)
@@ -21,9 +21,8 @@ class Answer:
 
     @classmethod
     def for_caller(cls, turn: Turn, first_step: int = 1) -> Self:
-        """The answer without its reasoning, unless the current request's caller may see that."""
-        with_reasoning = service().profiles.shows_reasoning(caller(), turn.profile)
-        return cls(turn if with_reasoning else turn.without_reasoning(), first_step)
+        """The answer as the current request's caller may see it."""
+        return cls(view().turn(turn), first_step)
 
     @cached_property
     def calls(self) -> list[ToolCall]:
@@ -68,3 +67,8 @@ class Answer:
     def notice(self) -> str | None:
         """See `Turn.notice`."""
         return None if self.calls else self.turn.notice
+
+    @property
+    def stand_in_reply(self) -> str:
+        """See `Turn.stand_in_reply`. It is empty if there is none."""
+        return "" if self.calls else self.turn.stand_in_reply or ""

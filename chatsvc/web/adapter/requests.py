@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from chatsvc.concurrency import cooperatively
 from chatsvc.domain.errors import InvalidRequest
+from chatsvc.domain.languages import all_wordings
 from chatsvc.domain.parts import calls_of, files_of, open_calls, with_calls_reopened
 from chatsvc.domain.requests import Continuation, ExistingSession, NewSession, TurnOverrides, TurnRequest, TurnTarget
 from chatsvc.domain.sent_messages import SentMessage, read_messages
@@ -73,6 +74,6 @@ def turn_request(
 def _without_greeting(turns: Sequence[PastTurn], profile_name: str | None) -> Sequence[PastTurn]:
     """A frontend shows the profile's greeting as a first reply. The model has it in its system text already."""
     profile = service().profiles.get(profile_name or "")
-    greeting = profile and profile.settings.greeting
-    is_greeted = len(turns) > 1 and not turns[0].message and turns[0].reply.strip() == (greeting or "\0").strip()
+    greetings = all_wordings(profile.settings.greeting) if profile and profile.settings.greeting else []
+    is_greeted = len(turns) > 1 and not turns[0].message and turns[0].reply.strip() in map(str.strip, greetings)
     return turns[1:] if is_greeted else turns

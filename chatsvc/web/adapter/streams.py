@@ -10,7 +10,8 @@ from chatsvc.domain.parts import Part, SourcePart, TextPart, ToolCall, ToolResul
 from chatsvc.domain.turns import Turn
 from chatsvc.turns.stream import TurnHandle
 from chatsvc.web import sse
-from chatsvc.web.context import caller, service
+from chatsvc.web.adapter.answers import Answer
+from chatsvc.web.context import view
 
 
 class StreamAdapter(ABC):
@@ -26,7 +27,7 @@ class StreamAdapter(ABC):
         self.turn = handle.turn
         self.first_step = first_step
         self.sources: list[SourcePart] = []  # those that the turn has been given so far
-        self._with_reasoning = service().profiles.shows_reasoning(caller(), handle.turn.profile)
+        self._view = view()
         self._handle = handle
         self._step = 0
         self._last_step: int | None = None
@@ -36,7 +37,7 @@ class StreamAdapter(ABC):
 
     def response(self, headers: Mapping[str, str] | None = None) -> Response:
         """The response that streams the turn."""
-        return sse.stream(self._encode(self._handle.part_events(with_reasoning=self._with_reasoning)), headers)
+        return sse.stream(self._encode(self._handle.part_events(view=self._view)), headers)
 
     @abstractmethod
     def start(self, turn: Turn) -> Iterable[str]:
@@ -82,8 +83,11 @@ class StreamAdapter(ABC):
                 case Start(turn):
                     yield from self.start(turn)
                 case Done(turn):
-                    yield from self._end_text(turn)
-                    yield from self.finish(turn if self._with_reasoning else turn.without_reasoning())
+                    yield from self._end_text(shown := self._view.turn(turn))
+                    if notice := Answer(shown, self.first_step).stand_in_reply:
+                        yield from self._output(TextPart(notice, step=self.first_step))
+                        yield from self._end_text()
+                    yield from self.finish(shown)
                 case Heartbeat():
                     yield sse.HEARTBEAT
 

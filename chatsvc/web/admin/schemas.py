@@ -42,12 +42,27 @@ class ArchivedTurnPage(Schema):
     next_cursor: str | None
 
 
+class Note(Schema):
+    """What a member of staff has written for their colleagues."""
+
+    number: int
+    author: str
+    text: str
+    created_at: datetime
+
+
+class NoteList(Schema):
+    """All of a session's notes, oldest first."""
+
+    items: list[Note]
+
+
 class InboxEntry(Schema):
-    """A session that a human has, or in which a call awaits staff."""
+    """A session that a human has, whose case is open, or in which a call awaits staff."""
 
     session: ArchivedSession
     since: datetime
-    """When it was handed over, or else when the turn with that call began."""
+    """Since when its user has been waiting; or else when it was handed over, or the turn with that call began."""
     awaits_approval: bool
 
 
@@ -90,7 +105,8 @@ class Delivery(Schema):
     url: str | None
     """The receiver, without any password or query. It is null if the settings no longer have it."""
     type: EventType
-    session_id: str
+    session_id: str | None
+    """It is null for the event of a budget."""
     status: DeliveryStatus
     attempts: int
     last_error: str | None

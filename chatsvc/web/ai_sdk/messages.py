@@ -85,6 +85,16 @@ def call_fields(call: ToolCall) -> dict[str, Any]:
     return {"toolCallId": call.id, "providerExecuted": not call.by_caller}
 
 
+def call_title(call: ToolCall) -> dict[str, Any]:
+    """The title of its tool, if that has one."""
+    return {"title": call.title} if call.title else {}
+
+
+def error_text(result: ToolResult) -> str:
+    """A private result has no text."""
+    return "The call failed." if result.output is None else result.text
+
+
 def with_own_files_by_id(parts: object) -> object:
     """A reloaded message names its files by their addresses here. Those become IDs again, when it is sent back.
 
@@ -120,7 +130,7 @@ def _storable(output: object) -> object:
 
 
 def _user_parts(turn: Turn) -> Iterator[dict[str, Any]]:
-    yield from map(_file_part, files_of(turn.content))
+    yield from (_file_part(it) for it in files_of(turn.content) if it.role == "user")
     if turn.message:
         yield {"type": "text", "text": turn.message}
 
@@ -133,6 +143,7 @@ def _file_part(file: FilePart) -> dict[str, Any]:
 def _assistant_parts(turn: Turn) -> Iterator[dict[str, Any]]:
     sources, cited = sources_of(turn.content), set[str]()
     results = {part.id: part for part in turn.content if isinstance(part, ToolResult)}
+    yield from (_file_part(it) for it in files_of(turn.content) if it.role == "agent")
     for _, step in groupby((part for part in turn.parts if part.step), lambda part: part.step):
         if turn.used_tools:
             yield {"type": "step-start"}
@@ -146,13 +157,15 @@ def _step_part(part: Part, results: Mapping[str, ToolResult]) -> dict[str, Any] 
         return {"type": "reasoning" if part.type == "reasoning" else "text", "text": part.text}
     if not isinstance(part, ToolCall):
         return None
-    call = {"type": f"tool-{part.name}", "input": part.arguments, **call_fields(part)}
+    call = {"type": f"tool-{part.name}", "input": part.arguments, **call_fields(part), **call_title(part)}
     if part.state == "awaiting_approval" and part.approver != "agent":
         return call | {"state": "approval-requested", "approval": {"id": part.id}}
     if part.state == "denied":
         return call | {"state": "output-denied", "approval": {"id": part.id, "approved": False}}
+    if part.settled_in:
+        return call | {"state": "output-available", "output": {"state": part.state, "turn": part.settled_in}}
     if not (result := results.get(part.id)):
         return call | {"state": "input-available"}
     if result.is_error:
-        return call | {"state": "output-error", "errorText": result.text}
+        return call | {"state": "output-error", "errorText": error_text(result)}
     return call | {"state": "output-available", "output": result.output}

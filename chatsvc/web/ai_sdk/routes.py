@@ -152,7 +152,7 @@ def _resume(session: Session, number: int, parts: object, idempotency_key: str |
         raise InvalidRequest("messages: the parts of the last one should be a list of objects.")
     awaited = [call for call in calls_of(turn.content) if call.is_awaiting]
     handle = service().pipeline.resume(caller(), session.id, number, answers_in(parts, awaited, idempotency_key))
-    return _stream(handle, next_step(turn.content))
+    return _stream(handle, next_step(turn.content) if handle.turn.number == number else 1)
 
 
 def _replaced_turn(session_id: str, body: UIChat, text: str) -> int | None:

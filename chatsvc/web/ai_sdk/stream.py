@@ -12,7 +12,7 @@ from chatsvc.turns.stream import TurnHandle
 from chatsvc.web import sse
 from chatsvc.web.adapter.answers import Answer
 from chatsvc.web.adapter.streams import StreamAdapter
-from chatsvc.web.ai_sdk.messages import call_fields, newly_cited, reply_id
+from chatsvc.web.ai_sdk.messages import call_fields, call_title, error_text, newly_cited, reply_id
 from chatsvc.web.native.schema import Schema
 
 ChunkType = Literal[
@@ -84,8 +84,10 @@ class UIStream(StreamAdapter):
 
     def call(self, call: ToolCall) -> Iterator[str]:
         """An approval has the ID of its call."""
-        yield _chunk("tool-input-start", toolName=call.name, **call_fields(call))
-        yield _chunk("tool-input-available", toolName=call.name, input=call.arguments, **call_fields(call))
+        yield _chunk("tool-input-start", toolName=call.name, **call_title(call), **call_fields(call))
+        yield _chunk(
+            "tool-input-available", toolName=call.name, input=call.arguments, **call_title(call), **call_fields(call)
+        )
         if call.state == "awaiting_approval" and call.approver != "agent":
             yield _chunk("tool-approval-request", toolCallId=call.id, approvalId=call.id)
 
@@ -94,7 +96,7 @@ class UIStream(StreamAdapter):
         if call.state == "denied":
             yield _chunk("tool-output-denied", toolCallId=call.id)
         elif result.is_error:
-            yield _chunk("tool-output-error", errorText=result.text, **call_fields(call))
+            yield _chunk("tool-output-error", errorText=error_text(result), **call_fields(call))
         else:
             yield _chunk("tool-output-available", output=result.output, **call_fields(call))
 
@@ -106,11 +108,7 @@ class UIStream(StreamAdapter):
             yield from self.step_start(self.first_step)
         if self._is_in_step:
             yield _chunk("finish-step")
-        if (
-            problem := turn.error.message
-            if turn.error
-            else not (is_waiting or turn.handed_over) and turn.why_unanswered
-        ):
+        if problem := turn.error.message if turn.error else not is_waiting and turn.why_unanswered and turn.notice:
             yield _chunk("error", errorText=problem)
         else:
             reason = "tool-calls" if is_waiting else (turn.finish_reason or "other").replace("_", "-")

@@ -10,8 +10,9 @@ from chatsvc.domain import turns
 from chatsvc.domain.errors import InvalidRequest
 from chatsvc.domain.events import Delta, Done, Event, Heartbeat, PartDelta, PartSet, Position, Start
 from chatsvc.turns.stream import TurnHandle, end_of
+from chatsvc.turns.view import TurnView
 from chatsvc.web import sse
-from chatsvc.web.context import caller, service
+from chatsvc.web.context import view
 from chatsvc.web.native.parts import Part
 from chatsvc.web.native.schema import Schema
 from chatsvc.web.native.schemas import Turn
@@ -76,27 +77,26 @@ class TurnEvent(RootModel[TurnStateEvent | DeltaEvent | PartEvent | PartDeltaEve
 
 
 def shown(turn: turns.Turn) -> Turn:
-    """A turn for the caller, without its reasoning unless they may see that."""
-    with_reasoning = service().profiles.shows_reasoning(caller(), turn.profile)
-    return Turn.model_validate(turn if with_reasoning else turn.without_reasoning())
+    """A turn as the caller may see it."""
+    return Turn.model_validate(view().turn(turn))
 
 
 def stream(handle: TurnHandle, kind: EventKind, last_event_id: int | str | None = None) -> Response:
     """The events of a turn, from the start or after the one with this ID. A stream of parts has IDs with a dot."""
-    with_reasoning = service().profiles.shows_reasoning(caller(), handle.turn.profile)
+    its_view = view()
     if isinstance(last_event_id, str):
         kind = "parts"
-        events = handle.part_events(Position(*map(int, last_event_id.split("."))), with_reasoning=with_reasoning)
+        events = handle.part_events(Position(*map(int, last_event_id.split("."))), view=its_view)
     elif kind == "text":
         events = handle.events(last_event_id)
     elif last_event_id:
         raise InvalidRequest("Last-Event-ID: it is from a stream of text, and cannot resume one of parts.")
     else:
-        events = handle.part_events(with_reasoning=with_reasoning)
-    return sse.stream(_encode(events, with_reasoning=with_reasoning, as_parts=kind == "parts"))
+        events = handle.part_events(view=its_view)
+    return sse.stream(_encode(events, its_view, as_parts=kind == "parts"))
 
 
-def _encode(events: Iterable[Event], *, with_reasoning: bool, as_parts: bool) -> Iterator[str]:
+def _encode(events: Iterable[Event], its_view: TurnView, *, as_parts: bool) -> Iterator[str]:
     for event in events:
         match event:
             case Delta(text, end):
@@ -106,7 +106,7 @@ def _encode(events: Iterable[Event], *, with_reasoning: bool, as_parts: bool) ->
             case PartSet(position=position):
                 yield sse.event(PartChange.model_validate(event).model_dump(mode="json"), "part", _id(position))
             case Start(turn) | Done(turn):
-                turn = turn if with_reasoning else turn.without_reasoning()
+                turn = its_view.turn(turn)
                 name, event_id = "start" if isinstance(event, Start) else "done", len(turn.reply)
                 data = Turn.model_validate(turn).model_dump(mode="json")
                 yield sse.event(data, name, _id(end_of(turn.parts)) if as_parts else event_id)

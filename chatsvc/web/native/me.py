@@ -2,7 +2,6 @@
 
 import json
 from base64 import b64encode
-from collections.abc import Callable
 from datetime import datetime
 from functools import partial
 
@@ -13,7 +12,8 @@ from chatsvc.domain.callers import Scope
 from chatsvc.domain.files import MAX_ATTACHMENTS
 from chatsvc.sessions.own_data import OwnRecord
 from chatsvc.storage.history import WrittenSummary
-from chatsvc.web.context import blueprint, caller, costly, json_response, service
+from chatsvc.turns.view import TurnView
+from chatsvc.web.context import blueprint, caller, costly, json_response, service, view
 from chatsvc.web.native.files import BYTES, File
 from chatsvc.web.native.memories import Memory
 from chatsvc.web.native.schema import Schema
@@ -63,7 +63,7 @@ def get_me() -> Response:
 @routes.get("/me/export", responses={200: {"content": {"application/x-ndjson": {"schema": BYTES}}}})
 def export_own_data() -> Response:
     """Download all of the caller's data, as lines of JSON. Each has a `type` and its `data`."""
-    line = partial(_line, partial(service().profiles.shows_reasoning, caller()))
+    line = partial(_line, view())
     headers = {"Content-Disposition": 'attachment; filename="my-data.jsonl"', "X-Accel-Buffering": "no"}
     return Response(map(line, service().own_data.export(caller())), mimetype="application/x-ndjson", headers=headers)
 
@@ -76,14 +76,13 @@ def delete_own_data() -> Response:
     return Response(status=204)
 
 
-def _line(shows_reasoning: Callable[[str], bool], record: OwnRecord) -> str:
+def _line(its_view: TurnView, record: OwnRecord) -> str:
     """A record in the form that the other routes give it, so that it shows no more than they do."""
     match record:
         case sessions.Session():
             kind, data = "session", Session.model_validate(record).model_dump(mode="json")
         case turns.Turn():
-            turn = record if shows_reasoning(record.profile) else record.without_reasoning()
-            kind, data = "turn", Turn.model_validate(turn).model_dump(mode="json")
+            kind, data = "turn", Turn.model_validate(its_view.turn(record)).model_dump(mode="json")
         case WrittenSummary():
             kind, data = "summary", Summary.model_validate(record).model_dump(mode="json")
         case memories.Memory():

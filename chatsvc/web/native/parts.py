@@ -1,10 +1,12 @@
 """The parts of a turn, as the native API shows them. Each has the `step` that led to it, which is 0 for the user's."""
 
 import operator
+from datetime import datetime
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
+from chatsvc.domain.languages import in_language
 from chatsvc.domain.parts import Approver, CallState, TextKind
 from chatsvc.web.native.schema import Schema
 
@@ -18,7 +20,8 @@ class TextPart(Schema):
     """A message, a reply, the model's reasoning, or its refusal."""
 
     type: TextKind
-    role: Literal["user", "assistant", "agent"]
+    role: Literal["user", "assistant", "agent", "service"]
+    """`agent` is a member of staff, and `service` is a notice from chatsvc itself."""
     step: int
     text: str
     author: str | None = _left_out_if_none()
@@ -28,10 +31,10 @@ class TextPart(Schema):
 
 
 class FilePart(Schema):
-    """A file that the user attached."""
+    """A file that the user or a member of staff attached."""
 
     type: Literal["file"]
-    role: Literal["user"]
+    role: Literal["user", "agent"]
     step: int
     file_id: str
     name: str
@@ -67,6 +70,16 @@ class ToolCallPart(Schema):
     """Who must approve it, if anyone."""
     decided_by: str | None = _left_out_if_none()
     """The member of staff who approved or denied it."""
+    title: Annotated[str | None, BeforeValidator(lambda it: it and in_language(it))] = _left_out_if_none()
+    """What to show users in place of `name`."""
+    is_private: bool | None = _left_out_if_none()
+    """True if its result's `output` is shown to staff alone. The user gets null."""
+    expires_at: datetime | None = _left_out_if_none()
+    """When its request for approval lapses."""
+    settled_in: int | None = _left_out_if_none()
+    """The later turn that has its outcome, if its request outlived this one."""
+    asked_in: int | None = _left_out_if_none()
+    """In that later turn, the one that made the call."""
 
 
 class ToolResultPart(Schema):

@@ -2,7 +2,10 @@
 
 from flask import Response
 
+from chatsvc.domain.languages import in_language
+from chatsvc.domain.validation import Language
 from chatsvc.web.context import blueprint, caller, json_response, service
+from chatsvc.web.inputs import Parameters, accepted_languages
 from chatsvc.web.native.schema import Schema
 
 routes = blueprint("access", "/api/v1", name="profiles")
@@ -14,6 +17,9 @@ class Profile(Schema):
     name: str
     description: str
     greeting: str | None
+    """In the language of the query or of `Accept-Language`, if it has that."""
+    handover: bool
+    """Whether a frontend should offer a person."""
 
 
 class ProfilePage(Schema):
@@ -23,11 +29,24 @@ class ProfilePage(Schema):
     next_cursor: str | None = None
 
 
+class ProfileQuery(Parameters):
+    """The query for the profiles."""
+
+    language: Language | None = None
+    """A tag such as `zh-CN`."""
+
+
 @routes.get("/profiles", responses={200: ProfilePage})
-def list_profiles() -> Response:
+def list_profiles(query: ProfileQuery) -> Response:
     """List the profiles on offer to the caller."""
+    wanted = [*filter(None, [query.language]), *accepted_languages(), service().settings.language]
     items = [
-        Profile(name=it.name, description=it.settings.description, greeting=it.settings.greeting)
+        Profile(
+            name=it.name,
+            description=it.settings.description,
+            greeting=in_language(it.settings.greeting, wanted) if it.settings.greeting else None,
+            handover=it.settings.offers_handover,
+        )
         for it in service().profiles.offered_to(caller())
     ]
     return json_response(ProfilePage(items=items))

@@ -9,6 +9,7 @@ from pydantic import ConfigDict, Field
 
 from chatsvc.domain.lifecycle import TurnStatus
 from chatsvc.domain.messages import Role
+from chatsvc.domain.notices import NoticeCode
 from chatsvc.domain.parts import next_step
 from chatsvc.domain.quotes import Side
 from chatsvc.domain.sessions import Handler, SessionStatus
@@ -33,11 +34,19 @@ class Session(Schema):
     """The user can read it, and only the backend can set it."""
     status: SessionStatus
     handler: Handler
-    """Who answers. The next three are null while it is `bot`."""
+    """Who answers."""
     assignee: str | None
     """The member of staff who has taken it."""
     handover_reason: str | None
     handed_over_at: datetime | None
+    """This and the reason are null once the session is back with the model and its case is closed."""
+    needs_follow_up: bool
+    """Its user has asked for a person, and staff have not closed the case."""
+    waiting_since: datetime | None
+    """Since when its user has been waiting for a word from staff."""
+    contact: str | None
+    """How staff can reach its user."""
+    language: str | None
     turn_count: int
     running_turn: int | None
     queued_turns: int
@@ -71,7 +80,8 @@ class Turn(Schema):
     finish_reason: FinishReason | None
     error: Failure | None
     notice: str | None
-    """Why a turn that has not failed lacks an answer, or that the model's server did not take its whole prompt."""
+    """The service's own word on a turn that has not failed, such as why it lacks an answer, in the user's language."""
+    notice_code: NoticeCode | None
     omitted: Omitted | None
     """It is null until the model has been asked, and for turns that were imported or stored before version 0.3."""
     model: str | None

@@ -6,7 +6,7 @@ from typing import Literal
 from flask import Response
 from pydantic import Field, RootModel
 
-from chatsvc.domain import sessions
+from chatsvc.domain import sessions, turns
 from chatsvc.domain.events import ChangeId, SessionChanged, SessionDeleted, SessionEvent, TurnChanged
 from chatsvc.domain.turns import MAX_TURN_NUMBER
 from chatsvc.web import openapi, sse
@@ -53,17 +53,17 @@ class Listening(Parameters):
 LIVE_EVENTS = openapi.stream_of(LiveEvent)
 
 
-def stream_session(session: sessions.Session, header: Listening, shows_reasoning: Callable[[str], bool]) -> Response:
-    """The events of a session that the caller may read. `shows_reasoning` takes the name of a turn's profile."""
+def stream_session(session: sessions.Session, header: Listening, show: Callable[[turns.Turn], turns.Turn]) -> Response:
+    """The events of a session that the caller may read. `show` gives what they may see of a turn."""
     after = ChangeId(*map(int, header.last_event_id.split("."))) if header.last_event_id else None
-    return sse.stream(_encode(service().listeners.listen(caller(), session, after), shows_reasoning))
+    return sse.stream(_encode(service().listeners.listen(caller(), session, after), show))
 
 
-def _encode(events: Iterable[SessionEvent], shows_reasoning: Callable[[str], bool]) -> Iterator[str]:
+def _encode(events: Iterable[SessionEvent], show: Callable[[turns.Turn], turns.Turn]) -> Iterator[str]:
     for event in events:
         match event:
             case TurnChanged(change_id, turn):
-                shown = Turn.model_validate(turn if shows_reasoning(turn.profile) else turn.without_reasoning())
+                shown = Turn.model_validate(show(turn))
                 yield sse.event(shown.model_dump(mode="json"), "turn", _id(change_id))
             case SessionChanged(change_id, session):
                 yield sse.event(Session.model_validate(session).model_dump(mode="json"), "session", _id(change_id))

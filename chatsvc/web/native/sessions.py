@@ -1,6 +1,5 @@
 """Routes for a user's sessions."""
 
-from functools import partial
 from typing import Annotated
 
 from flask import Response, url_for
@@ -11,10 +10,10 @@ from chatsvc.domain import sessions
 from chatsvc.domain.callers import Caller
 from chatsvc.domain.paging import PageRequest
 from chatsvc.domain.turns import MAX_TURN_NUMBER, PastTurn
-from chatsvc.domain.validation import Comment, Instant, Metadata, Name, Query, Text, Title
+from chatsvc.domain.validation import Comment, Instant, Language, Metadata, Name, Query, Text, Title
 from chatsvc.sessions.supplied_turns import MAX_IMPORTED_TURNS
-from chatsvc.web.context import blueprint, caller, json_response, service
-from chatsvc.web.inputs import Body, Paged, SessionPath
+from chatsvc.web.context import blueprint, caller, json_response, service, view
+from chatsvc.web.inputs import Body, Paged, SessionPath, accepted_languages
 from chatsvc.web.native.schemas import Session, SessionPage
 from chatsvc.web.native.session_events import LIVE_EVENTS, Listening, stream_session
 
@@ -29,6 +28,8 @@ class SessionChange(Body):
     """Any JSON object, for the frontend's own use. It is replaced whole."""
     backend_metadata: Metadata | None = None
     """The same, for what the user must not be able to change. Needs `developer`. Hooks and tools are sent it."""
+    language: Language | None = None
+    """A tag such as `zh-CN`, for notices where the user's messages do not tell. A new session has `Accept-Language`."""
 
 
 class NewSession(SessionChange):
@@ -40,7 +41,7 @@ class NewSession(SessionChange):
         """Create it."""
         profile = self.profile or chatsvc.profiles.default_for(owner)
         return chatsvc.sessions.create(
-            owner, profile, self.title, self.metadata, backend_metadata=self.backend_metadata
+            owner, profile, self.title, self.metadata, backend_metadata=self.backend_metadata, language=self.language
         )
 
 
@@ -49,6 +50,13 @@ class Handover(Body):
 
     reason: Comment | None = None
     """Shown to staff."""
+
+
+class Contact(Body):
+    """How staff can reach the user. Null takes it back."""
+
+    contact: Annotated[Text, Field(max_length=500)] | None
+    """Any text, such as an email address."""
 
 
 class SessionSearch(Paged):
@@ -84,7 +92,9 @@ class Import(Body):
 @routes.post("", responses={201: Session})
 def create_session(body: NewSession) -> Response:
     """Create a session."""
-    session = body.create(service(), caller())
+    session = body.model_copy(update={"language": body.language or next(accepted_languages(), None)}).create(
+        service(), caller()
+    )
     response = json_response(Session.model_validate(session), 201)
     response.location = url_for(".get_session", session_id=session.id)
     return response
@@ -106,7 +116,9 @@ def get_session(path: SessionPath) -> Response:
 @routes.patch("/<session_id>", responses={200: Session})
 def update_session(path: SessionPath, body: SessionChange) -> Response:
     """Rename a session, or replace its metadata."""
-    session = service().sessions.update(caller(), path.session_id, body.title, body.metadata, body.backend_metadata)
+    session = service().sessions.update(
+        caller(), path.session_id, body.title, body.metadata, body.backend_metadata, body.language
+    )
     return json_response(Session.model_validate(session))
 
 
@@ -127,12 +139,12 @@ def close_session(path: SessionPath) -> Response:
 def listen_to_session(path: SessionPath, header: Listening) -> Response:
     """Everything that happens in a session, such as other tabs' turns and messages from staff."""
     session = service().sessions.get(caller(), path.session_id)
-    return stream_session(session, header, partial(service().profiles.shows_reasoning, caller()))
+    return stream_session(session, header, view().turn)
 
 
 @routes.post("/<session_id>/handover", responses={200: Session})
 def request_handover(path: SessionPath, body: Handover) -> Response:
-    """Ask for a human. Any running reply is stopped, and no model answers until the session is handed back."""
+    """Ask for a human. Any running reply is stopped, and no model answers until staff hand back or the wait is over."""
     session = service().handovers.request(caller(), path.session_id, body.reason or None)
     return json_response(Session.model_validate(session))
 
@@ -141,6 +153,13 @@ def request_handover(path: SessionPath, body: Handover) -> Response:
 def withdraw_handover(path: SessionPath) -> Response:
     """Go back to the model, unless a human has taken the session."""
     return json_response(Session.model_validate(service().handovers.withdraw(caller(), path.session_id)))
+
+
+@routes.put("/<session_id>/contact", responses={200: Session})
+def leave_contact(path: SessionPath, body: Contact) -> Response:
+    """Leave a way to reach the user, for staff alone."""
+    session = service().handovers.leave_contact(caller(), path.session_id, (body.contact or "").strip() or None)
+    return json_response(Session.model_validate(session))
 
 
 @routes.post("/<session_id>/fork", responses={201: Session})

@@ -39,6 +39,7 @@ class Source(Body):
     title: Title = ""
     url: SourceUrl | None = None
     """It is only shown, and never fetched."""
+    page: Annotated[int, Field(ge=1, lt=2**31)] | None = None
     text: Text
 
 
@@ -59,7 +60,7 @@ class Extras(Body):
 
     def to_sources(self) -> list[SourcePart]:
         """The context, as parts."""
-        return [SourcePart(it.id, it.title, it.url, it.text) for it in self.context]
+        return [SourcePart(it.id, it.title, it.url, it.text, page=it.page) for it in self.context]
 
 
 class Preview(Extras):

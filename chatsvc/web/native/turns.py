@@ -90,8 +90,8 @@ def follow_turn(path: TurnPath, header: Resumption, query: EventQuery) -> Respon
 
 @routes.post(f"{_TURN}/cancel", responses={200: Turn})
 def cancel_turn(path: TurnPath) -> Response:
-    """Stop a turn and keep what there is of it, or take a queued one out of the queue."""
-    return json_response(shown(service().turns.cancel(caller(), path.session_id, path.number)))
+    """Stop a turn and keep what there is of it, take a queued one out of the queue, or withdraw its open requests."""
+    return json_response(shown(service().pipeline.cancel(caller(), path.session_id, path.number)))
 
 
 @routes.get(f"{_TURN}/versions", responses={200: TurnPage})

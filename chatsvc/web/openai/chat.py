@@ -163,7 +163,7 @@ def _completion(answer: Answer, known: _KnownText, metadata: dict[str, Any] | No
     texts = [part for part in answer.content if isinstance(part, TextPart)]
     text, refusal = (reply_of([part for part in texts if part.type == kind]) for kind in ("text", "refusal"))
     message = schemas.ChatMessage(
-        content=known.skip(text) or (None if refusal or answer.calls else ""),
+        content=known.skip(text) or answer.stand_in_reply or (None if refusal or answer.calls else ""),
         refusal=refusal or None,
         reasoning_content="".join(part.text for part in texts if part.type == "reasoning"),
         tool_calls=list(map(_tool_call, answer.calls)),

@@ -28,7 +28,7 @@ from chatsvc.domain.parts import (
 )
 from chatsvc.domain.turns import ALL_STEPS, Turn
 from chatsvc.web.adapter.answers import Answer
-from chatsvc.web.context import caller, service
+from chatsvc.web.context import caller, service, view
 from chatsvc.web.openai import ids
 from chatsvc.web.openai.item_schemas import (
     FunctionCallItem,
@@ -57,7 +57,7 @@ def items_of(turn: Turn) -> list[Item]:
 def message_items(turn: Turn) -> list[Item]:
     """The item for the user's message, if the turn has one."""
     content: list[MessageContent] = [InputText(text=turn.message)] if turn.message else []
-    for file in files_of(turn.content):
+    for file in files_of(turn.content) if not turn.author else ():
         image = InputImage(file_id=file.file_id)
         content.append(image if file.is_image else InputFile(file_id=file.file_id, filename=file.name))
     return [MessageItem(id=ids.message_item_id(turn), role="user", content=content)] if content else []
@@ -152,7 +152,7 @@ def _without_part(turn: Turn, item_id: str) -> Turn:
     if not (part := next((part for item, part in part_items(turn) if item.id == item_id), None)):
         raise ids.no_such_item()
     # What the model's server wants back for this step may repeat the item, and so may reasoning that has no item.
-    hidden = ("model_state",) if Answer.for_caller(turn).turn is turn else ("model_state", "reasoning")
+    hidden = ("model_state",) if view().shows_reasoning(turn) else ("model_state", "reasoning")
     others = (it for it in turn.content if not (it is part or (it.type in hidden and it.step == part.step)))
     rest = turn.with_content(tuple(others))
     return without_outputs(rest, [part.id]) if isinstance(part, ToolCall | ToolResult) else rest

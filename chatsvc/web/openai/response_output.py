@@ -81,10 +81,10 @@ def _output(answer: Answer) -> list[Item]:
     """A reply that is empty is still a message, since clients look for one."""
     steps = {part.step for part in answer.content}
     items = [item for item, part in part_items(answer.turn) if part.step in steps and part.type != "tool_result"]
-    if answer.turn.status == "completed" and all(item.type == "reasoning" for item in items):
+    if answer.stand_in_reply or (answer.turn.status == "completed" and all(item.type == "reasoning" for item in items)):
         item_id = ids.text_item_id(answer.turn, "text", answer.first_step, 0)
         status: ItemStatus = "completed" if answer.finish_reason in ("stop", None) else "incomplete"
-        items.append(text_item(answer.turn, item_id, TextPart(""), status))
+        items.append(text_item(answer.turn, item_id, TextPart(answer.stand_in_reply), status))
     return items
 
 

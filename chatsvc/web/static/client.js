@@ -17,7 +17,7 @@ export class Client {
     Object.assign(this, { url, token, parse });
   }
 
-  profiles = () => this.json("GET", "profiles");
+  profiles = (query) => this.json("GET", "profiles", { query });
   sessions = (query) => this.json("GET", "sessions", { query });
   createSession = (body = {}) => this.json("POST", "sessions", { body });
   session = (id) => this.json("GET", at(id));
@@ -37,6 +37,7 @@ export class Client {
   removeMemory = (id) => this.json("DELETE", memoryAt(id));
   handOver = (id, reason) => this.json("POST", `${at(id)}/handover`, { body: { reason } });
   withdrawHandover = (id) => this.json("DELETE", `${at(id)}/handover`);
+  leaveContact = (id, contact) => this.json("PUT", `${at(id)}/contact`, { body: { contact } });
   exportData = async () => (await this.request("GET", "me/export")).blob();
   removeData = () => this.json("DELETE", "me");
   file = (id) => this.json("GET", fileAt(id));

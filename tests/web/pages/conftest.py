@@ -4,6 +4,7 @@ from contextlib import ExitStack
 from itertools import count
 from types import SimpleNamespace
 
+import psycopg
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
@@ -64,7 +65,9 @@ def site(postgresql):
     with ExitStack() as stack:
         servers = (ScriptedModel(summaries_apart=True), Shop(), Redis(), Link(postgresql.port))
         model, shop, redis, database = map(stack.enter_context, servers)
-        tools = shop.tools | {"waive": shop.tools["refund"] | {"approval": "agent"}}
+        tools = shop.tools | {
+            "waive": shop.tools["refund"] | {"approval": "agent", "title": "Waive a fee", "private": True}
+        }
         scripted = {"base_url": model.url, "name": "scripted", "tokenizer": "estimate", "retries": 0}
         settings = {
             "workers": 2,
@@ -77,7 +80,14 @@ def site(postgresql):
             "tools": tools,
             "profiles": {"default": {"system": "Be brief.", "tools": [*tools, "hand_over"]}},
         }
-        yield SimpleNamespace(node=stack.enter_context(Node(settings)), model=model, shop=shop, database=database)
+
+        def end_waits():
+            """As if five minutes had passed."""
+            with psycopg.connect(settings["database_url"], autocommit=True) as connection:
+                connection.execute("UPDATE sessions SET answer_by = now() WHERE answer_by IS NOT NULL")
+
+        node = stack.enter_context(Node(settings))
+        yield SimpleNamespace(node=node, model=model, shop=shop, database=database, end_waits=end_waits)
 
 
 @pytest.fixture

@@ -361,5 +361,5 @@ def test_knowledge_collections_are_listed_with_their_documents(console, node, ho
     body = {"title": hostile, "text": "We wrap gifts.", "url": "https://shop.example/gifts"}
     ok(node.api.admin.request("PUT", "admin/knowledge/help/documents/gifts", body))
     page = console("view=knowledge", scope="reviewer")
-    page.get_by_text("Documents: 1").click()
+    page.locator(".collection", has_text="help").get_by_text("Documents: 1").click()
     expect(page.locator(".collection td a")).to_have_text(hostile)

@@ -65,6 +65,8 @@ def chats(node, scripted):
     api.signed_in("bob", "developer").session(title="Parcel is late").add(("Where is it?", "Sorry.")).hand_over(
         reason="Tracking stopped"
     )
+    api.staff().post(f"admin/{person.path}/notes", text="Second time this month.")
+    api.admin.request("PUT", "admin/knowledge/shop/documents/returns", {"title": "Returns", "text": "30 days."})
     api.post("memories", text="I drink green tea, with no sugar.")
     return lesson, refund, person
 

@@ -1,5 +1,6 @@
 // The message box, with its files, and who is answering.
 
+import { ask } from "../shared/dialog.js";
 import { $, h } from "../shared/dom.js";
 import { t } from "../shared/language.js";
 import { focusOn } from "../shared/page.js";
@@ -36,7 +37,7 @@ export function composerView(conversation) {
   return h(
     "div.column.foot",
     {},
-    h("div", { role: "status" }, conversation.isWithHuman && handoverView(conversation)),
+    h("div", { role: "status" }, conversation.isWithHuman ? handoverView(conversation) : conversation.session?.needs_follow_up && followUpView(conversation)),
     h("div", { role: "alert" }, draft.uploads.map((upload) => upload.error && uploadView(draft, upload, upload.error))),
     draft.uploads.map((upload) => !upload.error && uploadView(draft, upload, t("Uploading…"))),
     h("div", { id: "file-warnings", role: "status" }, files.map((file) => warningView(draft, file))),
@@ -65,6 +66,14 @@ function handoverView(conversation) {
   if (name) return noticeBox(t("You are talking to {name}, a person.", { name }));
   const withdraw = button(t("Back to the assistant"), () => conversation.withdrawRequestForPerson());
   return noticeBox(t("Waiting for a person. They will see what you write here."), {}, withdraw);
+}
+
+function followUpView(conversation) {
+  const { contact } = conversation.session;
+  const field = { label: t("Email address or phone number"), value: contact ?? "", attributes: { maxlength: 500, autocomplete: "email" } };
+  const leave = () => ask({ title: t("How can we reach you?"), field, confirm: t("Save"), action: (text) => conversation.leaveContact(text) });
+  const text = contact ? t("We will get back to you at {contact}.", { contact }) : t("Our team will get back to you.");
+  return noticeBox(text, {}, button(contact ? t("Change") : t("Leave your contact"), leave));
 }
 
 const uploadView = (draft, upload, state) =>

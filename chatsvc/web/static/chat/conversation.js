@@ -1,8 +1,9 @@
 // The open conversation, and all that its user can do in it. A new one gets its session with its first message.
 
 import { randomId } from "../client.js";
+import { describe } from "../shared/errors.js";
 import { Files } from "../shared/files.js";
-import { t } from "../shared/language.js";
+import { language, t } from "../shared/language.js";
 import { isUnderWay } from "../shared/live-session.js";
 import { Request } from "../shared/loading.js";
 import { notify } from "../shared/page.js";
@@ -24,14 +25,14 @@ export class Conversation {
   #versionsReadAt = null;
 
   /**
-   * `listeners` gives the `profile` for a new session, says whether one `isBeingDeleted` by this page, and is told by
-   * `onCreated`, `onSession` and `onGone`.
+   * `listeners` gives the `profile` for a new session, and says whether that `offersPerson` and whether a session
+   * `isBeingDeleted` by this page. It is told by `onCreated`, `onSession` and `onGone`.
    */
   constructor(account, id, listeners) {
     Object.assign(this, { account, id, listeners, client: account.client });
     this.files = new Files(this.client, "files", this.#controller.signal);
     this.draft = new Draft(account, id ?? "new");
-    this.outbox = new Outbox(account.drafts, id ?? "new", { deliver: (it) => this.#deliver(it), takeBack: (it) => this.#takeBack(it) });
+    this.outbox = new Outbox(account.drafts, id ?? "new", { deliver: (it) => this.#deliver(it), takeBack: (it, error) => this.#takeBack(it, error) });
     if (id) this.#open();
   }
 
@@ -125,6 +126,10 @@ export class Conversation {
     this.live.setSession(await this.client.withdrawHandover(this.id));
   }
 
+  async leaveContact(contact) {
+    this.live.setSession(await this.client.leaveContact(this.id, contact));
+  }
+
   #send(message) {
     this.outbox.add({ ...message, profile: this.listeners.profile() });
     scrollToEnd();
@@ -137,7 +142,9 @@ export class Conversation {
     await this.live.start((options) => this.client.send(this.id, text, { ...body, ...options, idempotencyKey: id }));
   }
 
-  #takeBack(message) {
+  #takeBack(message, error) {
+    const needsPerson = ["budget_exceeded", "quota_exceeded"].includes(error.code) && this.listeners.offersPerson();
+    notify(describe(error), { isError: true, offer: needsPerson && [t("Ask for a person"), () => this.askForPerson()] });
     const mayReopen = message.editOf && !this.draft.value.edit;
     if (mayReopen) this.draft.change({ edit: { number: message.editOf, text: message.text } });
     else if (message.editOf || !message.replaces) this.draft.takeBack(message);
@@ -150,7 +157,7 @@ export class Conversation {
 
   async #create(profile = this.listeners.profile(), isStillWanted = () => true) {
     if (this.id) return;
-    const options = { body: { profile }, signal: AbortSignal.timeout(CREATE_TIMEOUT_MS) };
+    const options = { body: { profile, language: language() }, signal: AbortSignal.timeout(CREATE_TIMEOUT_MS) };
     const session = await (this.#creating ??= this.client.json("POST", "sessions", options).finally(() => (this.#creating = null)));
     if (this.id) return;
     if (!isStillWanted()) return void this.client.remove(session.id).catch(() => {});

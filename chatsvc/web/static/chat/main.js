@@ -6,7 +6,7 @@ import { address, followAddress, go } from "../shared/address.js";
 import { connectionNotice } from "../shared/connection.js";
 import { h } from "../shared/dom.js";
 import { titleOf } from "../shared/format.js";
-import { t } from "../shared/language.js";
+import { language, t } from "../shared/language.js";
 import { keyed, started } from "../shared/loading.js";
 import { attempt, focusOn, isNarrow, notify, show } from "../shared/page.js";
 import { promptFor, promptView } from "../shared/prompt-view.js";
@@ -18,7 +18,7 @@ import { dataView, OwnData } from "./own-data.js";
 import { Sidebar, sidebarView } from "./sidebar.js";
 import { turnsView } from "./turns-view.js";
 
-const state = { account: null, profiles: [], sidebar: null, conversation: null, prompt: null, ownData: null };
+const state = { account: null, profiles: [], language: null, sidebar: null, conversation: null, prompt: null, ownData: null };
 
 function route(place) {
   const { account, sidebar, conversation: before } = state;
@@ -33,6 +33,7 @@ function route(place) {
 const listeners = {
   profile: () => profile()?.name,
   isBeingDeleted: (id) => state.sidebar.deleting === id,
+  offersPerson: () => profile()?.handover,
   onSession: (session) => state.sidebar.put(session),
   onCreated(conversation) {
     if (conversation !== state.conversation) return;
@@ -54,6 +55,11 @@ function profile() {
   return name && (named(name) ?? { name });
 }
 
+/** Their greetings are in the page's language. */
+async function loadProfiles() {
+  state.profiles = (await state.account.client.profiles({ language: (state.language = language()) })).items;
+}
+
 function sendAllUnsent() {
   const { account, conversation } = state;
   conversation?.outbox.sendAll();
@@ -69,6 +75,7 @@ function view() {
   const { account, sidebar, conversation, prompt, ownData } = state;
   const title = ownData ? t("Memories and data") : conversation.id ? (conversation.session ? titleOf(conversation.session) : "…") : t("New conversation");
   const isMenuOpen = sidebar.isOpen && isNarrow();
+  if (state.language !== language()) attempt(loadProfiles);
   document.title = `${title} · chatsvc`;
   return [
     sidebarView(sidebar, account, { currentId: conversation?.id, isMenuOpen }),
@@ -95,7 +102,7 @@ function headerControls(conversation) {
   const choose = (chosen) => go({ profile: chosen }, { replace: true });
   const attributes = { id: "profile", "aria-label": t("Profile"), disabled: Boolean(conversation.id) };
   return [
-    !conversation.isWithHuman && iconButton("person", t("Ask for a person"), () => conversation.askForPerson()),
+    profile()?.handover && !conversation.isWithHuman && iconButton("person", t("Ask for a person"), () => conversation.askForPerson()),
     name && select(Object.fromEntries(names.map((it) => [it, it])), name, choose, attributes),
   ];
 }
@@ -103,7 +110,7 @@ function headerControls(conversation) {
 await attempt(async () => {
   const hint = () => t("Paste a token. The command “chatsvc token NAME” prints one.");
   state.account ??= await signIn({ storage: localStorage, key: "chatsvc.token", hint, allowsGuests: true });
-  state.profiles = (await state.account.client.profiles()).items;
+  await loadProfiles();
   state.sidebar = new Sidebar(state.account);
   followAddress(route);
   show(view);

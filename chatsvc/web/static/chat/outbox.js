@@ -3,8 +3,7 @@
 // Each has an ID, which is its idempotency key on every try, so it is stored once. The ID is also its turn's `message_id`,
 // by which it is recognised if only the answer was lost. It is kept in the browser until then.
 
-import { describe } from "../shared/errors.js";
-import { notify, redraw } from "../shared/page.js";
+import { redraw } from "../shared/page.js";
 
 /** The IDs of the conversations that have such messages. */
 export const withUnsent = (drafts) => new Set(drafts.names("outbox ").map((name) => name.split(" ")[1]).filter((id) => id !== "new"));
@@ -16,7 +15,7 @@ export class Outbox {
 
   /**
    * `name` is the conversation's ID, or "new". `deliver` resolves once a message is stored, and `takeBack` is given one
-   * that was refused.
+   * that was refused, with the error.
    */
   constructor(drafts, name, { deliver, takeBack }) {
     Object.assign(this, { drafts, name, deliver, takeBack });
@@ -70,8 +69,7 @@ export class Outbox {
         else {
           this.remove(message);
           // Its ID is kept for the next try, in case an earlier one was stored, unless the ID may be what was refused.
-          this.takeBack(error.code === "invalid_request" ? { ...message, id: null } : message);
-          notify(describe(error), { isError: true });
+          this.takeBack(error.code === "invalid_request" ? { ...message, id: null } : message, error);
         }
       }
     }

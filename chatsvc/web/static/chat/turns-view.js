@@ -7,7 +7,7 @@ import { t } from "../shared/language.js";
 import { isUnderWay } from "../shared/live-session.js";
 import { focusOn } from "../shared/page.js";
 import { promptButton } from "../shared/prompt-view.js";
-import { filesOf, hasCalls, isFromStaff, messageView, problemOf, rawButton, turnView } from "../shared/turn-view.js";
+import { filesOf, hasCalls, isFromStaff, isNotice, messageView, problemOf, rawButton, turnView } from "../shared/turn-view.js";
 import { button, copyButton, iconButton, messageBox, moreButton, noticeBox, onEscape, progressOf } from "../shared/widgets.js";
 import { isFailedEdit, shownTurns } from "./branch.js";
 
@@ -53,18 +53,21 @@ function ownTurnView(conversation, turn, { before, isLast, isAttempt, mayChange 
     messageTools: mayEdit && iconButton("edit", t("Edit"), edit, { id: `edit-${turn.number}` }),
     approver: "user",
     decide: (call, approved) => conversation.decide(turn, call, approved),
+    withdraw: () => conversation.cancel(turn),
     problem: isAttempt && before?.number >= turn.replaces ? `${problem ?? ""} ${t("Nothing was replaced.")}` : problem,
     remedies: [
       mayRetry && isCutOff(turn) && button(t("Continue"), () => conversation.continueReply(turn)),
-      mayRetry && button(t("Retry"), () => (turn.error && hasCalls(turn) ? conversation.carryOn(turn) : regenerate(conversation, turn))),
+      mayChange && isLast && turn.error && hasCalls(turn)
+        ? button(t("Retry"), () => conversation.carryOn(turn))
+        : mayRetry && !turn.handed_over && turn.notice_code !== "outside_hours" && button(t("Retry"), () => regenerate(conversation, turn)),
       isAttempt && !isLast && !repeatsBefore && button(t("Copy to the message box"), reuse),
       turn.status === "queued" && button(t("Withdraw"), () => conversation.cancel(turn)),
     ],
     replyTools: !isUnderWay(turn) && [
       versionsView(conversation, turn),
-      turn.reply !== "" && [copyButton(t("Copy"), turn.reply), /^\s*[{[]/.test(turn.reply) && rawButton(live, turn), ratingView(conversation, turn)],
+      turn.reply !== "" && !isNotice(turn) && [copyButton(t("Copy"), turn.reply), /^\s*[{[]/.test(turn.reply) && rawButton(live, turn), ratingView(conversation, turn)],
       mayRetry && !problem && !turn.handed_over && turn.status === "completed" && iconButton("again", t("Regenerate"), () => regenerate(conversation, turn)),
-      conversation.account.may("developer") && !isFromStaff(turn) && promptButton(turn),
+      conversation.account.may("developer") && !isFromStaff(turn) && !isNotice(turn) && promptButton(turn),
     ],
   });
 }

@@ -23,9 +23,9 @@ export class Inbox {
     this.retry();
   }
 
-  /** Those that nobody has taken. */
-  get waiting() {
-    return this.entries.filter(({ session }) => !session.assignee);
+  /** How many need something now that this member of staff can give. */
+  countFor(user) {
+    return this.entries.filter(({ session, awaits_approval }) => !session.assignee || (session.assignee === user && (session.waiting_since || awaits_approval))).length;
   }
 
   /** It listens in a hidden tab too, whose title then says how many are waiting. */
@@ -53,27 +53,36 @@ export class Inbox {
 }
 
 export function inboxView(inbox, { user }) {
-  const taken = inbox.entries.filter(({ session }) => session.assignee);
+  const groups = Object.groupBy(inbox.entries, ({ session, awaits_approval }) => {
+    if (session.assignee) return session.assignee === user ? "mine" : "others";
+    return session.handler === "human" || awaits_approval ? "waiting" : "follow-ups";
+  });
   const columns = [
     [t("Title"), ({ session }) => titleOf(session), "text"],
     [t("User"), ({ session }) => session.user],
     [t("Reason"), (it) => [it.awaits_approval && badge(t("needs approval by staff"), "bad"), it.session.handover_reason], "text"],
   ];
-  const section = (id, title, entries, last) =>
-    h(
+  const section = (id, title, ...more) => {
+    const entries = groups[id] ?? [];
+    return h(
       "section",
       { id },
       h("h2", {}, title, " ", badge(String(entries.length))),
-      entries.length > 0 && tableView([...columns, last], entries, ({ session }) => ({ session: session.id })),
+      entries.length > 0 && tableView([...columns, ...more], entries, ({ session }) => ({ session: session.id })),
     );
-  const waited = (title) => [title, ({ since }) => timeSince(since)];
+  };
+  const waited = [
+    t("Waiting for"),
+    ({ session, since, awaits_approval }) => (session.waiting_since || awaits_approval ? badge(timeSince(since), "bad") : h("small", {}, t("answered"))),
+  ];
   return [
     progressOf(inbox),
     inbox.isLoaded && [
       inbox.hasMore && noticeBox(t("There are more than can be listed. Those that have waited longest are shown.")),
-      section("waiting", t("Waiting"), inbox.waiting, waited(t("Waiting for"))),
-      section("mine", t("With you"), taken.filter(({ session }) => session.assignee === user), waited(t("Since the hand-over"))),
-      section("others", t("With colleagues"), taken.filter(({ session }) => session.assignee !== user), [t("Colleague"), ({ session }) => session.assignee]),
+      section("waiting", t("Waiting"), waited),
+      section("mine", t("With you"), waited),
+      section("follow-ups", t("To follow up"), [t("Contact"), ({ session }) => session.contact], waited),
+      section("others", t("With colleagues"), [t("Colleague"), ({ session }) => session.assignee], waited),
     ],
   ];
 }

@@ -51,7 +51,7 @@ function route(place, before) {
 
 function view() {
   const { account, found, inbox, transcript, prompt } = state;
-  const waiting = inbox?.waiting.length;
+  const waiting = inbox?.countFor(account.user);
   const tab = ([name, label]) => h("a", { href: linkTo({ view: name, ...filtersOf(address()) }), "aria-current": name === state.view && "page" }, label);
   document.title = `${waiting ? `(${waiting}) ` : ""}${views()[state.view]} · chatsvc`;
   return [

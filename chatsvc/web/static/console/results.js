@@ -37,9 +37,10 @@ export function resultsView(list, { client, timezone }) {
   ];
 }
 
-export const sessionBadges = ({ deleted_at, status, handler }) => [
+export const sessionBadges = ({ deleted_at, status, handler, needs_follow_up }) => [
   badge(statusName(deleted_at ? "deleted" : status), !deleted_at && status === "active" && "good"),
   handler === "human" && badge(t("with a person")),
+  handler === "bot" && needs_follow_up && badge(t("to follow up"), "bad"),
 ];
 
 export const turnBadges = (turn) => [

@@ -1,4 +1,4 @@
-// The panel with one session: its facts, every turn and step, and the controls for staff.
+// The panel with one session: its facts, and every turn, step and note.
 
 import { address, go } from "../shared/address.js";
 import { ask } from "../shared/dialog.js";
@@ -8,9 +8,10 @@ import { t } from "../shared/language.js";
 import { focusOn, notify } from "../shared/page.js";
 import { promptButton } from "../shared/prompt-view.js";
 import { rawButton, turnView } from "../shared/turn-view.js";
-import { button, icon, iconButton, messageBox, moreButton, noticeBox, onEscape, progressOf } from "../shared/widgets.js";
+import { button, iconButton, moreButton, noticeBox, onEscape, progressOf } from "../shared/widgets.js";
 import { memoriesView } from "./memories.js";
 import { sessionBadges, turnBadges } from "./results.js";
+import { staffView } from "./staff-view.js";
 
 const close = () => go({ ...address(), session: null, turn: null, prompt: null });
 
@@ -36,7 +37,7 @@ export function transcriptView(transcript, { list, isCovered }) {
         : [
             session && factsView(transcript, list),
             isFromEnd && moreButton(transcript.list, t("Show earlier turns")),
-            transcript.turns.map((turn) => reviewedTurnView(transcript, turn)),
+            turnsAndNotes(transcript),
             progressOf(transcript.list),
             !isFromEnd && moreButton(transcript.list),
           ],
@@ -76,6 +77,7 @@ function factsView(transcript, list) {
     h("p.hint", {}, [session.id, session.user, session.profile].map((fact) => [h("bdi", {}, fact), " · "]), sessionBadges(session)),
     h("p.hint", {}, t("Dates and times are in {timezone}.", account)),
     session.handover_reason && h("p.hint", {}, t("Reason"), " ", h("q", {}, session.handover_reason)),
+    session.contact && h("p.hint", {}, t("Contact"), " ", h("bdi", {}, session.contact)),
     metadataView(t("Metadata"), session.metadata),
     metadataView(t("The backend's metadata"), session.backend_metadata),
     memoriesView(transcript),
@@ -87,6 +89,23 @@ function factsView(transcript, list) {
         button(t("Erase user"), () => erase(t("Erase everything of {user}?", session), true)),
       ),
   );
+}
+
+/** In the order that they were written. Notes beyond the turns that are loaded stand at either end. */
+function turnsAndNotes(transcript) {
+  const noteView = ({ number, author, text, created_at }) =>
+    h(
+      "div.note",
+      { key: `note ${number}` },
+      h("p.hint", {}, t("Note by {author}, for staff only", { author }), " · ", when(created_at, transcript.account.timezone)),
+      h("p.plain-text", { dir: "auto" }, text),
+    );
+  const items = [...transcript.turns, ...(transcript.notes.value?.items ?? [])];
+  const turnTimes = transcript.turns.map((turn) => Date.parse(turn.created_at));
+  // Imported turns may have any times, so turns keep their order, and only notes are placed by theirs.
+  const place = (it, index) => (it.parts ? index : turnTimes.findLastIndex((time) => time <= Date.parse(it.created_at)) + 0.5);
+  const sorted = items.map((it, index) => [place(it, index), it]).sort((a, b) => a[0] - b[0]);
+  return sorted.map(([, it]) => (it.parts ? reviewedTurnView(transcript, it) : noteView(it)));
 }
 
 const tokensOf = (usage) =>
@@ -116,23 +135,4 @@ function reviewedTurnView(transcript, turn) {
       turn.feedback?.comment && h("q", { dir: "auto" }, turn.feedback.comment),
     ],
   });
-}
-
-function staffView(transcript) {
-  const { handler, assignee } = transcript.session;
-  const isMine = assignee === transcript.account.user;
-  const state = isMine ? t("You have this session.") : assignee ? t("{name} has this session.", { name: assignee }) : handler === "human" ? t("The user is waiting for a person.") : t("The model has this session.");
-  const take = async () => (await transcript.setHandler("human"), focusOn("#reply"));
-  return h(
-    "div.foot",
-    {},
-    noticeBox(state, {}, !isMine && button(t("Take over"), take), handler === "human" && button(t("Hand back"), () => transcript.setHandler("bot"))),
-    (handler === "human" || transcript.draft.text !== "") &&
-      h(
-        "form.composer",
-        { onsubmit: () => transcript.send() },
-        messageBox(t("Reply to the user"), transcript.draft.text, (text) => transcript.write(text), { id: "reply", placeholder: t("Reply to the user") }),
-        h("button.round.primary", { "aria-label": t("Send"), title: t("Send") }, icon("send")),
-      ),
-  );
 }

@@ -3,9 +3,10 @@
 import { randomId } from "../client.js";
 import { ask } from "../shared/dialog.js";
 import { $ } from "../shared/dom.js";
-import { describe } from "../shared/errors.js";
 import { t } from "../shared/language.js";
 import { LiveSession } from "../shared/live-session.js";
+import { Request } from "../shared/loading.js";
+import { notify } from "../shared/page.js";
 import { scrollToEnd } from "../shared/scrolling.js";
 
 const PAGE_SIZE = 200;
@@ -15,11 +16,21 @@ export class Transcript extends LiveSession {
   chosenTurn = 0;
   /** The user's saved memories, once staff have asked for them. */
   memories = null;
+  /** How many sets of files are on their way to the service. */
+  uploading = 0;
   #hasScrolled = false;
 
   constructor(account, id, order) {
     super(account.client, id, { asStaff: true, order, pageSize: PAGE_SIZE });
     Object.assign(this, { account, onChange: () => this.#scrollToChosenTurn() });
+    this.notes = new Request((signal) => this.client.json("GET", `${this.path}/notes`, { signal }));
+    this.signal.addEventListener("abort", () => this.notes.close());
+  }
+
+  /** A colleague's note shows only as a change of the session. */
+  setSession(session) {
+    super.setSession(session);
+    this.notes.load();
   }
 
   show(number) {
@@ -27,40 +38,63 @@ export class Transcript extends LiveSession {
     this.#scrollToChosenTurn();
   }
 
-  /** The reply that is being written. Its `sent` is the start of it that may have been stored, with the idempotency key. */
+  /** The reply that is being written. Its `sent` is the part of it that may have been stored, with the idempotency key. */
   get draft() {
-    return this.account.drafts.get(this.id) ?? { text: "" };
+    return { text: "", files: [], ...this.account.drafts.get(this.id) };
   }
 
-  write(text, sent = this.draft.sent) {
-    this.account.drafts.set(this.id, text ? { text, sent: sent && text.startsWith(sent.text) ? sent : null } : null);
+  /** A change to what may have been stored makes it a new message. */
+  write(changes) {
+    const { text, files, sent } = { ...this.draft, ...changes };
+    const isKept = sent && text.startsWith(sent.text) && sent.attachments.every((id) => files.some((it) => it.file_id === id));
+    this.account.drafts.set(this.id, text || files.length ? { text, files, sent: isKept ? sent : null } : null);
   }
 
-  /** The text stays in the box until it is stored. A second try repeats the first exactly, whatever has been added since. */
+  async attach(chosen) {
+    this.uploading += 1;
+    try {
+      for (const file of chosen) {
+        const { id, name } = await this.client.upload(file);
+        this.write({ files: [...this.draft.files, { file_id: id, name }] });
+      }
+    } finally {
+      this.uploading -= 1;
+    }
+  }
+
+  /** The reply stays in the box until it is stored. A second try repeats the first exactly, whatever has been added since. */
   async send() {
-    const { text, id } = this.draft.sent ?? { text: this.draft.text, id: randomId() };
-    if (!text.trim()) return;
+    if (this.uploading) return notify(t("Wait until the files have been uploaded."));
+    const sent = this.draft.sent ?? { text: this.draft.text, attachments: this.draft.files.map((it) => it.file_id), id: randomId() };
+    const { text, attachments, id } = sent;
+    if (!text.trim() && !attachments.length) return;
     const headers = { "Idempotency-Key": id };
     await this.#overColleague(async (force) => {
-      this.write(this.draft.text, { text, id });
-      const turn = await this.client.json("POST", `${this.path}/messages`, { body: { text, force }, headers }).catch((error) => {
-        if (error.status >= 400 && error.status < 500) this.write(this.draft.text, null);
+      this.write({ sent });
+      const turn = await this.client.json("POST", `${this.path}/messages`, { body: { text, attachments, force }, headers }).catch((error) => {
+        if (error.status >= 400 && error.status < 500) this.write({ sent: null });
         throw error;
       });
       this.put(turn);
-      if (this.draft.text.startsWith(text)) this.write(this.draft.text.slice(text.length), null);
+      const rest = this.draft.text.startsWith(text) ? this.draft.text.slice(text.length) : this.draft.text;
+      this.write({ text: rest, files: this.draft.files.filter((it) => !attachments.includes(it.file_id)), sent: null });
       scrollToEnd();
     });
   }
 
-  /** "human" takes the session over, and "bot" hands it back. */
-  setHandler(handler) {
-    return this.#overColleague(async (force) => this.setSession(await this.client.json("PATCH", this.path, { body: { handler, force } })));
+  async addNote(text) {
+    await this.client.json("POST", `${this.path}/notes`, { body: { text } });
+    await this.notes.load();
   }
 
-  async decide(turn, call, approved) {
-    const body = { approvals: [{ id: call.id, approved }] };
-    this.put(await this.client.json("POST", `${this.path}/turns/${turn.number}/resume`, { body }));
+  /** `changes` has who is to be its `handler`, or whether it `needs_follow_up`. */
+  change(changes) {
+    return this.#overColleague(async (force) => this.setSession(await this.client.json("PATCH", this.path, { body: { ...changes, force } })));
+  }
+
+  decide(turn, call, approved) {
+    const [path, approvals] = [`${this.path}/turns/${turn.number}/resume`, [{ id: call.id, approved }]];
+    return this.#overColleague(async (force) => this.put(await this.client.json("POST", path, { body: { approvals, force } })));
   }
 
   /** Resolves to the counts of what was erased: this session, or else all that its user has. */
@@ -74,7 +108,7 @@ export class Transcript extends LiveSession {
       await change(false);
     } catch (error) {
       if (error.code !== "already_assigned") throw error;
-      await ask({ title: t("A colleague has this session."), text: describe(error), confirm: t("Go ahead"), action: () => change(true) });
+      await ask({ title: t("A colleague has this session."), text: t("{name} has this session.", { name: this.session.assignee ?? t("A colleague") }), confirm: t("Go ahead"), action: () => change(true) });
     }
   }
 

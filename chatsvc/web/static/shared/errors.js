@@ -33,6 +33,6 @@ const summaries = () => ({
 export function describe({ code, message }) {
   if (replacements()[code]) return replacements()[code];
   // A hook that blocks a message has chosen its own words for the user.
-  if (language() === "en" || !code || code === "blocked") return message;
+  if (language() === "en" || !code || code === "blocked" || code === "budget_exceeded") return message;
   return `${summaries()[code] ?? t("Something went wrong.")}（${message}）`;
 }

@@ -39,9 +39,12 @@ export function focusOn(selector) {
   redraw();
 }
 
-/** Shows a message over the page, until the user does something else. With no `text`, it only clears the last one. */
-export function notify(text, { isError = false, retry } = {}) {
-  notice = text && { text, isError, retry };
+/**
+ * Shows a message over the page, until the user does something else. With no `text`, it only clears the last one.
+ * `offer` is a button's label and its action.
+ */
+export function notify(text, { isError = false, offer } = {}) {
+  notice = text && { text, isError, offer };
   redraw();
 }
 
@@ -54,7 +57,7 @@ export async function attempt(action) {
     if (error.name === "AbortError") return;
     if (error.status === undefined) reportError(error);
     const mayPass = error.status === 0 || error.status >= 500;
-    notify(describe(error), { isError: true, retry: mayPass && action });
+    notify(describe(error), { isError: true, offer: mayPass && [t("Retry"), action] });
   } finally {
     redraw();
   }
@@ -92,12 +95,12 @@ function takesFocus(element, options) {
   return document.activeElement === element;
 }
 
-const noticeView = ({ text, isError, retry }) =>
+const noticeView = ({ text, isError, offer }) =>
   h(
     "div.notice",
     { class: isError && "bad" },
     h("span", {}, text),
-    retry && h("button", { onclick: () => void attempt(retry) }, t("Retry")),
+    offer && h("button", { onclick: () => void attempt(offer[1]) }, offer[0]),
     h("button.quiet", { "aria-label": t("Dismiss"), onclick: () => notify() }, icon("close")),
   );
 

@@ -6,9 +6,10 @@ import { t } from "./language.js";
 import { replyView } from "./parts-view.js";
 import { iconButton, noticeBox } from "./widgets.js";
 
-export const filesOf = (turn) => turn.parts.filter((part) => part.type === "file");
+export const filesOf = (turn) => turn.parts.filter((part) => part.type === "file" && part.role === "user");
 export const hasCalls = (turn) => turn.parts.some((part) => part.type === "tool_call");
 export const isFromStaff = (turn) => turn.parts.some((part) => part.role === "agent");
+export const isNotice = (turn) => turn.parts.some((part) => part.role === "service");
 
 /** Each page brings its own controls. `asked` takes the place of the message, and `remedies` go beside a problem. */
 export function turnView(live, turn, { head, asked, messageTools, replyTools, remedies, problem = problemOf(turn), ...options }) {
@@ -51,8 +52,9 @@ export function rawButton({ rawTurns }, { number }) {
 export function problemOf(turn) {
   if (turn.error) return describe(turn.error);
   if (turn.status === "queued") return t("Queued. It will be answered in its turn.");
-  if (turn.status === "waiting" || turn.handed_over) return null;
-  if (turn.status === "cancelled") return t("Stopped.");
+  if (["outside_hours", "request_approved", "request_denied"].includes(turn.notice_code)) return turn.notice;
+  if (turn.status === "waiting" || turn.handed_over || turn.notice_code === "awaiting_staff") return null;
+  if (turn.status === "cancelled") return turn.parts.some((part) => part.state === "unanswered") ? null : t("Stopped.");
   if (turn.notice) return turn.notice;
   if (turn.finish_reason === "length") return t("This reply was cut off at its length limit.");
   if (turn.finish_reason === "content_filter") return t("The model's content filter ended this reply.");

@@ -1,0 +1,230 @@
+"""Requests for approval that outlive their turns."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.support.api import Chat, of_type, ok, read_events, refusal, states
+from tests.support.model import Held, calls, refuses, says
+from tests.support.servers import eventually
+
+A = {"order": "A"}
+
+
+@pytest.fixture
+def asking(lite, guarded, model):
+    """Gives a chat, and its first turn, in which a refund awaits staff."""
+
+    def ask(message="Refund", **settings):
+        model.script(calls(("refund", A)))
+        chat = lite.start(**settings).session()
+        return chat, chat.say(message)
+
+    return ask
+
+
+def listed(chat):
+    return [it["number"] for it in chat.api.staff().all("admin/turns", awaits_staff=True)]
+
+
+def test_staff_decide_after_later_messages_and_no_earlier_prompt_changes(stack, asking, guarded, model):
+    chat, waiting = asking()
+    chat.say("thanks, any news?")
+    pending = model.last["messages"]
+    assert ("Pending" in pending[3]["content"], listed(chat), chat.turn(1)["notice_code"]) == (
+        True,
+        [1],
+        "awaiting_staff",
+    )
+
+    model.script(says("It is refunded."))
+    outcome = ok(chat.through(stack.start()).staff_decides(waiting))
+    assert (outcome["number"], outcome["message"], outcome["reply"], states(outcome)) == (
+        3,
+        "",
+        "It is refunded.",
+        ["done"],
+    )
+    [asked], [settled] = of_type(chat.turn(1), "tool_call"), of_type(chat.turn(3), "tool_call")
+    assert (asked["state"], asked["settled_in"], settled["asked_in"], settled["id"]) == ("approved", 3, 1, asked["id"])
+    sent = model.last["messages"]
+    assert (sent[: len(pending)], sent[-1]["role"], "refund" in sent[-1]["content"]) == (pending, "tool", True)
+    assert len({it["tool_call_id"] for it in sent if it["role"] == "tool"}) == 2
+    assert [chat.prompt(n)["messages"] for n in (2, 3)] == [pending, sent]
+    assert (refusal(chat.staff_decides(waiting))[:2], guarded.names, listed(chat)) == (
+        (409, "not_waiting"),
+        ["refund"],
+        [],
+    )
+    stack.flush_redis()
+    chat.say("Good")
+    assert model.last["messages"][: len(sent)] == sent
+
+
+def test_a_denial_reaches_the_model_with_its_reason(asking, guarded, model):
+    chat, waiting = asking()
+    chat.say("Any news?")
+    assert states(ok(chat.staff_decides(waiting, False, reason="Too late"))) == states(chat.turn(1)) == ["denied"]
+    assert ("Too late" in model.said[-1], guarded.calls) == (True, [])
+
+
+def test_the_model_cannot_ask_for_the_same_refund_again(asking, model):
+    chat, _ = asking()
+    model.script(calls(("refund", A), ("refund", {"order": "B"})))
+    assert (states(chat.say("Well? And B")), listed(chat)) == (["failed", "awaiting_approval"], [2, 1])
+
+
+def test_decisions_that_race_with_each_other_and_with_messages_run_the_call_once(stack, asking, guarded):
+    chat, waiting = asking()
+    there = chat.through(stack.start())
+    with ThreadPoolExecutor(8) as pool:
+        sent = [pool.submit([chat, there][n % 2].say, f"{n}", if_busy="enqueue") for n in range(4)]
+        decided = list(pool.map(lambda n: [chat, there][n % 2].staff_decides(waiting, by=f"a{n}"), range(4)))
+    assert (sorted(it.status_code for it in decided), guarded.names) == ([200, 409, 409, 409], ["refund"])
+    assert [it.result()["reply"] for it in sent] == [f"re: {n}" for n in range(4)]
+
+
+def test_a_decision_waits_for_the_running_reply_and_a_repeat_gets_its_turn(asking, guarded, model):
+    chat, waiting = asking()
+    held, body = model.script(Held()), {"approvals": [{"id": of_type(waiting, "tool_call")[0]["id"], "approved": True}]}
+
+    def decide():
+        return ok(chat.api.staff().post(f"admin/{chat.path}/turns/1/resume", {"Idempotency-Key": "k"}, **body))
+
+    with ThreadPoolExecutor() as pool:
+        reply = pool.submit(chat.say, "A story?")
+        held.reached.wait(30)
+        decision = pool.submit(decide)
+        held.release()
+    assert (reply.result()["reply"], decision.result()["number"]) == ("Once upon a time.", 3)
+    assert (decide(), guarded.names) == (decision.result(), ["refund"])
+
+
+def test_the_answer_to_a_decision_can_be_retried_without_running_the_call_again(asking, guarded, model):
+    chat, waiting = asking()
+    chat.say("Any news?")
+    model.script(refuses(500), says("Refunded."))
+    assert refusal(chat.staff_decides(waiting))[0] == 502
+    assert (ok(chat.resume(3))["reply"], guarded.names) == ("Refunded.", ["refund"])
+
+
+@pytest.mark.parametrize("goes_on", [False, True])
+def test_the_user_withdraws_a_request(asking, guarded, model, goes_on):
+    chat, waiting = asking()
+    if goes_on:
+        chat.say("Any news?")
+    assert (states(chat.cancel(1)), listed(chat)) == (["unanswered"], [])
+    assert (refusal(chat.staff_decides(waiting))[0], guarded.calls) == (409, [])
+    chat.say("Well?")
+    assert ("withdrew" if goes_on else "unanswered") in str(model.said)
+
+
+@pytest.mark.parametrize("goes_on", [False, True])
+def test_a_request_expires_and_the_user_is_told_in_their_language(stack, asking, guarded, model, receiver, goes_on):
+    stack.clock.set("2026-03-02T10:00:00Z")
+    chat, waiting = asking("我要退款", webhooks=[{"url": receiver.url, "events": ["approval.expired"]}])
+    assert of_type(waiting, "tool_call")[0]["expires_at"] == "2026-03-05T10:00:00Z"
+    if goes_on:
+        chat.say("ok")
+    stack.clock.advance(hours=72)
+    assert refusal(chat.staff_decides(waiting))[:2] == (409, "not_waiting")
+    assert [it["data"]["turn"] for it in eventually(lambda: receiver.bodies)] == [1]
+    notice = chat.turns()[-1]
+    assert (notice["parts"][0]["role"], "没有执行" in notice["reply"], states(chat.turn(1))) == (
+        "service",
+        True,
+        ["unanswered"],
+    )
+    chat.say("Well?")
+    assert ("Nobody decided it in time" in model.said[-1], listed(chat), guarded.calls) == (True, [], [])
+    assert chat.prompt(notice["number"] + 1)["messages"] == model.last["messages"]
+
+
+def test_an_edit_takes_the_request_with_it_and_a_fork_has_none(asking, guarded):
+    chat, waiting = asking()
+    chat.say("Any news?")
+    fork = Chat(chat.api, ok(chat.api.post(f"{chat.path}/fork"))["id"])
+    assert (states(fork.turn(1)), refusal(fork.staff_decides(waiting))[0]) == (["unanswered"], 409)
+    chat.say("Keep it", replaces=1)
+    assert (listed(chat), refusal(chat.staff_decides(waiting))[0], guarded.calls) == ([], 409, [])
+    ok(chat.select(1))
+    assert (listed(chat), states(ok(chat.staff_decides(waiting)))) == ([1], ["done"])
+
+
+def test_a_request_outlives_a_hand_over_and_an_export(asking, guarded):
+    chat, waiting = asking()
+    ok(chat.staff_says("Let me see."))
+    assert refusal(chat.staff_decides(waiting, by="agent-2"))[:2] == (409, "already_assigned")
+    ok(chat.set_handler("bot"))
+    turns, export = chat.turns(), chat.api.admin.get("admin/export").content
+    ok(chat.api.admin.delete("admin/users/alice"))
+    assert (ok(chat.api.admin.request("POST", "admin/import", export))["problems"], chat.turns()) == ([], turns)
+    ok(chat.set_handler("human"))
+    body = {"approvals": [{"id": of_type(waiting, "tool_call")[0]["id"], "approved": True}], "force": True}
+    outcome = ok(chat.api.staff("agent-2").post(f"admin/{chat.path}/turns/1/resume", **body))
+    assert (states(outcome), outcome["notice_code"], guarded.names) == (["done"], "request_approved", ["refund"])
+
+
+def test_a_message_that_was_queued_first_is_no_answer_to_the_users_approval(stack, shop, model):
+    held = Held(before=())
+    model.script(lambda wire: (held.reached.set(), held._released.wait(30), calls(("pay", A))(wire)))
+    chat = stack.start().session()
+    with chat.stream("Pay") as first, chat.stream("thanks", if_busy="enqueue") as second:
+        held.release()
+        waiting, thanked = list(first)[-1].data, list(second)[-1].data
+    assert (thanked["reply"], states(chat.turn(1))) == ("re: thanks", ["awaiting_approval"])
+    assert (states(ok(chat.decide(waiting))), shop.names) == (["done"], ["pay"])
+
+
+def test_typing_at_ones_own_approval_leaves_it_unanswered_but_a_decision_by_staff_does_not(asking, guarded, model):
+    chat, waiting = asking()
+    model.script(calls(("pay", A)), calls(("pay", A)))
+    chat.say("Pay")
+    again = chat.say("yes please")
+    ok(chat.staff_decides(waiting))
+    assert (states(chat.turn(2)), states(ok(chat.decide(again))), guarded.names) == (
+        ["unanswered"],
+        ["done"],
+        ["refund", "pay"],
+    )
+
+
+@pytest.mark.parametrize("how", ["take over", "ask for a person", "stop"])
+def test_a_call_under_way_finishes_and_its_result_is_kept(stack, asking, guarded, model, how):
+    chat, waiting = asking()
+    held, there = guarded.hold("refund"), chat.through(stack.start())
+    with ThreadPoolExecutor() as pool:
+        decision = pool.submit(chat.staff_decides, waiting)
+        held.reached.wait(30)
+        if how == "stop":
+            pool.submit(there.cancel, 1)
+            eventually(lambda: stack.sql("SELECT 1 FROM turns WHERE cancel_requested"))
+        else:
+            assert (there.hand_over() if how == "ask for a person" else ok(there.set_handler("human")))[
+                "handler"
+            ] == "human"
+        held.release()
+    assert of_type(ok(decision.result()), "tool_result")[0]["output"] == {"did": "refund", **A}
+    assert (states(chat.turn(1)), len(model.requests)) == (["done"], 1)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_that_resends_its_history_is_told_and_stays_in_its_session(lite, guarded, model, stream):
+    api, messages = lite.start().signed_in("bob"), []
+
+    def send(text):
+        messages.append({"role": "user", "content": text})
+        response = api.post("/v1/chat/completions", model="default", messages=messages, stream=stream)
+        reply = (
+            "".join(it.data["choices"][0]["delta"].get("content", "") for it in list(read_events(response))[:-1])
+            if stream
+            else ok(response)["choices"][0]["message"]["content"]
+        )
+        messages.append({"role": "assistant", "content": reply})
+        return Chat(api, response.headers["X-Session-Id"])
+
+    model.script(calls(("refund", A)))
+    chat = send("Refund")
+    assert ("approval by our staff" in messages[-1]["content"], send("Any news?")) == (True, chat)
+    ok(chat.staff_decides(chat.turn(1)))
+    assert (send("And now?"), '"did": "refund"' in str(model.said), len(chat.turns())) == (chat, True, 4)
