@@ -180,8 +180,8 @@ def export(form: ExportFormat | None, output: Path | None, filters: Filters) -> 
 def import_file(file: BinaryIO, user: str | None, profile: str) -> None:
     """Restore an export, or import conversations from elsewhere. It is safe to run twice.
 
-    FILE may be from ChatGPT or Claude (also as their zip), LibreChat, Open WebUI, ShareGPT or LangChain, or hold lists
-    of "messages". A bad conversation is reported by its place and the rest go on; the exit status is then 1.
+    FILE may be from ChatGPT, Claude or DeepSeek (also as their zip), LibreChat, Open WebUI, ShareGPT or LangChain, or
+    hold lists of "messages". A bad conversation is reported by its place and the rest go on; the exit status is then 1.
     """
     report = Report()
     for outcome in _with_progress(open_archive(create=True).import_file(operator(), file, user, profile), file):

@@ -49,7 +49,11 @@ def sync(name: str, folder: Path, url_prefix: str | None, charset: str | None) -
     run = FolderSync(service.stores.articles, service.settings.limits, name, folder, url_prefix, charset)
     for outcome in _with_progress(service.sync(operator(), run), len(run.paths)):
         counts[outcome.result] += 1
-        kept = " Its earlier version stays." if outcome.result == "unreadable" and outcome.key else ""
+        kept = (
+            " Its earlier version stays until the file is mended or deleted."
+            if outcome.result == "unreadable" and outcome.key
+            else ""
+        )
         for note in outcome.notes:
             click.echo(printable(f"{outcome.id}: {note}{kept}"), err=True)
     click.echo(", ".join(f"{result} {counts[result]}" for result in get_args(Result)))

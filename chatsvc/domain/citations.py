@@ -4,8 +4,8 @@ import re
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
-# Models also put several IDs into one pair of brackets, and in Chinese they use other brackets.
-_BRACKETS = re.compile(r"[\[【]([^\[\]【】\n]{1,1000})[\]】]")
+# Models also put several IDs into one pair of brackets, and in Chinese they use other brackets. Code cites nothing.
+_BRACKETS = re.compile(r"(?s:```.*?(?:```|\Z))|`[^`\n]*`|[\[【]([^\[\]【】\n]{1,1000})[\]】]")
 _SEPARATOR = re.compile(r"[,;，；、]")
 
 
@@ -20,5 +20,9 @@ class Citation(NamedTuple):
 def citations_in(text: str, source_ids: Collection[str]) -> Iterator[Citation]:
     """Yield each citation of one of these sources, in order."""
     for found in _BRACKETS.finditer(text) if source_ids else ():
-        names = [found[1]] if found[1] in source_ids else map(str.strip, _SEPARATOR.split(found[1]))
-        yield from (Citation(name, *found.span()) for name in names if name in source_ids)
+        if written := found[1]:
+            for name in [written] if written in source_ids else map(str.strip, _SEPARATOR.split(written)):
+                # A document that was given with only one of its pages may be named without it.
+                meant = [name] if name in source_ids else [it for it in source_ids if it.startswith(f"{name}#page=")]
+                if len(meant) == 1:
+                    yield Citation(meant[0], *found.span())

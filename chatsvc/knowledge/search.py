@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import islice, zip_longest
+from urllib.parse import quote
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,7 +16,7 @@ from chatsvc.domain.text import repair_text
 from chatsvc.domain.tools import Invocation, Output
 from chatsvc.knowledge.index import ChunkIndex, LiveIndex
 from chatsvc.memory.embeddings import Payer, QueryEmbedder
-from chatsvc.memory.query import FOLLOW_UP_REACH, Query, is_follow_up, read_query
+from chatsvc.memory.query import FOLLOW_UP_REACH, Query, is_short, read_query
 from chatsvc.models.embedding import EmbeddingModel
 from chatsvc.prompts.inputs import HistoryTurn
 from chatsvc.settings.schema import ProfileSettings
@@ -27,8 +28,8 @@ MAX_CHUNKS = 5
 MIN_SHARE_OF_BEST = 0.4
 # The query that reads the chunks also says whether a collection has changed. If so, the search starts again.
 MAX_TRIES = 3
-# An ID with a bracket in it could not be cited.
-_NO_BRACKETS = str.maketrans("[]【】", "()()")
+# An ID with one of these in it could not be cited, or not together with others.
+_ESCAPES = {ord(it): quote(it) for it in "[]【】,;，；、"}
 
 
 class KnowledgeSearch:
@@ -49,9 +50,10 @@ class KnowledgeSearch:
 
     def for_turn(self, user: str, session: Session | None, profile: str, request: TurnRequest) -> list[Document]:
         """The documents for a new message, best first. One such as "and for laptops?" is read with those before it."""
-        earlier = self._earlier(session, request) if is_follow_up(request.message) else []
-        query = read_query(request.message, earlier)
-        return self.search(Payer(user, session.key if session else None, profile), query) if query else []
+        payer, message = Payer(user, session.key if session else None, profile), request.message
+        earlier = self._earlier(session, request) if is_short(message) else []
+        query = read_query(message, earlier, may_be_fragment=True)
+        return self.search(payer, query) if query else []
 
     def run_tool(self, invocation: Invocation, cancellation: Cancellation) -> Output:
         """Run a call of `search_knowledge`."""
@@ -116,4 +118,4 @@ def _document(chunks: Sequence[FoundChunk], names_collection: bool) -> Document:
     name = f"{first.collection}/{first.id}" if names_collection else first.id
     url = first.url + at_page if first.url and first.url.lower().endswith(".pdf") else first.url
     text = "\n[…]\n".join(it.text for it in chunks)
-    return Document(name.translate(_NO_BRACKETS) + at_page, text, first.title, url, first.page)
+    return Document(name.translate(_ESCAPES) + at_page, text, first.title, url, first.page)

@@ -5,12 +5,13 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, NoReturn
 from urllib.parse import quote
 
+import yaml
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from chatsvc.domain.errors import InvalidFile, InvalidRequest
@@ -26,8 +27,7 @@ from chatsvc.storage.sql.database import Conflict
 
 # What editors, office programs and file managers leave beside people's files.
 _LITTER = re.compile(r"\.|~\$|__MACOSX$|Thumbs\.db$|desktop\.ini$|.*~$", re.IGNORECASE)
-_FRONT_MATTER = re.compile(r"---[ \t]*\n(\w[\w-]*:.*\n(?:.*\n){0,100}?)---[ \t]*(?:\n|\Z)")
-_FIELD = re.compile(r"""^(title|url):[ \t]*(["']?)(.+?)\2[ \t]*$""", re.MULTILINE)
+_FRONT_MATTER = re.compile(r"---[ \t]*\n((?:.*\n){1,100}?)---[ \t]*(?:\n|\Z)")
 _FIRST_HEADING = re.compile(r"\s*#{1,2} +(\S.*)")
 _ARTICLE = TypeAdapter(Article)
 
@@ -69,8 +69,10 @@ class FolderSync:
         if self.charset:
             require_charset(self.charset)
         self.paths = sorted(_files_in(self.folder))
-        if not self.paths:
-            raise InvalidRequest(f"{self.folder} has no files. To delete the collection, use `knowledge remove`.")
+        if all(map(_is_media, self.paths)):
+            raise InvalidRequest(
+                f"{self.folder} has no files to read. To delete the collection, use `knowledge remove`."
+            )
 
     def run(self) -> Iterator[Outcome]:
         """Yield the outcome of each file and then of each article that is removed. Readers see all of it or none."""
@@ -86,7 +88,12 @@ class FolderSync:
                 if outcome.key is not None:
                     keys.append(outcome.key)
                     gone.discard(article_id)
+                elif outcome.result == "unreadable":  # it may be a link to a folder that is not there now
+                    keys += (before[it] for it in gone if it.startswith(f"{article_id}/"))
+                    gone = {it for it in gone if not it.startswith(f"{article_id}/")}
                 yield outcome
+        if not keys:
+            raise InvalidRequest(f"No file in {self.folder} could be read. Nothing was changed.")
         if set(keys) != set(before.values()):
             try:
                 self.store.publish(self.name, keys)
@@ -98,7 +105,7 @@ class FolderSync:
         self, decoder: Decoder, path: Path, article_id: str, stored: Sequence[StoredFile], published: int | None
     ) -> Outcome:
         """An article whose file can no longer be read stays as it was."""
-        if (mimetypes.guess_type(path.as_posix())[0] or "").startswith(("image/", "audio/", "video/", "font/")):
+        if _is_media(path):
             return Outcome(article_id, "skipped")
         try:
             key, warnings = self._store_file(decoder, path, article_id, stored)
@@ -135,19 +142,41 @@ class FolderSync:
         return self.store.stage(self.name, article, stamp, content), article.warnings
 
     def _article(self, article_id: str, reading: Reading) -> Article:
-        text, fields = reading.text.replace("\r\n", "\n"), {}
-        if front := _FRONT_MATTER.match(text):
-            text, fields = text[front.end() :], {it[1]: it[3] for it in _FIELD.finditer(front[1])}
+        text, fields = _without_front_matter(reading.text.replace("\r\n", "\n"))
         if reading.picture or not (reading.has_text and text.strip()):
             raise InvalidFile("it has no text. A scan needs text recognition (OCR) first.")
         heading = _FIRST_HEADING.match(text)
         title = fields.get("title") or (heading and heading[1].strip()) or reading.title or Path(article_id).stem
         url = fields.get("url", "")
         if not url.startswith(("http://", "https://")):  # site generators also put a mere path there
-            url = self.url_prefix and self.url_prefix + quote(article_id)
+            url = _joined(self.url_prefix, quote(article_id)) if self.url_prefix else ""
         return _ARTICLE.validate_python(
-            {"id": article_id, "title": title[:MAX_TITLE_CHARS], "text": text, "url": url, "warnings": reading.warnings}
+            {
+                "id": article_id,
+                "title": title[:MAX_TITLE_CHARS],
+                "text": text,
+                "url": url or None,
+                "warnings": reading.warnings,
+            }
         )
+
+
+def _without_front_matter(text: str) -> tuple[str, dict[str, str]]:
+    """A block is front matter if it is a YAML mapping with a key in lower case. Its description stays in the text."""
+    with suppress(yaml.YAMLError):
+        fields = (front := _FRONT_MATTER.match(text)) and yaml.load(front[1], yaml.BaseLoader)
+        if front and isinstance(fields, dict) and any(re.fullmatch(r"[a-z][\w-]*", it) for it in fields):
+            texts = {name: value.strip() for name, value in fields.items() if isinstance(value, str)}
+            return "\n\n".join(filter(None, [text[front.end() :], texts.get("description")])), texts
+    return text, {}
+
+
+def _joined(prefix: str, path: str) -> str:
+    return prefix + path if prefix.endswith(("/", "=", "#")) else f"{prefix}/{path}"
+
+
+def _is_media(path: Path) -> bool:
+    return (mimetypes.guess_type(path.as_posix())[0] or "").startswith(("image/", "audio/", "video/", "font/"))
 
 
 def _files_in(folder: Path) -> Iterator[Path]:
@@ -156,5 +185,6 @@ def _files_in(folder: Path) -> Iterator[Path]:
         raise InvalidRequest(repair_text(f"Cannot list {error.filename}: {error.strerror}. Nothing was changed."))
 
     for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
-        folders[:] = [it for it in folders if not _LITTER.match(it)]
+        above = {it.resolve() for it in (Path(parent), *Path(parent).parents)}  # a link to one of these is a loop
+        folders[:] = [it for it in folders if not (_LITTER.match(it) or Path(parent, it).resolve() in above)]
         yield from (Path(parent, it) for it in names if not _LITTER.match(it))

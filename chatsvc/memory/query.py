@@ -54,12 +54,15 @@ class Query:
         return any(weight < 1 for weight in self.words.values())
 
 
-def read_query(message: str, earlier: Sequence[HistoryTurn] = ()) -> Query | None:
-    """The query for a message, or None if it has nothing to look for. `earlier` are the turns before it."""
+def read_query(message: str, earlier: Sequence[HistoryTurn] = (), *, may_be_fragment: bool = False) -> Query | None:
+    """The query for a message, or None if it has nothing to look for. `earlier` are the turns before it.
+
+    With `may_be_fragment`, a short question with one subject or none, such as "laptops?", is a follow-up too.
+    """
     words, text = dict.fromkeys(_search_words(message), 1.0), _ends(message)
     asked = message
     for before in (turn.message for turn in reversed(earlier[-FOLLOW_UP_REACH:])):
-        if not is_follow_up(asked):
+        if not (is_follow_up(asked) or (may_be_fragment and _is_fragment(asked))):
             break
         if borrowed := _search_words(before):
             own = {word: weight for word, weight in words.items() if word not in _FOLLOW_UP_WORDS}
@@ -85,9 +88,19 @@ def _distinct_words(message: str) -> dict[str, None]:
     return dict.fromkeys(word for piece in pieces(message) for word in all_words(piece))
 
 
+def is_short(message: str) -> bool:
+    """Whether it is short enough to be a follow-up."""
+    return len(message.encode()) <= FOLLOW_UP_BYTES
+
+
+def _is_fragment(message: str) -> bool:
+    is_question = is_short(message) and message.rstrip().endswith(tuple(_QUESTION_MARKS))
+    return is_question and len(_search_words(message)) <= 1
+
+
 def is_follow_up(message: str) -> bool:
     """Whether it is short, points back at something, and asks for more: "that's it, thanks" does not."""
-    if len(message.encode()) > FOLLOW_UP_BYTES:
+    if not is_short(message):
         return False
     if _FOLLOW_UP_WORDS.isdisjoint(_distinct_words(message)) and not message.lower().startswith(_FOLLOW_UP_OPENINGS):
         return False

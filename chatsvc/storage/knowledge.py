@@ -161,7 +161,10 @@ class ArticleStore:
 
     def _rows(self, name: str, article: Article, **more: object) -> tuple[dict[str, Any], list[dict[str, Any]]]:
         """This is slow, so do it outside any transaction. A key is random, so that none is ever used again."""
-        key, pieces = secrets.randbits(63), chunks_of(article.text)
+        key, pieces = (
+            secrets.randbits(63),
+            chunks_of(article.text, is_table=article.id.lower().endswith((".csv", ".tsv"))),
+        )
         passages = pack_chunks(article.title, [it.text for it in pieces])
         own = {"key": key, "collection": name, "passages": passages, "warnings": json.dumps(article.warnings)}
         numbered = [{"article_key": key, "number": number, **it._asdict()} for number, it in enumerate(pieces)]

@@ -123,6 +123,74 @@ def test_a_web_page_gives_what_it_shows_in_the_encoding_that_it_declares(read):
     assert read("a.txt", b"<html><b>source</b>").text == "<html><b>source</b>"
 
 
+@pytest.mark.parametrize(
+    ("page", "text"),
+    [
+        ("<details><summary>Fee 3</summary>5 days</details><button>4</button><button>2</button>", "Fee 3 5 days 4 2"),
+        ("<select><option>Free<option selected>Pro</select>", "[Free / Pro (chosen)]"),
+        ("<math><mfrac><mn>1</mn><mn>2</mn></mfrac></math>", "(1)/(2)"),
+        ("<table><tr><td>x|y<td>z</table>", "| x\\|y | z | | --- | --- |"),
+        ("<p>Fee 5<p style='display: none'>Fee 50", "Fee 5 [hidden until shown: Fee 50 ]"),
+        ("<ol type=i start=4><li>x<li value=9>y<li>z</ol>", "* iv. x * ix. y * x. z"),
+    ],
+)
+def test_a_web_page_keeps_its_values_apart(read, page, text):
+    assert read("a.html", f"<html><body>{page}".encode()).text.split() == text.split()
+
+
+@pytest.mark.parametrize(
+    ("text", "saved_as", "declared", "given"),
+    [
+        ("Price €5 “x”", "cp1252", "iso-8859-1", None),
+        ("朱镕基", "gbk", "gb2312", None),
+        ("Hélène", "utf-8", "windows-1252", None),
+        ("Hello world!", "ascii", "utf-16", None),
+        ("Hélène", "utf-8-sig", "utf-8", "windows-1252"),
+    ],
+)
+def test_a_label_that_is_not_exact_garbles_nothing(read, text, saved_as, declared, given):
+    reading = read("a.html", f'<meta charset="{declared}"><p>{text}</p>'.encode(saved_as), charset=given)
+    assert (reading.text, reading.warnings) == (text, [])
+
+
+def test_a_word_file_keeps_its_clause_numbers_fields_and_equations(read):
+    document = docx.Document()
+    for clause in ("Term", "Fees"):
+        document.add_paragraph(clause, "List Number")
+        paragraph = document.add_paragraph("It is ")
+    for xml in [
+        '<w:fldSimple {} w:instr="REF a"><w:r><w:t>EUR</w:t></w:r></w:fldSimple>',
+        "<m:oMath {}><m:f><m:num><m:r><m:t>1</m:t></m:r></m:num><m:den><m:r><m:t>2</m:t></m:r></m:den></m:f></m:oMath>",
+        "<m:oMath {}><m:rad><m:e><m:r><m:t>9</m:t></m:r></m:e></m:rad></m:oMath>",
+    ]:
+        paragraph._p.append(docx.oxml.parse_xml(xml.format(docx.oxml.ns.nsdecls("w", "m"))))
+    reading = read("a.docx", saved(document))
+    assert reading.text.split("\n\n") == ["1. Term", "It is", "2. Fees", "It is EUR(1)/(2)[equation]"]
+    assert reading.warnings == ["Some of its equations were not read."]
+
+
+def test_a_number_keeps_its_currency_and_unit(read):
+    book = openpyxl.Workbook()
+    shown = {"[$R$-416] #,##0": "R$ 1234", '0" kg"': "1234 kg", "00000-0000": "00000-1234", '#,##0,"k"': "1234"}
+    shown |= {'_("$"* #,##0.00_);_("$"* \\(#,##0.00\\)': "$1234", "#,##0\\ [$zł-415]": "1234 zł", "0.00E+00": "1234"}
+    for row, shown_as in enumerate(shown, 1):
+        book.active.cell(row, 1, 1234).number_format = shown_as
+    book.active.merge_cells("B1:B2")
+    reading = read("a.xlsx", saved(book))
+    assert reading.text.splitlines()[1:] == list(shown.values())
+    assert reading.warnings == ["A cell that spans several rows was read in the first of them only."]
+
+
+def test_a_slide_keeps_raised_and_struck_text(read):
+    deck = pptx.Presentation()
+    slide = deck.slides.add_slide(deck.slide_layouts[5])
+    for text, style in [("10", {}), ("6", {"baseline": "30000"}), ("old", {"strike": "sngStrike"})]:
+        run = slide.shapes.title.text_frame.paragraphs[0].add_run()
+        run.text = text
+        run.font._element.attrib.update(style)
+    assert read("a.pptx", saved(deck)).text == "[Slide 1]\n10<sup>6</sup>~~old~~"
+
+
 @pytest.mark.parametrize("subtype", ["plain", "html"])
 def test_an_email_gives_its_text_and_names_its_attachments(read, subtype):
     message = EmailMessage()

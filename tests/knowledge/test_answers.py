@@ -32,6 +32,8 @@ def test_a_message_brings_its_articles_and_the_reply_cites_one(desk, model):
         (["Can I return a phone?", "and for laptops?"], "returns/laptops.md"),
         (["Can I return a phone?", "What about laptops?"], "returns/laptops.md"),
         (["Can I return a phone?", "And how do I reset my password?"], "password.md"),
+        (["Can I return a phone?", "laptops?"], "returns/laptops.md"),
+        (["Can I return a laptop?", "How long do I have?"], "returns/laptops.md"),
         (["怎么开发票？"], "发票.md"),
         (["手机保修多久？", "那电脑呢？"], "电脑保修.md"),
     ],
@@ -44,7 +46,27 @@ def test_the_search_reads_a_message_with_those_before_it(desk, messages, best):
 def test_a_message_with_nothing_to_look_for_brings_no_articles(desk):
     chat = desk.session()
     chat.say("Can I return a phone?")
-    assert [given(chat.say(it)) for it in ("Thanks!", "好的", "Giraffes?")] == [[], [], []]
+    assert [given(chat.say(it)) for it in ("Thanks!", "好的", "I like giraffes.")] == [[], [], []]
+
+
+def test_a_part_of_a_document_comes_with_its_headings_and_its_tables_header(desk, model):
+    put(desk, "stock.csv", "name,price\n" + "\n".join(f"item{n},{n}" for n in range(400)))
+    rows = "\n".join(f"| town{n} | {n} |" for n in range(300))
+    put(desk, "post.md", f"## Spain\nNone.\n## France\n### Express\n| Town | Days |\n| --- | --- |\n{rows}")
+    for message, context in [
+        ("item350", "name,price\nitem"),
+        ("town250", "## France\n### Express\n| Town | Days |\n| t"),
+    ]:
+        desk.session().say(message)
+        assert context in model.said[0]
+
+
+def test_code_cites_nothing_and_any_id_can_be_cited(desk, model):
+    for name in ("coupon[1], old.md", "coupon(1), old.md", "1"):
+        put(desk, name, "A coupon lasts a year.")
+    model.script(says("See `x[1]` [coupon%5B1%5D%2C old.md]."))
+    cited = [it["id"] for it in of_type(desk.session().say("coupon"), "source") if it["cited"]]
+    assert cited == ["coupon%5B1%5D%2C old.md"]
 
 
 def test_a_resent_history_is_context_too(desk, model):
@@ -92,7 +114,7 @@ def test_a_long_document_is_quoted_by_its_pages_and_headings(lite, model):
     text = f"[Page 1]\n{filler}\n[Page 2]\n## Descaling\n{filler}Use vinegar.\n[Page 3]\n{filler}"
     put(api, "kettle [v2].pdf", text, url="https://shop.example/kettle.pdf")
     [source] = of_type(api.session().say("Vinegar?"), "source")
-    assert (source["id"], source["page"]) == ("help/kettle (v2).pdf#page=2", 2)
+    assert (source["id"], source["page"]) == ("help/kettle %5Bv2%5D.pdf#page=2", 2)
     assert source["url"] == "https://shop.example/kettle.pdf#page=2"
     assert ("## Descaling" in model.said[0], len(model.said[0]) < 2000) == (True, True)
 

@@ -55,6 +55,30 @@ def test_each_file_that_cannot_be_read_is_reported_and_the_rest_go_on(lite, fold
     assert "运费由商家承担" in lite.run("knowledge", "search", "help", "运费谁出？").stdout
 
 
+def test_a_folder_that_is_missing_or_holds_no_documents_removes_nothing(lite, folder, tmp_path):
+    (folder / "returns").rename(tmp_path / "mounted")
+    (folder / "returns").symlink_to(tmp_path / "mounted")
+    (folder / "loop").symlink_to(".")
+    assert counts(sync(lite, folder)) == {"added": 8}
+    (tmp_path / "mounted").rename(tmp_path / "unmounted")
+    assert counts(sync(lite, folder)) == {"unchanged": 6, "unreadable": 1}
+    for name in ("logo.png", "broken.pdf"):
+        (other := tmp_path / name).mkdir()
+        (other / name).write_bytes(b"%PDF-1.4 nothing")
+        assert sync(lite, other).exit_code != 0
+    assert lite.run("knowledge", "list").stdout.splitlines()[1].split()[:2] == ["help", "8"]
+
+
+def test_front_matter_is_yaml_and_other_text_between_rules_is_kept(lite, tmp_path):
+    (folder := tmp_path / "a").mkdir()
+    (folder / "a.md").write_text("---\ntitle: >-\n  Two\n  lines\nurl: https://shop.example/a # main\n---\nText")
+    (folder / "b.md").write_text("---\nWarning: never microwave it.\n---\nText")
+    sync(lite, folder, "--url-prefix", "https://shop.example/docs")
+    first, second = (ok(lite.start().admin.get(f"{DOCUMENTS}/{it}.md")) for it in "ab")
+    assert (first["title"], first["url"], first["text"]) == ("Two lines", "https://shop.example/a", "Text")
+    assert (second["url"], "never microwave" in second["text"]) == ("https://shop.example/docs/b.md", True)
+
+
 def test_a_mistaken_command_changes_nothing(lite, folder, tmp_path):
     sync(lite, folder, "--url-prefix", "https://shop.example/help/")
     (empty := tmp_path / "empty").mkdir()

@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from chatsvc.archive.formats.conversation import Conversation, Exported, Many, Time
+from chatsvc.archive.formats.conversation import EDIT, Conversation, Exported, Many, Time
 
 # A marker is a name and its arguments between private-use characters, which only ChatGPT's own page can show.
 _MARKER = re.compile("( ?)\ue200([^\ue200\ue201]*)\ue201|[\ue203\ue204\ue206]")
@@ -50,6 +50,8 @@ class _Message(Exported):
             # A spoken message has its words in an object, beside one for the recording.
             found = [part.get("text") if isinstance(part, dict) else part for part in parts]
             texts = [_MARKER.sub(_words_of, text) for text in found if isinstance(text, str)]
+            markers = (it for text in found if isinstance(text, str) for it in _MARKER.finditer(text) if it[2])
+            conversation.left_out["other_parts"] += sum(not (_words_of(it) or "cite" in it[2][:10]) for it in markers)
             conversation.left_out["attachments"] += max(len(parts) - len(texts), len(details.attachments))
             conversation.say("user" if role == "user" else "assistant", texts, self.create_time)
 
@@ -97,7 +99,7 @@ def _canvas_texts(arguments: object) -> list[str]:
             return [text]
         case {"updates": list(updates)}:
             changes = (it.get("replacement") for it in updates if isinstance(it, dict))
-            return [it for it in changes if isinstance(it, str)]
+            return [f"{EDIT}\n{it}" for it in changes if isinstance(it, str)]
     return []
 
 

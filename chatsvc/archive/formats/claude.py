@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from chatsvc.archive.formats.conversation import Conversation, Exported, Many, Time
+from chatsvc.archive.formats.conversation import EDIT, Conversation, Exported, Many, Time
 
 
 class _Block(Exported):
@@ -15,11 +15,10 @@ class _Block(Exported):
     def document(self) -> str | None:
         """What a call has written for the user: an artifact, a change to one, or a file."""
         match self.name, self.input:
-            case ("artifacts", {"content": str(text)} | {"new_str": str(text)}) | (
-                "create_file",
-                {"file_text": str(text)},
-            ):
+            case ("artifacts", {"content": str(text)}) | ("create_file", {"file_text": str(text)}):
                 return text
+            case ("artifacts", {"new_str": str(text)}):
+                return f"{EDIT}\n{text}"
         return None
 
 

@@ -12,6 +12,7 @@ from chatsvc.domain.sent_messages import SentMessage
 from chatsvc.domain.text import repair_text
 from chatsvc.domain.validation import Instant
 
+EDIT = "[Part of the document was changed to:]"
 T = TypeVar("T")
 LeftOut = Literal["system_messages", "messages_on_other_branches", "tool_messages", "attachments", "other_parts"]
 # ISO 8601, or seconds or milliseconds since 1970. Some products write 0 where they have none.

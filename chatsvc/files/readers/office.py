@@ -8,13 +8,13 @@ from collections.abc import Iterable, Iterator
 from datetime import datetime, time
 from typing import Any
 
-from chatsvc.domain.files import DOCX, PPTX, XLSX, section_heading
+from chatsvc.domain.files import PPTX, XLSX, section_heading
 from chatsvc.files.readers.reading import SUPPORTED, Reading, Refused, Request
 
 MAX_UNPACKED_BYTES = 200 * 2**20
-_HEADER_OR_FOOTER = re.compile(r"word/(header|footer)\d*\.xml")
-_WORD_NAMESPACE = "{http://schemas.openxmlformats.org/wordprocessingml/2006/main}"
-_CURRENCY = re.compile(r"[€£¥₹₽₩]|(?<!\[)\$")
+# In a number's format: a currency or other text in any of its four notations, or else any other instruction.
+_FORMAT_TEXT = re.compile(r'\[\$([^]-]*)[^]]*]|"([^"]*)"|\\(.)|([$€£¥₹₽₩ ])|\[[^]]*]|[_*].|.')
+_MERGED_ROWS = re.compile(rb'<(?:\w+:)?mergeCell ref="[A-Z]+(\d+):[A-Z]+(?!\1")')
 
 
 def read_office(data: bytes, request: Request) -> Reading:
@@ -25,36 +25,17 @@ def read_office(data: bytes, request: Request) -> Reading:
         folders = {name.partition("/")[0] for name in archive.namelist()}
         if "[Content_Types].xml" in folders:
             if "word" in folders:
-                return _read_word(data, archive)
+                from chatsvc.files.readers.word import read_word
+
+                return read_word(archive)
             if "xl" in folders:
-                return _read_excel(data, request, has_drawings=any("xl/drawings/d" in it for it in archive.namelist()))
+                return _read_excel(data, archive, request)
             if "ppt" in folders:
                 return _read_powerpoint(data)
     raise Refused(f"is of a type that is not supported; {SUPPORTED}")
 
 
-def _read_word(data: bytes, archive: zipfile.ZipFile) -> Reading:
-    from xml.etree import ElementTree
-
-    import mammoth
-
-    from chatsvc.files.readers.markup import from_html
-
-    unread = mammoth.images.img_element(lambda _: {})
-    html = mammoth.convert_to_html(io.BytesIO(data), convert_image=unread, style_map="comment-reference => sup").value
-    reading = from_html(Reading(DOCX, html))
-    # The library leaves these out, and a letter's sender or reference is often only there.
-    parts = (ElementTree.fromstring(archive.read(it)) for it in archive.namelist() if _HEADER_OR_FOOTER.fullmatch(it))
-    paragraphs = (it for part in parts for it in part.iter(f"{_WORD_NAMESPACE}p"))
-    texts = ("".join(run.text or "" for run in it.iter(f"{_WORD_NAMESPACE}t")) for it in paragraphs)
-    margins = "\n".join(dict.fromkeys(filter(str.strip, texts)))
-    text = reading.text + (margins and f"\n\n[Headers and footers]\n{margins}")
-    has_charts = any(name.startswith("word/charts/") for name in archive.namelist())
-    warnings = reading.warnings + ["Its charts were not read."] * has_charts
-    return Reading(DOCX, text, title=reading.title, warnings=warnings)
-
-
-def _read_excel(data: bytes, request: Request, *, has_drawings: bool) -> Reading:
+def _read_excel(data: bytes, archive: zipfile.ZipFile, request: Request) -> Reading:
     """Each sheet as CSV. A formula gives its saved result, or itself if the program that wrote it saved none."""
     import openpyxl
 
@@ -68,7 +49,15 @@ def _read_excel(data: bytes, request: Request, *, has_drawings: bool) -> Reading
                 out.write(f"\n{section_heading('Sheet', name)}\n")
             csv.writer(out, lineterminator="\n").writerow(row)
             request.require_within_limit(out.tell())
-    return Reading(XLSX, out.getvalue(), warnings=["Its charts and pictures were not read."] * has_drawings)
+    names = archive.namelist()
+    missing = {
+        "Its charts and pictures were not read.": any("xl/drawings/d" in it for it in names),
+        "Its comments were not read.": any(it.startswith("xl/comments") for it in names),
+        "A cell that spans several rows was read in the first of them only.": any(
+            _MERGED_ROWS.search(archive.read(it)) for it in names if it.startswith("xl/worksheets/")
+        ),
+    }
+    return Reading(XLSX, out.getvalue(), warnings=list(filter(missing.get, missing)))
 
 
 def _sheet_rows(sheet: Any, with_formulas: Any) -> Iterator[list[str]]:
@@ -83,7 +72,7 @@ def _sheet_rows(sheet: Any, with_formulas: Any) -> Iterator[list[str]]:
 
 
 def _cell_text(cell: Any, formula: object) -> str:
-    """A number keeps what its format adds to its meaning: a percentage, a currency or leading zeros."""
+    """A number keeps what its format adds to its meaning: a percentage, a currency, a unit or leading zeros."""
     value, shown_as = cell.value, cell.number_format or ""
     if value is None:
         return formula if isinstance(formula, str) and cell.data_type != "str" else ""
@@ -93,10 +82,25 @@ def _cell_text(cell: Any, formula: object) -> str:
         return str(value)
     if "%" in re.sub(r'"[^"]*"|\\.', "", shown_as):
         return f"{100 * value:.15g}%"
-    if re.fullmatch("0{2,}", shown_as) and isinstance(value, int):
-        return str(value).zfill(len(shown_as))
-    currency = _CURRENCY.search(shown_as)
-    return (currency[0] if currency else "") + (str(value) if isinstance(value, int) else f"{value:.15g}")
+    if re.fullmatch(r"0[0\\ -]*0", shown_as) and isinstance(value, int) and value >= 0:
+        digits = str(value).zfill(shown_as.count("0"))
+        return (
+            digits
+            if len(digits) > shown_as.count("0")
+            else re.sub("0", "{}", shown_as).replace("\\", "").format(*digits)
+        )
+    number, positive = str(value) if isinstance(value, int) else f"{value:.15g}", shown_as.partition(";")[0]
+    if re.search("[0#],+(?![0#,])", positive):  # it shows thousands or millions, which is what its unit is for
+        return number
+    pieces = [
+        it[it.lastindex] if it.lastindex else None
+        for it in _FORMAT_TEXT.finditer(positive)
+        if it.lastindex or it[0] in "0#"
+    ]
+    if None not in pieces:
+        return number
+    before, after = pieces[: pieces.index(None)], pieces[len(pieces) - pieces[::-1].index(None) :]
+    return "".join(filter(None, [*before, number, *after])).strip()
 
 
 def _read_powerpoint(data: bytes) -> Reading:
@@ -105,6 +109,8 @@ def _read_powerpoint(data: bytes) -> Reading:
     slides, unread = [], set[str]()
     for number, slide in enumerate(pptx.Presentation(io.BytesIO(data)).slides, 1):
         texts = list(_shape_texts(slide.shapes, unread))
+        if slide.element.get("show") in ("0", "false"):
+            texts.insert(0, "[This slide is hidden.]")
         if slide.has_notes_slide and (notes := slide.notes_slide.notes_text_frame) and notes.text.strip():
             texts.append(f"Speaker's notes: {notes.text}")
         slides.append("\n".join([section_heading("Slide", number), *filter(str.strip, texts)]))
@@ -118,9 +124,9 @@ def _shape_texts(shapes: Iterable[Any], unread: set[str]) -> Iterator[str]:
         if hasattr(shape, "shapes"):
             yield from _shape_texts(shape.shapes, unread)
         elif shape.has_text_frame:
-            yield shape.text_frame.text
+            yield _frame_text(shape.text_frame)
         elif getattr(shape, "has_table", False):
-            yield from (_table_row(cell.text for cell in row.cells) for row in shape.table.rows)
+            yield from (_table_row(_frame_text(cell.text_frame) for cell in row.cells) for row in shape.table.rows)
         elif getattr(shape, "has_chart", False):
             for plot in shape.chart.plots:
                 yield _table_row(["Chart", *plot.categories])
@@ -129,5 +135,17 @@ def _shape_texts(shapes: Iterable[Any], unread: set[str]) -> Iterator[str]:
             unread.add("pictures and diagrams")
 
 
+def _frame_text(frame: Any) -> str:
+    return "\n".join("".join(map(_run_text, it._p.content_children)) for it in frame.paragraphs)
+
+
+def _run_text(run: Any) -> str:
+    """Raised, lowered and struck text is marked as in the other kinds of document."""
+    text, style = str(run.text), {name: value for it in run.xpath("a:rPr") for name, value in it.items()}
+    if shift := float(style.get("baseline", "0").rstrip("%")):
+        text = f"<sup>{text}</sup>" if shift > 0 else f"<sub>{text}</sub>"
+    return text if style.get("strike", "noStrike") == "noStrike" else f"~~{text}~~"
+
+
 def _table_row(cells: Iterable[object]) -> str:
-    return f"| {' | '.join('' if it is None else ' '.join(str(it).split()) for it in cells)} |"
+    return f"| {' | '.join('' if it is None else ' '.join(str(it).replace('|', '¦').split()) for it in cells)} |"

@@ -3,13 +3,14 @@
 import { h } from "./dom.js";
 import { t } from "./language.js";
 
+const CODE = /```[^]*?(?:```|$)|`[^`\n]*`/g;
 const BRACKETS = /[[【]([^[\]【】\n]{1,1000})[\]】]/g;
 
 /** The sources that a turn's texts cite, in the order of their first citation. It works while a reply grows. */
 export function citedSources({ parts }) {
   const sources = parts.filter((part) => part.type === "source");
   const texts = sources.length ? parts.filter((part) => part.type === "text" && part.role === "assistant") : [];
-  return [...new Set(texts.flatMap(({ text }) => [...text.matchAll(BRACKETS)].flatMap((found) => named(found[1], sources))))];
+  return [...new Set(texts.flatMap(({ text }) => [...text.replace(CODE, "").matchAll(BRACKETS)].flatMap((found) => named(found[1], sources))))];
 }
 
 /** Replaces each citation in rendered Markdown, apart from those in code and in links. */
@@ -38,7 +39,10 @@ export function sourcesView(turn, cited, { showsAll }) {
 }
 
 function named(text, sources) {
-  const find = (id) => sources.find((source) => source.id === id);
+  const find = (id) => {
+    const pages = sources.filter((source) => source.id.startsWith(`${id}#page=`));
+    return sources.find((source) => source.id === id) ?? (pages.length === 1 ? pages[0] : undefined);
+  };
   return find(text) ? [find(text)] : text.split(/[,;，；、]/).map((id) => find(id.trim())).filter(Boolean);
 }
 
