@@ -77,7 +77,7 @@ class RetryDetector:
             ended = session.last_active_at
         if not attempt.may_follow(ended):
             return False
-        has_side_effects = self._may_have_side_effects(turn)
+        has_side_effects = self.may_have_side_effects(turn)
         if attempt.is_marked and has_side_effects:
             return True
         if self._was_received(session, turn, ended):
@@ -87,7 +87,7 @@ class RetryDetector:
             return turn.number == session.turn_count and (bool(attempt.is_marked) or attempt.client != "other")
         return has_side_effects or attempt.looks_like_retry(earlier.received_at, ended, earlier.retried_at)
 
-    def _may_have_side_effects(self, turn: Turn) -> bool:
+    def may_have_side_effects(self, turn: Turn) -> bool:
         """Whether the turn has called a tool that is not idempotent, or still may."""
         idempotence = self.idempotence(turn.profile)
         called = (

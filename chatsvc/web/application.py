@@ -20,6 +20,7 @@ from chatsvc.logs import log
 from chatsvc.web import errors, health, openapi
 from chatsvc.web.admin import importing, knowledge, staff, webhooks
 from chatsvc.web.admin import routes as admin
+from chatsvc.web.ag_ui import routes as ag_ui
 from chatsvc.web.ai_sdk import routes as ai_sdk
 from chatsvc.web.inputs import JsonRequest
 from chatsvc.web.native import files, guests, me, memories, profiles, sessions, turns
@@ -43,6 +44,7 @@ _API_MODULES = (
     staff,
     webhooks,
     ai_sdk,
+    ag_ui,
     chat,
     conversations,
     responses,

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
 
-from chatsvc.domain.parts import Content, ToolCall, calls_of
+from chatsvc.domain.parts import Content, ToolCall, ToolResult, calls_of
 from chatsvc.domain.turns import Failure, FinishReason, Turn, Usage
 from chatsvc.web.context import view
 
@@ -72,3 +72,8 @@ class Answer:
     def stand_in_reply(self) -> str:
         """See `Turn.stand_in_reply`. It is empty if there is none."""
         return "" if self.calls else self.turn.stand_in_reply or ""
+
+
+def error_text(result: ToolResult) -> str:
+    """What a call that failed gave. A private result has no text."""
+    return "The call failed." if result.output is None else result.text

@@ -1,6 +1,5 @@
 """Writes stored turns as the AI SDK's messages, and reads the tool outputs and approvals in those that it sends."""
 
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
 from typing import Any, Literal
@@ -14,9 +13,9 @@ from chatsvc.domain.parts import FilePart, Part, SourcePart, TextPart, ToolCall,
 from chatsvc.domain.text import repair_text, require_storable_json
 from chatsvc.domain.tools import Answers, Approval, CallerResult
 from chatsvc.domain.turns import Turn
+from chatsvc.web.adapter.answers import error_text
+from chatsvc.web.adapter.threads import message_id, own_file_id, reply_id
 from chatsvc.web.native.schema import Schema
-
-_OUR_FILE = re.compile(r".*/api/v1/files/(file_[0-9a-f]{32})/content")
 
 
 class UIPart(Schema):
@@ -36,27 +35,16 @@ class StoredUIMessage(Schema):
     metadata: dict[Literal["turn", "author"], int | str]
 
 
-def reply_id(turn: Turn) -> str:
-    """The ID of the assistant's message."""
-    return f"turn-{turn.number}"
-
-
-def turn_number(message_id: str | None) -> int | None:
-    """The number of the turn, if this is an ID that the service gave to one of its messages."""
-    found = re.fullmatch(r"turn-([0-9]{1,9})(-user)?", message_id or "")
-    return int(found[1]) if found else None
-
-
 def ui_messages(turn: Turn) -> Iterator[StoredUIMessage]:
     """The user's message and the assistant's, as far as the turn has them. A reply under way comes by its stream."""
     sides: list[tuple[str, Literal["user", "assistant"], list[dict[str, Any]]]] = [
-        (turn.message_id or f"{reply_id(turn)}-user", "user", list(_user_parts(turn))),
+        (message_id(turn), "user", list(_user_parts(turn))),
         (reply_id(turn), "assistant", [] if turn.is_under_way else list(_assistant_parts(turn))),
     ]
-    for message_id, role, parts in sides:
+    for its_id, role, parts in sides:
         if parts:
             shown = list(map(UIPart.model_validate, parts))
-            message = StoredUIMessage(id=message_id, role=role, parts=shown, metadata={"turn": turn.number})
+            message = StoredUIMessage(id=its_id, role=role, parts=shown, metadata={"turn": turn.number})
             if turn.author:
                 message.metadata["author"] = turn.author
             yield message
@@ -90,11 +78,6 @@ def call_title(call: ToolCall) -> dict[str, Any]:
     return {"title": call.title} if call.title else {}
 
 
-def error_text(result: ToolResult) -> str:
-    """A private result has no text."""
-    return "The call failed." if result.output is None else result.text
-
-
 def with_own_files_by_id(parts: object) -> object:
     """A reloaded message names its files by their addresses here. Those become IDs again, when it is sent back.
 
@@ -103,8 +86,8 @@ def with_own_files_by_id(parts: object) -> object:
     if not isinstance(parts, list):
         return parts
     parts = [it for it in parts if not (isinstance(it, dict) and str(it.get("type")).startswith("data-"))]
-    found = (isinstance(part, dict) and _OUR_FILE.fullmatch(str(part.get("url"))[:1000]) for part in parts)
-    return [{"type": "file", "file_id": ours[1]} if ours else part for part, ours in zip(parts, found, strict=True)]
+    found = (isinstance(part, dict) and own_file_id(part.get("url")) for part in parts)
+    return [{"type": "file", "file_id": ours} if ours else part for part, ours in zip(parts, found, strict=True)]
 
 
 def answers_in(parts: Sequence[Mapping[str, Any]], calls: Sequence[ToolCall], idempotency_key: str | None) -> Answers:

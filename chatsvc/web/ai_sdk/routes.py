@@ -9,18 +9,18 @@ from pydantic import ConfigDict, Field, field_validator
 from chatsvc.domain.errors import InvalidRequest
 from chatsvc.domain.paging import PageRequest
 from chatsvc.domain.parts import calls_of, next_step
-from chatsvc.domain.requests import ExistingSession, NewSession
-from chatsvc.domain.sessions import SESSION_ID, Session
+from chatsvc.domain.requests import ExistingSession
+from chatsvc.domain.sessions import Session
 from chatsvc.domain.validation import Name
 from chatsvc.turns.stream import TurnHandle
 from chatsvc.web import openapi
-from chatsvc.web.adapter.answers import Answer
 from chatsvc.web.adapter.files import RequestFiles
 from chatsvc.web.adapter.requests import parse_messages, turn_request
-from chatsvc.web.ai_sdk.messages import StoredUIMessage, answers_in, turn_number, ui_messages, with_own_files_by_id
+from chatsvc.web.adapter.threads import ThreadPath, find_session, latest_turns, start_turn, turn_number
+from chatsvc.web.ai_sdk.messages import StoredUIMessage, answers_in, ui_messages, with_own_files_by_id
 from chatsvc.web.ai_sdk.stream import UIChunk, UIStream
-from chatsvc.web.context import blueprint, caller, json_response, profile_or_default, service
-from chatsvc.web.inputs import Body, Idempotent, Paged, Parameters
+from chatsvc.web.context import blueprint, caller, json_response, service
+from chatsvc.web.inputs import Body, Idempotent, Paged
 from chatsvc.web.native.schema import Schema
 from chatsvc.web.native.turn_inputs import Extras
 from chatsvc.web.retries import current_attempt
@@ -62,13 +62,6 @@ class UIChat(Extras):
         return tools
 
 
-class ChatPath(Parameters):
-    """A path that names a chat."""
-
-    session_id: Name
-    """A session's ID, or the client's own for the chat."""
-
-
 class UIMessagePage(Schema):
     """A page of turns, as the SDK's messages."""
 
@@ -79,7 +72,7 @@ class UIMessagePage(Schema):
 @routes.post("", responses={200: _EVENTS})
 def send_ui_message(header: Idempotent, body: UIChat) -> Response:
     """Send, edit or regenerate; or answer the calls that the last reply is waiting on."""
-    last, session = body.messages[-1], _find_session(body.id)
+    last, session = body.messages[-1], find_session(body.id)
     fields = last.model_extra or {}
     if session and fields.get("role") == "assistant" and (number := turn_number(last.id)):
         turn = service().turns.get(caller(), session.id, number)
@@ -103,46 +96,24 @@ def send_ui_message(header: Idempotent, body: UIChat) -> Response:
         idempotency_key=header.idempotency_key,
         message_id=last.id,
     )
-    if not session:
-        profile = profile_or_default(body.profile)
-        service().pipeline.check(caller(), replace(request, target=NewSession(profile)))  # a refusal stores nothing
-        session = service().sessions.create_with_client_id(caller(), profile, body.id)
-    replaces = _replaced_turn(session.id, body, request.message) if is_edit else None
-    return _stream(
-        service().pipeline.start(caller(), replace(request, target=ExistingSession(session.id), replaces=replaces))
-    )
+    replaces = _replaced_turn(session.id, body, request.message) if session and is_edit else None
+    return _stream(start_turn(body.id, session, body.profile, replace(request, replaces=replaces)))
 
 
 @routes.get("/<session_id>/stream", responses={200: _EVENTS, 204: None})
-def resume_ui_stream(path: ChatPath) -> Response:
+def resume_ui_stream(path: ThreadPath) -> Response:
     """Replay the running reply from its start, or answer 204 if there is none."""
-    if not ((session := _find_session(path.session_id)) and session.running_turn):
+    if not ((session := find_session(path.session_id)) and session.running_turn):
         return Response(status=204)
     return _stream(service().turns.follow(caller(), session.id, session.running_turn))
 
 
 @routes.get("/<session_id>/messages", responses={200: UIMessagePage})
-def list_ui_messages(path: ChatPath, query: Paged) -> Response:
+def list_ui_messages(path: ThreadPath, query: Paged) -> Response:
     """The latest turns as the SDK's messages, oldest first. `next_cursor` leads to earlier ones."""
-    if not (session := _find_session(path.session_id)):
-        return json_response(UIMessagePage(items=[], next_cursor=None))
-    page = service().turns.page(caller(), session.id, PageRequest(query.limit, query.cursor, descending=True))
-    running = service().sessions.get(caller(), session.id).running_turn
-    replaces = running and service().turns.get(caller(), session.id, running).replaces
-    being_replaced = range(replaces, running) if running and replaces else ()
-    shown = (it for it in page.items[::-1] if (it.usable or not it.finished_at) and it.number not in being_replaced)
-    items = [message for turn in shown for message in ui_messages(Answer.for_caller(turn).turn)]
+    page = latest_turns(path.session_id, query)
+    items = [message for turn in page.items for message in ui_messages(turn)]
     return json_response(UIMessagePage(items=items, next_cursor=page.next_cursor))
-
-
-def _find_session(chat_id: str) -> Session | None:
-    """An ID that looks like a session's must be one. Any other may have no session yet."""
-    sessions = service().sessions
-    return (
-        sessions.get(caller(), chat_id)
-        if SESSION_ID.fullmatch(chat_id)
-        else sessions.find_by_client_id(caller(), chat_id)
-    )
 
 
 def _resume(session: Session, number: int, parts: object, idempotency_key: str | None) -> Response:

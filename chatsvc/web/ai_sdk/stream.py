@@ -10,9 +10,10 @@ from chatsvc.domain.parts import TextPart, ToolCall, ToolResult
 from chatsvc.domain.turns import Turn
 from chatsvc.turns.stream import TurnHandle
 from chatsvc.web import sse
-from chatsvc.web.adapter.answers import Answer
+from chatsvc.web.adapter.answers import Answer, error_text
 from chatsvc.web.adapter.streams import StreamAdapter
-from chatsvc.web.ai_sdk.messages import call_fields, call_title, error_text, newly_cited, reply_id
+from chatsvc.web.adapter.threads import reply_id
+from chatsvc.web.ai_sdk.messages import call_fields, call_title, newly_cited
 from chatsvc.web.native.schema import Schema
 
 ChunkType = Literal[
