@@ -1,7 +1,8 @@
 """Requests for approval that outlive their turn.
 
 A waiting turn has to end when the conversation goes on. Its request is then *deferred*: it stays open, and every later
-prompt shows it as pending, whatever becomes of it. A later turn *settles* it, and holds the outcome.
+prompt shows it as pending, whatever becomes of it. A later turn *settles* it, and holds the outcome. The two stay
+in the conversation together, or a model would take a refund that was paid for one that is still to come.
 """
 
 from collections.abc import Collection, Sequence
@@ -20,6 +21,7 @@ from chatsvc.domain.parts import (
     calls_of,
     with_call,
     with_calls_closed,
+    with_result,
 )
 from chatsvc.domain.tools import Answers
 
@@ -31,6 +33,10 @@ _DECIDED = "A call that was pending has now been decided. Its outcome follows. T
 _LAPSES: dict[Lapse, str] = {
     "request_expired": "Nobody decided it in time",
     "request_withdrawn": "The user withdrew it",
+}
+_COPIED_OUTCOMES: dict[CallState, tuple[CallState, str]] = {
+    "approved": ("done", "This call was approved later, and has been run. Do not make it again."),
+    "denied": ("denied", "This call was denied later, and was not run."),
 }
 
 
@@ -56,11 +62,15 @@ def with_deadlines(status: TurnStatus, content: Content, deadline: datetime) -> 
     return content
 
 
-def without_open_requests(content: Content) -> Content:
-    """The parts for a copy of a turn. A request can be decided only where it was made."""
-    for call in open_requests("completed", content):
+def for_copy(content: Content) -> Content:
+    """The parts for a copy of a turn, which can neither decide a request nor count on the turn that settled it."""
+    for call in (it for it in calls_of(content) if it.is_deferred):
         others = tuple(it for it in content if not (it.type == "tool_result" and it.id == call.id))
-        content = with_calls_closed(others, [replace(call, is_deferred=False, expires_at=None)])
+        closed = replace(call, is_deferred=False, expires_at=None, settled_in=None)
+        if call.state in _COPIED_OUTCOMES:
+            content = with_result(others, closed, *_COPIED_OUTCOMES[call.state])
+        else:
+            content = with_calls_closed(others, [replace(closed, state="awaiting_approval")])
     return content
 
 

@@ -95,6 +95,12 @@ class NotWaiting(ChatError):
     code, status = "not_waiting", 409
 
 
+class AlreadySettled(ChatError):
+    """An edit or a change of version would remove the outcome of a request for approval, and keep the request."""
+
+    code, status = "already_settled", 409
+
+
 class HandedOver(ChatError):
     """A human has the session, and the request needs the model."""
 

@@ -12,7 +12,8 @@ from chatsvc.domain.text import digest
 SessionStatus = Literal["active", "archived"]
 Handler = Literal["bot", "human"]
 # An open case: the user has `asked` for a person, or found nobody and was `promised` that staff would get back to them.
-FollowUp = Literal["asked", "promised"]
+# One that staff have `kept` open stays so until they close it.
+FollowUp = Literal["asked", "promised", "kept"]
 HAND_OVER = "hand_over"  # the name of the built-in tool
 HANDED_OVER = "The conversation was handed to a person."  # its result, within office hours
 # With `keep_deleted`, a turn is copied to a hidden session before an item of it is erased. This entry of the copy's

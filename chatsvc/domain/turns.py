@@ -285,14 +285,14 @@ class Turn:
         calls = calls_of(self.content)
         if self.awaits_staff:
             return "awaiting_staff"
-        if not self.handed_over:
-            asked = {it.id for it in calls if it.name == HAND_OVER and it.state == "done"}
-            results = (it for it in self.content if it.type == "tool_result" and it.id in asked)
-            return "outside_hours" if asked and any(it.output != HANDED_OVER for it in results) else None
         decided = [it for it in calls if it.decided_by and not it.is_deferred]
-        if decided and decided[-1].step == calls[-1].step:
+        if decided and decided[-1].step == calls[-1].step and (self.handed_over or self.error):  # no model reports it
             return "request_denied" if all(it.state == "denied" for it in decided) else "request_approved"
-        return None if self.reply or self.author else "handed_over"
+        if self.handed_over:
+            return None if self.reply or self.author else "handed_over"
+        asked = {it.id for it in calls if it.name == HAND_OVER and it.state == "done"}
+        results = (it for it in self.content if it.type == "tool_result" and it.id in asked)
+        return "outside_hours" if asked and any(it.output != HANDED_OVER for it in results) else None
 
     @property
     def as_past(self) -> "PastTurn":

@@ -69,12 +69,12 @@ class HandoverStore:
     def hand_back(self, session: Session, staff_member: str | None, then: Sequence[NewTurn], *, force: bool) -> None:
         """Give a session back to the model, and add these turns. With no `staff_member`, it is its user who asks.
 
-        That closes its case, unless the user was promised a word from staff and has not had one.
+        That closes its case, unless staff keep it open, or the user was promised a word from them and has not had one.
         """
         with self._writes.transaction() as transaction:
             require_not_taken(row := require_locked(transaction.connection, session), staff_member, force)
             if row.handler == "human":
-                case = {} if row.follow_up == "promised" else _CLOSED
+                case = {} if row.follow_up in ("promised", "kept") else _CLOSED
                 self._update(transaction.connection, session, "handover.ended", **_WITH_BOT | case)
                 self._add(transaction, session, row, then)
 
@@ -98,7 +98,7 @@ class HandoverStore:
         """Open or close a session's case. Whoever has the session keeps it."""
         with self._writes.database.write() as connection:
             require_not_taken(row := require_locked(connection, session), staff_member, force)
-            follow_up: FollowUp | None = "promised" if is_open else None
+            follow_up: FollowUp | None = "kept" if is_open else None
             is_over = not is_open and row.handler == "bot"
             self._update(connection, session, None, **_CLOSED if is_over else {"follow_up": follow_up})
 
@@ -121,7 +121,7 @@ class HandoverStore:
                 self._assign(transaction, session, row, row.assignee or draft.author)
             turn = self._writes.add_completed(session, replace(new, draft=draft), transaction)
             row = require_locked(connection, session)
-            answered = NO_CASE | {"follow_up": row.follow_up and "asked"}
+            answered = NO_CASE | {"follow_up": "asked" if row.follow_up == "promised" else row.follow_up}
             waiting = self._waiting(row) | ({"answer_by": row.answer_by} if row.answer_by else {})
             connection.execute(
                 sa.update(sessions).filter_by(key=session.key).values(answered if draft.author else waiting)

@@ -144,5 +144,7 @@ class QuotaStore:
 
     def delete_expired(self) -> None:
         """Remove the counters whose period is over."""
+        over = sa.select(allowances.c.digest).where(allowances.c.resets_at <= self._clock().timestamp())
+        unlocked = over.with_for_update(skip_locked=True)  # to wait for a turn that holds several could deadlock
         with self._database.write() as connection:
-            connection.execute(sa.delete(allowances).where(allowances.c.resets_at <= self._clock().timestamp()))
+            connection.execute(sa.delete(allowances).where(allowances.c.digest.in_(unlocked)))

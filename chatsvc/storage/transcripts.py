@@ -12,7 +12,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from chatsvc.concurrency import cooperatively, pause
-from chatsvc.domain.approvals import without_open_requests
+from chatsvc.domain.approvals import for_copy
 from chatsvc.domain.clock import Clock
 from chatsvc.domain.errors import StorageUnavailable
 from chatsvc.domain.lifecycle import Forgotten
@@ -265,7 +265,7 @@ class TranscriptStore:
                 "imported": True,
                 "message": it.turn.message,
                 "reply": it.turn.reply,
-                "parts": dump_content(without_open_requests(it.turn.content)),
+                "parts": dump_content(for_copy(it.turn.content)),
                 "by_service": is_by_service(it.turn.content),
                 "used_tools": bool(calls_of(it.turn.content)),
                 **recognition_columns(it.turn.message, it.turn.reply, it.turn.content),

@@ -95,7 +95,7 @@ class HandoverService:
         reason = invocation.call.arguments.get("reason")
         try:
             session = self.stores.sessions.get_owned(invocation.user, invocation.session_id)
-            if session.follow_up == "promised" and self.stores.turns.get(session, invocation.turn).by_service:
+            if session.follow_up in ("promised", "kept") and self.stores.turns.get(session, invocation.turn).by_service:
                 return Output("Nobody is available, and staff have the case already. Answer the user.", is_error=True)
             if is_staffed := self._is_staffed() or session.handler == "human":
                 self.stores.handovers.request(session, reason, invocation.turn)
@@ -245,8 +245,7 @@ class HandoverService:
 
     def _late_answer(self, session: Session) -> list[NewTurn]:
         """A turn that answers the user's last message, if that needs one. It is queued, so any worker can run it."""
-        said = (it for it in self.stores.turns.latest(session, TURNS_BACK) if not (it.by_service and it.handed_over))
-        last = next((it for it in said if not is_notice(it.content)), None)
+        last = next(filter(_is_between_user_and_answerer, self.stores.turns.latest(session, TURNS_BACK)), None)
         if not (last and last.is_unanswered and last.finished_at):
             return []
         now = self.stores.clock()
@@ -258,6 +257,12 @@ class HandoverService:
             return []
         draft = admitted.draft(session.id, session.user, TurnRequest(ExistingSession(session.id), ""), now)
         return [NewTurn(replace(draft, status="queued", message_stays=False), admitted.options)]
+
+
+def _is_between_user_and_answerer(turn: Turn) -> bool:
+    """Of the service's own turns, only one in which the model has answered is."""
+    has_answer = bool(turn.reply or turn.used_tools) and not (turn.handed_over or is_notice(turn.content))
+    return has_answer or not turn.by_service
 
 
 def _audit(action: str, actor: str, session: Session, **details: object) -> None:

@@ -16,6 +16,7 @@ from chatsvc.domain.errors import (
     NotFound,
     Overloaded,
     QuotaExceeded,
+    RateLimited,
     SessionBusy,
     StorageUnavailable,
 )
@@ -276,9 +277,13 @@ class TurnPipeline:
         session, asked, number = plan.session, plan.turn, plan.session.turn_count + 1
         content = with_answers(approvals.carried_over(plan.calls, asked.number), answers)
         draft = Turn(session.id, number, session.user, asked.profile, "", self.stores.clock(), content=content)
-        admitted = self.admission.readmit(
-            session, draft, self.stores.turns.options(session, asked.number).for_later_turn
-        )
+        options = self.stores.turns.options(session, asked.number).for_later_turn
+        try:
+            self.admission.require_budget(session.user, asked.profile, session, "")
+            self.stores.quotas.require_turn_allowed(session.user)
+        except (BudgetExceeded, QuotaExceeded, RateLimited):  # it is carried out and reported, and leads to no other
+            options = replace(options, overrides=replace(options.overrides, tool_choice="none"))
+        admitted = self.admission.readmit(session, draft, options)
         admitted = replace(admitted, claims=self._claims_for(caller, asked, answers))
         is_human = session.handler == "human"
         draft = replace(

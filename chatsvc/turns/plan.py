@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from chatsvc.domain.approvals import STAFF, Lapse
+from chatsvc.domain.approvals import STAFF, Lapse, for_copy
 from chatsvc.domain.callers import Caller
 from chatsvc.domain.clock import Clock
 from chatsvc.domain.errors import HandedOver, InvalidRequest, NotWaiting, SessionBusy, StaleRequest
@@ -172,6 +172,9 @@ class Planner:
             return Create(request)
         if isinstance(plan, Append | Fork | Create) and plan.request.history:
             plan = self._with_unfinished_reply(caller.user, plan)
+        if isinstance(plan, Append) and plan.request.replaces:
+            self.branches.require_may_replace(plan.session, plan.request.replaces)
+            plan = replace(plan, is_pinned=True)  # a request may be settled meanwhile
         return self._around_other_turns(plan) if isinstance(plan, Append) else plan
 
     def for_answers(self, session: Session, number: int, answers: Answers, request: TurnRequest | None = None) -> Plan:
@@ -492,7 +495,7 @@ def _was_cut_short(turn: Turn) -> bool:
 
 
 def _closed_steps(content: Content) -> Content:
-    return tuple(part for part in with_calls_closed(content) if part.step and calls_of(content))
+    return tuple(part for part in with_calls_closed(for_copy(content)) if part.step and calls_of(content))
 
 
 def _derived(request: TurnRequest, **changes: Any) -> TurnRequest:

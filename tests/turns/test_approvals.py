@@ -228,3 +228,44 @@ def test_a_client_that_resends_its_history_is_told_and_stays_in_its_session(lite
     assert ("approval by our staff" in messages[-1]["content"], send("Any news?")) == (True, chat)
     ok(chat.staff_decides(chat.turn(1)))
     assert (send("And now?"), '"did": "refund"' in str(model.said), len(chat.turns())) == (chat, True, 4)
+
+
+def test_a_request_is_never_parted_from_its_outcome(stack, asking, model):
+    chat, waiting = asking()
+    chat.say("Any news?")
+    chat.say("Well?", replaces=2)
+    ok(chat.staff_decides(waiting))
+    for refused in (chat.send("Well?", replaces=3), chat.select(2)):
+        assert refusal(refused)[:2] == (409, "already_settled")
+    Chat(chat.api, ok(chat.api.post(f"{chat.path}/fork", through=3))["id"]).say("Is it paid?")
+    assert "approved later, and has been run" in str(model.last["messages"])
+    chat.say("Never mind", replaces=1)
+    assert refusal(chat.select(2))[:2] == (409, "already_settled")
+    ok(chat.select(1))
+    assert [it["number"] for it in chat.turns()] == [1, 3, 4]
+
+
+def test_a_new_version_of_a_turn_does_not_ask_again(lite, guarded, model):
+    model.script(calls(("refund", A), ("locate", {})))
+    chat = lite.start().signed_in("bob", "developer").session()
+    tools = [{"type": "function", "name": "locate", "parameters": {"type": "object", "properties": {}}}]
+    first = ok(chat.api.post("/v1/responses", input="Refund", conversation=chat.id, tools=tools))
+    chat.say("Any news?")
+    output = {"type": "function_call_output", "call_id": of_type(chat.turn(1), "tool_call")[1]["id"], "output": "Here"}
+    ok(chat.api.post("/v1/responses", input=[output], previous_response_id=first["id"], tools=tools))
+    assert listed(chat) == [1]
+
+
+def test_a_decision_is_told_even_if_the_model_fails(asking, model):
+    chat, waiting = asking()
+    chat.say("Any news?")
+    model.script(refuses(500))
+    chat.staff_decides(waiting)
+    assert (chat.turn(3)["status"], chat.turn(3)["notice_code"]) == ("failed", "request_approved")
+
+
+def test_a_deleted_sessions_request_leaves_the_list(stack, asking):
+    chat, _ = asking(sessions={"keep_deleted": True})
+    chat.say("Any news?")
+    chat.api.delete(chat.path)
+    assert listed(chat) == []

@@ -4,7 +4,7 @@ import pytest
 
 from chatsvc.domain.errors import SetupError
 from tests.support.api import Api, ok, refusal
-from tests.support.model import Held, says
+from tests.support.model import Held, calls, says
 from tests.support.servers import eventually
 
 PRICED = {"price": {"prompt": 1000, "reply": 0}}
@@ -123,3 +123,13 @@ def test_a_budget_with_a_model_that_has_no_price_stops_start_up(lite, model, use
     named = {"model": {"fallback": ["other"]}} if use == "fallback" else {"profile": {use: "other"}}
     with pytest.raises(SetupError, match=r"budgets\.total_per_day cannot be kept, since models\.other has no price"):
         lite.start(budgets={"total_per_day": 1}, models={"other": {"base_url": model.url, "name": "x"}}, **named)
+
+
+def test_past_a_budget_a_decision_is_carried_out_and_leads_to_no_other(lite, shop, model):
+    model.default = calls(("pay", {"order": "A"}), usage={"prompt_tokens": 1000, "completion_tokens": 1})
+    chat = lite.start(budgets={"total_per_day": 1}).session()
+    waiting = chat.say("Pay")
+    chat.hand_over()
+    chat.say("And another thing")
+    ok(chat.api.delete(f"{chat.path}/handover"))
+    assert (ok(chat.decide(waiting))["status"], shop.names) == ("completed", ["pay"])

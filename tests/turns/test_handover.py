@@ -7,6 +7,7 @@ import pytest
 from tests.support.api import Chat, of_type, ok, read_events, refusal, states
 from tests.support.database_faults import intercept
 from tests.support.model import Held, calls, says
+from tests.support.servers import eventually
 from tests.support.uploads import image
 
 A = {"order": "A"}
@@ -271,3 +272,23 @@ def test_the_inbox_lists_the_longest_waiting_first_and_follows_changes(stack, lo
         ok(second.set_handler("human"))
         assert [it["session"]["assignee"] for it in next(events).data["items"]] == ["agent-1"]
     assert [line["action"] for line in logged if "inbox" in line.get("action", "")] == ["watch_inbox"]
+
+
+def test_a_message_is_answered_although_its_first_late_answer_was_cut_off(lite, model):
+    chat = lite.start().session()
+    chat.hand_over()
+    chat.say("Where is my parcel?")
+    model.script(Held(before=()), says("On its way."))
+    ok(chat.set_handler("bot"))
+    eventually(lambda: model.requests)
+    ok(chat.set_handler("human"))
+    ok(chat.set_handler("bot"))
+    eventually(lambda: chat.turns()[-1]["reply"] == "On its way.")
+
+
+def test_a_case_that_staff_keep_open_stays_open(lite):
+    chat = lite.start().session()
+    chat.hand_over()
+    ok(chat.api.staff().patch(f"admin/{chat.path}", needs_follow_up=True))
+    ok(chat.staff_says("I will call you tomorrow."))
+    assert ok(chat.set_handler("bot"))["needs_follow_up"] is True

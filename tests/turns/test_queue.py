@@ -91,8 +91,8 @@ def test_the_queue_goes_on_past_a_turn_that_fails_or_waits(lite, shop, model):
         enqueue(chat, message)
     held.release()
     turns = ended(chat)
-    assert [it["status"] for it in turns] == ["completed", "failed", "cancelled", "completed"]
-    assert (states(turns[2]), shop.calls, str(model.last).count("Help with this.")) == (["denied"], [], 1)
+    assert [it["status"] for it in turns] == ["completed", "failed", "completed", "completed"]
+    assert (states(turns[2]), shop.calls, str(model.last).count("Help with this.")) == (["awaiting_approval"], [], 1)
 
 
 def test_another_worker_takes_up_the_queue_of_one_that_died(stack, model):

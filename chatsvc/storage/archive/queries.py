@@ -212,7 +212,8 @@ class ArchiveQueries:
             conditions += [turns.c.comment.is_not(None), turns.c.comment.icontains(filters.comment, autoescape=True)]
         conditions += self.activity_conditions(turns, filters)
         if filters.awaits_staff is not None:
-            awaits = sa.literal_column("(awaits_staff AND superseded_by IS NULL)", sa.Boolean)
+            is_kept = "EXISTS (SELECT 1 FROM sessions AS its WHERE its.key = session_key AND its.deleted_at IS NULL)"
+            awaits = sa.literal_column(f"(awaits_staff AND superseded_by IS NULL AND {is_kept})", sa.Boolean)
             conditions.append(awaits if filters.awaits_staff else ~awaits)
         return conditions
 

@@ -8,6 +8,8 @@ import sqlalchemy as sa
 from chatsvc.concurrency import cooperatively
 from chatsvc.domain.branches import TurnLinks, TurnTree
 from chatsvc.domain.clock import Clock
+from chatsvc.domain.errors import AlreadySettled
+from chatsvc.domain.parts import calls_of, load_content
 from chatsvc.domain.sessions import Session
 from chatsvc.domain.turns import MAX_TURN_NUMBER
 from chatsvc.prompts.manifest import load_manifests, window_start_of
@@ -44,6 +46,14 @@ class BranchStore:
                 versions[original].append(number)
         return [[original, *others] for original, others in sorted(versions.items())]
 
+    def require_may_replace(self, session: Session, number: int) -> None:
+        """Raise AlreadySettled if an edit of this turn would part a request from its outcome."""
+        later = sa.select(turns.c.number).filter_by(session_key=session.key, by_service=True, superseded_by=None)
+        with self._database.read() as connection:
+            if connection.scalar(later.where(turns.c.number >= number).limit(1)):
+                kept = {it for it in _read_tree(connection, session).current if it < number}
+                _require_outcomes_kept(connection, session, kept)
+
     def select(self, session: Session, number: int) -> None:
         """Make the branch that this turn is on the current one. Raises SessionBusy if a turn has not ended."""
         with self._database.write() as connection:
@@ -53,6 +63,7 @@ class BranchStore:
             current, branch = set(tree.current), tree.branch_of(number)
             if number in current:
                 return
+            _require_outcomes_kept(connection, session, set(branch))
             its_turn = sa.update(turns).filter_by(session_key=session.key, number=sa.bindparam("turn"))
             if parents := [{"turn": turn, "parent": parent} for turn, parent in tree.parents_to_store().items()]:
                 connection.execute(its_turn, parents)
@@ -75,6 +86,15 @@ def _read_tree(connection: sa.Connection, session: Session) -> TurnTree:
     links = sa.select(*turns.c["number", "replaces", "superseded_by", "parent"]).filter_by(session_key=session.key)
     rows = [TurnLinks(*row) for row in cooperatively(connection.execute(links.order_by(turns.c.number)))]
     return TurnTree(rows)
+
+
+def _require_outcomes_kept(connection: sa.Connection, session: Session, branch: Collection[int]) -> None:
+    asking = sa.select(turns.c.number, turns.c.parts).filter_by(session_key=session.key, used_tools=True)
+    for number, parts in connection.execute(asking.where(turns.c.parts.contains('"settled_in"'))):
+        outcomes = (call.settled_in for call in calls_of(load_content(parts, "")) if call.settled_in)
+        if number in branch and (lost := [it for it in outcomes if it not in branch]):
+            message = f"That would remove turn {lost[0]}, which has the outcome of a request. Send a new message."
+            raise AlreadySettled(message, session_id=session.id, turn=lost[0])
 
 
 def _set_superseded_by(connection: sa.Connection, session: Session, numbers: Collection[int], by: int | None) -> None:

@@ -243,7 +243,7 @@ class TurnWriter:
         """
         draft = new.draft
         BEGIN.require(None, draft.status)
-        rate = None if draft.author or draft.by_service else self.quotas.turn_rate(session.user)
+        rate = self.quotas.turn_rate(session.user) if _counts_towards_rate(draft) else None
         statements = self._beginning(session, new, rate)
         results = self._execute([rate.charge(1), *statements] if rate else statements, within)
         if not results[-1]:
@@ -508,7 +508,8 @@ class TurnWriter:
 
     def _raise_why_not_begun(self, connection: sa.Connection, session: Session, draft: Turn) -> NoReturn:
         """The insert matched no row, so find the condition that did not hold."""
-        self.quotas.lock_rate(connection, session.user)
+        if _counts_towards_rate(draft):  # any other's transaction has the session locked, which must come second
+            self.quotas.lock_rate(connection, session.user)
         row = require_locked(connection, session)
         if (row.handler == "human") != draft.handed_over or draft.number not in (0, row.turn_count + 1):
             raise Conflict
@@ -518,12 +519,16 @@ class TurnWriter:
         if draft.status == "queued" and row.queued_turns >= self.max_queued:
             message = f"This session has {row.queued_turns} queued messages, which is the limit."
             raise QueueFull(message, session_id=session.id)
-        if not draft.by_service:
+        if _counts_towards_rate(draft):
             self.quotas.enforce_limits(connection, session.user, with_tokens=_needs_quota(draft))
         raise Conflict
 
 
 _NO_DIGESTS: dict[str, Any] = {"text_digest": None, "first_call_id": None}
+
+
+def _counts_towards_rate(draft: Turn) -> bool:
+    return not (draft.author or draft.by_service)
 
 
 def _needs_quota(draft: Turn) -> bool:
