@@ -133,6 +133,11 @@ class ArchiveService:
         audit.info("audit", action="erase_session", actor=caller.user, session_id=session_id)
         return self.stores.erase(session)
 
+    def holdings(self, caller: Caller, user: str) -> dict[str, int]:
+        """Count what `erase_user` would erase or make anonymous."""
+        _authorise_and_audit(caller, "count_user", user=user_label(user))
+        return self.stores.archive.holdings(user)
+
     def erase_user(self, caller: Caller, user: str) -> Erased:
         """Erase all of a user's sessions, files and saved memories for good. The ledger keeps their totals."""
         caller.require(Scope.ADMIN, "Erasing")

@@ -42,13 +42,22 @@ OPEN_FILES = 65536
 @click.option("--host", help="The address to listen on.  [default: 127.0.0.1]")
 @click.option("--port", type=int, help="The port to listen on.  [default: 8000]")
 @click.option("--workers", type=int, help="Worker processes; more than one needs Redis.  [default: 1]")
+@click.option("--site", metavar="ORIGIN", help="Let this website show the widget, and let its visitors in as guests.")
 @app_option
 @model_options
 def serve(
-    host: str | None, port: int | None, workers: int | None, app: str | None, model_url: str | None, model: str | None
+    host: str | None,
+    port: int | None,
+    workers: int | None,
+    site: str | None,
+    app: str | None,
+    model_url: str | None,
+    model: str | None,
 ) -> None:
     """Migrate the database and serve."""
     overrides = without_none(host=host, port=port, workers=workers) | model_overrides(model_url, model)
+    if site:
+        overrides |= {"cors_origins": [site], "guests": {"enabled": True}}
     chat = load_app(app, overrides)
     settings = chat.load_settings()
     if settings.workers > 1 and not settings.redis_url:
@@ -139,6 +148,8 @@ def _first_steps(service: Service, is_local: bool) -> Iterator[str]:
     token = service.tokens.issue("me", [Scope.DEVELOPER])
     body = json.dumps({"profile": "default", "message": "Hello!", "stream": True})
     yield f"Open the chat page, signed in:\n  {url}/#token={token}\n"
+    if service.settings.cors_origins and service.settings.guests.enabled:
+        yield f'Or put the widget on your site:\n  <script src="{url}/static/widget.js" defer></script>\n'
     yield f"Or call the API, which {url}/docs describes:"
     headers = f"-H 'Content-Type: application/json' -H 'Authorization: Bearer {token}'"
     yield f"  curl -N {url}/api/v1/expansions -d '{body}' {headers}"

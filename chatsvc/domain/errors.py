@@ -1,6 +1,8 @@
 """Every error that a caller or an operator is told about. Messages name the cause and never quote a conversation."""
 
-from typing import ClassVar
+from typing import ClassVar, Literal
+
+FileFault = Literal["empty", "type", "old_format", "password", "damaged", "too_large", "encoding", "scanned"]
 
 
 class ChatError(Exception):
@@ -9,6 +11,7 @@ class ChatError(Exception):
     code: ClassVar[str] = "internal_error"
     status: ClassVar[int] = 500
     retry_after: int | None = None
+    cause: str | None = None  # tells kinds of one error apart, for a frontend that has its own words
     # What a database or model server said. It can quote a prompt, a key or an address, so only commands show it.
     detail = ""
 
@@ -140,6 +143,10 @@ class InvalidFile(ChatError):
     """An upload is not an image or a document that a model could be given."""
 
     code, status = "invalid_file", 422
+
+    def __init__(self, message: str, cause: FileFault = "damaged") -> None:
+        super().__init__(message)
+        self.cause = cause
 
 
 class QueueFull(ChatError):

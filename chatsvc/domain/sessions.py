@@ -27,6 +27,14 @@ SESSION_ID = re.compile(_LABEL + "_[0-9]{8}_[0-9]{3,9}")
 
 
 @dataclass(frozen=True)
+class Match:
+    """Where a search has found its words."""
+
+    turn: int
+    excerpt: str
+
+
+@dataclass(frozen=True)
 class Session:
     """One conversation, owned by one user."""
 
@@ -62,6 +70,7 @@ class Session:
     waiting_since: datetime | None = None  # since when the user has been waiting for a word from staff
     contact: str | None = None  # how staff can reach the user
     language: str | None = None  # the tag of the language that the user's frontend shows
+    match: Match | None = None  # it is not stored
 
     @property
     def needs_follow_up(self) -> bool:

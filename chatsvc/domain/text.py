@@ -4,6 +4,7 @@ import hashlib
 import json
 import math
 import re
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 from chatsvc.domain.errors import MessageTooLong
@@ -77,3 +78,18 @@ def title_from(message: str) -> str:
 def without_spaces(text: str) -> str:
     """A reply in the form that is compared when a client sends it again, since clients change its white space."""
     return "".join(text.split())
+
+
+def excerpt(texts: Sequence[str], search: str, chars: int = 100) -> str:
+    """The part of one of these texts around a word of the search. Failing that, a word's beginning will do."""
+    words = search.split()
+    for wanted in (*words, *(it[:4] for it in words), *(it[:2] for it in words), ""):
+        for text in filter(None, texts):
+            if found := re.search(re.escape(wanted), text, re.IGNORECASE):
+                start = max(0, found.start() - chars // 5)
+                return (
+                    "…" * bool(start)
+                    + " ".join(text[start : start + chars].split())
+                    + "…" * (start + chars < len(text))
+                )
+    return ""

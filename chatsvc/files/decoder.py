@@ -34,13 +34,13 @@ class Decoder:
     def read(self, name: str, data: bytes, claimed_type: str | None = None, charset: str | None = None) -> Reading:
         """Raises InvalidFile, or InvalidRequest for a `charset` that is not known."""
         if not data:
-            raise InvalidFile("file: it is empty.")
+            raise InvalidFile("file: it is empty.", "empty")
         if charset:
             require_charset(charset)
         claimed = mimetypes.guess_type(f"/{name}")[0] or claimed_type or ""
         answer = self._ask(replace(self._request, claimed_type=claimed[:100], charset=charset), data)
         if "refused" in answer:
-            raise InvalidFile(f"file: it {answer['refused']}.")
+            raise InvalidFile(f"file: it {answer['refused']}.", answer.get("cause", "damaged"))
         answer |= {name: repair_text(answer[name]) for name in ("text", "title")}
         return _READING.validate_python(answer | {"warnings": list(map(repair_text, answer["warnings"]))})
 
@@ -69,7 +69,7 @@ class Decoder:
             return dict(json.loads(line))
         self.close()
         if time.monotonic() - began >= SECONDS:
-            raise InvalidFile(f"file: it could not be read within {SECONDS} seconds.")
+            raise InvalidFile(f"file: it could not be read within {SECONDS} seconds.", "too_large")
         log.warning("decoder_crashed", status=process.returncode)
         raise InvalidFile("file: it is damaged, or takes too much time or memory to read.")
 

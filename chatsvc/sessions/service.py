@@ -55,11 +55,16 @@ class SessionService:
         backend_metadata: Mapping[str, Any] | None = None,
         attempt: Attempt | None = None,
         language: str | None = None,
+        client_id: str | None = None,
     ) -> Session:
-        """Create a session. It begins with copies of `recorded` turns of the caller's, and then with `history`."""
+        """Create a session. It begins with copies of `recorded` turns of the caller's, and then with `history`.
+
+        All requests with one `client_id`, which is the client's own name for it, get the same session.
+        """
         chosen, turns = self._profiles.choose(caller, profile), [*recorded, *history]
         require_may_supply(caller, chosen, history)
         _require_backend(caller, backend_metadata)
+        _require_visible(title)
         draft = SessionDraft(
             caller.user,
             chosen.name,
@@ -68,7 +73,13 @@ class SessionService:
             origin,
             backend_metadata=backend_metadata or {},
             language=language,
+            client_id=client_id,
         )
+        while client_id:
+            with suppress(Conflict):
+                return self._stores.transcripts.create(draft)
+            if found := self.find_by_client_id(caller, client_id):
+                return found
         with self._limiter.slot(caller.user) if turns else nullcontext():
             return self._stores.transcripts.create(draft, self._supplied.count(caller.user, chosen, turns), attempt)
 
@@ -94,15 +105,6 @@ class SessionService:
         """The caller's session that has this ID of the client's own, if there is one."""
         return self._stores.sessions.find_by_client_id(caller.user, client_id)
 
-    def create_with_client_id(self, caller: Caller, profile: str, client_id: str) -> Session:
-        """Create a session under an ID of the client's own. Requests that race for one ID get the same session."""
-        draft = SessionDraft(caller.user, self._profiles.choose(caller, profile).name, client_id=client_id)
-        while True:
-            with suppress(Conflict):
-                return self._stores.transcripts.create(draft)
-            if found := self.find_by_client_id(caller, client_id):
-                return found
-
     def get(self, caller: Caller, session_id: str) -> Session:
         """Read a session."""
         return self._stores.sessions.get_owned(caller.user, session_id)
@@ -110,7 +112,9 @@ class SessionService:
     def page(self, caller: Caller, text: str | None, profile: str | None, request: PageRequest) -> Page[Session]:
         """A page of the caller's sessions by last activity; with `text` or `profile`, only those that match."""
         with self._limiter.slot(caller.user) if text else nullcontext():
-            return self._stores.sessions.list_for_user(caller.user, text, profile, request)
+            return self._stores.archive.with_matches(
+                self._stores.sessions.list_for_user(caller.user, text, profile, request), text
+            )
 
     def update(
         self,
@@ -127,6 +131,7 @@ class SessionService:
             {"title": title, "metadata": metadata, "backend_metadata": backend_metadata, "language": language},
         )
         _require_backend(caller, backend_metadata)
+        _require_visible(title)
         if changes := {name: value for name, value in given.items() if value is not None}:
             self._stores.sessions.update(session, **changes)
         return self.get(caller, session_id)
@@ -177,6 +182,11 @@ class SessionService:
                 self._stores.turn_writes.make_idle(session, session.turn_count + 1 if if_unchanged else None)
                 return self._stores.transcripts.append(session, past, if_unchanged=if_unchanged)
         return session
+
+
+def _require_visible(title: str | None) -> None:
+    if title and not title.strip():
+        raise InvalidRequest("title: it has nothing but spaces.")
 
 
 def _require_backend(caller: Caller, backend_metadata: Mapping[str, Any] | None) -> None:

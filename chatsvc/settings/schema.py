@@ -19,6 +19,7 @@ from chatsvc.domain.sessions import HAND_OVER
 from chatsvc.domain.tools import TOOL_NAME
 from chatsvc.domain.turns import Usage
 from chatsvc.domain.validation import Language
+from chatsvc.settings.branding import BrandingSettings
 from chatsvc.settings.desk import Budget, BudgetSettings, HandoverSettings
 from chatsvc.settings.section import (
     ByLanguage,
@@ -430,7 +431,7 @@ class Settings(Section):
     ] = {}
     """Your own wording of the service's notices, by language, such as `handed_over = { de = "Einen Moment." }`."""
     cors_origins: Strings = []
-    """Origins whose pages may call the API, such as `https://app.example.com`, or `*`."""
+    """Origins whose pages may call the API and show the widget, such as `https://a.example`. `*` lets any call it."""
     trusted_proxies: int = Field(0, ge=0)
     """How many proxies are in front of the service. A guest's address is read that far back in `X-Forwarded-For`."""
     log_level: Literal["debug", "info", "warning", "error"] = "info"
@@ -438,6 +439,7 @@ class Settings(Section):
     sessions: SessionSettings = SessionSettings()
     limits: LimitSettings = LimitSettings()
     guests: GuestSettings = GuestSettings()
+    branding: BrandingSettings = BrandingSettings()
     handover: HandoverSettings = HandoverSettings()
     budgets: BudgetSettings = BudgetSettings()
     models: dict[Name, ModelSettings]

@@ -30,6 +30,11 @@ def authenticate(service: Service) -> Caller:
     return from_host
 
 
+def is_listed(origin: str, origins: list[str]) -> bool:
+    """Whether the setting names this very origin. A `*` names none."""
+    return origin != "*" and origin.lower() in (it.lower().rstrip("/") for it in origins)
+
+
 def _from_token(service: Service) -> Caller:
     if not (token := bearer_token()):
         raise Unauthorized("Send a token in the header `Authorization: Bearer TOKEN`.")
@@ -42,7 +47,7 @@ def _from_token(service: Service) -> Caller:
 def _is_from_other_origin(trusted: list[str]) -> bool:
     """A browser sends the host's cookies with any page's request, so those alone do not show that the user meant it."""
     origin, site = request.headers.get("Origin"), request.headers.get("Sec-Fetch-Site")
-    if origin and origin.lower() in (it.lower().rstrip("/") for it in trusted):
+    if origin and is_listed(origin, trusted):
         return False
     if site:
         return site not in ("same-origin", "none")

@@ -37,7 +37,7 @@ def handle_exception(error: Exception) -> Response:
 def _respond(error: ChatError) -> Response:
     # A library's message can quote its input, which may hold half a surrogate pair.
     fields: dict[str, object] = {"code": error.code, "message": repair_text(error.message), "request_id": g.request_id}
-    fields |= {name: value for name in ("session_id", "turn") if (value := getattr(error, name))}
+    fields |= {name: value for name in ("session_id", "turn", "cause") if (value := getattr(error, name))}
     status, headers = error.status, {}
     if error.retry_after:
         headers["Retry-After"] = str(error.retry_after)

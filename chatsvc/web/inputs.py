@@ -116,7 +116,7 @@ class Idempotent(Parameters):
     """The header that makes a request safe to repeat."""
 
     idempotency_key: Name | None = Field(None, alias="Idempotency-Key")
-    """A repeat under the same key gets the first request's turn."""
+    """A repeat under the same key gets the first request's turn or session."""
 
 
 class Paged(Parameters):

@@ -2,8 +2,7 @@
 
 import secrets
 
-from flask import Flask, redirect, session, url_for
-from werkzeug import Response
+from flask import Flask, render_template, session
 
 from examples.shop.assistant import chat
 
@@ -18,10 +17,10 @@ def create_app() -> Flask:
     app.secret_key = secrets.token_hex()
 
     @app.get("/")
-    def sign_in() -> Response:
+    def home() -> str:
         """Stands for a real sign-in: whoever comes is the one customer."""
         session["user"] = "customer"
-        return redirect(url_for("chatsvc.serve"))
+        return render_template("home.html")
 
     chat.init_app(app, url_prefix="/chat")
     return app

@@ -21,7 +21,7 @@ def test_the_assistant_does_all_that_the_tutorial_says():
     shop = Shop({}, PYTHONUNBUFFERED="1")
     shop.command = [sys.executable, "-m", "examples.shop", "--port", str(shop.port)]
     with shop, httpx.Client(base_url=f"{shop.url}/chat", trust_env=False) as browser:
-        assert browser.get(shop.url, follow_redirects=True).url.path == "/chat/"
+        assert "/chat/static/widget.js" in browser.get(shop.url).text
         chat = Api(browser, "only the shop's cookie").session()
         assert "Jasmine tea" in chat.say("Where is order A-17?")["reply"]
         assert "no order B-52" in chat.say("And B-52?")["reply"]

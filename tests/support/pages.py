@@ -15,7 +15,8 @@ def link(page, name):
 
 def send(page, text):
     page.locator("#message").fill(text)
-    page.keyboard.press("Enter")
+    is_touched = page.locator("#message").evaluate("() => matchMedia('(pointer: coarse)').matches")
+    page.locator("#composer .primary" if is_touched else "#message").press("Enter")
 
 
 def confirm(page, name):

@@ -37,6 +37,7 @@ def bodies(session_id):
         "create_items": {"items": TURN},
         "claim_guest": {"guest_token": "x"},
         "send_ui_message": {"id": session_id, "messages": TURN[:1]},
+        "run_agent": {"threadId": session_id, "runId": "a", "messages": [{"id": "a", **TURN[0]}]},
         "create_chat_completion": {"model": "default", "messages": TURN[:1]},
         "create_response": {"input": "hi", "conversation": session_id},
     }
@@ -74,7 +75,9 @@ def path_for(api, chat, name, template):
         values |= {"name": "help", "document_id": "a"}
         ok(api.admin.request("PUT", "admin/knowledge/help/documents/a", {"text": "hi"}))
     query = (
-        "?phrase=hi" if template.endswith("/why") else "?user=alice" * (name in ("erase_named_user", "review_memories"))
+        "?phrase=hi"
+        if template.endswith("/why")
+        else "?user=alice" * (name in ("erase_named_user", "review_memories", "count_user_data"))
     )
     return template.format(**values) + query
 
@@ -93,7 +96,16 @@ def test_the_document_lists_every_route_but_the_pages(lite):
     api = lite.start()
     listed = {re.sub(r"{\w+}", "*", path) for path in ok(api.get("/openapi.json"))["paths"]}
     routed = {re.sub(r"<[\w:]+>", "*", rule.rule) for rule in api.http._transport.app.url_map.iter_rules()}
-    assert routed - listed == {"/", "/admin", "/docs", "/openapi.json", "/static/*", "/static/swagger/*"}
+    assert routed - listed == {
+        "/",
+        "/admin",
+        "/docs",
+        "/openapi.json",
+        "/widget",
+        "/static/widget.js",
+        "/static/*",
+        "/static/swagger/*",
+    }
 
 
 @pytest.mark.slow

@@ -30,7 +30,10 @@ def read(data: bytes, request: Request) -> Reading:
     text = reading.text.replace("\r\n", "\n").replace("\r", "\n").replace("\ufeff", "").strip("\n")
     request.require_within_limit(len(text) // (MAX_PADDING if reading.media_type == "application/pdf" else 1))
     if not (text.strip() and reading.has_text) and not reading.scans:
-        raise Refused("has only scanned pages; run OCR on it" if reading.scanned_pages else "has no text")
+        raise Refused(
+            "has only scanned pages; run OCR on it" if reading.scanned_pages else "has no text",
+            "scanned" if reading.scanned_pages else "empty",
+        )
     return replace(reading, text=text)
 
 
@@ -62,13 +65,15 @@ def _by_type(data: bytes, request: Request) -> Reading:
 
 def _refuse_other_binaries(data: bytes, claimed: str) -> None:
     if data.startswith(b"\xd0\xcf\x11\xe0"):
-        raise Refused("is an Office file that has a password or an old format; save it as DOCX, XLSX, PPTX or PDF")
+        raise Refused(
+            "is an Office file that has a password or an old format; save it as DOCX, XLSX, PPTX or PDF", "old_format"
+        )
     if data.removeprefix(b"\xef\xbb\xbf").lstrip().startswith(b"{\\rtf"):
-        raise Refused("is RTF, which is not supported; save it as DOCX or PDF")
+        raise Refused("is RTF, which is not supported; save it as DOCX or PDF", "old_format")
     if claimed == "application/pdf":
-        raise Refused("is named as a PDF, but is not one")
+        raise Refused("is named as a PDF, but is not one", "damaged")
     if claimed.removeprefix("image/") in PICTURE_TYPES:
-        raise Refused(f"is not an image of a supported type; {SUPPORTED}")
+        raise Refused(f"is not an image of a supported type; {SUPPORTED}", "type")
 
 
 def _answer(data: bytes, request: Request) -> dict[str, object]:
@@ -77,9 +82,9 @@ def _answer(data: bytes, request: Request) -> dict[str, object]:
     try:
         return asdict(read(data, request))
     except Refused as refusal:
-        return {"refused": str(refusal)}
+        return {"refused": str(refusal), "cause": refusal.cause}
     except MemoryError:
-        return {"refused": "takes too much memory to read"}
+        return {"refused": "takes too much memory to read", "cause": "too_large"}
     except LookupError as error:
         is_charset = "encoding" in str(error) and type(error) is LookupError
         return {"refused": "names an encoding that is not known" if is_charset else "is damaged or cut short"}

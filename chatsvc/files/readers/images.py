@@ -30,7 +30,9 @@ def read_image(data: bytes, request: Request) -> Reading | None:
     except UnidentifiedImageError:
         return None
     if image.width * image.height > request.max_pixels:
-        raise Refused(f"has {image.width} × {image.height} pixels; the limit is {request.max_pixels} in all")
+        raise Refused(
+            f"has {image.width} × {image.height} pixels; the limit is {request.max_pixels} in all", "too_large"
+        )
     kind = _MEDIA_TYPES[str(image.format)]
     return Reading(f"image/{kind}", picture=for_models(image, is_photo=kind not in ("png", "gif")))
 

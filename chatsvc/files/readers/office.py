@@ -21,7 +21,7 @@ def read_office(data: bytes, request: Request) -> Reading:
     """Any zip file, of which only these three kinds can be used."""
     with zipfile.ZipFile(io.BytesIO(data)) as archive:
         if sum(it.file_size for it in archive.infolist()) > MAX_UNPACKED_BYTES:
-            raise Refused(f"unpacks to more than {MAX_UNPACKED_BYTES} bytes, which is the limit")
+            raise Refused(f"unpacks to more than {MAX_UNPACKED_BYTES} bytes, which is the limit", "too_large")
         folders = {name.partition("/")[0] for name in archive.namelist()}
         if "[Content_Types].xml" in folders:
             if "word" in folders:
@@ -32,7 +32,7 @@ def read_office(data: bytes, request: Request) -> Reading:
                 return _read_excel(data, archive, request)
             if "ppt" in folders:
                 return _read_powerpoint(data)
-    raise Refused(f"is of a type that is not supported; {SUPPORTED}")
+    raise Refused(f"is of a type that is not supported; {SUPPORTED}", "type")
 
 
 def _read_excel(data: bytes, archive: zipfile.ZipFile, request: Request) -> Reading:

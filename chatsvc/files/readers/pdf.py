@@ -57,8 +57,8 @@ def _opened(data: bytes) -> Any:
         pdf = pypdfium2.PdfDocument(data)
     except pypdfium2.PdfiumError as error:
         if error.err_code in (raw.FPDF_ERR_PASSWORD, raw.FPDF_ERR_SECURITY):
-            raise Refused("is an encrypted PDF; save a copy without the password") from None
-        raise Refused("is a damaged PDF") from None
+            raise Refused("is an encrypted PDF; save a copy without the password", "password") from None
+        raise Refused("is a damaged PDF", "damaged") from None
     pdf.init_forms()
     return pdf
 

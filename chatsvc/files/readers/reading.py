@@ -2,12 +2,18 @@
 
 from dataclasses import dataclass, field
 
+from chatsvc.domain.errors import FileFault
+
 SECONDS = 20
 SUPPORTED = "images (PNG, JPEG, WebP, GIF, HEIC), PDF, DOCX, XLSX, PPTX, HTML, e-mail and text files are supported"
 
 
 class Refused(Exception):
     """The file cannot be used. The message says why, in words that follow "it"."""
+
+    def __init__(self, message: str, cause: FileFault) -> None:
+        super().__init__(message)
+        self.cause = cause
 
 
 @dataclass(frozen=True)
@@ -23,7 +29,7 @@ class Request:
     def require_within_limit(self, chars: int) -> None:
         """Raise Refused for a document that has this many characters, if that is too many."""
         if chars > self.max_chars:
-            raise Refused(f"has more than {self.max_chars} characters of text, which is the limit")
+            raise Refused(f"has more than {self.max_chars} characters of text, which is the limit", "too_large")
 
 
 @dataclass(frozen=True)

@@ -26,11 +26,11 @@ def read_text(data: bytes, charset: str | None, declared: str | None = None) -> 
     named = None if detected.lower() in MARKED else charset or (meant and meant.codec_info.name)
     found = named or detected
     if not found:
-        raise Refused(f"is of a type that is not supported; {SUPPORTED}")
+        raise Refused(f"is of a type that is not supported; {SUPPORTED}", "type")
     try:
         reading = Reading("text/plain", data.decode(found))
     except UnicodeError:
-        raise Refused(f"is not valid {found}; save it as UTF-8, or give its charset") from None
+        raise Refused(f"is not valid {found}; save it as UTF-8, or give its charset", "encoding") from None
     if named or found.lower() in UNICODE:
         return reading
     warning = f"Its encoding was guessed to be {found}. If that is wrong, save it as UTF-8, or give its charset."

@@ -1,33 +1,41 @@
 """Finds sessions and turns over all users."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from datetime import datetime
 from typing import Annotated, Any, Literal, get_args
 from zoneinfo import ZoneInfo
 
 import sqlalchemy as sa
-from pydantic import Field
+from pydantic import AfterValidator
 
 from chatsvc.domain.lifecycle import TurnStatus
 from chatsvc.domain.paging import Page, PageRequest
-from chatsvc.domain.sessions import Handler, Session
+from chatsvc.domain.sessions import Handler, Match, Session
+from chatsvc.domain.text import excerpt
 from chatsvc.domain.turns import Rating, Turn
 from chatsvc.domain.validation import DateOrTime, FilterModel, Name, Query, Text
 from chatsvc.storage.search.matching import TextSearch, has_any_word, has_metadata
 from chatsvc.storage.sessions import SELECT_SESSIONS, SessionStore
 from chatsvc.storage.sql.database import Database
 from chatsvc.storage.sql.paging import fetch_page
-from chatsvc.storage.sql.schema import DatabaseClock, sessions, turns
+from chatsvc.storage.sql.schema import DatabaseClock, files, ledger, memories, sessions, turns
 from chatsvc.storage.turns.reads import SELECT_TURNS, TurnStore
 
 Conditions = list[sa.ColumnElement[bool]]
+
+
+def _require_pair(text: str) -> str:
+    if "=" not in text:
+        raise ValueError("should be a name and a value, as in shop=north")
+    return text
 
 
 class Filters(FilterModel):
     """What admins can select by. The routes and the commands both take their options from this class."""
 
     q: Query | None = None
-    """Words that one turn, or a session's title, must all hold."""
+    """Words that one turn must all hold. If only a session's title does, all of its turns are selected."""
     user: Name | None = None
     """The owner's whole `sub`."""
     profile: Name | None = None
@@ -48,7 +56,7 @@ class Filters(FilterModel):
     """A turn whose feedback's comment has this text in it, or a session with such a turn."""
     session_id: Name | None = None
     """A session's whole ID."""
-    metadata: Annotated[Text, Field(pattern="=")] | None = None
+    metadata: Annotated[Text, AfterValidator(_require_pair)] | None = None
     """NAME=VALUE, for a top-level entry of a session's metadata."""
     handler: Handler | None = None
     """Who answers in the session: `bot` or `human`."""
@@ -90,18 +98,43 @@ class ArchiveQueries:
             search, ranks = filters.q and self._search(filters.q), Conditions()
             if search:
                 # One turn must meet all the filters on turns, so that these are the sessions of what `turns` gives.
-                ranks = search.ranks((lambda form: has_turn(search.in_turn(form))) if state else search.in_any_entry)
+                ranks = search.ranks(
+                    (lambda form: has_turn(search.selects_turn(form))) if state else search.in_any_entry
+                )
             elif state:
                 query = query.where(has_turn())
             order = [sessions.c.created_at, sessions.c.key]
-            return fetch_page(connection, query, order, request, self._sessions.from_row, ranks)
+            page = fetch_page(connection, query, order, request, self._sessions.from_row, ranks)
+        return self.with_matches(page, filters.q)
+
+    def with_matches(self, page: Page[Session], text: str | None) -> Page[Session]:
+        """The sessions that a search has found, each with the first turn that has its words."""
+        if not (text and page.items):
+            return page
+        first = sa.select(sessions.c.key, self._search(text).first_turn())
+        with self._database.snapshot() as connection:
+            places = connection.execute(first.where(sessions.c.key.in_([it.key for it in page.items]))).all()
+            said = sa.select(*turns.c["session_key", "number", "message", "reply"])
+            wanted = sa.tuple_(turns.c.session_key, turns.c.number).in_([tuple(it) for it in places if it[1]])
+            found = {
+                key: Match(number, excerpt(texts, text))
+                for key, number, *texts in connection.execute(said.where(wanted))
+            }
+        return replace(page, items=[replace(it, match=found.get(it.key)) for it in page.items])
+
+    def holdings(self, user: str) -> dict[str, int]:
+        """How many rows of each kind name this user."""
+        tables = {"sessions": sessions, "turns": turns, "files": files, "memories": memories, "usage_entries": ledger}
+        counts = (sa.select(sa.func.count()).where(it.c.user_id == user).scalar_subquery() for it in tables.values())
+        with self._database.snapshot() as connection:
+            return dict(zip(tables, connection.execute(sa.select(*counts)).one(), strict=True))
 
     def turns(self, filters: Filters, request: PageRequest) -> Page[Turn]:
         """A page of the turns that `filters` select, by creation time. Exact matches of a search come first."""
         query = SELECT_TURNS.where(*self.turn_conditions(filters.model_copy(update={"q": None})))
         search = filters.q and self._search(filters.q)
         order = [turns.c.created_at, turns.c.session_key, turns.c.number]
-        return self._turns.page(query, order, request, search.ranks(search.in_turn) if search else ())
+        return self._turns.page(query, order, request, search.ranks(search.selects_turn) if search else ())
 
     def turns_with_any(self, user: str, words: Iterable[str], request: PageRequest) -> Page[Turn]:
         """A page of the user's turns that have one of these words."""
@@ -153,7 +186,7 @@ class ArchiveQueries:
         ]
         if filters.q:
             search = self._search(filters.q)
-            conditions.append(search.in_turn(search.loose))
+            conditions.append(search.selects_turn(search.loose))
         return conditions
 
     def owner_and_date_conditions(self, table: sa.Table, filters: Filters, dated: sa.Table | None = None) -> Conditions:

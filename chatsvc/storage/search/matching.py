@@ -27,6 +27,21 @@ class TextSearch:
         """A condition on `turns`: the turn matches."""
         return sa.tuple_(turns.c.session_key, turns.c.number).in_(sa.select(_hits(self._dialect, search)))
 
+    def selects_turn(self, search: Search) -> Condition:
+        """The same; or in the loose form, it is of a session in which only the title matches."""
+        if search is not self.loose:
+            return self.in_turn(search)
+        hits, others = _hits(self._dialect, search), turns.alias()
+        by_title = sa.select(hits.c.session_key).group_by(hits.c.session_key).having(sa.func.max(hits.c.number) == 0)
+        their_turns = sa.select(others.c.session_key, others.c.number).where(others.c.session_key.in_(by_title))
+        selected = sa.union_all(sa.select(_hits(self._dialect, search)), their_turns).subquery()
+        return sa.tuple_(turns.c.session_key, turns.c.number).in_(sa.select(selected))
+
+    def first_turn(self) -> sa.ColumnElement[int]:
+        """A column for `sessions`: the number of its first current turn that matches, exactly if any does."""
+        first = sa.func.coalesce(self._first_own_entry(self.exact, 1), self._first_own_entry(self.loose, 1))
+        return first % ROWS_PER_SESSION_SQL
+
     def in_any_entry(self, search: Search) -> Condition:
         """A condition on `sessions`: its title or any of its turns matches."""
         return sessions.c.key.in_(sa.select(_hits(self._dialect, search).c.session_key))
@@ -39,8 +54,11 @@ class TextSearch:
 
     def in_own_entries(self, search: Search) -> Condition:
         """The same as `in_current_turns`, but it reads each session's own entries, and not the whole index once."""
+        return self._first_own_entry(search, 0).is_not(None)
+
+    def _first_own_entry(self, search: Search, from_number: int) -> sa.ScalarSelect[int]:
         first = sessions.c.key * ROWS_PER_SESSION_SQL
-        own = (entries.c.rowid >= first) & (entries.c.rowid < first + ROWS_PER_SESSION_SQL)
+        own = (entries.c.rowid >= first + from_number) & (entries.c.rowid < first + ROWS_PER_SESSION_SQL)
         matches = _matches(self._dialect, search)
         if self._dialect == "postgresql":
             # IS TRUE keeps the planner from using GIN, which would list the whole archive's hits for each session.
@@ -48,7 +66,7 @@ class TextSearch:
         is_current = _is_not_superseded(sessions.c.key, entries.c.rowid % ROWS_PER_SESSION_SQL)
         # Asking for the first hit, and not with EXISTS, makes the planner scan only the session's range of rows.
         hits = sa.select(entries.c.rowid).where(own, matches, is_current)
-        return hits.order_by(entries.c.rowid).limit(1).scalar_subquery().is_not(None)
+        return hits.order_by(entries.c.rowid).limit(1).scalar_subquery()
 
 
 def has_any_word(dialect: str, words: Iterable[str]) -> Condition:

@@ -35,7 +35,7 @@ def start_turn(thread_id: str, session: Session | None, profile: str | None, req
     if not session:
         profile = profile_or_default(profile)
         service().pipeline.check(caller(), replace(request, target=NewSession(profile)))  # a refusal stores nothing
-        session = service().sessions.create_with_client_id(caller(), profile, thread_id)
+        session = service().sessions.create(caller(), profile, client_id=thread_id)
     return service().pipeline.start(caller(), replace(request, target=ExistingSession(session.id)))
 
 

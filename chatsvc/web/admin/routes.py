@@ -16,6 +16,7 @@ from chatsvc.web.admin.schemas import (
     ArchivedSessionPage,
     ArchivedTurnPage,
     Erased,
+    Holdings,
     Stats,
     UsageReport,
 )
@@ -172,6 +173,12 @@ def erase_session(path: SessionPath) -> Response:
 def erase_user(path: UserPath) -> Response:
     """Erase all of a user's sessions and files. Needs `admin`."""
     return json_response(Erased.model_validate(service().archive.erase_user(caller(), path.user)))
+
+
+@routes.get("/users", responses={200: Holdings})
+def count_user_data(query: UserPath) -> Response:
+    """Count what is held under a user's name, even if they have no session."""
+    return json_response(Holdings.model_validate(service().archive.holdings(caller(), query.user)))
 
 
 @routes.delete("/users", responses={200: Erased})

@@ -15,7 +15,7 @@ from chatsvc.web.native.schema import Schema
 SHOWN_PROBLEMS = 100
 
 
-class ArchivedSession(schemas.Session):
+class ArchivedSession(schemas.ListedSession):
     """Any user's session."""
 
     deleted_at: datetime | None
@@ -125,6 +125,17 @@ class Retried(Schema):
     """How many deliveries are now due."""
 
     deliveries: int
+
+
+class Holdings(Schema):
+    """How many things of each kind are held under a user's name."""
+
+    sessions: int
+    turns: int
+    files: int
+    memories: int
+    usage_entries: int
+    """The ledger's entries. Erasure keeps their totals, without the name."""
 
 
 class Erased(Schema):

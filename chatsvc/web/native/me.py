@@ -8,7 +8,7 @@ from functools import partial
 from flask import Response
 
 from chatsvc.domain import memories, sessions, turns
-from chatsvc.domain.callers import Scope
+from chatsvc.domain.callers import Caller, Scope
 from chatsvc.domain.files import MAX_ATTACHMENTS
 from chatsvc.sessions.own_data import OwnRecord
 from chatsvc.storage.history import WrittenSummary
@@ -53,11 +53,16 @@ class Summary(Schema):
 @routes.get("/me", responses={200: Me})
 def get_me() -> Response:
     """Read the caller's name and scopes."""
-    settings, scopes = service().settings, [scope for scope in Scope if caller().has_scope(scope)]
+    return json_response(describe_caller(caller()))
+
+
+def describe_caller(user: Caller) -> Me:
+    """What `GET /me` tells this caller."""
+    settings, scopes = service().settings, [scope for scope in Scope if user.has_scope(scope)]
     limits = SizeLimits(
         file_bytes=settings.limits.file_bytes, request_bytes=settings.limits.request_bytes, attachments=MAX_ATTACHMENTS
     )
-    return json_response(Me(user=caller().user, scopes=scopes, timezone=str(settings.timezone), limits=limits))
+    return Me(user=user.user, scopes=scopes, timezone=str(settings.timezone), limits=limits)
 
 
 @routes.get("/me/export", responses={200: {"content": {"application/x-ndjson": {"schema": BYTES}}}})

@@ -1,7 +1,10 @@
 """The route that lists profiles."""
 
+from collections.abc import Sequence
+
 from flask import Response
 
+from chatsvc.domain.callers import Caller
 from chatsvc.domain.languages import in_language
 from chatsvc.domain.validation import Language
 from chatsvc.web.context import blueprint, caller, json_response, service
@@ -39,7 +42,12 @@ class ProfileQuery(Parameters):
 @routes.get("/profiles", responses={200: ProfilePage})
 def list_profiles(query: ProfileQuery) -> Response:
     """List the profiles on offer to the caller."""
-    wanted = [*filter(None, [query.language]), *accepted_languages(), service().settings.language]
+    return json_response(profiles_for(caller(), [*filter(None, [query.language]), *accepted_languages()]))
+
+
+def profiles_for(user: Caller, languages: Sequence[str]) -> ProfilePage:
+    """The profiles on offer to someone, with their greetings in the first of these languages that they have."""
+    wanted = [*languages, service().settings.language]
     items = [
         Profile(
             name=it.name,
@@ -47,6 +55,6 @@ def list_profiles(query: ProfileQuery) -> Response:
             greeting=in_language(it.settings.greeting, wanted) if it.settings.greeting else None,
             handover=it.settings.offers_handover,
         )
-        for it in service().profiles.offered_to(caller())
+        for it in service().profiles.offered_to(user)
     ]
-    return json_response(ProfilePage(items=items))
+    return ProfilePage(items=items)

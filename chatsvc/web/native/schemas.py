@@ -7,6 +7,7 @@ from typing import Any, Literal, Self
 
 from pydantic import ConfigDict, Field
 
+from chatsvc.domain.errors import FileFault
 from chatsvc.domain.lifecycle import TurnStatus
 from chatsvc.domain.messages import Role
 from chatsvc.domain.notices import NoticeCode
@@ -88,6 +89,8 @@ class Turn(Schema):
     """The name of the model that was asked last, which may be a fallback."""
     handed_over: bool
     """A human had the session, or was given it by this turn."""
+    withdrawn: bool
+    """It was taken back before it was answered, so no prompt holds it."""
     feedback: Feedback | None
     imported: bool
     replaces: int | None
@@ -98,10 +101,24 @@ class Turn(Schema):
     finished_at: datetime | None
 
 
+class Match(Schema):
+    """The first turn that has the words of a search."""
+
+    turn: int
+    excerpt: str
+
+
+class ListedSession(Session):
+    """A session in a list."""
+
+    match: Match | None = Field(None, exclude_if=operator.not_)
+    """Only in a search, unless it is the title that matches."""
+
+
 class SessionPage(Schema):
     """A page of sessions."""
 
-    items: list[Session]
+    items: list[ListedSession]
     next_cursor: str | None
 
 
@@ -247,6 +264,8 @@ class ErrorDetail(Schema):
     request_id: str
     session_id: str | None = Field(None, exclude_if=operator.not_)
     turn: int | None = Field(None, exclude_if=operator.not_)
+    cause: FileFault | None = Field(None, exclude_if=operator.not_)
+    """Of `invalid_file`."""
 
 
 class Error(Schema):

@@ -9,11 +9,12 @@ from chatsvc.app import Service
 from chatsvc.domain import sessions
 from chatsvc.domain.callers import Caller
 from chatsvc.domain.paging import PageRequest
+from chatsvc.domain.text import digest
 from chatsvc.domain.turns import MAX_TURN_NUMBER, PastTurn
 from chatsvc.domain.validation import Comment, Instant, Language, Metadata, Name, Query, Text, Title
 from chatsvc.sessions.supplied_turns import MAX_IMPORTED_TURNS
 from chatsvc.web.context import blueprint, caller, json_response, service, view
-from chatsvc.web.inputs import Body, Paged, SessionPath, accepted_languages
+from chatsvc.web.inputs import Body, Idempotent, Paged, SessionPath, accepted_languages
 from chatsvc.web.native.schemas import Session, SessionPage
 from chatsvc.web.native.session_events import LIVE_EVENTS, Listening, stream_session
 
@@ -37,11 +38,17 @@ class NewSession(SessionChange):
 
     profile: Name | None = None
 
-    def create(self, chatsvc: Service, owner: Caller) -> sessions.Session:
-        """Create it."""
+    def create(self, chatsvc: Service, owner: Caller, key: str | None = None) -> sessions.Session:
+        """Create it, unless that was done under this idempotency key."""
         profile = self.profile or chatsvc.profiles.default_for(owner)
         return chatsvc.sessions.create(
-            owner, profile, self.title, self.metadata, backend_metadata=self.backend_metadata, language=self.language
+            owner,
+            profile,
+            self.title,
+            self.metadata,
+            backend_metadata=self.backend_metadata,
+            language=self.language,
+            client_id=key and f"key {digest(key)}",
         )
 
 
@@ -90,10 +97,10 @@ class Import(Body):
 
 
 @routes.post("", responses={201: Session})
-def create_session(body: NewSession) -> Response:
+def create_session(header: Idempotent, body: NewSession) -> Response:
     """Create a session."""
     session = body.model_copy(update={"language": body.language or next(accepted_languages(), None)}).create(
-        service(), caller()
+        service(), caller(), header.idempotency_key
     )
     response = json_response(Session.model_validate(session), 201)
     response.location = url_for(".get_session", session_id=session.id)

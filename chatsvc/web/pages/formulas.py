@@ -1,16 +1,17 @@
-"""Finds TeX formulas in Markdown, and renders them as MathML, which browsers typeset themselves."""
+"""Finds TeX formulas in Markdown."""
 
 import re
 from collections.abc import Sequence
-from html import escape, unescape
+from html import escape
 from typing import Any
-from xml.etree.ElementTree import Element
 
-from latex2mathml.converter import convert_to_element
 from markdown_it import MarkdownIt
 from markdown_it.rules_block import StateBlock
+from markdown_it.rules_core import StateCore
 from markdown_it.rules_inline import StateInline
 from markdown_it.token import Token
+
+from chatsvc.web.pages.mathml import to_mathml
 
 MAX_CHARS = 2000
 _BODY = rf"((?:(?!\n\n)[^`]){{1,{MAX_CHARS}}}?)"
@@ -19,23 +20,43 @@ _DISPLAYED = re.compile(rf"\\\[{_BODY}\\\]|\$\${_BODY}\$\$")
 _INLINE = re.compile(rf"\\\({_BODY}\\\)|(?<![0-9A-Za-z$])\$(?!\s)([^$`\n]{{1,{MAX_CHARS}}})(?<!\s)\$(?![0-9A-Za-z$])")
 _PRICE = re.compile(r"[0-9](?:[^\\]*[^\x00-\x7f]|[^\\^_=+*/<>-]* [^\\^_=+*/<>-]*$)")  # "$5 or 6$", in any language
 _CITATION = re.compile(r"\w[\w ,]*(?<! )")  # `\[1\]` is how Markdown escapes brackets
-# A macro can expand without end, and the library's work doubles with each `\sideset` that is inside another.
-_UNBOUNDED = re.compile(
-    r"\\(?:[a-z]*command|[a-z]*newenvironment|[gex]?def|let|DeclareMathOperator|sideset)(?![A-Za-z])"
-)
-# A formula can also ask for links, classes and styles, which are left out.
-_TAGS = {"math", "mfrac", "mi", "mn", "mo", "mover", "mphantom", "mroot", "mspace", "msqrt", "mstyle", "msub"}
-_TAGS |= {"msubsup", "msup", "mtable", "mtd", "mtext", "mtr", "munder", "munderover"}
-_ATTRIBUTES = {"accent", "columnalign", "display", "displaystyle", "fence", "form", "linethickness", "mathvariant"}
-_ATTRIBUTES |= {"movablelimits", "stretchy"}
-_SMALL_SPACE = re.compile(r"[0-2](?:\.[0-9]+)?em")
+# While a table is split into cells, this stands for a bar within a formula. The parser allows it in no text.
+_BAR = "\0"
+_TABLE_ROW = re.compile(rf"^ *\|.{{1,{MAX_CHARS}}}$", re.MULTILINE)
 
 
 def add_formulas(parser: MarkdownIt) -> None:
-    """Have a parser read formulas. Its renderer's `env` must then have the function `has_time_left`."""
+    """Have a parser read formulas. Its `env` and its renderer's must then have the function `has_time_left`."""
     parser.block.ruler.before("fence", "formula", _read_block, {"alt": ["paragraph"]})
     parser.inline.ruler.before("escape", "formula", _read_inline)
     parser.add_render_rule("formula", _render)
+    parser.core.ruler.before("block", "hide_bars", _hide_bars)
+    parser.core.ruler.after("block", "restore_bars", _restore_bars)
+
+
+def _hide_bars(state: StateCore) -> None:
+    def in_formula(found: re.Match[str]) -> str:
+        return (
+            found[0].replace("|", _BAR) if _is_inline_formula(found) and re.search("[A-Za-z]", found[0]) else found[0]
+        )
+
+    def in_row(row: re.Match[str]) -> str:
+        return _INLINE.sub(in_formula, row[0]) if state.env["has_time_left"]() else row[0]
+
+    state.src = _TABLE_ROW.sub(in_row, state.src)
+
+
+def _restore_bars(state: StateCore) -> None:
+    for token in state.tokens:
+        token.content, token.markup = token.content.replace(_BAR, "|"), token.markup.replace(_BAR, "|")
+
+
+def _is_inline_formula(found: re.Match[str]) -> bool:
+    """Dollar signs also stand in prices and in a shell's variables."""
+    if not (tex := found[2]):
+        return True
+    is_balanced = sum(map(tex.count, "([")) == sum(map(tex.count, ")]"))
+    return is_balanced and not (_PRICE.match(tex) or tex.endswith("/") or found.string.startswith("{", found.end()))
 
 
 def _read_block(state: StateBlock, line: int, end_line: int, silent: bool) -> bool:
@@ -59,7 +80,7 @@ def _read_inline(state: StateInline, silent: bool) -> bool:
     if not (found := displayed or _INLINE.match(state.src, state.pos, state.posMax)):
         return False
     tex = found[1] or found[2]
-    if (displayed and found[1] and _CITATION.fullmatch(tex)) or (not displayed and found[2] and _PRICE.match(tex)):
+    if (displayed and found[1] and _CITATION.fullmatch(tex)) or not (displayed or _is_inline_formula(found)):
         return False
     if not silent:
         token = state.push("formula", "math", 0)
@@ -71,23 +92,4 @@ def _read_inline(state: StateInline, silent: bool) -> bool:
 def _render(_renderer: object, tokens: Sequence[Token], index: int, _options: object, env: dict[str, Any]) -> str:
     """The formula as MathML, or else as it was written."""
     token = tokens[index]
-    as_written = f"<code>{escape(token.markup)}</code>"
-    if _UNBOUNDED.search(token.content) or not env["has_time_left"]():
-        return as_written
-    try:
-        return _as_html(convert_to_element(token.content, display=token.info))
-    except Exception:  # the library's errors for bad TeX have no common base
-        return as_written
-
-
-def _as_html(element: Element) -> str:
-    """The library's own output does not escape a formula's text."""
-    tag = element.tag if element.tag in _TAGS else "mrow"
-    if element.get("notation", "box") != "box":
-        raise ValueError("browsers do not draw the strokes that cancel a term")
-    attributes = "".join(
-        f' {name}="{escape(value)}"'
-        for name, value in element.items()
-        if name in _ATTRIBUTES or (name == "width" and _SMALL_SPACE.fullmatch(value))
-    )
-    return f"<{tag}{attributes}>{escape(unescape(element.text or ''))}{''.join(map(_as_html, element))}</{tag}>"
+    return (env["has_time_left"]() and to_mathml(token.content, token.info)) or f"<code>{escape(token.markup)}</code>"

@@ -26,6 +26,9 @@ MAX_ELEMENTS = 50_000
 MAX_ATTRIBUTE_CHARS = 1_000_000
 # The parser builds a table's row in one step, during which it can be neither paused nor stopped.
 MAX_COLUMNS = 2000
+_LINE_BREAK = re.compile(r"<br ?/?>", re.IGNORECASE)
+# It ends at any character that is not ASCII, since Chinese has no space after one.
+_REST_OF_URL = re.compile(r"://[A-Za-z0-9][\w.~:/?#@!$&+,;=%()-]{0,2000}", re.ASCII)
 _SAFE_LINK = re.compile(r"(https?|mailto):", re.IGNORECASE)
 
 
@@ -67,7 +70,7 @@ class _TimeLimit:
 def _render(text: str) -> list[HtmlBlock]:
     if any(line.count("|") > MAX_COLUMNS for line in text.split("\n")):
         raise _TooExpensive
-    tokens = _parser.parse(text, {"limit": _TimeLimit(text)})
+    tokens = _parser.parse(text, {"has_time_left": _TimeLimit(text).has_time_left})
     links = [child for token in tokens for child in token.children or () if child.type == "link_open"]
     if sum(len(str(value)) for link in links for value in link.attrs.values()) > MAX_ATTRIBUTE_CHARS:
         raise _TooExpensive
@@ -93,9 +96,37 @@ def _render(text: str) -> list[HtmlBlock]:
 
 def _checkpoint(state: StateBlock | StateInline, *_: object) -> bool:
     """A rule that matches nothing. The parser tries it at every step, which is where the limits are enforced."""
-    if not state.env["limit"].has_time_left() or len(state.tokens) > MAX_ELEMENTS:
+    if not state.env["has_time_left"]() or len(state.tokens) > MAX_ELEMENTS:
         raise _TooExpensive
     return False
+
+
+def _read_line_break(state: StateInline, silent: bool) -> bool:
+    """This one tag is the only way to break a line in a table's cell."""
+    if not (found := _LINE_BREAK.match(state.src, state.pos, state.posMax)):
+        return False
+    if not silent:
+        state.push("hardbreak", "br", 0)
+    state.pos = found.end()
+    return True
+
+
+def _read_bare_url(state: StateInline, silent: bool) -> bool:
+    """The parser stops at the colon, with the scheme in its pending text."""
+    if silent or state.linkLevel or not (rest := _REST_OF_URL.match(state.src, state.pos, state.posMax)):
+        return False
+    may_go_on = rest[0][-1] in "/=#" and state.src[rest.end() : rest.end() + 1].isalnum()
+    if may_go_on or not (scheme := re.search(r"https?\Z", state.pending[-5:])):
+        return False
+    tail = rest[0].rstrip(".,:;!?_~")
+    while tail.endswith(")") and tail.count(")") > tail.count("("):
+        tail = tail[:-1].rstrip(".,:;!?")
+    state.pending = state.pending.removesuffix(scheme[0])
+    state.push("link_open", "a", 1).attrs = {"href": state.md.normalizeLink(scheme[0] + tail)}
+    state.push("text", "", 0).content = scheme[0] + tail
+    state.push("link_close", "a", -1)
+    state.pos += len(tail)
+    return True
 
 
 class _Parser(MarkdownIt):
@@ -112,4 +143,6 @@ _parser.block.ruler.before(
 )
 _parser.inline.ruler.before("text", "checkpoint", _checkpoint)
 _parser.inline.ruler.at("emphasis", read_stars)
+_parser.inline.ruler.push("line_break", _read_line_break)
+_parser.inline.ruler.push("bare_url", _read_bare_url)
 add_formulas(_parser)

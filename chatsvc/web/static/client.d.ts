@@ -18,6 +18,8 @@ export interface Profile {
   name: string;
   description: string;
   greeting: string | null;
+  /** Whether to offer a person. */
+  handover: boolean;
 }
 
 export interface Session {
@@ -33,6 +35,12 @@ export interface Session {
   assignee: string | null;
   handover_reason: string | null;
   handed_over_at: string | null;
+  needs_follow_up: boolean;
+  waiting_since: string | null;
+  contact: string | null;
+  language: string | null;
+  /** Only in the results of a search. */
+  match?: { turn: number; excerpt: string } | null;
   turn_count: number;
   running_turn: number | null;
   queued_turns: number;
@@ -42,7 +50,7 @@ export interface Session {
 
 export interface TextPart {
   type: "text" | "reasoning" | "refusal";
-  role: "user" | "assistant" | "agent";
+  role: "user" | "assistant" | "agent" | "service";
   step: number;
   text: string;
   /** The member of staff who wrote it, if its role is "agent". */
@@ -52,7 +60,7 @@ export interface TextPart {
 
 export interface FilePart {
   type: "file";
-  role: "user";
+  role: "user" | "agent";
   step: number;
   file_id: string;
   name: string;
@@ -78,9 +86,15 @@ export interface ToolCallPart {
   id: string;
   name: string;
   arguments: Record<string, unknown>;
-  state: "awaiting_result" | "awaiting_approval" | "running" | "done" | "failed" | "denied" | "unknown";
+  state: "awaiting_result" | "awaiting_approval" | "running" | "done" | "failed" | "approved" | "denied" | "unanswered" | "unknown";
   approver?: "user" | "agent" | null;
   decided_by?: string | null;
+  title?: string | null;
+  is_private?: boolean | null;
+  expires_at?: string | null;
+  /** For a request that outlived its turn: the turn that has its outcome, and there, the one that made it. */
+  settled_in?: number | null;
+  asked_in?: number | null;
 }
 
 export interface ToolResultPart {
@@ -117,10 +131,12 @@ export interface Turn {
   finish_reason: FinishReason | null;
   error: { code: string; message: string } | null;
   notice: string | null;
+  notice_code: string | null;
   /** What the model did not get whole: how many earlier turns, and the IDs of files. */
   omitted: { turns: number; files: string[] } | null;
   model: string | null;
   handed_over: boolean;
+  withdrawn: boolean;
   feedback: { rating: Rating | null; comment: string | null } | null;
   imported: boolean;
   replaces: number | null;
@@ -223,7 +239,7 @@ export interface SendOptions extends Listening {
   attachments?: string[];
   tools?: Tool[];
   reply_schema?: Record<string, unknown> | null;
-  context?: { id: string; title?: string; url?: string | null; text: string }[];
+  context?: { id: string; title?: string; url?: string | null; page?: number | null; text: string }[];
   replaces?: number | null;
   /** With `replaces`: the last turn that you have listed. If the list now ends otherwise, the edit is refused. */
   last_turn?: number | null;
@@ -261,21 +277,26 @@ export class ChatError extends Error {
   request_id?: string;
   session_id?: string;
   turn?: number;
+  /** Why a file was refused. */
+  cause?: string;
 }
 
 /** An ID that is fit for `idempotencyKey` and `message_id`. */
 export function randomId(): string;
 
+/** A function is asked again when the service refuses its token. */
+export type Token = string | (() => string | Promise<string>);
+
 export class Client {
   /** `parse` reads every answer. Replace `JSON.parse` to keep the digits of very large numbers. */
-  constructor(options?: { url?: string; token?: string; parse?: (text: string) => unknown });
+  constructor(options?: { url?: string; token?: Token; parse?: (text: string) => unknown });
   url: string;
-  token: string | undefined;
+  token: Token | undefined;
   parse: (text: string) => unknown;
 
-  profiles(): Promise<{ items: Profile[] }>;
+  profiles(query?: { language?: string }): Promise<{ items: Profile[] }>;
   sessions(query?: PageQuery & { q?: string; profile?: string }): Promise<Page<Session>>;
-  createSession(body?: { profile?: string; title?: string; metadata?: Record<string, unknown> }): Promise<Session>;
+  createSession(body?: { profile?: string; title?: string; language?: string; metadata?: Record<string, unknown> }, options?: Pick<SendOptions, "idempotencyKey" | "signal">): Promise<Session>;
   session(id: string): Promise<Session>;
   rename(id: string, title: string): Promise<Session>;
   remove(id: string): Promise<null>;
@@ -293,6 +314,7 @@ export class Client {
   removeMemory(id: string): Promise<null>;
   handOver(id: string, reason?: string): Promise<Session>;
   withdrawHandover(id: string): Promise<Session>;
+  leaveContact(id: string, contact: string | null): Promise<Session>;
   /** All of the user's data, as lines of JSON. */
   exportData(): Promise<Blob>;
   removeData(): Promise<null>;

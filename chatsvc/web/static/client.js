@@ -13,13 +13,17 @@ export class ChatError extends Error {
 }
 
 export class Client {
+  #fetched = null; // what the function `token` has last promised
+
+  /** `token` may be a function that gives one, or promises it. It is asked again when the service refuses that. */
   constructor({ url = "", token, parse = JSON.parse } = {}) {
     Object.assign(this, { url, token, parse });
   }
 
   profiles = (query) => this.json("GET", "profiles", { query });
   sessions = (query) => this.json("GET", "sessions", { query });
-  createSession = (body = {}) => this.json("POST", "sessions", { body });
+  createSession = (body = {}, { idempotencyKey, signal } = {}) =>
+    this.json("POST", "sessions", { body, signal, headers: idempotencyKey && { "Idempotency-Key": idempotencyKey } });
   session = (id) => this.json("GET", at(id));
   rename = (id, title) => this.json("PATCH", at(id), { body: { title } });
   remove = (id) => this.json("DELETE", at(id));
@@ -130,7 +134,23 @@ export class Client {
     }
   }
 
-  async request(method, path, { query = {}, body, headers, signal } = {}) {
+  async request(method, path, options) {
+    if (typeof this.token !== "function") return this.#fetch(this.token, method, path, options);
+    for (let isRetry = false; ; isRetry = true) {
+      const fetched = (this.#fetched ??= Promise.resolve(this.token()));
+      const forget = () => this.#fetched === fetched && (this.#fetched = null);
+      const token = await fetched.catch((error) => (forget(), Promise.reject(error)));
+      try {
+        return await this.#fetch(token, method, path, options);
+      } catch (error) {
+        if (error.status !== 401) throw error;
+        forget();
+        if (isRetry) throw error;
+      }
+    }
+  }
+
+  async #fetch(token, method, path, { query = {}, body, headers, signal } = {}) {
     const search = new URLSearchParams(Object.entries(query).filter(([, value]) => value != null && value !== ""));
     const isJson = body && !(body instanceof FormData || body instanceof Blob);
     const response = await fetch(`${this.url}/api/v1/${path}?${search}`, {
@@ -138,7 +158,7 @@ export class Client {
       signal,
       body: isJson ? JSON.stringify(body) : body,
       headers: {
-        ...(this.token && { Authorization: `Bearer ${this.token}` }),
+        ...(token && { Authorization: `Bearer ${token}` }),
         ...(isJson && { "Content-Type": "application/json" }),
         ...headers,
       },

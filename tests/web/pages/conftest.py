@@ -14,11 +14,13 @@ from tests.support.model import ScriptedModel
 from tests.support.node import Node
 from tests.support.servers import Missing, Redis, program
 from tests.support.shop import Shop
+from tests.support.website import Website
 
 # The browser is to talk to the service under test and to nothing else.
 OFFLINE = [
     "--disable-background-networking",
-    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1, EXCLUDE localhost",
+    "--test-third-party-cookie-phaseout",
     "--no-proxy-server",
 ]
 expect.set_options(timeout=15_000)
@@ -63,8 +65,8 @@ def visit(browser):
 @pytest.fixture(scope="session")
 def site(postgresql):
     with ExitStack() as stack:
-        servers = (ScriptedModel(summaries_apart=True), Shop(), Redis(), Link(postgresql.port))
-        model, shop, redis, database = map(stack.enter_context, servers)
+        servers = (ScriptedModel(summaries_apart=True), Shop(), Redis(), Link(postgresql.port), Website())
+        model, shop, redis, database, website = map(stack.enter_context, servers)
         tools = shop.tools | {
             "waive": shop.tools["refund"] | {"approval": "agent", "title": "Waive a fee", "private": True}
         }
@@ -74,11 +76,12 @@ def site(postgresql):
             "timezone": "Asia/Shanghai",
             "database_url": postgresql.new_database().replace(f":{postgresql.port}/", f":{database.port}/"),
             "redis_url": redis.url,
-            "guests": {"enabled": True},
+            "guests": {"enabled": True, "per_address_per_hour": 0},
+            "cors_origins": [website.origin],
             "limits": {"turns_per_minute": 0, "message_chars": 500, "file_bytes": 2**20},
             "models": {"default": scripted | {"price": {"prompt": 2, "reply": 10}}},
             "tools": tools,
-            "profiles": {"default": {"system": "Be brief.", "tools": [*tools, "hand_over"]}},
+            "profiles": {"default": {"system": "Be brief.", "tools": [*tools, "hand_over", "remember"]}},
         }
 
         def end_waits():
@@ -87,7 +90,9 @@ def site(postgresql):
                 connection.execute("UPDATE sessions SET answer_by = now() WHERE answer_by IS NOT NULL")
 
         node = stack.enter_context(Node(settings))
-        yield SimpleNamespace(node=node, model=model, shop=shop, database=database, end_waits=end_waits)
+        yield SimpleNamespace(
+            node=node, model=model, shop=shop, database=database, website=website, end_waits=end_waits
+        )
 
 
 @pytest.fixture

@@ -80,7 +80,7 @@ def test_markdown_is_rendered_and_markup_stays_text(chat_page, node, hostile):
     expect(page.locator("#turns img, a[href^=javascript]")).to_have_count(0)
     expect(page.locator(".reply strong, .reply pre, .reply td")).to_have_text(["bold", "print('<b>')", "1"])
     expect(page.get_by_role("link", name="ok")).to_have_attribute("rel", "noopener noreferrer")
-    for path in ("/", "/admin", "/static/chat.html"):
+    for path in ("/", "/admin", "/static/docs.html"):
         assert "unsafe" not in node.http.get(path).headers["Content-Security-Policy"]
 
 

@@ -77,7 +77,7 @@ def test_a_reviewer_is_offered_no_erasure_and_a_user_is_told_why_not(visit, node
     page = visit(f"{node.url}/admin#token={token('rita', 'reviewer')}&session={chat.id}")
     expect(page.locator("#transcript .reply")).to_have_text("a")
     expect(page.get_by_role("button", name="Erase")).to_have_count(0)
-    expect(visit(f"{node.url}/admin#token={token()}").locator("#results")).to_contain_text("'reviewer' scope")
+    expect(visit(f"{node.url}/admin#token={token()}").locator("#results")).to_contain_text("not allowed")
 
 
 def test_results_and_transcripts_grow_a_page_at_a_time(console, node):
@@ -179,8 +179,11 @@ def test_the_view_and_filters_are_in_the_address_and_what_is_shown_is_exported(c
     page.get_by_label("Text").fill("")
     assert len(downloaded(page, "Export turns (CSV)").splitlines()) == 2
     search(page, "Metadata", "no equals sign")
-    expect(page.locator("#results")).to_contain_text("metadata")
-    expect(page.locator("tbody, .exports")).to_have_count(0)
+    expect(page.locator("#alert")).to_contain_text("such as shop=north")
+    page.get_by_label("Metadata").fill("")
+    page.get_by_label("Active from").fill("2026-02-02")
+    search(page, "Active through", "2026-02-01")
+    expect(page.locator("#alert")).to_contain_text("The first date is after the last one.")
 
 
 def test_a_sessions_id_and_a_name_with_a_space_after_it_are_found(console, node):
@@ -363,3 +366,38 @@ def test_knowledge_collections_are_listed_with_their_documents(console, node, ho
     page = console("view=knowledge", scope="reviewer")
     page.locator(".collection", has_text="help").get_by_text("Documents: 1").click()
     expect(page.locator(".collection td a")).to_have_text(hostile)
+
+
+def test_a_found_session_opens_at_its_match_and_the_grouping_keeps_the_focus(console, node):
+    long = "# Head\n\n" + "- item\n" * 15
+    node.api.session().add(*[(f"q{n}", long + "\nA zebra." * (n == 12)) for n in range(1, 25)])
+    page = console("view=sessions&q=zebra")
+    page.locator("tbody .excerpt").click()
+    expect(page.locator(".pending")).to_have_count(0)
+    expect(page.locator("#turn-12").get_by_text("A zebra.")).to_be_in_viewport()
+    assert page.evaluate("[...CSS.highlights.get('match')].map(String)") == ["zebra"]
+    page.goto(f"{node.url}/admin#view=stats")
+    page.locator("#by").press("ArrowDown")
+    expect(page.locator("thead")).to_contain_text("Profile")
+    expect(page.locator("#by")).to_be_focused()
+
+
+def test_a_user_with_no_sessions_is_found_and_erased(console, node):
+    chat = node.api.session()
+    chat.say("Hi")
+    node.api.delete(chat.path)
+    node.api.post("memories", text="I like tea.")
+    page = console(f"view=sessions&user={node.user}")
+    button(page, "Erase all of it").click()
+    expect(page.get_by_role("dialog")).to_contain_text("memories 1, entries of usage 1")
+    confirm(page, "Erase")
+    expect(page.locator("#holdings")).to_have_count(0)
+    assert set(node.api.admin.get("admin/users", user=node.user).json().values()) == {0}
+
+
+def test_a_transcript_that_could_not_be_read_is_retried_in_its_panel(console, node):
+    chat, page = node.api.session().add(("Hello", "Hi")), console()
+    page.route(f"**/admin/sessions/{chat.id}?", lambda route: route.abort(), times=1)
+    link(page, "Hello").click()
+    button(page.locator("#transcript"), "Retry").click()
+    expect(page.locator("#transcript .message")).to_have_text("Hello")

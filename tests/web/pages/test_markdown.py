@@ -72,6 +72,8 @@ def test_too_much_text_is_refused(render):
         ("**Step 1**(optional)，*重点*内容", "<strong>Step 1</strong>(optional)，<em>重点</em>内容"),
         ("*so*, un**believ**able, **2*3**", "<em>so</em>, un<strong>believ</strong>able, <strong>2*3</strong>"),
         ("$5 or $6, 5$/kg or 6$, $5-$6, $5，或者6$", "$5 or $6, 5$/kg or 6$, $5-$6, $5，或者6$"),
+        ("Pay $5/month or $50/year ($), ${A}/${B}", "Pay $5/month or $50/year ($), ${A}/${B}"),
+        ("a<br>b `<br>`", "a<br>\nb <code>&lt;br&gt;</code>"),
         ("See \\[1\\] and `$x$`", "See [1] and <code>$x$</code>"),
         ("$\\frac{1}{$", "<code>$\\frac{1}{$</code>"),
         ("$\\def\\a{\\a\\a}\\a$", "<code>$\\def\\a{\\a\\a}\\a$</code>"),
@@ -127,3 +129,48 @@ def test_what_would_hold_up_the_worker_stays_as_it_was_written(render):
 
 def test_escaped_brackets_are_a_formula_only_if_they_look_like_one(render):
     assert ["<math" in it for it in html_of(render("\\[1, 2\\]", "\\[ 2x \\]"))] == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("tex", "rows"),
+    [
+        (r"x = 1 \\ 2y = 3", ["x=1", "2y=3"]),
+        (r"\begin{aligned} x &= 1 \\[2pt] 2y &\not= 3 \end{aligned}", ["x=1", "2y≠3"]),
+        (r"\begin{gathered} \mathbf{v} \\ \mathbb{RN} \end{gathered}", ["𝐯", "ℝℕ"]),
+    ],
+)
+def test_a_formulas_rows_stay_apart(render, tex, rows):
+    [html] = html_of(render(f"$${tex}$$"))
+    assert ["".join(it.itertext()) for it in ElementTree.fromstring(html).iter("mtr")] == rows
+
+
+@pytest.mark.parametrize(
+    "tex",
+    [
+        r"a \not< b",
+        r"\unknown x",
+        "a & b",
+        "5% + 3",
+        r"\begin{CD} 1 \\ 2 \end{CD}",
+        r"\begin{cases} 1 \end{cases} \\ 2",
+    ],
+)
+def test_a_formula_that_would_be_typeset_wrongly_is_shown_as_written(render, tex):
+    [html] = html_of(render(f"$${tex}$$"))
+    assert ElementTree.fromstring(html).findtext("code") == f"$${tex}$$"
+
+
+def test_functions_bars_in_cells_and_bare_addresses(render):
+    sine, table, links = html_of(
+        render(
+            r"$\sin x \cos y$",
+            "| a | b |\n|-|-|\n| $|x|$ | `$|y|$` |",
+            "(https://a.example/b_c_(d)). 见https://b.example。",
+        )
+    )
+    assert sine.count("<mspace") == 3
+    assert ["".join(it.itertext()) for it in ElementTree.fromstring(table).iter("td")] == ["|x|", "$|y|$"]
+    assert [it.get("href") for it in ElementTree.fromstring(links).iter("a")] == [
+        "https://a.example/b_c_(d)",
+        "https://b.example",
+    ]

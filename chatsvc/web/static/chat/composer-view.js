@@ -2,6 +2,7 @@
 
 import { ask } from "../shared/dialog.js";
 import { $, h } from "../shared/dom.js";
+import { describeWarning } from "../shared/errors.js";
 import { t } from "../shared/language.js";
 import { focusOn } from "../shared/page.js";
 import { button, icon, iconButton, messageBox, noticeBox, select } from "../shared/widgets.js";
@@ -17,10 +18,18 @@ const CHARSETS = {
   cp1251: "Кириллица (Windows-1251)",
 };
 
+const DOUBLE_CLICK_MS = 1000;
+let stoppedAt = 0;
+
 export function composerView(conversation) {
   const { draft, running } = conversation;
   const { text, files } = draft.value;
-  const stop = () => (focusOn("#message"), conversation.cancel(running));
+  function stop() {
+    if (Date.now() - stoppedAt < DOUBLE_CLICK_MS) return; // by now, the button may be that of the next message in the queue
+    stoppedAt = Date.now();
+    focusOn("#message");
+    return conversation.cancel(running);
+  }
 
   function onpaste(event) {
     // What is copied from a document or a spreadsheet comes as text and as a picture of it. The text is what is meant.
@@ -39,7 +48,7 @@ export function composerView(conversation) {
     {},
     h("div", { role: "status" }, conversation.isWithHuman ? handoverView(conversation) : conversation.session?.needs_follow_up && followUpView(conversation)),
     h("div", { role: "alert" }, draft.uploads.map((upload) => upload.error && uploadView(draft, upload, upload.error))),
-    draft.uploads.map((upload) => !upload.error && uploadView(draft, upload, t("Uploading…"))),
+    draft.uploads.map((upload) => !upload.error && uploadView(draft, upload, draft.isWaiting ? t("Uploading… Your message will then be sent.") : t("Uploading…"))),
     h("div", { id: "file-warnings", role: "status" }, files.map((file) => warningView(draft, file))),
     h(
       "form.composer",
@@ -82,7 +91,7 @@ const uploadView = (draft, upload, state) =>
 function warningView(draft, file) {
   const { name, charset, warnings = [] } = file;
   const guess = charset && warnings.length > 0 && t("Its encoding was guessed to be {charset}.", { charset });
-  const text = [guess, ...warnings.slice(guess ? 1 : 0)].filter(Boolean).join(" ");
+  const text = [guess, ...warnings.slice(guess ? 1 : 0).map(describeWarning)].filter(Boolean).join(" ");
   const menu = draft.guessed.has(file.file_id) && select({ [charset]: charset, ...CHARSETS }, charset, (it) => draft.reread(file, it), { "aria-label": t("Encoding") });
   return (text || menu) && noticeBox(`${name}: ${text}`, {}, menu);
 }

@@ -11,7 +11,7 @@ import { scrollToEnd } from "../shared/scrolling.js";
 import { filesOf } from "../shared/turn-view.js";
 import { shownTurns, targetOf } from "./branch.js";
 import { Draft } from "./draft.js";
-import { Outbox } from "./outbox.js";
+import { hasSession, Outbox, withUnsent } from "./outbox.js";
 import { StreamingSession } from "./streaming-session.js";
 
 const CREATE_TIMEOUT_MS = 30_000;
@@ -21,19 +21,26 @@ export class Conversation {
   live = null;
   #controller = new AbortController();
   #creating = null;
+  #isNew = false; // it was opened with no session
   #versions = new Request(() => this.client.versionGroups(this.id));
   #versionsReadAt = null;
+  #profile = null;
 
   /**
    * `listeners` gives the `profile` for a new session, and says whether that `offersPerson` and whether a session
-   * `isBeingDeleted` by this page. It is told by `onCreated`, `onSession` and `onGone`.
+   * `isBeingDeleted` by this page. It is told by `onNamed`, `onSession` and `onGone`.
    */
-  constructor(account, id, listeners) {
-    Object.assign(this, { account, id, listeners, client: account.client });
+  constructor(account, name, listeners) {
+    const isKnown = hasSession(name) || withUnsent(account.drafts).has(name);
+    Object.assign(this, { account, listeners, client: account.client, id: hasSession(name) ? name : undefined });
+    /** Its session's ID. From its first message until it has one, it has a name of its own, and before that "new". */
+    this.name = isKnown ? name : "new";
     this.files = new Files(this.client, "files", this.#controller.signal);
-    this.draft = new Draft(account, id ?? "new");
-    this.outbox = new Outbox(account.drafts, id ?? "new", { deliver: (it) => this.#deliver(it), takeBack: (it, error) => this.#takeBack(it, error) });
-    if (id) this.#open();
+    this.draft = Draft.of(account, this.name);
+    const handlers = { deliver: (it) => this.#deliver(it), takeBack: (it, error) => this.#takeBack(it, error) };
+    this.outbox = new Outbox(account.drafts, isKnown ? name : "none", handlers);
+    this.#isNew = !this.id;
+    if (this.id) this.#open();
   }
 
   close() {
@@ -68,10 +75,10 @@ export class Conversation {
     return this.#versions.value?.items.find((group) => group.includes(number)) ?? [number];
   }
 
-  /** Sends what is in the message box. If a reply is being written, it is queued behind that. */
-  sendDraft() {
+  /** Sends what is in the message box, once its files are uploaded. If a reply is being written, it is queued behind that. */
+  async sendDraft() {
+    if (this.draft.isUploading && !(await this.draft.waitForUploads())) return;
     const { text, files, id } = this.draft.value;
-    if (this.draft.isUploading) return notify(t("Wait until the files have been uploaded."));
     if (!text.trim() && !files.length) return;
     this.draft.change({ text: "", files: [] });
     this.draft.uploads = [];
@@ -88,6 +95,16 @@ export class Conversation {
   sendAgain(turn, text = turn.message, lastTurn = this.turns.at(-1).number) {
     const replaces = targetOf(turn, this.turns);
     this.#send({ id: randomId(), text, files: filesOf(turn), replaces, last_turn: lastTurn, editOf: text !== turn.message && turn.number });
+  }
+
+  /** Sends the message of a turn that failed as a new one, so that the turns after it stay. */
+  sendAnew(turn) {
+    this.#send({ id: randomId(), text: turn.message, files: filesOf(turn) });
+  }
+
+  async discard(message) {
+    this.outbox.remove(message);
+    if (this.#isNew) await this.#create().then(() => this.#removeIfEmpty(), () => {}); // its session may exist unseen
   }
 
   /** Goes on with a turn that failed after calling a tool, so that the call is not made again. */
@@ -118,6 +135,7 @@ export class Conversation {
   }
 
   async askForPerson() {
+    this.#name();
     await this.#create();
     this.live.setSession(await this.client.handOver(this.id));
   }
@@ -130,46 +148,65 @@ export class Conversation {
     this.live.setSession(await this.client.leaveContact(this.id, contact));
   }
 
+  /** A new conversation needs a name before anything is sent, or the next new one would take over its messages. */
+  #name() {
+    this.#profile ??= this.listeners.profile();
+    if (!this.id && !this.name.startsWith("new:")) this.#rename(`new:${randomId()}`);
+  }
+
+  #rename(name) {
+    this.draft = this.draft.moveTo((this.name = name));
+    this.outbox.moveTo(name);
+    this.listeners.onNamed(this);
+  }
+
   #send(message) {
-    this.outbox.add({ ...message, profile: this.listeners.profile() });
+    this.#name();
+    this.outbox.add({ ...message, profile: this.#profile });
     scrollToEnd();
   }
 
   async #deliver({ id, text, files, replaces, last_turn, profile }) {
-    await this.#create(profile, () => this.outbox.has({ id }));
+    await this.#create(profile);
     if (!this.outbox.has({ id })) return; // another view has sent or discarded it in the meantime
     const body = { attachments: files.map((file) => file.file_id), replaces, last_turn, if_busy: "enqueue", message_id: id };
     await this.live.start((options) => this.client.send(this.id, text, { ...body, ...options, idempotencyKey: id }));
   }
 
-  #takeBack(message, error) {
+  async #takeBack(message, error) {
     const needsPerson = ["budget_exceeded", "quota_exceeded"].includes(error.code) && this.listeners.offersPerson();
-    notify(describe(error), { isError: true, offer: needsPerson && [t("Ask for a person"), () => this.askForPerson()] });
     const mayReopen = message.editOf && !this.draft.value.edit;
     if (mayReopen) this.draft.change({ edit: { number: message.editOf, text: message.text } });
     else if (message.editOf || !message.replaces) this.draft.takeBack(message);
     if (message.replaces) this.live.reload();
+    else if (this.#isNew) await this.#removeIfEmpty();
+    notify(describe(error), { isError: true, offer: needsPerson && [t("Ask for a person"), this.listeners.askForPerson] });
+  }
+
+  /** A first message that was refused or discarded leaves no conversation behind. */
+  async #removeIfEmpty() {
+    const session = this.id && (await this.client.session(this.id).catch(() => null));
+    const isEmpty = !this.id || (session?.turn_count === 0 && session.handler === "bot" && !session.needs_follow_up);
+    if (!isEmpty || this.outbox.messages.length) return;
+    this.#leave({ isExpected: true });
+    if (session) await this.client.remove(session.id).catch(() => {});
   }
 
   #resume(turn, answers) {
     return this.live.start((options) => this.client.resume(this.id, turn.number, { ...answers, ...options }));
   }
 
-  async #create(profile = this.listeners.profile(), isStillWanted = () => true) {
+  /** Its name is the idempotency key, so every try, in any tab, gets the same session. */
+  async #create(profile = this.#profile) {
     if (this.id) return;
-    const options = { body: { profile, language: language() }, signal: AbortSignal.timeout(CREATE_TIMEOUT_MS) };
-    const session = await (this.#creating ??= this.client.json("POST", "sessions", options).finally(() => (this.#creating = null)));
+    const options = { idempotencyKey: this.name === "new" ? randomId() : this.name, signal: AbortSignal.timeout(CREATE_TIMEOUT_MS) };
+    const session = await (this.#creating ??= this.client.createSession({ profile, language: language() }, options).finally(() => (this.#creating = null)));
     if (this.id) return;
-    if (!isStillWanted()) return void this.client.remove(session.id).catch(() => {});
     this.id = session.id;
-    // If the user has left, what is in the box of a new conversation now belongs to the next one.
-    if (this.#controller.signal.aborted) this.draft = new Draft(this.account, this.id);
-    else this.draft.moveTo(this.id);
-    this.outbox.moveTo(this.id);
     this.#open();
+    this.#rename(this.id);
     this.live.setSession(session);
     this.listeners.onSession(session);
-    this.listeners.onCreated(this);
   }
 
   #open() {
@@ -179,7 +216,7 @@ export class Conversation {
 
   #changed() {
     const { live, draft, outbox } = this;
-    if (live.isGone) return this.listeners.isBeingDeleted(this.id) || this.#leave();
+    if (live.isGone) return this.listeners.isBeingDeleted(this.id) || this.#leave({ isExpected: false });
     if (live.session) this.listeners.onSession(live.session);
     outbox.confirm(live.list.items);
     // An earlier try may have been stored, though the last one was refused.
@@ -208,13 +245,13 @@ export class Conversation {
   }
 
   /** Whatever the user has written goes with them to a new conversation. */
-  #leave() {
+  #leave(how) {
     this.close();
     for (const message of this.outbox.messages.toReversed()) {
       this.outbox.remove(message);
       if (message.editOf || !message.replaces) this.draft.takeBack({ text: message.text, files: [] });
     }
     this.draft.moveTo("new");
-    this.listeners.onGone(this);
+    this.listeners.onGone(this, how);
   }
 }

@@ -7,14 +7,25 @@ import { redraw } from "../shared/page.js";
 
 const EMPTY = { text: "", files: [], edit: null, id: null };
 
+const drafts = new Map();
+
 export class Draft {
+  /** There is one for each name, so that its uploads go on while the user is in another conversation. */
+  static of(account, name) {
+    if (!drafts.has(name)) drafts.set(name, new Draft(account, name));
+    return drafts.get(name);
+  }
+
+  /** Whether it is to be sent once its files have been uploaded. */
+  isWaiting = false;
+
   /** Files on their way to the service, or refused by it. Each has a `name`, and an `error` once it has failed. */
   uploads = [];
 
   /** The files whose encoding was guessed, by their IDs, so that they can be sent again. */
   guessed = new Map();
 
-  /** `name` is the conversation's ID, or "new". */
+  /** `name` is the conversation's. */
   constructor(account, name) {
     Object.assign(this, { account, name });
   }
@@ -41,17 +52,31 @@ export class Draft {
     this.change({ text: [text, now.text].filter(Boolean).join("\n\n"), files: [...files, ...others], id: now.text || others.length ? null : id });
   }
 
-  /** Makes it another conversation's, with whatever that one's draft has already. */
+  /** Makes it another conversation's, with whatever that one's draft has already. Returns itself. */
   moveTo(name) {
     const { text, files, edit } = this.value;
     this.change(EMPTY);
-    this.name = name;
+    if (drafts.get(this.name) === this) drafts.delete(this.name);
+    drafts.set((this.name = name), this);
     this.takeBack({ text: [text, edit?.text].filter(Boolean).join("\n\n"), files });
+    return this;
+  }
+
+  /** Resolves to whether all of them were accepted. */
+  async waitForUploads() {
+    if (this.isWaiting) return false;
+    this.isWaiting = true;
+    while (this.isUploading) await Promise.all(this.uploads.map((it) => it.ended));
+    this.isWaiting = false;
+    return !this.uploads.length;
   }
 
   attach(files) {
     this.uploads = this.uploads.filter((upload) => !upload.error);
-    for (const file of files) this.#upload(file);
+    for (const file of files) {
+      const upload = { name: file.name, error: null, controller: new AbortController() };
+      upload.ended = this.#upload(file, upload);
+    }
   }
 
   detach({ file_id }) {
@@ -74,10 +99,9 @@ export class Draft {
     this.uploads = this.uploads.filter((it) => it !== upload);
   }
 
-  async #upload(file) {
+  async #upload(file, upload) {
     const { client, limits } = this.account;
     const taken = this.value.files.length + this.uploads.filter((it) => !it.error).length;
-    const upload = { name: file.name, error: null, controller: new AbortController() };
     this.uploads.push(upload);
     try {
       if (taken >= limits.attachments) throw new Error(t("A message can have at most {count} files.", { count: limits.attachments }));

@@ -5,8 +5,10 @@
 
 import { redraw } from "../shared/page.js";
 
-/** The IDs of the conversations that have such messages. */
-export const withUnsent = (drafts) => new Set(drafts.names("outbox ").map((name) => name.split(" ")[1]).filter((id) => id !== "new"));
+/** The names of the conversations that have such messages. One with no session yet has a name that begins with "new". */
+export const withUnsent = (drafts) => new Set(drafts.names("outbox ").map((name) => name.split(" ")[1]));
+
+export const hasSession = (name) => Boolean(name) && !/^new(:|$)/.test(name);
 
 export class Outbox {
   isSending = false;
@@ -14,7 +16,7 @@ export class Outbox {
   error = null;
 
   /**
-   * `name` is the conversation's ID, or "new". `deliver` resolves once a message is stored, and `takeBack` is given one
+   * `name` is the conversation's. `deliver` resolves once a message is stored, and `takeBack` is given one
    * that was refused, with the error.
    */
   constructor(drafts, name, { deliver, takeBack }) {

@@ -4,13 +4,16 @@ import { address, go, linkTo } from "../shared/address.js";
 import { ask } from "../shared/dialog.js";
 import { h } from "../shared/dom.js";
 import { titleOf } from "../shared/format.js";
+import { site } from "../shared/host.js";
 import { t } from "../shared/language.js";
 import { keyed, PagedList, started } from "../shared/loading.js";
 import { focusOn, isNarrow, redraw } from "../shared/page.js";
 import { badge, brand, button, icon, iconButton, languageMenu, moreButton, onEscape, progressOf } from "../shared/widgets.js";
-import { withUnsent } from "./outbox.js";
+import { hasSession, withUnsent } from "./outbox.js";
+import { forget, isAwaited, isUnread } from "./unread.js";
 
 const TYPING_PAUSE_MS = 200;
+const POLL_MS = 10_000;
 
 export class Sidebar {
   isOpen = false;
@@ -25,6 +28,7 @@ export class Sidebar {
     this.#find();
     // Other tabs may have added or removed some.
     addEventListener("focus", () => this.list.load());
+    setInterval(() => this.list.items.some(isAwaited) && this.list.load(), POLL_MS);
   }
 
   open() {
@@ -48,17 +52,19 @@ export class Sidebar {
     const { list } = this;
     const isNewest = !this.search.trim() && list.items.every((it) => Date.parse(it.last_active_at) <= Date.parse(session.last_active_at));
     if (isNewest && list.items[0]?.id !== session.id) list.remove(session.id);
-    if (isNewest || list.find(session.id)) list.put(session);
+    if (isNewest || list.find(session.id)) list.put({ ...list.find(session.id), ...session });
   }
 
   rename(session) {
-    const field = { label: t("Title"), value: session.title ?? "", attributes: { maxlength: 200, required: true } };
+    const field = { label: t("Title"), value: session.title ?? "", attributes: { maxlength: 200, required: true, pattern: ".*\\S.*" } };
     const action = async (title) => this.put(await this.client.rename(session.id, title));
     return ask({ title: t("Rename this conversation"), field, confirm: t("Save"), action });
   }
 
   async remove(session) {
-    const text = t("“{title}” cannot be brought back.", { title: titleOf(session) });
+    const saved = (await this.client.memories()).items.filter((it) => it.session_id === session.id).length;
+    const warning = saved > 0 ? t("Memories that were saved in it go too: {count}.", { count: saved }) : "";
+    const text = `${t("“{title}” cannot be brought back.", { title: titleOf(session) })} ${warning}`;
     const action = () => {
       this.deleting = session.id;
       return this.client.remove(session.id).catch((error) => error.status === 404 || Promise.reject(error));
@@ -67,6 +73,7 @@ export class Sidebar {
     this.deleting = null;
     if (!isDeleted) return;
     this.list.remove(session.id);
+    forget(session.id);
     for (const kind of ["text", "outbox"]) this.account.drafts.clear(`${kind} ${session.id} `);
     if (address().session === session.id) go({}, { replace: true });
   }
@@ -88,11 +95,21 @@ export function sidebarView(sidebar, account, { currentId, isMenuOpen }) {
     h(
       "li",
       { key: session.id },
-      link({ session: session.id }, { "aria-current": session.id === currentId, dir: "auto" }, titleOf(session)),
+      link(
+        { session: session.id, ...(session.match && { turn: session.match.turn, q: sidebar.search }) },
+        { "aria-current": session.id === currentId, dir: "auto" },
+        titleOf(session),
+        session.match && h("small.excerpt", {}, session.match.excerpt),
+      ),
+      isUnread(session) && badge(t("new"), "good"),
       session.id !== currentId && unsent.has(session.id) && badge(t("not sent"), "bad"),
       iconButton("edit", t("Rename"), () => sidebar.rename(session)),
       iconButton("trash", t("Delete"), () => sidebar.remove(session)),
     );
+  function sessionless(name) {
+    const { text, files } = account.drafts.get(account.drafts.names(`outbox ${name} `)[0]);
+    return h("li", { key: name }, link({ session: name }, { dir: "auto" }, text || files[0].name), badge(t("not sent"), "bad"));
+  }
   const oninput = (event) => sidebar.type(event.target.value);
   return [
     h(
@@ -104,7 +121,7 @@ export function sidebarView(sidebar, account, { currentId, isMenuOpen }) {
       h(
         "div",
         { id: "sessions", tabindex: -1 },
-        h("ul", {}, list.items.map(item)),
+        h("ul", {}, [...unsent].filter((name) => !hasSession(name) && name !== currentId).map(sessionless), list.items.map(item)),
         progressOf(list),
         moreButton(list),
         list.isLoaded && !list.items.length && h("p.hint", {}, sidebar.search ? t("Nothing matches.") : t("No conversations yet.")),
@@ -113,7 +130,7 @@ export function sidebarView(sidebar, account, { currentId, isMenuOpen }) {
         "footer",
         {},
         link({ view: "data" }, {}, t("Memories and data")),
-        languageMenu(),
+        !site?.options.language && languageMenu(),
         h("bdi", { id: "user", title: account.user }, account.isGuest ? t("Guest") : account.user),
         account.signOut && button(t("Sign out"), account.signOut, { class: "quiet" }),
       ),

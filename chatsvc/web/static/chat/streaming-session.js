@@ -1,5 +1,6 @@
 // A user's own session, in which the text of a running turn arrives as it is written.
 
+import { isInView } from "../shared/host.js";
 import { LiveSession } from "../shared/live-session.js";
 import { redraw, redrawSoon } from "../shared/page.js";
 import { whileVisible } from "../shared/visibility.js";
@@ -38,7 +39,7 @@ export class StreamingSession extends LiveSession {
 
   #followRunningTurn() {
     const turn = super.turns.find((it) => it.status === "running");
-    if (!turn || turn.number === this.#stream?.turn.number || this.#isPaused || document.hidden) return;
+    if (!turn || turn.number === this.#stream?.turn.number || this.#isPaused || !isInView()) return;
     const controller = new AbortController();
     this.#show(turn, this.client.follow(this.id, turn.number, { events: "parts", signal: controller.signal }), controller);
   }

@@ -5,7 +5,7 @@ import { h } from "../shared/dom.js";
 import { describe } from "../shared/errors.js";
 import { t } from "../shared/language.js";
 import { isUnderWay } from "../shared/live-session.js";
-import { focusOn } from "../shared/page.js";
+import { focusOn, redraw } from "../shared/page.js";
 import { promptButton } from "../shared/prompt-view.js";
 import { filesOf, hasCalls, isFromStaff, isNotice, messageView, problemOf, rawButton, turnView } from "../shared/turn-view.js";
 import { button, copyButton, iconButton, messageBox, moreButton, noticeBox, onEscape, progressOf } from "../shared/widgets.js";
@@ -45,7 +45,16 @@ function ownTurnView(conversation, turn, { before, isLast, isAttempt, mayChange 
   // An edit that failed stands after turns that it did not replace. Once others follow it, it has no place to go back to.
   const mayEdit = mayChange && hasMessage && (isLast || !isAttempt);
   const mayRetry = mayChange && hasMessage && isLast;
-  const edit = () => (draft.change({ edit: { number: turn.number, text: turn.message } }), focusOn("#editor"));
+  async function edit() {
+    const open = draft.value.edit;
+    const isChanged = open && open.text !== conversation.turns.find((it) => it.number === open.number)?.message;
+    const question = { title: t("Discard your other edit?"), text: open?.text, confirm: t("Discard"), isDangerous: true };
+    if (isChanged && !(await ask(question))) return;
+    draft.change({ edit: { number: turn.number, text: turn.message } });
+    focusOn("#editor");
+  }
+  const isSentAgain = () => conversation.turns.some((it) => it.number > turn.number && it.message === turn.message);
+  const maySendAnew = turn.error && hasMessage && !isLast && !isAttempt && !isSentAgain();
   const reuse = () => (draft.takeBack({ text: turn.message, files: filesOf(turn) }), focusOn("#message"));
   const problem = problemOf(turn);
   return turnView(live, turn, {
@@ -60,6 +69,7 @@ function ownTurnView(conversation, turn, { before, isLast, isAttempt, mayChange 
       mayChange && isLast && turn.error && hasCalls(turn)
         ? button(t("Retry"), () => conversation.carryOn(turn))
         : mayRetry && !turn.handed_over && turn.notice_code !== "outside_hours" && button(t("Retry"), () => regenerate(conversation, turn)),
+      maySendAnew && button(t("Retry"), () => conversation.sendAnew(turn)),
       isAttempt && !isLast && !repeatsBefore && button(t("Copy to the message box"), reuse),
       turn.status === "queued" && button(t("Withdraw"), () => conversation.cancel(turn)),
     ],
@@ -72,11 +82,14 @@ function ownTurnView(conversation, turn, { before, isLast, isAttempt, mayChange 
   });
 }
 
+const savedMemory = (turn) => turn.parts.some((it) => it.type === "tool_call" && it.name === "remember" && it.state === "done");
+
 /** What a new version of this turn would do besides, or "" if nothing. */
 function warningFor(conversation, turn) {
   const displaced = conversation.displacedBy(turn);
   return [
     displaced.length > 1 && t("Later turns that this sets aside: {count}. The arrows under the reply bring them back.", { count: displaced.length - 1 }),
+    displaced.some(savedMemory) && t("A memory that was saved here will be removed."),
     displaced.some(hasCalls) && t("What tools have done is not undone, and the model may call them again."),
   ]
     .filter(Boolean)
@@ -104,7 +117,7 @@ function editorView(conversation, turn) {
   return h(
     "form.editor",
     { onsubmit, onkeydown: onEscape(cancel) },
-    messageBox(t("Edited message"), text, (written) => draft.change({ edit: { number: turn.number, text: written } }), { id: "editor" }),
+    messageBox(t("Edited message"), text, (written) => (draft.change({ edit: { number: turn.number, text: written } }), redraw()), { id: "editor" }),
     h("p.hint", { role: "status" }, warningFor(conversation, turn)),
     h("div.buttons", {}, button(t("Cancel"), cancel), h("button.primary", { "aria-disabled": !maySend }, t("Save and send"))),
   );
@@ -139,7 +152,8 @@ function ratingView(conversation, turn) {
   return [thumb("up", t("Good reply")), thumb("down", t("Bad reply")), (rating || comment) && iconButton("comment", t("Add a comment"), explain)];
 }
 
-function unconfirmedView({ outbox, files }, message) {
+function unconfirmedView(conversation, message) {
+  const { outbox, files } = conversation;
   const isRegeneration = message.replaces && !message.editOf;
   const problem = `${outbox.error ? describe(outbox.error) : ""} ${t("This message may not have arrived. Retrying will not send it twice.")}`;
   return h(
@@ -148,6 +162,6 @@ function unconfirmedView({ outbox, files }, message) {
     !isRegeneration && messageView(files, message.text, message.files),
     outbox.isSending
       ? h("p.hint", {}, t("Sending…"))
-      : noticeBox(problem, { isError: true }, button(t("Retry"), () => void outbox.sendAll()), button(t("Discard"), () => outbox.remove(message))),
+      : noticeBox(problem, { isError: true }, button(t("Retry"), () => void outbox.sendAll()), button(t("Discard"), () => void conversation.discard(message))),
   );
 }

@@ -4,6 +4,7 @@ import { address, go } from "../shared/address.js";
 import { h } from "../shared/dom.js";
 import { statusName } from "../shared/format.js";
 import { t } from "../shared/language.js";
+import { notify } from "../shared/page.js";
 import { select } from "../shared/widgets.js";
 
 const OF_ARCHIVE = ["q", "comment", "user", "profile", "metadata", "status", "rating", "from", "to", "session_id"];
@@ -35,6 +36,8 @@ export class FilterForm {
   async apply(view) {
     const [place, { hash }] = [address(), location];
     const values = filtersOf(Object.fromEntries(Object.entries(this.values).map(([name, value]) => [name, value.trim()])));
+    if (values.metadata && !values.metadata.includes("=")) return notify(t("Give the metadata as a name and a value, such as shop=north."), { isError: true });
+    if (values.from > values.to) return notify(t("The first date is after the last one."), { isError: true });
     // A session's ID may be pasted into either box. Text that only looks like one is searched for as usual.
     for (const name of view === "usage" ? [] : ["q", "user"]) {
       if (SESSION_ID.test(values[name]) && (await this.#exists(values[name]))) [values.session_id, values[name]] = [values[name], ""];

@@ -4,11 +4,13 @@ import { signIn } from "../shared/account.js";
 import { address, followAddress, linkTo } from "../shared/address.js";
 import { connectionNotice } from "../shared/connection.js";
 import { h } from "../shared/dom.js";
+import { showCauses } from "../shared/errors.js";
 import { t } from "../shared/language.js";
 import { keyed } from "../shared/loading.js";
 import { attempt, focusOn, isNarrow, show } from "../shared/page.js";
 import { promptFor, promptView } from "../shared/prompt-view.js";
 import { brand, button, languageMenu } from "../shared/widgets.js";
+import { holdingsFor, holdingsView } from "./erasure.js";
 import { figuresFor, figuresView } from "./figures.js";
 import { FilterForm, filtersOf, filtersView, queryOf } from "./filters.js";
 import { Import, importView } from "./import.js";
@@ -18,7 +20,7 @@ import { resultsFor, resultsView } from "./results.js";
 import { Transcript } from "./transcript.js";
 import { transcriptView } from "./transcript-view.js";
 
-const state = { account: null, view: null, form: null, found: null, inbox: null, knowledge: null, import: null, transcript: null, prompt: null };
+const state = { account: null, view: null, form: null, found: null, holdings: null, inbox: null, knowledge: null, import: null, transcript: null, prompt: null };
 
 const views = () => ({
   inbox: t("Inbox"),
@@ -38,12 +40,15 @@ function route(place, before) {
   const found = keyed(state.found, create && JSON.stringify([view, query, place.by]), () => create(account, view, query, place.by));
   if (found !== state.found) state.form = new FilterForm(account.client, place, () => state.found.load());
   state.found = found;
-  state.inbox = keyed(state.inbox, view === "inbox", () => new Inbox(account.client));
+  state.holdings = keyed(state.holdings, view === "sessions" && place.user, () => holdingsFor(account, place.user));
+  // The tab's title says how many are waiting, whatever the view.
+  state.inbox = keyed(state.inbox, view === "inbox" || account.may("agent"), () => new Inbox(account.client));
   state.knowledge = keyed(state.knowledge, view === "knowledge", () => collectionsFor(account));
 
   const order = view === "inbox" ? "desc" : "asc";
   state.transcript = keyed(state.transcript, place.session && `${place.session} ${order}`, () => new Transcript(account, place.session, order));
-  if (place.session && (place.session !== before.session || place.turn !== before.turn)) state.transcript.show(Number(place.turn));
+  state.transcript?.show(Number(place.turn), place.q);
+  if (place.by !== before.by && view === before.view) focusOn("#by");
   if (place.session && !before.session) focusOn("#close-transcript");
   if (before.session && !place.session && place.view === before.view) focusOn(`#results a[data-place="${CSS.escape(`${before.session} ${before.turn ?? ""}`)}"]`);
   state.prompt = promptFor(place, state.transcript, state.prompt);
@@ -82,16 +87,18 @@ function view() {
 
 function contentView() {
   const { account, found, inbox } = state;
-  if (inbox) return inboxView(inbox, account);
+  if (state.view === "inbox") return inboxView(inbox, account);
   if (state.knowledge) return knowledgeView(state.knowledge, account);
   if (state.view === "import") return importView((state.import ??= new Import(account)));
-  return found.items ? resultsView(found, account) : figuresView(found);
+  if (!found.items) return figuresView(found);
+  return [state.holdings && holdingsView(state.holdings, account, () => found.load()), resultsView(found, account)];
 }
 
 await attempt(async () => {
   const hint = () => t("Paste a token for staff. The command “chatsvc token NAME --scope admin” prints one.");
   // This token can read everyone's conversations, so it is kept only for as long as the tab is open.
-  state.account = await signIn({ storage: sessionStorage, key: "chatsvc.admin-token", hint });
+  state.account = await signIn({ storage: sessionStorage, key: "chatsvc.admin-token", hint, scope: "reviewer" });
+  showCauses(state.account.may("admin"));
   followAddress(route);
   show(view);
 });

@@ -12,9 +12,9 @@ import { tableView } from "./table.js";
 const EXCERPT_CHARS = 140;
 
 export function resultsFor({ client }, kind, query) {
-  const placeOf = (item) => (kind === "turns" ? { session: item.session_id, turn: item.number } : { session: item.id });
+  const placeOf = (item) => (kind === "turns" ? { session: item.session_id, turn: item.number } : { session: item.id, turn: item.match?.turn });
   const fetch = (cursor, signal) => client.json("GET", `admin/${kind}`, { query: { ...query, cursor }, signal });
-  return started(Object.assign(new PagedList(fetch, (item) => JSON.stringify(placeOf(item))), { kind, query, placeOf }));
+  return started(Object.assign(new PagedList(fetch, (item) => item.id ?? JSON.stringify(placeOf(item))), { kind, query, placeOf }));
 }
 
 export function resultsView(list, { client, timezone }) {
@@ -23,7 +23,8 @@ export function resultsView(list, { client, timezone }) {
   async function download(format) {
     notify(t("Preparing the export…"));
     const response = await client.request("GET", "admin/export", { query: { ...list.query, format } });
-    saveFile(await response.blob(), `chatsvc.${format}`);
+    const cutOff = Object.assign(new Error(t("The export was cut off, so nothing was saved.")), { status: 0 });
+    saveFile(await response.blob().catch(() => Promise.reject(cutOff)), `chatsvc.${format}`);
     notify();
   }
   return [
@@ -53,7 +54,7 @@ export const turnBadges = (turn) => [
 ];
 
 const sessionColumns = (timezone) => [
-  [t("Title"), titleOf, "text"],
+  [t("Title"), (it) => [titleOf(it), it.match && h("small.excerpt", {}, it.match.excerpt)], "text"],
   [t("User"), (it) => it.user],
   [t("Profile"), (it) => it.profile],
   [t("Status"), sessionBadges, "narrow"],

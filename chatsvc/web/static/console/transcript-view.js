@@ -1,7 +1,6 @@
 // The panel with one session: its facts, and every turn, step and note.
 
 import { address, go } from "../shared/address.js";
-import { ask } from "../shared/dialog.js";
 import { h } from "../shared/dom.js";
 import { count, milliseconds, titleOf, when } from "../shared/format.js";
 import { t } from "../shared/language.js";
@@ -9,6 +8,7 @@ import { focusOn, notify } from "../shared/page.js";
 import { promptButton } from "../shared/prompt-view.js";
 import { rawButton, turnView } from "../shared/turn-view.js";
 import { button, iconButton, moreButton, noticeBox, onEscape, progressOf } from "../shared/widgets.js";
+import { eraseSession, eraseUser } from "./erasure.js";
 import { memoriesView } from "./memories.js";
 import { sessionBadges, turnBadges } from "./results.js";
 import { staffView } from "./staff-view.js";
@@ -61,14 +61,11 @@ function stepButton(list, name, label, step) {
 function factsView(transcript, list) {
   const { session, account } = transcript;
   const metadataView = (label, value) => Object.keys(value).length > 0 && h("p.hint", {}, label, " ", h("code", {}, JSON.stringify(value)));
-  async function erase(title, wholeUser) {
-    let erased;
-    const text = t("Its turns, summaries and search entries go for good. This cannot be undone.");
-    const action = async () => (erased = await transcript.erase({ wholeUser }));
-    if (!(await ask({ title, text, confirm: t("Erase"), isDangerous: true, action }))) return;
+  async function afterErasing(report) {
+    if (!report) return;
     close();
     focusOn("#results");
-    notify(t("Erased: sessions {sessions}, turns {turns}, files {files}, memories {memories}.", erased));
+    notify(report);
     await list?.load();
   }
   return h(
@@ -85,8 +82,8 @@ function factsView(transcript, list) {
       h(
         "div.buttons",
         {},
-        button(t("Erase session"), () => erase(t("Erase the session {id}?", session), false)),
-        button(t("Erase user"), () => erase(t("Erase everything of {user}?", session), true)),
+        button(t("Erase session"), () => eraseSession(account.client, session).then(afterErasing)),
+        button(t("Erase user"), () => eraseUser(account.client, session.user).then(afterErasing)),
       ),
   );
 }

@@ -2,7 +2,6 @@
 
 import { randomId } from "../client.js";
 import { ask } from "../shared/dialog.js";
-import { $ } from "../shared/dom.js";
 import { t } from "../shared/language.js";
 import { LiveSession } from "../shared/live-session.js";
 import { Request } from "../shared/loading.js";
@@ -12,17 +11,14 @@ import { scrollToEnd } from "../shared/scrolling.js";
 const PAGE_SIZE = 200;
 
 export class Transcript extends LiveSession {
-  /** The turn that the address names. */
-  chosenTurn = 0;
   /** The user's saved memories, once staff have asked for them. */
   memories = null;
   /** How many sets of files are on their way to the service. */
   uploading = 0;
-  #hasScrolled = false;
 
   constructor(account, id, order) {
     super(account.client, id, { asStaff: true, order, pageSize: PAGE_SIZE });
-    Object.assign(this, { account, onChange: () => this.#scrollToChosenTurn() });
+    this.account = account;
     this.notes = new Request((signal) => this.client.json("GET", `${this.path}/notes`, { signal }));
     this.signal.addEventListener("abort", () => this.notes.close());
   }
@@ -31,11 +27,6 @@ export class Transcript extends LiveSession {
   setSession(session) {
     super.setSession(session);
     this.notes.load();
-  }
-
-  show(number) {
-    [this.chosenTurn, this.#hasScrolled] = [number, false];
-    this.#scrollToChosenTurn();
   }
 
   /** The reply that is being written. Its `sent` is the part of it that may have been stored, with the idempotency key. */
@@ -97,11 +88,6 @@ export class Transcript extends LiveSession {
     return this.#overColleague(async (force) => this.put(await this.client.json("POST", path, { body: { approvals, force } })));
   }
 
-  /** Resolves to the counts of what was erased: this session, or else all that its user has. */
-  erase({ wholeUser }) {
-    return wholeUser ? this.client.json("DELETE", "admin/users", { query: { user: this.session.user } }) : this.client.json("DELETE", this.path);
-  }
-
   /** If a colleague has the session, `change` is forced only once the user has agreed. */
   async #overColleague(change) {
     try {
@@ -110,13 +96,5 @@ export class Transcript extends LiveSession {
       if (error.code !== "already_assigned") throw error;
       await ask({ title: t("A colleague has this session."), text: t("{name} has this session.", { name: this.session.assignee ?? t("A colleague") }), confirm: t("Go ahead"), action: () => change(true) });
     }
-  }
-
-  async #scrollToChosenTurn() {
-    const { list, chosenTurn } = this;
-    if (!chosenTurn || this.#hasScrolled || !list.isLoaded) return;
-    this.#hasScrolled = true;
-    while (!list.find(chosenTurn) && list.cursor && !list.error) await list.more();
-    requestAnimationFrame(() => !this.signal.aborted && chosenTurn === this.chosenTurn && $(`turn-${chosenTurn}`)?.scrollIntoView());
   }
 }

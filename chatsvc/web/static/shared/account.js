@@ -11,29 +11,36 @@ import { t } from "./language.js";
 import { languageMenu } from "./widgets.js";
 
 // The service may be under a sub-path of its host.
-const url = new URL("../..", import.meta.url).href.replace(/\/$/, "");
+export const url = new URL("../..", import.meta.url).href.replace(/\/$/, "");
 // Set for the next load of this tab, which then asks for a token and does not let a new guest in.
 const REASON = "chatsvc.reason";
 
-/** Resolves to the account: what `GET /me` says, with a `client`, the user's `drafts`, `may` and `signOut`. */
-export async function signIn({ storage, key, hint, allowsGuests }) {
+/**
+ * Resolves to the account: what `GET /me` says, with a `client`, the user's `drafts`, `may` and `signOut`.
+ * The host's user counts only if they have `scope`.
+ */
+export async function signIn({ storage, key, hint, allowsGuests, scope }) {
   const reason = sessionStorage.getItem(REASON);
   if (reason === "") sessionStorage.removeItem(REASON); // after signing out, a reload lets a guest in as a new tab would
   const tabs = new BroadcastChannel(key);
-  let token = takeTokenFromAddress() ?? storage.getItem(key);
+  const before = storage.getItem(key);
+  let token = takeTokenFromAddress() ?? before;
   addEventListener("hashchange", () => address().token && location.reload());
   // Another tab has signed in as someone else, or has renewed the token.
   let onStored = () => location.reload();
   addEventListener("storage", (event) => event.key === key && event.storageArea === storage && event.newValue && onStored(event.newValue));
 
-  const isGuest = () => Boolean(claimsOf(token)?.guest);
-  const ofHost = (!token || isGuest()) && (await new Client({ url }).json("GET", "me").catch(unlessRefused));
+  const isGuest = (its = token) => Boolean(claimsOf(its)?.guest);
+  const ofHost = (!token || isGuest()) && (await isSignedInToHost(scope));
   if (ofHost) token = undefined;
   else {
     if (allowsGuests && (token ? isGuest() : reason === null)) token = (await guestToken(token)) ?? token;
     if (!claimsOf(token)) token = await askForToken(token ? t("That is not a token.") : reason, hint);
-    storage.setItem(key, token);
   }
+  // The guest's token is replaced only once their conversations are safe.
+  if (isGuest(before) && !isGuest()) await claimGuest(new Client({ url, token }), before);
+  if (token) storage.setItem(key, token);
+  else if (isGuest(before)) storage.removeItem(key);
   sessionStorage.removeItem(REASON);
 
   // The page starts afresh, so that nothing of one user's is left for the next. The address and the drafts remain.
@@ -48,6 +55,7 @@ export async function signIn({ storage, key, hint, allowsGuests }) {
 
   const me = await client.json("GET", "me");
   const drafts = new Drafts(storage, { url, user: me.user });
+  if (isGuest(before) && !isGuest()) new Drafts(storage, { url, user: claimsOf(before).sub }).moveTo(drafts);
   const leaveForGood = () => (drafts.clear(), history.replaceState(null, "", "#"), leave());
   tabs.onmessage = ({ data: user }) => user === me.user && leaveForGood();
 
@@ -74,10 +82,17 @@ class AccountClient extends Client {
   }
 }
 
-const unlessRefused = (error) => (error.status >= 400 && error.status < 500 ? null : Promise.reject(error));
+export const isSignedInToHost = (scope) =>
+  new Client({ url }).json("GET", "me").then((me) => !scope || me.scopes.includes(scope), unlessRefused);
+
+/** Makes a guest's conversations the user's. Those of a guest whose token has expired are out of reach. */
+export const claimGuest = (client, guest_token) =>
+  client.json("POST", "guests/claim", { body: { guest_token } }).catch((error) => (error.status === 401 ? Promise.reject(error) : unlessRefused(error)));
+
+export const unlessRefused = (error) => (error.status >= 400 && error.status < 500 ? null : Promise.reject(error));
 
 /** A new guest's token, or this guest's renewed. Null if guests are not let in. */
-const guestToken = (token) => new Client({ url, token }).json("POST", "guests").then((guest) => guest.token, unlessRefused);
+export const guestToken = (token) => new Client({ url, token }).json("POST", "guests").then((guest) => guest.token, unlessRefused);
 
 async function askForToken(reason, hint) {
   let token;
@@ -96,7 +111,7 @@ function takeTokenFromAddress() {
   return token;
 }
 
-function claimsOf(token) {
+export function claimsOf(token) {
   try {
     const binary = atob(token.split(".")[1].replaceAll("-", "+").replaceAll("_", "/"));
     return JSON.parse(new TextDecoder().decode(Uint8Array.from(binary, (byte) => byte.charCodeAt(0))));

@@ -1,5 +1,6 @@
 // The part of a page's state that is in its address, so that Back, a reload and a shared link all bring it back.
 
+import { site } from "./host.js";
 import { notify, redraw } from "./page.js";
 
 let onChange = () => {};
@@ -9,10 +10,10 @@ export const address = () => Object.fromEntries(new URLSearchParams(location.has
 /** The link to a place. Values that are empty are left out. */
 export const linkTo = (place) => `#${new URLSearchParams(Object.entries(place).filter(([, value]) => value))}`;
 
-/** With `replace`, Back skips the place that is left. */
+/** With `replace`, Back skips the place that is left. A widget adds nothing to its site's history. */
 export function go(place, { replace = false } = {}) {
   const link = linkTo(place);
-  history[replace || link === (location.hash || "#") ? "replaceState" : "pushState"](null, "", link);
+  history[replace || site || link === (location.hash || "#") ? "replaceState" : "pushState"](null, "", link);
   onChange();
 }
 
@@ -26,5 +27,13 @@ export function followAddress(route) {
     redraw();
   };
   addEventListener("hashchange", onChange);
+  if (site) addEventListener("click", followLink);
   onChange();
+}
+
+function followLink(event) {
+  const link = event.target.closest('a[href^="#"]');
+  if (!link) return;
+  event.preventDefault();
+  go(Object.fromEntries(new URLSearchParams(link.hash.slice(1))));
 }

@@ -32,6 +32,11 @@ export class Drafts {
     return [...names].filter((name) => name.startsWith(beginning));
   }
 
+  moveTo(other) {
+    for (const name of this.names()) other.set(name, this.get(name));
+    this.clear();
+  }
+
   clear(beginning) {
     for (const name of this.names(beginning)) this.set(name, null);
   }

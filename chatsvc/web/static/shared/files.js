@@ -1,6 +1,8 @@
 // Attached files. A link or an `img` cannot send the token, so their bytes are fetched.
 
+import { ask } from "./dialog.js";
 import { h } from "./dom.js";
+import { t } from "./language.js";
 import { redraw } from "./page.js";
 import { icon, saveFile } from "./widgets.js";
 
@@ -13,11 +15,12 @@ export class Files {
     signal.addEventListener("abort", () => this.#images.forEach((url) => url && URL.revokeObjectURL(url)));
   }
 
-  /** A button that saves the file, and shows it if it is an image. */
+  /** A button that saves the file. An image is shown in it, and is first enlarged. */
   view({ file_id, name, media_type }) {
     const isImage = media_type.startsWith("image/") && media_type !== "image/heic"; // few browsers can show that
     const url = isImage && this.#imageUrl(file_id);
-    const onclick = async () => saveFile(await this.#content(file_id), name);
+    const save = async () => saveFile(await this.#content(file_id), name);
+    const onclick = url ? () => ask({ title: name, text: h("img.enlarged", { src: url, alt: name }), confirm: t("Save"), action: save }) : save;
     const content = url ? h("img", { src: url, alt: name }) : [icon("file"), h("span", {}, name)];
     return h("button.file", { key: file_id, type: "button", class: isImage && "image", title: name, onclick }, content);
   }

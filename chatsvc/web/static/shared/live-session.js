@@ -4,7 +4,8 @@ import { watched } from "./connection.js";
 import { Files } from "./files.js";
 import { PagedList } from "./loading.js";
 import { MarkdownCache } from "./markdown.js";
-import { attempt, redraw } from "./page.js";
+import { redraw } from "./page.js";
+import { showTurn } from "./scrolling.js";
 import { whileVisible } from "./visibility.js";
 
 // If the events have not begun by then, the turns are read without them.
@@ -15,6 +16,8 @@ export const isUnderWay = (turn) => turn.status === "running" || turn.status ===
 export class LiveSession {
   session = null;
   isGone = false;
+  /** The turn that the address names. */
+  chosenTurn = 0;
   /** The turns that the user has asked to see as they are stored. */
   rawTurns = new Set();
 
@@ -30,11 +33,23 @@ export class LiveSession {
     this.signal = this.list.signal;
     this.markdown = new MarkdownCache(client, this.signal);
     this.files = new Files(client, asStaff ? `${this.path}/files` : "files", this.signal);
-    whileVisible(this.signal, (signal) => attempt(() => this.#listen(signal)));
+    whileVisible(this.signal, (signal) => this.#listen(signal));
   }
 
   close() {
     this.list.close();
+  }
+
+  /** Brings a turn into view, with the words of a search marked. With no `number`, none is chosen. */
+  show(number, search) {
+    if (number === this.chosenTurn) return;
+    showTurn((this.chosenTurn = number || 0), search);
+    this.#readToChosenTurn();
+  }
+
+  async #readToChosenTurn() {
+    const { list } = this;
+    while (this.chosenTurn && !list.find(this.chosenTurn) && list.cursor && !list.error) await list.more();
   }
 
   /** Those that have been read, oldest first. */
@@ -46,6 +61,7 @@ export class LiveSession {
     await this.list.load();
     if (this.list.error?.status === 404) this.isGone = true;
     this.#changed();
+    this.#readToChosenTurn();
   }
 
   setSession(session) {
@@ -85,11 +101,12 @@ export class LiveSession {
         redraw();
       }
     } catch (error) {
-      if (error.status !== 404) throw error;
-      this.isGone = true;
+      if (error.status === 404) this.isGone = true;
+      else if (!signal.aborted) Object.assign(this.list, { error, retry: () => ((this.list.error = null), void this.#listen(signal)) });
     } finally {
       clearTimeout(impatient);
       this.#changed();
+      redraw();
     }
   }
 }

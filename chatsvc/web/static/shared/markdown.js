@@ -21,9 +21,9 @@ const sleep = (ms) => new Promise((wake) => setTimeout(wake, ms));
 class Entry {
   text = "";
   isGrowing = false;
-  html = null;
-  rendered = null; // the text and `isGrowing` that `html` is for
-  #finished = { text: "", html: "" };
+  blocks = null; // the HTML of each
+  rendered = null; // the text and `isGrowing` that `blocks` are for
+  #finished = { text: "", blocks: [] };
 
   get isDue() {
     return this.text.length <= MAX_CHARS && (this.rendered?.text !== this.text || this.rendered.isGrowing !== this.isGrowing);
@@ -32,16 +32,16 @@ class Entry {
   /** The text to send, and a function that takes its blocks. While it grows, the blocks that are finished are not sent again. */
   request() {
     const { text, isGrowing } = this;
-    if (!isGrowing || !text.startsWith(this.#finished.text)) this.#finished = { text: "", html: "" };
+    if (!isGrowing || !text.startsWith(this.#finished.text)) this.#finished = { text: "", blocks: [] };
     const rest = text.slice(this.#finished.text.length);
-    const toHtml = (blocks) => blocks.map((block) => block.html).join("");
+    const toHtml = (blocks) => blocks.map((block) => block.html);
     const take = (blocks) => {
       this.rendered = { text, isGrowing };
-      this.html = blocks && this.#finished.html + toHtml(blocks);
+      this.blocks = blocks && [...this.#finished.blocks, ...toHtml(blocks)];
       // The last block may still join the one before it, as when "2" becomes the list item "2. Next".
       if (!(blocks?.length > 2)) return;
       this.#finished.text += rest.split(/(?<=\n|\r(?!\n))/).slice(0, blocks.at(-2).line).join("");
-      this.#finished.html += toHtml(blocks.slice(0, -2));
+      this.#finished.blocks.push(...toHtml(blocks.slice(0, -2)));
     };
     return { text: rest, take };
   }
@@ -62,11 +62,12 @@ export class MarkdownCache {
     if (!this.#entries.has(key)) this.#entries.set(key, new Entry());
     const entry = Object.assign(this.#entries.get(key), { text, isGrowing });
     if (entry.isDue && !this.#isBusy) this.#renderAll();
-    const { html, isDue } = entry;
-    if (html === null || text.length > MAX_CHARS || (isDue && this.#isLate)) {
+    const { blocks, isDue } = entry;
+    if (blocks === null || text.length > MAX_CHARS || (isDue && this.#isLate)) {
       return h("div.markdown", { key: `${key} plain`, dir: "auto", class: isDue && !this.#isLate && "pending" }, h("p.plain-text", {}, text));
     }
-    return h("div.markdown", { key, dir: "auto", version: language() + cited.map((it) => it.id) + html, draw: (element) => (fill(element, html), linkCitations(element, cited)) });
+    const versions = blocks.map((html) => language() + (/[[【]/.test(html) ? cited.map((it) => it.id) : "") + html);
+    return h("div.markdown", { key, dir: "auto", version: versions.join(""), draw: (element) => update(element, blocks, versions, cited) });
   }
 
   async #renderAll() {
@@ -90,6 +91,23 @@ export class MarkdownCache {
     let chars = 0;
     return due.map((entry) => entry.request()).filter(({ text }) => (chars += text.length) <= MAX_CHARS);
   }
+}
+
+const drawn = new WeakMap(); // for each text's element, the version and the nodes of each block
+
+/** The blocks before the first one that has changed are left alone, so that text in them can be selected and copied. */
+function update(element, blocks, versions, cited) {
+  const before = drawn.get(element) ?? [];
+  const changed = before.findIndex((it, index) => it.version !== versions[index]);
+  for (const { nodes } of changed < 0 ? [] : before.splice(changed)) for (const node of nodes) node.remove();
+  for (let index = before.length; index < blocks.length; index++) {
+    const block = document.createElement("div");
+    fill(block, blocks[index]);
+    linkCitations(block, cited);
+    before.push({ version: versions[index], nodes: [...block.childNodes] });
+    element.append(...block.childNodes);
+  }
+  drawn.set(element, before);
 }
 
 /** This is the only place where a page takes HTML. The service has escaped all that the model wrote. */

@@ -3,7 +3,7 @@
 import { $, h, render } from "./dom.js";
 import { describe } from "./errors.js";
 import { t } from "./language.js";
-import { keepingScrollPositions } from "./scrolling.js";
+import { keepInView, keepingScrollPositions } from "./scrolling.js";
 import { icon } from "./widgets.js";
 
 const NARROW = matchMedia("(width < 60rem)");
@@ -66,8 +66,9 @@ export async function attempt(action) {
 /** Draws into an element outside the page's view. */
 export const drawInto = (element, ...children) => render(element, children, handle);
 
-/** A button or a form whose action is under way ignores a second press. */
+/** A button or a form whose action is under way ignores a second press. A handler that `isQuiet` causes no drawing. */
 const handle = (handler) => (event) => {
+  if (handler.isQuiet) return handler(event);
   if (event.type !== "click" && event.type !== "submit") return void attempt(() => handler(event));
   if (event.type === "submit") event.preventDefault();
   const element = event.currentTarget;
@@ -82,6 +83,7 @@ function draw() {
   const focused = [];
   for (let element = document.activeElement; element && element !== document.body; element = element.parentElement) focused.push(element);
   keepingScrollPositions(() => drawInto($("page"), view()));
+  keepInView();
   drawInto($("alert"), notice && noticeView(notice));
 
   const wanted = wantedFocus && document.querySelector(wantedFocus);

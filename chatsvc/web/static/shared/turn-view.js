@@ -1,7 +1,7 @@
 // One turn, as both pages show it.
 
 import { h } from "./dom.js";
-import { describe } from "./errors.js";
+import { describe, describeNotice } from "./errors.js";
 import { t } from "./language.js";
 import { replyView } from "./parts-view.js";
 import { iconButton, noticeBox } from "./widgets.js";
@@ -50,12 +50,13 @@ export function rawButton({ rawTurns }, { number }) {
 }
 
 export function problemOf(turn) {
-  if (turn.error) return describe(turn.error);
+  if (turn.error) return [turn.notice_code?.startsWith("request_") && turn.notice, describe(turn.error)].filter(Boolean).join(" ");
   if (turn.status === "queued") return t("Queued. It will be answered in its turn.");
   if (["outside_hours", "request_approved", "request_denied"].includes(turn.notice_code)) return turn.notice;
   if (turn.status === "waiting" || turn.handed_over || turn.notice_code === "awaiting_staff") return null;
+  if (turn.withdrawn && !turn.replaces) return t("Not sent.");
   if (turn.status === "cancelled") return turn.parts.some((part) => part.state === "unanswered") ? null : t("Stopped.");
-  if (turn.notice) return turn.notice;
+  if (turn.notice) return describeNotice(turn);
   if (turn.finish_reason === "length") return t("This reply was cut off at its length limit.");
   if (turn.finish_reason === "content_filter") return t("The model's content filter ended this reply.");
   const isEmpty = turn.status === "completed" && !turn.reply && !turn.imported && !hasCalls(turn);
