@@ -1,6 +1,6 @@
 """Builds the service from its settings. This is the only place where the parts are put together."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from chatsvc.archive.inbox import InboxWatcher
 from chatsvc.archive.retention import Retention
@@ -12,6 +12,8 @@ from chatsvc.concurrency import PeriodicTask
 from chatsvc.domain.callers import Caller
 from chatsvc.domain.clock import Clock, utc_now
 from chatsvc.domain.hooks import PythonHook
+from chatsvc.domain.memories import REMEMBER
+from chatsvc.domain.sessions import HAND_OVER
 from chatsvc.files.service import FileService
 from chatsvc.jobs import JobRunner
 from chatsvc.knowledge.search import KnowledgeSearch
@@ -31,6 +33,7 @@ from chatsvc.memory.summary_scheduler import SummaryScheduler
 from chatsvc.memory.window import WindowLoader
 from chatsvc.models.catalog import load_embedding_models, load_models
 from chatsvc.profiles import Profiles
+from chatsvc.replay.service import ReplayService
 from chatsvc.sessions.editing import TranscriptEditor
 from chatsvc.sessions.erasing import ItemEraser
 from chatsvc.sessions.listening import SessionListeners
@@ -46,6 +49,7 @@ from chatsvc.storage.sql.migration import Progress, log_progress, migrate
 from chatsvc.storage.stores import Stores
 from chatsvc.storage.vectors import EMBEDDING_JOB
 from chatsvc.tools.built_in import (
+    Run,
     forget_tool,
     hand_over_tool,
     remember_tool,
@@ -74,6 +78,20 @@ EXPIRE_KEYS_SECONDS = 5
 POLL_SECONDS = 1  # for the turns and queues that a worker has left, and for waits that are over
 
 
+def tool_catalog(settings: Settings, tools: Sequence[PythonTool], built_in: Mapping[str, Run] = {}) -> ToolCatalog:
+    """All the tools. A built-in one that has no function here can only be described. Raises SetupError."""
+    fixed = [remember_tool(built_in.get(REMEMBER)), hand_over_tool(built_in.get(HAND_OVER))]
+    replaceable = [
+        forget_tool(built_in.get("forget")),
+        search_history_tool(built_in.get("search_history")),
+        search_knowledge_tool(built_in.get("search_knowledge")),
+    ]
+    catalog = ToolCatalog(settings, [*fixed, *(tool.build() for tool in tools)], replaceable)
+    for name, profile in settings.profiles.items():
+        catalog.require_usable(name, profile)
+    return catalog
+
+
 class Service:
     """All of chatsvc except its protocols. Call `migrate` before using it, and `close` when done.
 
@@ -96,18 +114,14 @@ class Service:
         self.profiles = profiles = Profiles(settings, self.models, self.embedding_models, hooks)
         self.tokens = Tokens(settings)
         # This comes before any thread is started, since it finds the last of the faults that settings can have.
-        built_in = [
-            remember_tool(lambda *call: self.memories.remember(*call)),
-            hand_over_tool(lambda *call: self.handovers.run_tool(*call)),
-        ]
-        replaceable = [
-            forget_tool(lambda *call: self.memories.forget(*call)),
-            search_history_tool(lambda *call: self._history_search.run(*call)),
-            search_knowledge_tool(lambda *call: self._knowledge_search.run_tool(*call)),
-        ]
-        self.tools = ToolCatalog(settings, [*built_in, *(tool.build() for tool in tools)], replaceable)
-        for name, profile in settings.profiles.items():
-            self.tools.require_usable(name, profile)
+        built_in: dict[str, Run] = {
+            REMEMBER: lambda *call: self.memories.remember(*call),
+            HAND_OVER: lambda *call: self.handovers.run_tool(*call),
+            "forget": lambda *call: self.memories.forget(*call),
+            "search_history": lambda *call: self._history_search.run(*call),
+            "search_knowledge": lambda *call: self._knowledge_search.run_tool(*call),
+        }
+        self.tools = tool_catalog(settings, tools, built_in)
         for unused in {it.name for it in tools}.difference(*(it.tools for it in settings.profiles.values())):
             log.warning("tool_in_no_profile", tool=unused, advice="Add its name to a profile's tools.")
 
@@ -115,7 +129,7 @@ class Service:
         self.wording = wording = Wording(settings, stores)
         screen = MessageScreen(stores, settings.limits, self.tokens.keyed_digest)
         indexes = IndexCache(stores, settings)
-        recall = Recall(indexes, QueryEmbedder(stores.ledger))
+        recall = Recall(indexes, QueryEmbedder(stores.ledger.add))
         self._history_search: HistorySearch = HistorySearch(stores.sessions, profiles, recall)
         self._knowledge_search: KnowledgeSearch = KnowledgeSearch(
             stores, settings.profiles, self.embedding_models, recall.embedder
@@ -127,6 +141,7 @@ class Service:
         self.api_keys = ApiKeys(stores.api_keys)
         self.guests = Guests(settings.guests, self.tokens, stores)
         self.archive = ArchiveService(stores, settings, hooks)
+        self.replays = ReplayService(stores)
 
         windows = WindowLoader(stores)
         schedulers = {key: SummaryScheduler(model) for key, model in self.models.items()}

@@ -11,7 +11,7 @@ from chatsvc.domain.callers import Caller, Scope
 from chatsvc.domain.errors import Forbidden, InvalidRequest, MessageTooLong, SetupError
 from chatsvc.domain.hooks import PythonHook
 from chatsvc.domain.parts import as_text
-from chatsvc.domain.requests import TurnOverrides
+from chatsvc.domain.requests import TurnOverrides, dump_supplied
 from chatsvc.domain.text import digest
 from chatsvc.domain.tools import ToolDefinition
 from chatsvc.hooks import Hook, screened_alike
@@ -31,6 +31,9 @@ from chatsvc.settings.schema import Allowed
 # Raise this when the contents of a hot copy change their meaning, so that older copies are not used.
 HOT_COPY_VERSION = 7
 _ANY_DAY = date(2000, 1, 1)
+_NO_OVERRIDES = TurnOverrides()
+_NOT_IN_VERSION = {"description", "offered", "requires", "formerly", "budget_per_day", "base_url", "api_key", "headers"}
+_NOT_IN_VERSION |= {"proxy", "price", "timeout_seconds", "retries", "skip_seconds", "parallel"}
 _ACTIONS = {
     "sampling": "Supplying sampling values",
     "history": "Supplying history that is not on record",
@@ -59,6 +62,9 @@ class Profile:
         self.name = name
         self.settings = settings
         self.model = model = models[settings.model]
+        # Whatever changes answers changes this, and a new key or a larger budget does not.
+        chosen = [settings.model_dump(exclude=_NOT_IN_VERSION), model.settings.model_dump(exclude=_NOT_IN_VERSION)]
+        self.version = digest(json.dumps(chosen, sort_keys=True, default=str))[:12]
         self.summary_model = models[settings.summary_model or settings.model] if settings.summary else None
         self.refusal_patterns = tuple(pattern.pattern for pattern in settings.refusal_patterns)
         self.counter_name = model.chat_format.counter_name(settings.task, self.refusal_patterns)
@@ -134,6 +140,8 @@ class Profile:
         sizes, settings, model = self.sizes, self.settings, self.model
         budget = model.context_tokens - overrides.reply_tokens if overrides.reply_tokens else sizes.budget
         prompt_format = self._format_for(system_on(day), day, sizes.budget)
+        if claims or overrides != _NO_OVERRIDES:
+            prompt_format = replace(prompt_format, supplied=dump_supplied(overrides, claims))
         if tools:
             prompt_format = replace(prompt_format, tools=tuple(map(self._escaped, tools)))
         if overrides.reply_schema is not None:
@@ -226,6 +234,7 @@ class Profiles:
             raise SetupError(f"A hook names the profile '{unknown[0]}'; there are: {', '.join(settings.profiles)}.")
         self.for_guests = _guest_profiles(settings, hooks)
         self._all: dict[str, Profile] = {}
+        self._name_of = settings.profile_name
         for name, own in settings.profiles.items():
             joined = (
                 embedding_models.get(own.embedding_model or "") if own.recall else None,
@@ -246,7 +255,7 @@ class Profiles:
 
     def get(self, name: str) -> Profile | None:
         """The profile with this name, for work that has no caller."""
-        return self._all.get(name)
+        return self._all.get(self._name_of(name))
 
     def offered_to(self, caller: Caller) -> list[Profile]:
         """The profiles that `caller` may use."""
@@ -259,7 +268,7 @@ class Profiles:
 
     def shows_reasoning(self, caller: Caller, name: str) -> bool:
         """Whether `caller` may see the reasoning in their turns under the profile with this name."""
-        profile = self._all.get(name)
+        profile = self.get(name)
         return caller.has_scope(Scope.DEVELOPER) or bool(
             profile and profile.settings.show_reasoning and not profile.after_reply
         )
@@ -271,7 +280,7 @@ class Profiles:
 
     def choose(self, caller: Caller, name: str) -> Profile:
         """The profile with this name. Raises InvalidRequest if there is none, or Forbidden if it is not on offer."""
-        if name not in self._all:
+        if (name := self._name_of(name)) not in self._all:
             known = ", ".join(profile.name for profile in self.offered_to(caller))
             raise InvalidRequest(f"profile: there is none called '{name[:64]}'; there are: {known}.")
         if needed := self._missing_setting(caller, self._all[name]):

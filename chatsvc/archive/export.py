@@ -58,6 +58,7 @@ CSV_COLUMNS: dict[str, Callable[[Turn], object]] = {
     "author": lambda turn: turn.author,
     "cache_write_tokens": lambda turn: turn.usage.cache_write_tokens,
     "omitted_turns": lambda turn: turn.omitted and turn.omitted.turns,
+    "profile_version": lambda turn: turn.profile_version,
 }
 # Excel spills a cell of more than 32,767 UTF-16 units into the next row.
 CELL_UNITS = 32_700

@@ -25,7 +25,8 @@ from chatsvc.domain.parts import (
     load_content,
     open_calls,
 )
-from chatsvc.domain.requests import TurnOptions
+from chatsvc.domain.replay import Expectations, SuiteName
+from chatsvc.domain.requests import OPTIONS, TurnOptions
 from chatsvc.domain.sessions import SESSION_ID, FollowUp, Handler, Origin
 from chatsvc.domain.text import require_storable_json
 from chatsvc.domain.turns import MAX_TURN_NUMBER, FinishReason, Omitted, Rating, Step
@@ -36,7 +37,6 @@ from chatsvc.storage.archive.backup import SessionRows
 from chatsvc.storage.bulk import Row
 from chatsvc.storage.turns.rows import (
     OMITTED,
-    OPTIONS,
     RESPONSE_FIELDS,
     STEPS,
     WORKER_LOST,
@@ -100,6 +100,14 @@ class NoteRecord(Record):
     author: Name
     text: Text
     created_at: Instant
+
+
+class CaseRecord(Record):
+    """A row of `cases`."""
+
+    number: Number
+    suite: SuiteName
+    expectations: Expectations
 
 
 class MemoryRecord(Record):
@@ -210,6 +218,7 @@ class TurnRecord(UsageRecord):
     omitted: Omitted | None = None
     message_stays: bool = False
     forgotten: Forgotten | None = None
+    profile_version: Name | None = None
 
     @classmethod
     def from_turn_row(cls, row: Row) -> Self:
@@ -297,6 +306,7 @@ class SessionRecord(Record):
     contact: Text | None = None
     language: Language | None = None
     notes: list[NoteRecord] = Field([], fail_fast=True)
+    cases: list[CaseRecord] = Field([], fail_fast=True)
 
     @property
     def used_file_ids(self) -> list[str]:
@@ -315,18 +325,24 @@ class SessionRecord(Record):
             turns=[TurnRecord.from_turn_row(row) for row in cooperatively(rows.turns)],
             summaries=[SummaryRecord.from_row(row) for row in rows.summaries],
             notes=[NoteRecord.from_row(row) for row in rows.notes],
+            cases=[
+                CaseRecord.model_validate({name: row[name] for name in CaseRecord.model_fields}) for row in rows.cases
+            ],
             frames={row["digest"]: PromptFormat.from_json(row["frame"]) for row in rows.prompt_formats},
         )
 
     def to_rows(self) -> SessionRows:
         """The rows to restore."""
-        own = self.model_dump(exclude={"format", "version", "user", "turns", "summaries", "frames", "files", "notes"})
+        own = self.model_dump(
+            exclude={"format", "version", "user", "turns", "summaries", "frames", "files", "notes", "cases"}
+        )
         return SessionRows(
             own | {"user_id": self.user, "turn_count": len(self.turns)},
             [{**turn.to_row(), "withdrawn": self._is_withdrawn(turn)} for turn in cooperatively(self.turns)],
             [dict(summary) for summary in self.summaries],
             [{"digest": digest, "frame": frame.json} for digest, frame in self.frames.items()],
             [dict(note) for note in self.notes],
+            [case.model_dump(mode="json") for case in self.cases],
         )
 
     def _is_withdrawn(self, turn: TurnRecord) -> bool:
@@ -346,6 +362,8 @@ class SessionRecord(Record):
             raise ValueError("summaries: each should end at a different turn of this session")
         if len({note.number for note in self.notes}) < len(self.notes):
             raise ValueError("notes: each should have a number of its own")
+        if len({(it.suite, it.number) for it in self.cases if it.number <= count}) < len(self.cases):
+            raise ValueError("cases: each should name a turn of this session, once in each suite")
         if sum(turn.status == "waiting" for turn in self.turns) > 1:
             raise ValueError("turns: only one can be waiting")
         if {file.id for file in self.files} != (used := set(self.used_file_ids)):

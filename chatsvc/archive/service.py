@@ -9,6 +9,7 @@ from chatsvc.archive.export import csv_lines, jsonl_lines
 from chatsvc.archive.importing import Importer, Outcome
 from chatsvc.archive.retention import Retention
 from chatsvc.domain.callers import Caller, Scope
+from chatsvc.domain.errors import InvalidRequest
 from chatsvc.domain.files import File
 from chatsvc.domain.hooks import PythonHook
 from chatsvc.domain.paging import Page, PageRequest
@@ -37,12 +38,12 @@ class ArchiveService:
 
     def sessions(self, caller: Caller, filters: Filters, request: PageRequest) -> Page[Session]:
         """A page of the sessions that `filters` select."""
-        _authorise_and_audit(caller, "list_sessions", **_for_audit(filters))
+        authorise_and_audit(caller, "list_sessions", **_for_audit(filters))
         return self.stores.archive.sessions(filters, request)
 
     def turns(self, caller: Caller, filters: Filters, request: PageRequest) -> Page[Turn]:
         """A page of the turns that `filters` select."""
-        _authorise_and_audit(caller, "list_turns", **_for_audit(filters))
+        authorise_and_audit(caller, "list_turns", **_for_audit(filters))
         return self.stores.archive.turns(filters, request)
 
     def session(self, caller: Caller, session_id: str) -> Session:
@@ -83,13 +84,13 @@ class ArchiveService:
 
     def stats(self, caller: Caller, filters: Filters, by: Grouping) -> Statistics:
         """Statistics over the turns that `filters` select."""
-        _authorise_and_audit(caller, "read_stats", by=by, **_for_audit(filters))
+        authorise_and_audit(caller, "read_stats", by=by, **_for_audit(filters))
         return compute_statistics(self.stores.database, self.stores.archive, filters, by)
 
     def usage(self, caller: Caller, filters: UsageFilters, by: UsageGrouping) -> UsageReport:
         """The tokens and cost in the ledger."""
         given = filters.model_dump(mode="json", include=set(UsageFilters.model_fields), exclude_none=True)
-        _authorise_and_audit(caller, "read_usage", by=by, filters=given)
+        authorise_and_audit(caller, "read_usage", by=by, filters=given)
         return self.stores.ledger.report(by, filters)
 
     def set_backend_metadata(self, caller: Caller, session_id: str, metadata: Mapping[str, Any]) -> Session:
@@ -97,6 +98,17 @@ class ArchiveService:
         caller.require(Scope.ADMIN, "Setting another user's backend_metadata")
         self.stores.sessions.update(self.stores.sessions.get(session_id), backend_metadata=metadata)
         audit.info("audit", action="set_backend_metadata", actor=caller.user, session_id=session_id)
+        return self.stores.sessions.get(session_id)
+
+    def set_profile(self, caller: Caller, session_id: str, profile: str) -> Session:
+        """Have another profile answer any session's next turns."""
+        caller.require(Scope.ADMIN, "Changing a session's profile")
+        if profile not in self.settings.profiles:
+            raise InvalidRequest(
+                f"profile: there is none called '{profile}'; there are: {', '.join(self.settings.profiles)}."
+            )
+        self.stores.sessions.update(self.stores.sessions.get(session_id), profile=profile)
+        audit.info("audit", action="set_profile", actor=caller.user, session_id=session_id, profile=profile)
         return self.stores.sessions.get(session_id)
 
     def deliveries(self, caller: Caller, status: DeliveryStatus | None, request: PageRequest) -> Page[Delivery]:
@@ -114,7 +126,7 @@ class ArchiveService:
 
     def export(self, caller: Caller, filters: Filters, form: ExportFormat) -> Iterator[bytes]:
         """Stream an export: the selected sessions, each whole, as JSONL; or the selected turns as CSV."""
-        _authorise_and_audit(caller, "export", format=form, **_for_audit(filters))
+        authorise_and_audit(caller, "export", format=form, **_for_audit(filters))
         return (jsonl_lines if form == "jsonl" else csv_lines)(self.stores, filters)
 
     def import_file(
@@ -135,7 +147,7 @@ class ArchiveService:
 
     def holdings(self, caller: Caller, user: str) -> dict[str, int]:
         """Count what `erase_user` would erase or make anonymous."""
-        _authorise_and_audit(caller, "count_user", user=user_label(user))
+        authorise_and_audit(caller, "count_user", user=user_label(user))
         return self.stores.archive.holdings(user)
 
     def erase_user(self, caller: Caller, user: str) -> Erased:
@@ -154,11 +166,12 @@ class ArchiveService:
     def _read_session(self, caller: Caller, action: str, session_id: str, **details: object) -> Session:
         caller.require(Scope.REVIEWER, "Reading the archive")
         session = self.stores.sessions.get(session_id)
-        _authorise_and_audit(caller, action, session_id=session.id, **details)
+        authorise_and_audit(caller, action, session_id=session.id, **details)
         return session
 
 
-def _authorise_and_audit(caller: Caller, action: str, **details: object) -> None:
+def authorise_and_audit(caller: Caller, action: str, **details: object) -> None:
+    """Raise Forbidden unless the caller is a reviewer, and write an audit line."""
     caller.require(Scope.REVIEWER, "Reading the archive")
     audit.info("audit", action=action, actor=caller.user, **details)
 

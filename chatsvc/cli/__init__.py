@@ -13,6 +13,7 @@ from chatsvc.cli.keys import keys
 from chatsvc.cli.knowledge import knowledge
 from chatsvc.cli.migrate import migrate
 from chatsvc.cli.render import render
+from chatsvc.cli.replay import replay
 from chatsvc.cli.serve import serve
 from chatsvc.cli.token import token
 from chatsvc.cli.webhooks import webhooks
@@ -34,7 +35,8 @@ class _Commands(click.Group):
 
 
 @click.group(
-    cls=_Commands, commands=[serve, chat, token, keys, migrate, render, doctor, compare, archive, knowledge, webhooks]
+    cls=_Commands,
+    commands=[serve, chat, token, keys, migrate, render, doctor, compare, replay, archive, knowledge, webhooks],
 )
 @click.option("--config", type=click.Path(path_type=Path), help="A TOML settings file; or set CHATSVC_CONFIG.")
 @click.version_option(package_name="chatsvc")

@@ -3,7 +3,8 @@
 import getpass
 import os
 import re
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from pathlib import Path
 from typing import Any, TypeVar
@@ -22,6 +23,8 @@ from chatsvc.storage.sql.migration import migrate, require_migrated
 from chatsvc.storage.stores import Stores
 
 F = TypeVar("F", bound=Callable[..., Any])
+T = TypeVar("T")
+PROGRESS_EVERY = 200
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -65,6 +68,17 @@ def operator() -> Caller:
     except (KeyError, OSError):  # a container's user may have no name
         name = str(os.getuid())
     return Caller(f"cli:{name}", frozenset([Scope.ADMIN]))
+
+
+def with_progress(items: Iterable[T], total: int, unit: str) -> Iterator[T]:
+    """A terminal gets a bar, and a log gets a line now and then."""
+    is_terminal = sys.stderr.isatty()
+    with click.progressbar(length=total, label=unit.capitalize(), file=sys.stderr, hidden=not is_terminal) as bar:
+        for count, item in enumerate(items, 1):
+            yield item
+            bar.update(1)
+            if not is_terminal and count % PROGRESS_EVERY == 0 and count <= total:
+                click.echo(f"{count} of {total} {unit}", err=True)
 
 
 def show_indexing(sessions_left: int) -> None:

@@ -2,16 +2,15 @@
 
 import sys
 from collections import Counter
-from collections.abc import Iterable, Iterator
 from contextlib import closing
 from functools import partial
 from pathlib import Path
-from typing import TypeVar, get_args
+from typing import get_args
 
 import click
 
 from chatsvc.cli import listing
-from chatsvc.cli.common import open_stores, operator, printable
+from chatsvc.cli.common import open_stores, operator, printable, with_progress
 from chatsvc.domain.errors import ModelError
 from chatsvc.domain.paging import iter_pages
 from chatsvc.domain.text import repair_text
@@ -22,10 +21,6 @@ from chatsvc.memory.embeddings import Payer, QueryEmbedder
 from chatsvc.memory.query import read_query
 from chatsvc.models.catalog import load_embedding_models
 from chatsvc.settings.schema import ProfileSettings
-
-T = TypeVar("T")
-PROGRESS_EVERY = 200
-
 
 _name_argument = click.argument("name", type=repair_text, metavar="NAME")
 
@@ -47,7 +42,7 @@ def sync(name: str, folder: Path, url_prefix: str | None, charset: str | None) -
     """
     service, counts = _open(name, create=True), Counter[Result]()
     run = FolderSync(service.stores.articles, service.settings.limits, name, folder, url_prefix, charset)
-    for outcome in _with_progress(service.sync(operator(), run), len(run.paths)):
+    for outcome in with_progress(service.sync(operator(), run), len(run.paths), "files"):
         counts[outcome.result] += 1
         kept = (
             " Its earlier version stays until the file is mended or deleted."
@@ -93,7 +88,7 @@ def search(name: str, message: str) -> None:
     service.stores.articles.require(name)
     profile = next(iter(service.profiles_with(name)), "default")
     own = service.settings.profiles.get(profile, ProfileSettings()).model_copy(update={"knowledge": [name]})
-    engine = KnowledgeSearch(service.stores, {profile: own}, service.models, QueryEmbedder(service.stores.ledger))
+    engine = KnowledgeSearch(service.stores, {profile: own}, service.models, QueryEmbedder(service.stores.ledger.add))
     query = read_query(message)
     found = engine.search(Payer(operator().user, None, profile), query) if query else []
     click.echo(printable("\n\n".join(f"[{it.id}] {it.title}\n{it.text}" for it in found)) or "Nothing was found.")
@@ -131,14 +126,3 @@ def _embed(service: KnowledgeService, name: str) -> int:
         advice = f"Only words find the remaining documents until `chatsvc knowledge embed {name}` succeeds."
         raise click.ClickException(f"{error.for_operator} {advice}") from None
     return done
-
-
-def _with_progress(items: Iterable[T], total: int) -> Iterator[T]:
-    """A terminal gets a bar, and a log gets a line now and then."""
-    is_terminal = sys.stderr.isatty()
-    with click.progressbar(length=total, label="Reading", file=sys.stderr, hidden=not is_terminal) as bar:
-        for count, item in enumerate(items, 1):
-            yield item
-            bar.update(1)
-            if not is_terminal and count % PROGRESS_EVERY == 0 and count <= total:
-                click.echo(f"{count} of {total} files", err=True)

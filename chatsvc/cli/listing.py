@@ -1,8 +1,9 @@
 """Formats the archive as text for a terminal."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, astuple, fields
 from textwrap import indent
+from typing import Any
 
 from chatsvc.archive.importing import Report
 from chatsvc.cli.common import printable
@@ -10,6 +11,7 @@ from chatsvc.domain.callers import ApiKey
 from chatsvc.domain.knowledge import Collection, ListedArticle
 from chatsvc.domain.paging import Page
 from chatsvc.domain.parts import FilePart, Part, SourcePart, TextPart, ToolCall, ToolResult, as_text
+from chatsvc.domain.replay import Totals
 from chatsvc.domain.sessions import Erased, Session
 from chatsvc.domain.text import title_from
 from chatsvc.domain.turns import Turn
@@ -19,6 +21,7 @@ from chatsvc.models.remote.chat_api import chat_messages
 from chatsvc.prompts.assembly import Prompt
 from chatsvc.storage.archive.statistics import Statistics
 from chatsvc.storage.ledger import UsageReport
+from chatsvc.web.admin.replays import ReplayItem
 
 _TIME = "%Y-%m-%d %H:%M:%SZ"
 
@@ -143,6 +146,66 @@ def stats(found: Statistics | UsageReport) -> str:
     return _table([found.by, *names], [*map(astuple, found.items), ("total", *astuple(found.total)[1:])])
 
 
+def forecast(totals: Totals, uncached: float | None) -> str:
+    """What the selected turns cost, and what they would cost."""
+    notes = [f"Forecast for {totals.replayed} turns, if the replies stay as long as they were."]
+    notes += [f"{totals.skipped} more cannot be replayed."] * bool(totals.skipped)
+    notes += [f"Without caching they would cost {_money(uncached)}."] * (uncached is not None)
+    return f"{' '.join(notes)}\n{_sides(totals, 'forecast')}"
+
+
+def replay_totals(totals: Totals) -> str:
+    """What a replay has found."""
+    lines = [
+        f"Replayed {totals.replayed} of {totals.turns} turns, and skipped {totals.skipped}. {totals.changed} changed."
+    ]
+    lines += [f"Changes: {_counts(totals.changes)}."] * bool(totals.changes)
+    verdicts = totals.model_labelled_verdicts
+    lines += [f"Better, as model-labelled: {_counts(verdicts)}. Judging cost {_money(totals.judge_cost)}."] * bool(
+        verdicts
+    )
+    lines += [f"Failed cases: {totals.failed_cases}."] * bool(totals.failed_cases)
+    return "\n".join([*lines, _sides(totals, "candidate")])
+
+
+def replay_item(item: ReplayItem) -> str:
+    """A turn beside its replay, in a few lines."""
+    lines = [f"{item.session_id} turn {item.turn}: {', '.join(item.changes) or 'no change'}", *item.failures]
+    lines.append(f"  message    {_short(item.message)}")
+    for name, side in (("original ", item.original), ("candidate", item.candidate)):
+        done = [
+            *(f"{it.name} {as_text(it.arguments)}" for it in side.tool_calls),
+            side.error and side.error.message,
+            side.reply,
+        ]
+        lines += (f"  {name}  {_short(it)}" for it in done if it)
+    return printable("\n".join(lines))
+
+
+def _sides(totals: Totals, other: str) -> str:
+    rows = [
+        (
+            name,
+            it.prompt_tokens,
+            it.cached_tokens,
+            it.reply_tokens,
+            _money(it.cost),
+            *(ms and round(ms) for ms in (it.mean_first_token_ms, it.mean_duration_ms)),
+        )
+        for name, it in (("original", totals.original), (other, totals.candidate))
+    ]
+    return _table(("", "prompt tokens", "cached", "reply tokens", "cost", "first token ms", "ms"), rows)
+
+
+def _money(cost: float | None) -> str:
+    return "no price" if cost is None else f"{cost:.4f}"
+
+
+def _short(text: str) -> str:
+    line = " ".join(text.split())
+    return line if len(line) <= 160 else f"{line[:159]}…"
+
+
 def counts(erased: Erased) -> str:
     """The counts of an erasure, on one line."""
     return _counts(asdict(erased))
@@ -154,7 +217,7 @@ def import_counts(report: Report) -> str:
     return _counts({name: count for name, count in asdict(report).items() if count or name in usual})
 
 
-def _counts(by_name: dict[str, int]) -> str:
+def _counts(by_name: Mapping[Any, int]) -> str:
     return ", ".join(f"{name.replace('_', ' ')} {count}" for name, count in by_name.items())
 
 

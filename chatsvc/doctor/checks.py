@@ -13,6 +13,7 @@ from chatsvc.models.catalog import Model, load_embedding_models, load_models
 from chatsvc.models.embedding import EmbeddingModel
 from chatsvc.profiles import Profile, Profiles
 from chatsvc.settings import Settings
+from chatsvc.storage.archive.statistics import sessions_by_profile
 from chatsvc.storage.readiness import ReadinessCheck
 from chatsvc.storage.redis.client import RedisClient
 from chatsvc.storage.sql.database import Database
@@ -36,6 +37,7 @@ _MODEL_CHECKS = {
 def run_checks(settings: Settings) -> Iterator[tuple[str, CheckResult]]:
     """Yield the subject and result of each check. A failure does not stop the later ones."""
     yield "database", _run(partial(_database, settings))
+    yield "sessions", _run(partial(_sessions, settings))
     yield "redis", _run(partial(_redis, settings))
     if settings.jwks_url:
         yield "identity provider", _run(partial(_provider, settings.jwks_url))
@@ -69,6 +71,21 @@ def _database(settings: Settings) -> CheckResult:
         require_migrated(database)
         ReadinessCheck(database).run()
         return CheckResult("ok", f"{database.address} takes writes and is up to date.")
+
+
+def _sessions(settings: Settings) -> CheckResult:
+    with closing(Database(settings)) as database:
+        try:
+            require_migrated(database)
+        except ChatError:
+            return CheckResult("skip", "The database cannot be read.")
+        counts = sessions_by_profile(database)
+    if lost := [f"{name} ({n})" for name, n in counts.items() if settings.profile_name(name) not in settings.profiles]:
+        advice = "Add each name to another profile's `formerly`."
+        return CheckResult(
+            "FAIL", f"These profiles have sessions, and are not in the settings: {', '.join(lost)}. {advice}"
+        )
+    return CheckResult("ok", "Each has a profile that is in the settings.")
 
 
 def _redis(settings: Settings) -> CheckResult:

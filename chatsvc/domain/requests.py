@@ -1,9 +1,11 @@
 """A request for a turn. Every protocol translates its own requests into this."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
+
+from pydantic import TypeAdapter
 
 from chatsvc.domain.parts import Content, FilePart, SourcePart, calls_of, dump_content, reply_of
 from chatsvc.domain.retries import Attempt
@@ -73,6 +75,14 @@ class TurnOptions:
         """What still applies to a turn that the service begins, where no client is there to run tools."""
         overrides = replace(self.overrides, tools=None, tool_choice=None, required_tool=None)
         return TurnOptions(overrides, self.claims)
+
+
+OPTIONS = TypeAdapter(TurnOptions)
+
+
+def dump_supplied(overrides: TurnOverrides, claims: Mapping[str, Any]) -> str:
+    """These as `TurnOptions` in JSON."""
+    return OPTIONS.dump_json(TurnOptions(overrides, dict(claims)), exclude_defaults=True).decode()
 
 
 @dataclass(frozen=True)

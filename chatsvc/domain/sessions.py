@@ -71,6 +71,7 @@ class Session:
     contact: str | None = None  # how staff can reach the user
     language: str | None = None  # the tag of the language that the user's frontend shows
     match: Match | None = None  # it is not stored
+    as_of: datetime | None = None  # in a replay, its prompts hold nothing that was said or saved after this
 
     @property
     def needs_follow_up(self) -> bool:

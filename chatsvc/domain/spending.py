@@ -5,7 +5,7 @@ from typing import Literal
 
 from chatsvc.domain.turns import Usage
 
-Purpose = Literal["turn", "summary", "title", "embedding"]
+Purpose = Literal["turn", "summary", "title", "embedding", "replay"]
 
 
 @dataclass(frozen=True)

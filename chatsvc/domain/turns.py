@@ -156,6 +156,7 @@ class Turn:
     # What the protocol must repeat about each request for this turn, by the number of the step that it began.
     response_fields: dict[int, dict[str, Any]] = field(default_factory=dict)
     message_stays: bool = False  # see `lifecycle.is_in_prompts`
+    profile_version: str | None = None  # see `Profile.version`
     worded_notice: str | None = None  # its notice in the user's language. It is not stored; see `TurnView`.
 
     @property

@@ -249,6 +249,11 @@ class ChatSvc:
         """Read the settings from all their sources."""
         return load_settings(self.config, self.overrides)
 
+    @property
+    def python_tools(self) -> Sequence[PythonTool]:
+        """The functions that have been made tools."""
+        return self._tools
+
     def new_service(self, *, own_jobs_only: bool = False) -> "Service":
         """A separate `chatsvc.app.Service` with these settings, tools and hooks. Close it yourself."""
         from chatsvc.app import Service

@@ -61,10 +61,9 @@ class KnowledgeSearch:
             return Output("query: it has no word to look for. Give more specific words.", is_error=True)
         try:
             session = self._stores.sessions.get_owned(invocation.user, invocation.session_id)
-            profile = self._stores.turns.get(session, invocation.turn).profile
         except NotFound as error:
             return Output(error.message, is_error=True)
-        found = self.search(Payer(session.user, session.key, profile), query)
+        found = self.search(Payer.of(session), query)
         return Output({"context": list(map(vars, found))} if found else "Nothing was found. Other words may find it.")
 
     def search(self, payer: Payer, query: Query) -> list[Document]:

@@ -40,6 +40,7 @@ class Corpus:
         model, is_own = profile.embedding_model, profile.settings.recall_scope == "session"
         scope = Scope(session.user, session.key if is_own else None, model.name if model else None, profile.quotes_from)
         index = indexes.get(scope, session, dimensions)
+        index = index.until(session.as_of, session.key) if session.as_of else index
         return cls(index, session, profile.refusal_patterns, indexes.store, partial(indexes.forget, scope))
 
     def read(self, hits: Iterator[Hit], room: int) -> list[tuple[Hit, Passage]]:

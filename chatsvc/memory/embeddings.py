@@ -1,7 +1,7 @@
 """Makes vectors: of stored turns in the background, and of a new message while its turn waits."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -14,6 +14,7 @@ from chatsvc.domain.errors import ModelError, ModelTimeout
 from chatsvc.domain.jobs import Job, RunAgain
 from chatsvc.domain.quotes import SIDES
 from chatsvc.domain.sessions import Session
+from chatsvc.domain.spending import Spending
 from chatsvc.domain.turns import Usage
 from chatsvc.logs import log
 from chatsvc.models.backend import PromptRefused
@@ -53,7 +54,7 @@ class Payer(NamedTuple):
 class QueryEmbedder:
     """Embeds new messages. It never raises: without a vector, recall goes by words alone."""
 
-    ledger: Ledger
+    charge: Callable[[str, int | None, Spending], None]  # see `Ledger.add`
     _resting_until: dict[str, float] = field(default_factory=dict)
 
     def embed(self, payer: Payer, model: EmbeddingModel, text: str, seconds: float) -> NDArray[np.float32] | None:
@@ -67,7 +68,7 @@ class QueryEmbedder:
                     "recall_by_words_alone", model=model.key, cause=str(error) or f"It took over {seconds:g} s."
                 )
             else:
-                _charge(self.ledger, payer, model, tokens)
+                _charge(self.charge, payer, model, tokens)
                 return vectors.ravel()
         metrics.missed_embeddings.inc()
         return None
@@ -155,7 +156,7 @@ def embed_passages(
             continue
         except DeadlineExceeded:
             raise ModelTimeout(f"models.{model.key} did not answer within its timeout_seconds.") from None
-        _charge(ledger, payer, model, tokens)
+        _charge(ledger.add, payer, model, tokens)
         rows += map(bytes, np.clip(np.rint(vectors * SCALE), -127, 127).astype(np.int8))
     return rows
 
@@ -172,6 +173,6 @@ def _passage_texts(missing: list[Unembedded], stored: Mapping[TurnId, QuotableTu
     return texts
 
 
-def _charge(ledger: Ledger, payer: Payer, model: EmbeddingModel, tokens: int) -> None:
+def _charge(add: Callable[[str, int | None, Spending], None], payer: Payer, model: EmbeddingModel, tokens: int) -> None:
     spent = spending(model.settings, model.hosted, payer.profile, "embedding", Usage(tokens))
-    ledger.add(payer.user, payer.session_key, spent)
+    add(payer.user, payer.session_key, spent)

@@ -6,6 +6,7 @@ One that is no longer part of its conversation stays, and is marked as gone.
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from datetime import datetime
 from functools import cached_property
 from itertools import islice
 from typing import NamedTuple, Self
@@ -122,6 +123,11 @@ class PassageIndex:
     def without(self, sessions: Collection[int], first: int = 1) -> Self:
         """A copy in which the turns of these sessions are gone, from a number on."""
         gone = np.isin(self.turns["session"], list(sessions)) & (self.turns["number"] >= first)
+        return replace(self, is_present=self.is_present & ~gone)
+
+    def until(self, moment: datetime, session: int) -> Self:
+        """A copy in which other sessions' turns from this moment on are gone."""
+        gone = (self.turns["session"] != session) & (self.turns["time"] >= round(moment.timestamp() * 1e6))
         return replace(self, is_present=self.is_present & ~gone)
 
     def before(self, session: int, number: int) -> Flags:

@@ -42,6 +42,14 @@ class WindowLoader:
             return replace(history, summary=None)
         return replace(history.with_last(history.turns[1:]), start=history.turns[1].number)
 
+    def load_past(self, session: Session, profile: Profile, start: int, end: int, summarised: int) -> History:
+        """The history with the turns from `start` to before `end`, and no summary that goes beyond `summarised`."""
+        history = self._load_from_sql(session, profile, start, end)
+        summary = self._stores.history.latest_summary(session, summarised + 1) if profile.summary_model else None
+        return replace(
+            history.with_last([it for it in history.turns if it.number >= start]), start=start, summary=summary
+        )
+
     def keep(self, session: Session, profile: Profile, token: str, before: History | None, after: History) -> None:
         """Cache the history that a turn has left, under this cache token. `before` is the one that it began with."""
         self._stores.hot_copies.put(session.id, _stamp(session, profile, token), after, before)

@@ -256,6 +256,8 @@ class ProfileSettings(Section):
     """Shown to users who pick a profile."""
     offered: bool = True
     """False withdraws the profile from end users; `developer` tokens keep it."""
+    formerly: Strings = []
+    """Profiles that were removed, whose sessions and requests this one takes over."""
     requires: Annotated[dict[str, ClaimValue | list[ClaimValue]], BeforeValidator(parse_json_text)] = {}
     """Claims that a token must have, such as `{ role = "employee" }`. Of a list, one value is enough."""
     model: str = "default"
@@ -460,6 +462,12 @@ class Settings(Section):
         """The profiles that the operator's own file, variables or flags name."""
         return self._own_profiles
 
+    def profile_name(self, name: str) -> str:
+        """The name of the profile that has taken over from this one, or else this name."""
+        if name in self.profiles:
+            return name
+        return next((key for key, it in self.profiles.items() if name in it.formerly), name)
+
     def private_data_dir(self) -> Path:
         """Return `data_dir`, creating it if needed so that only its owner can read it."""
         try:
@@ -477,6 +485,9 @@ class Settings(Section):
                 if key and key not in self.models:
                     raise ValueError(f"profiles.{name} names the model '{key}'; there are: {', '.join(self.models)}")
             self._check_tools(name, profile)
+        names = [*self.profiles, *(name for it in self.profiles.values() for name in dict.fromkeys(it.formerly))]
+        if twice := [name for name in names if names.count(name) > 1]:
+            raise ValueError(f"formerly names '{twice[0]}', which is still a profile, or which two profiles take over")
         if unknown := [name for name in self.guests.profiles or () if name not in self.profiles]:
             raise ValueError(f"guests.profiles names '{unknown[0]}'; there are: {', '.join(self.profiles)}")
         if both := self.tools.keys() & self.mcp.keys():

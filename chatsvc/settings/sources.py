@@ -3,7 +3,7 @@
 import os
 import re
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import reduce
 from pathlib import Path
 from typing import Any
@@ -24,9 +24,26 @@ def load_settings(
     file: Path | None = None, overrides: Mapping[str, Any] | None = None, environ: Mapping[str, str] = os.environ
 ) -> Settings:
     """Read the settings from all sources. Raises SetupError, naming the key, for anything unknown or invalid."""
-    shipped = [_read(packaged_folder("config") / name) for name in _SHIPPED]
+    return _validated([_own_file(file, environ), *_variables(environ), overrides or {}])
+
+
+def load_candidate_settings(candidate: Path, file: Path | None, overrides: Mapping[str, Any]) -> Settings:
+    """The settings with `candidate` in place of the user's file, which still gives the top-level keys that it lacks.
+
+    Unlike that file it wins over the environment, or a variable could undo the very change that is to be tried.
+    """
+    new = _read(candidate)
+    kept = {key: value for key, value in _own_file(file, os.environ).items() if key not in new}
+    return _validated([kept, *_variables(os.environ), overrides, new])
+
+
+def _own_file(file: Path | None, environ: Mapping[str, str]) -> dict[str, Any]:
     chosen = file or environ.get(f"{PREFIX}CONFIG")
-    own = [*([_read(Path(chosen))] if chosen else []), *_variables(environ), overrides or {}]
+    return _read(Path(chosen)) if chosen else {}
+
+
+def _validated(own: Sequence[Mapping[str, Any]]) -> Settings:
+    shipped = [_read(packaged_folder("config") / name) for name in _SHIPPED]
     named = [name for layer in own if isinstance(layer.get("profiles"), Mapping) for name in layer["profiles"]]
     try:
         return Settings.model_validate(reduce(merged, [*shipped, *own]), context={"own_profiles": named})

@@ -99,7 +99,10 @@ class Budgets:
 
     def _over(self, user: str, profile: str) -> list[Budget]:
         """Always in the same order, which is the one that their counters are locked in."""
-        own, limits = self._settings.profiles.get(profile), self._settings.budgets
+        own, limits = (
+            self._settings.profiles.get(profile := self._settings.profile_name(profile)),
+            self._settings.budgets,
+        )
         found = [
             Budget("user", user, limits.user_per_day or 0),
             Budget("guests", "", (limits.guests_per_day or 0) if user.startswith(GUEST_PREFIX) else 0),

@@ -113,7 +113,7 @@ class HandoverStore:
 
         Raises Conflict if the key is taken, or if the message is the user's and no human has the session any more.
         """
-        draft = replace(new.draft, handed_over=True, model=None)
+        draft = replace(new.draft, handed_over=True, model=None, profile_version=None)
         with self._writes.transaction() as transaction:
             connection = transaction.connection
             if draft.author:
@@ -158,7 +158,7 @@ class HandoverStore:
             if queued.by_service:
                 self._writes.cancel(session, queued, transaction)
             else:
-                left = replace(queued, status="completed", handed_over=True, model=None)
+                left = replace(queued, status="completed", handed_over=True, model=None, profile_version=None)
                 self._writes.close(session, queued, left, transaction)
         change = sa.update(sessions).filter_by(key=session.key)
         connection.execute(change.values(handler="human", handed_over_at=now, last_active_at=now, closed_at=None))

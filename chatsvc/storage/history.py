@@ -1,6 +1,6 @@
 """What prompts are made from: a session's turns and summaries, and the manifests of its past prompts."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, NamedTuple
@@ -195,6 +195,13 @@ class HistoryStore:
             text = connection.scalar(sa.select(turns.c.recipes).filter_by(session_key=session.key, number=number))
         return load_manifests(text) if text else []
 
+    def format_json(self, session: Session, manifest: PromptManifest) -> str | None:
+        """The format of one of the session's prompts, unless it has been erased."""
+        query = sa.select(prompt_formats.c.frame).filter_by(session_key=session.key, digest=manifest.format_digest)
+        with self._database.read() as connection:
+            frame: str | None = connection.scalar(query)
+        return frame
+
     def prompts(self, session: Session, turn: Turn) -> list[Prompt]:
         """Rebuild exactly the prompt of each model request that a turn made. Raises NotFound if it made none."""
         if manifests := self.manifests(session, turn.number):
@@ -204,15 +211,17 @@ class HistoryStore:
             why = "it was erased together with an item of this turn or an earlier one"
         raise NotFound(f"Turn {turn.number} has no prompt: {why}.")
 
-    def rebuild(self, session: Session, turn: Turn, manifests: Sequence[PromptManifest]) -> list[Prompt]:
-        """The prompts that some of a turn's manifests describe."""
+    def rebuild(
+        self, session: Session, turn: Turn, manifests: Sequence[PromptManifest], formats: Mapping[str, str] = {}
+    ) -> list[Prompt]:
+        """The prompts that some of a turn's manifests describe. `formats` has any that the session lacks, by digest."""
         # A running turn may have stored a manifest since it was read, for parts that this copy of it lacks.
         known = (manifest for manifest in manifests if manifest.parts <= len(turn.content))
         recording = {it.digest_turn for it in manifests if it.digest_turn}
         listing = [*manifests, *(it for number in recording for it in self.manifests(session, number))]
-        return [self._rebuild(session, turn, manifest.with_digest_of(listing)) for manifest in cooperatively(known)]
+        return [self._rebuild(session, turn, it.with_digest_of(listing), formats) for it in cooperatively(known)]
 
-    def _rebuild(self, session: Session, turn: Turn, manifest: PromptManifest) -> Prompt:
+    def _rebuild(self, session: Session, turn: Turn, manifest: PromptManifest, formats: Mapping[str, str]) -> Prompt:
         numbers = manifest.turn_numbers
         with self._database.read() as connection:
             rows = connection.execute(_BY_NUMBERS, {"key": session.key, "numbers": list(numbers)})
@@ -220,9 +229,7 @@ class HistoryStore:
             summary_text = connection.scalar(
                 sa.select(summaries.c.text).filter_by(session_key=session.key, through=manifest.summary or 0)
             )
-            format_json = connection.scalar(
-                sa.select(prompt_formats.c.frame).filter_by(session_key=session.key, digest=manifest.format_digest)
-            )
+        format_json = formats.get(manifest.format_digest) or self.format_json(session, manifest)
         if not format_json or used_turns.keys() != numbers:
             raise no_such_session()  # it is being erased
         memory_ids = [it[0] for it in manifest.memories]

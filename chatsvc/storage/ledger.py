@@ -77,7 +77,7 @@ class UsageFilters(FilterModel):
     model: Name | None = None
     """A model's name on its server."""
     purpose: Purpose | None = None
-    """What the tokens were for: `turn`, `summary`, `title` or `embedding`."""
+    """What the tokens were for: `turn`, `summary`, `title`, `embedding` or `replay`."""
     since: DateOrTime | None = None
     """Used at or after this, to the quarter hour. A bare date is read in `timezone`."""
     until: DateOrTime | None = None
@@ -127,9 +127,9 @@ class Ledger:
         entries = [add.entry.bind(**own, **self._row(user, it)) for it in spent if it.usage.total]
         return [*self._budgets.statements(user, spent, add.budget, own), *entries]
 
-    def open_entry(self, user: str, nothing: Spending) -> None:
-        """Add an empty entry for a turn that has no session. If it is gone when the turn ends, the user was erased."""
-        self._database.execute_batch([_ADD_UNDER_NAME.bind(**self._row(user, nothing))])
+    def add_outside_budgets(self, name: str, spent: Spending) -> None:
+        """Add an entry under any name, even an empty entry. No budget counts it."""
+        self._database.execute_batch([_ADD_UNDER_NAME.bind(**self._row(name, spent))])
 
     def add(self, user: str, session_key: int | None, *spent: Spending) -> None:
         """Add entries in a transaction of their own. If the database is down they are lost, and the work goes on."""

@@ -17,7 +17,18 @@ from chatsvc.storage.search.matching import has_metadata
 from chatsvc.storage.search.scrubbing import mark_scrub_due
 from chatsvc.storage.sessions import SessionStore, new_cache_token, next_change, require_locked
 from chatsvc.storage.sql.database import Conflict, Database
-from chatsvc.storage.sql.schema import is_open, memories, prompt_formats, recent_requests, sessions, summaries, turns
+from chatsvc.storage.sql.schema import (
+    cases,
+    is_open,
+    memories,
+    prompt_formats,
+    recent_requests,
+    replay_formats,
+    replay_results,
+    sessions,
+    summaries,
+    turns,
+)
 from chatsvc.storage.turns.rows import recognition_columns, state_columns
 
 
@@ -87,7 +98,7 @@ class ErasureStore:
             return list(map(self._sessions.from_row, connection.execute(query)))
 
     def erase_from_turn(self, session: Session, old: Turn, rest: Turn) -> None:
-        """Leave only `rest` of a turn. The prompts from it on go too, and so does any comment on it.
+        """Leave only `rest` of a turn. The prompts from it on go too, and so do its comment, its cases and any replays.
 
         Raises SessionBusy or Conflict.
         """
@@ -107,6 +118,9 @@ class ErasureStore:
             for file in set(files_of(old.content)) - set(files_of(rest.content)):
                 detach_file(connection, session.key, file.file_id, old.number)
             connection.execute(sa.delete(memories).filter_by(session_key=session.key, number=old.number))
+            connection.execute(sa.delete(cases).filter_by(session_key=session.key, **this_turn))
+            for table in (replay_results, replay_formats):
+                connection.execute(sa.delete(table).filter_by(session_key=session.key))
             if locked.title_by_model or (old.subject != rest.subject and locked.title == title_from(old.subject)):
                 connection.execute(
                     sa.update(sessions).filter_by(key=session.key).values(title=None, title_by_model=False)

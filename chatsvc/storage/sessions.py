@@ -130,6 +130,7 @@ class SessionStore:
     def __init__(self, database: Database, settings: Settings, clock: Clock) -> None:
         self._database = database
         self._timezone = settings.timezone
+        self._profile_name = settings.profile_name
         self._archive_after = timedelta(days=settings.sessions.archive_after_days)
         self._clock = clock
 
@@ -263,7 +264,7 @@ class SessionStore:
             key=row.key,
             id=row.id,
             user=row.user_id,
-            profile=row.profile,
+            profile=self._profile_name(row.profile),
             title=row.title,
             metadata=row.metadata,
             status="archived" if archived else "active",

@@ -14,6 +14,7 @@ from chatsvc.storage.api_keys import ApiKeyStore
 from chatsvc.storage.approvals import ApprovalStore
 from chatsvc.storage.archive.queries import ArchiveQueries
 from chatsvc.storage.budgets import Budgets
+from chatsvc.storage.cases import CaseStore
 from chatsvc.storage.changes import ChangeStore
 from chatsvc.storage.chunks import ChunkStore
 from chatsvc.storage.files import FileStore
@@ -34,6 +35,7 @@ from chatsvc.storage.recent_requests import RecentRequestStore
 from chatsvc.storage.redis.client import RedisClient
 from chatsvc.storage.redis.hot_copies import HotCopyStore
 from chatsvc.storage.redis.relay import Relay
+from chatsvc.storage.replays import ReplayStore
 from chatsvc.storage.rewriting import ErasureStore
 from chatsvc.storage.sessions import LOCK_SESSION, SessionStore
 from chatsvc.storage.sql.database import Database
@@ -98,6 +100,8 @@ class Stores:
         self.recent_requests = RecentRequestStore(self.database, clock)
         self.api_keys = ApiKeyStore(self.database, clock)
         self.archive = ArchiveQueries(self.database, self.sessions, self.turns, settings.timezone)
+        self.replays = ReplayStore(self.database, self.archive, clock)
+        self.cases = CaseStore(self.database)
         self.hot_copies = HotCopyStore(self.redis, settings.sessions.hot_ttl_seconds)
         self.relay = Relay(self.redis)
 

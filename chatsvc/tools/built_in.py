@@ -77,32 +77,32 @@ _TITLES = {
 }
 
 
-def hand_over_tool(request: Run) -> Tool:
+def hand_over_tool(request: Run | None) -> Tool:
     """The tool `hand_over`. It is not idempotent, since staff may have handed the session back in between."""
     return Tool(_HAND_OVER, JsonSchema(_HAND_OVER.parameters), request, timeout_seconds=30, title=_TITLES[HAND_OVER])
 
 
-def remember_tool(save: Run) -> Tool:
+def remember_tool(save: Run | None) -> Tool:
     """The tool `remember`. It is idempotent, since a text is saved only once."""
     return _idempotent(_REMEMBER, save)
 
 
-def forget_tool(forget: Run) -> Tool:
+def forget_tool(forget: Run | None) -> Tool:
     """The tool `forget`."""
     return _idempotent(_FORGET, forget)
 
 
-def search_history_tool(search: Run) -> Tool:
+def search_history_tool(search: Run | None) -> Tool:
     """The tool `search_history`."""
     return _idempotent(_SEARCH_HISTORY, search)
 
 
-def search_knowledge_tool(search: Run) -> Tool:
+def search_knowledge_tool(search: Run | None) -> Tool:
     """The tool `search_knowledge`."""
     return _idempotent(_SEARCH_KNOWLEDGE, search)
 
 
-def _idempotent(definition: ToolDefinition, run: Run) -> Tool:
+def _idempotent(definition: ToolDefinition, run: Run | None) -> Tool:
     return Tool(
         definition,
         JsonSchema(definition.parameters),

@@ -27,7 +27,7 @@ class ToolCatalog:
     def __init__(self, settings: Settings, in_process: Sequence[Tool] = (), defaults: Sequence[Tool] = ()) -> None:
         """Each of `defaults` gives way to another tool of its name."""
         self._named = {name: _http_tool(name, tool, settings) for name, tool in settings.tools.items()}
-        self._profiles = settings.profiles
+        self._settings = settings
         self.servers = {key: McpServer(key, server) for key, server in settings.mcp.items()}
         for tool in in_process:
             if (name := tool.definition.name) in self._named or name in self.servers:
@@ -71,7 +71,8 @@ class ToolCatalog:
 
     def idempotence(self, profile: str) -> dict[str, bool]:
         """Whether each of a profile's tools is idempotent, by its name."""
-        keys = self._profiles[profile].tools if profile in self._profiles else ()
+        own = self._settings.profiles.get(self._settings.profile_name(profile))
+        keys = own.tools if own else ()
         return {name: tool.idempotent for name, tool in self.toolset(keys).items()}
 
     def close(self) -> None:

@@ -60,6 +60,7 @@ class AdmittedTurn:
             created_at=now,
             reply=reply_of(request.steps),
             model=self.profile.model.name,
+            profile_version=self.profile.version,
             opening=self.question.opening,
             replaces=request.replaces,
             message_id=request.message_id,
@@ -68,6 +69,14 @@ class AdmittedTurn:
             response_fields={first_step: fields or {}} if fields or first_step > 1 else {},
             message_stays=not (request.replaces or request.sent_history or fields is not None),
         )
+
+    def with_found(self, sources: Sequence[SourcePart]) -> "AdmittedTurn":
+        """The same turn with as many of these documents as fit. Raises MessageTooLong if its message does not."""
+        free = self.assembler.budget - self.assembler.require_fit(self.question)
+        if not sources:
+            return self
+        fitting = self.assembler.choose_sources(sources, int(FOUND_SOURCES_SHARE * free))
+        return replace(self, question=replace(self.question, content=(*self.question.content, *fitting)))
 
     def with_profile(self, profile: Profile) -> "AdmittedTurn":
         """The same turn for one of its profile's fallbacks, whose model has its own tokenizer and window."""
@@ -217,32 +226,14 @@ class Admission:
         self, admitted: AdmittedTurn, user: str, session: Session | None, request: TurnRequest
     ) -> AdmittedTurn:
         """Add what fits of a hook's documents and those of the collections. Raises MessageTooLong."""
-        assembler, profile, found = admitted.assembler, admitted.profile, [*request.hook_sources]
-        free = assembler.budget - assembler.require_fit(admitted.question)
+        profile, found = admitted.profile, [*request.hook_sources]
         if profile.settings.knowledge and not request.begun:
             found += as_sources(self._knowledge.for_turn(user, session, profile.name, request))
-        if not found:
-            return admitted
-        fitting = assembler.choose_sources(found, int(FOUND_SOURCES_SHARE * free))
-        return replace(admitted, question=replace(admitted.question, content=(*admitted.question.content, *fitting)))
+        return admitted.with_found(found)
 
     def _prepare(self, profile: Profile, options: TurnOptions, question: PromptInputs) -> AdmittedTurn:
-        overrides, schema = options.overrides, profile.schema
-        if overrides.tools and not profile.model.settings.takes_tools:
-            raise InvalidRequest(
-                f"tools: the model of the profile '{profile.name}' cannot call tools. "
-                f"See models.{profile.model.key}.tools in the settings."
-            )
-        if overrides.reply_schema is not None:
-            if schema:
-                raise InvalidRequest(f"reply_schema: the profile '{profile.name}' has a schema of its own.")
-            try:
-                schema = JsonSchema.of_request(overrides.reply_schema)
-            except ValueError as error:
-                raise InvalidRequest(f"reply_schema: it {error}.") from None
-        tools = self._tools.toolset(profile.settings.tools, overrides.tools or ())
         today = self._stores.clock().astimezone(self._settings.timezone).date()
-        return AdmittedTurn(profile, options, tools, schema, _assembler(profile, options, tools, today), question)
+        return prepare(profile, options, question, self._tools, today)
 
     def _choose_profile(self, caller: Caller, session: Session | None, request: TurnRequest) -> Profile:
         if isinstance(request.target, NewSession):
@@ -266,6 +257,27 @@ class Admission:
 
     def _is_opening(self, session: Session | None, profile: Profile, message: str, replaces: int | None = None) -> bool:
         return bool(profile.settings.task) and (not session or self._windows.is_first(session, message, replaces))
+
+
+def prepare(
+    profile: Profile, options: TurnOptions, question: PromptInputs, catalog: ToolCatalog, today: date
+) -> AdmittedTurn:
+    """Join a message to its profile's tools and assembler. Raises InvalidRequest if the options do not suit those."""
+    overrides, schema = options.overrides, profile.schema
+    if overrides.tools and not profile.model.settings.takes_tools:
+        raise InvalidRequest(
+            f"tools: the model of the profile '{profile.name}' cannot call tools. "
+            f"See models.{profile.model.key}.tools in the settings."
+        )
+    if overrides.reply_schema is not None:
+        if schema:
+            raise InvalidRequest(f"reply_schema: the profile '{profile.name}' has a schema of its own.")
+        try:
+            schema = JsonSchema.of_request(overrides.reply_schema)
+        except ValueError as error:
+            raise InvalidRequest(f"reply_schema: it {error}.") from None
+    tools = catalog.toolset(profile.settings.tools, overrides.tools or ())
+    return AdmittedTurn(profile, options, tools, schema, _assembler(profile, options, tools, today), question)
 
 
 def _require_allowed(caller: Caller, profile: Profile, request: TurnRequest) -> None:

@@ -27,6 +27,8 @@ from chatsvc.turns.growing_reply import GrowingReply
 
 MIN_CONTINUED_CHARS = 200
 
+MISSED_SCHEMA = "The model's reply missed the"
+
 
 class _QuotesErasedText(Exception):
     pass
@@ -111,7 +113,7 @@ class ReplyGenerator:
                 prompt = correction or self.prompts[0]
         assert isinstance(result, SchemaViolation)
         owner = "profile" if schema is self._profile.schema else "request"
-        raise ModelError(f"The model's reply missed the {owner}'s JSON schema twice: {result.rule}.")
+        raise ModelError(f"{MISSED_SCHEMA} {owner}'s JSON schema twice: {result.rule}.")
 
     def _generate_text(self, prompt: Prompt, emit: Emit, max_chars: int, begun: str = "") -> tuple[str, Finish]:
         """Get a reply, and ask for up to `continuations` more pieces of it while it is cut off."""

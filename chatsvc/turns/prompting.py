@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from datetime import datetime
 from zoneinfo import ZoneInfo
 
 from chatsvc import tracing
@@ -81,6 +82,12 @@ class PromptBuilder:
         history = replace(history, turns=[*history.turns, *sent])
         return history, self._assemble(session, admitted, question, history, last + 1)
 
+    def build_from(
+        self, session: Session, admitted: AdmittedTurn, question: PromptInputs, history: History, end: int
+    ) -> Prompt:
+        """The prompt for a message that follows this history, in place of turn number `end`."""
+        return self._assemble(session, admitted, question, history.without_attempts_at(question), end)
+
     def preview(self, session: Session, admitted: AdmittedTurn, waiting: Turn | None) -> Prompt:
         """The prompt that a new message would get. That would end a `waiting` turn, which is therefore in it."""
         history = self.windows.load(session, admitted.profile, session.turn_count)
@@ -88,13 +95,14 @@ class PromptBuilder:
             history = replace(
                 history, turns=[*history.turns, admitted.profile.prepare(HistoryTurn.of(waiting.set_aside(STAFF)))]
             )
-        history = history.without_attempts_at(admitted.question)
-        return self._assemble(session, admitted, admitted.question, history, session.turn_count + 1)
+        return self.build_from(session, admitted, admitted.question, history, session.turn_count + 1)
 
     def _assemble(
         self, session: Session, admitted: AdmittedTurn, question: PromptInputs, history: History, end: int
     ) -> Prompt:
-        question = self._with_files(self._with_memories(session.user, admitted, question, (session.id, end)))
+        question = self._with_files(
+            self._with_memories(session.user, admitted, question, (session.id, end), session.as_of)
+        )
         history = self._with_previous_digest(session, admitted, history)
         history, plan = self._plan(session, admitted, question, history, end)
         if kept := _with_start_kept(question, admitted.assembler, plan, history):
@@ -167,12 +175,17 @@ class PromptBuilder:
         return plan, [it for it in passages if not (it.session_id and _is_in_window(it, plan))], room
 
     def _with_memories(
-        self, user: str, admitted: AdmittedTurn, question: PromptInputs, end: tuple[str, int] = ("", 0)
+        self,
+        user: str,
+        admitted: AdmittedTurn,
+        question: PromptInputs,
+        end: tuple[str, int] = ("", 0),
+        as_of: datetime | None = None,
     ) -> PromptInputs:
         """`end` is a session and a turn. What was saved from there on is left out, as an edit is replacing it."""
         if not admitted.profile.settings.uses_saved_memories:
             return question
-        saved = self.memories.of_user(user, end)
+        saved = [it for it in self.memories.of_user(user, end) if not as_of or it.updated_at <= as_of]
         return with_memories(question, saved, admitted.assembler, admitted.profile.sizes.memories, self.timezone)
 
     def _with_files(self, inputs: PromptInputs) -> PromptInputs:

@@ -278,6 +278,7 @@ class TurnRun:
             usage=sum((it.usage for it in self._unsaved), self.turn.usage),
             omitted=self._omitted,
             model=self._answering.profile.model.name if self._answering else self.turn.model,
+            profile_version=self._admitted.profile.version if self._answering else self.turn.profile_version,
             handed_over=self._is_handed_over and status == "completed",
             first_token_ms=self._first_token_ms,
         )

@@ -64,7 +64,10 @@ class UnstoredTurns:
         run = TurnRun(_no_session(turn), turn, admitted, recorder, self.context)
         with self.worker.reserve_slot():
             self.stores.quotas.count_turn(caller.user)
-            self.stores.ledger.open_entry(caller.user, admitted.profile.model.spending(turn.profile, "turn", Usage()))
+            # If this empty entry is gone when the turn ends, its user was erased meanwhile.
+            self.stores.ledger.add_outside_budgets(
+                caller.user, admitted.profile.model.spending(turn.profile, "turn", Usage())
+            )
             self.worker.add(run)
         handle = _UnstoredHandle(self.stores, self.worker, run.session, turn)
         spawn(partial(self.worker.execute, run))

@@ -18,7 +18,7 @@ from chatsvc import tracing
 from chatsvc.app import Service
 from chatsvc.logs import log
 from chatsvc.web import errors, health, openapi
-from chatsvc.web.admin import importing, knowledge, staff, webhooks
+from chatsvc.web.admin import importing, knowledge, replays, staff, webhooks
 from chatsvc.web.admin import routes as admin
 from chatsvc.web.ag_ui import routes as ag_ui
 from chatsvc.web.ai_sdk import routes as ai_sdk
@@ -41,6 +41,7 @@ _API_MODULES = (
     admin,
     importing,
     knowledge,
+    replays,
     staff,
     webhooks,
     ai_sdk,

@@ -41,12 +41,14 @@ export function useChatsvc(client) {
   }, [client, id]);
 
   async function onNew({ content: [{ text }] }) {
+    let sessionId = id;
     try {
       setError(null);
-      const sessionId = id || (await client.createSession()).id;
-      open(sessionId);
+      sessionId ||= (await client.createSession()).id;
       for await (const _stored of client.send(sessionId, text, { if_busy: "enqueue" })) break;
+      open(sessionId);
     } catch (cause) {
+      if (sessionId && !id && cause.status >= 400 && cause.status < 500) client.remove(sessionId); // it was refused
       setError(cause);
       runtime.thread.composer.setText(text);
     }

@@ -16,7 +16,7 @@ from chatsvc.storage.files import attach_files
 from chatsvc.storage.search import index as search_index
 from chatsvc.storage.sessions import new_cache_token, reserve_id
 from chatsvc.storage.sql.database import SNAPSHOT_SECONDS, Conflict, Database
-from chatsvc.storage.sql.schema import holds_idempotency_key, notes, prompt_formats, sessions, summaries, turns
+from chatsvc.storage.sql.schema import cases, holds_idempotency_key, notes, prompt_formats, sessions, summaries, turns
 from chatsvc.storage.transcripts import TranscriptStore
 from chatsvc.storage.turns.rows import LARGE_PARTS, load_parts
 
@@ -30,6 +30,7 @@ class SessionRows:
     summaries: Sequence[Row]
     prompt_formats: Sequence[Row]
     notes: Sequence[Row] = ()
+    cases: Sequence[Row] = ()
 
 
 def read_sessions(database: Database, wanted: Sequence[Session]) -> list[SessionRows]:
@@ -38,7 +39,7 @@ def read_sessions(database: Database, wanted: Sequence[Session]) -> list[Session
     with database.snapshot(SNAPSHOT_SECONDS) as connection:
         found = connection.execute(sa.select(sessions).where(sessions.c.key.in_(keys), ~sessions.c.erasing))
         heads = {row["key"]: dict(row) for row in found.mappings()}
-        children = [_by_session(connection, table, keys) for table in (turns, summaries, prompt_formats, notes)]
+        children = [_by_session(connection, table, keys) for table in (turns, summaries, prompt_formats, notes, cases)]
     return [SessionRows(heads[key], *(rows[key] for rows in children)) for key in keys if key in heads]
 
 
@@ -69,6 +70,7 @@ def restore_session(transcripts: TranscriptStore, rows: SessionRows) -> bool:
             (summaries, rows.summaries),
             (prompt_formats, rows.prompt_formats),
             (notes, rows.notes),
+            (cases, rows.cases),
         ):
             yield from (partial(insert_rows, table, batch) for batch in batches_of(children, lambda row: len(str(row))))
 

@@ -13,7 +13,7 @@ from chatsvc.domain.lifecycle import TurnStatus
 from chatsvc.domain.paging import Page, PageRequest
 from chatsvc.domain.sessions import Handler, Match, Session
 from chatsvc.domain.text import excerpt
-from chatsvc.domain.turns import Rating, Turn
+from chatsvc.domain.turns import FinishReason, Rating, Turn
 from chatsvc.domain.validation import DateOrTime, FilterModel, Name, Query, Text
 from chatsvc.storage.search.matching import TextSearch, has_any_word, has_metadata
 from chatsvc.storage.sessions import SELECT_SESSIONS, SessionStore
@@ -23,6 +23,12 @@ from chatsvc.storage.sql.schema import DatabaseClock, files, ledger, memories, s
 from chatsvc.storage.turns.reads import SELECT_TURNS, TurnStore
 
 Conditions = list[sa.ColumnElement[bool]]
+_CALLS_TOOL = {
+    "postgresql": """CAST(parts AS jsonb) @> jsonb_build_array(
+        jsonb_build_object('type', 'tool_call', 'name', CAST(:tool AS text)))""",
+    "sqlite": """EXISTS (SELECT 1 FROM json_each(parts)
+        WHERE json_extract(value, '$.type') = 'tool_call' AND json_extract(value, '$.name') = :tool)""",
+}
 
 
 def _require_pair(text: str) -> str:
@@ -68,6 +74,19 @@ class Filters(FilterModel):
     """A turn with an open request for an approval by staff, or a session with such a turn."""
     needs_follow_up: bool | None = None
     """Whether the user has asked for a person, and staff have not closed the case."""
+
+    model: Name | None = None
+    """A turn that the model of this name answered, or a session with such a turn, as for the next five."""
+    profile_version: Name | None = None
+    """A turn's `profile_version`."""
+    tool: Name | None = None
+    """A tool that a turn called."""
+    error: Name | None = None
+    """The code of a turn's error, such as `model_timeout`."""
+    finish_reason: FinishReason | None = None
+    """Why a turn's reply ended: `stop`, `length` or `content_filter`."""
+    handed_over: bool | None = None
+    """Whether a person had the session at a turn, or was given it by that turn."""
 
     @property
     def given(self) -> set[str]:
@@ -243,6 +262,13 @@ class ArchiveQueries:
             conditions.append(turns.c.rating == _literal(filters.rating))
         if filters.comment:
             conditions += [turns.c.comment.is_not(None), turns.c.comment.icontains(filters.comment, autoescape=True)]
+        columns = {name: turns.c[name] for name in ("model", "profile_version", "finish_reason", "handed_over")}
+        for name, column in (columns | {"error": turns.c.error_code}).items():
+            if (value := getattr(filters, name)) is not None:
+                conditions.append(column == value)
+        if filters.tool:
+            calls = sa.text(_CALLS_TOOL[self._database.engine.name]).bindparams(tool=filters.tool)
+            conditions.append(sa.and_(turns.c.used_tools, calls))
         conditions += self.activity_conditions(turns, filters)
         if filters.awaits_staff is not None:
             is_kept = "EXISTS (SELECT 1 FROM sessions AS its WHERE its.key = session_key AND its.deleted_at IS NULL)"

@@ -1,4 +1,4 @@
-"""Statistics over turns and summaries, by day, profile or user."""
+"""Statistics over turns and summaries, by day, profile, user, model or version of a profile."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
@@ -16,14 +16,17 @@ from chatsvc.storage.archive.queries import ArchiveQueries, Filters
 from chatsvc.storage.sql.database import Database
 from chatsvc.storage.sql.schema import sessions, summaries, turns
 
-Grouping = Literal["day", "profile", "user"]
+Grouping = Literal["day", "profile", "user", "model", "profile_version"]
 # SQLite knows no time zones. So SQL sums by quarter hour, on which every zone's midnight falls, and Python by day.
 BUCKET_SECONDS = 900
 
 
 @dataclass(frozen=True)
 class Figures:
-    """The statistics of one day, profile or user, which `key` names. It is null for the total."""
+    """The statistics of one group, which `key` names.
+
+    It is null for the total, and empty for turns with no model or version.
+    """
 
     key: str | None
     turns: int
@@ -54,7 +57,7 @@ class Statistics:
 
 
 def compute_statistics(database: Database, queries: ArchiveQueries, filters: Filters, by: Grouping) -> Statistics:
-    """Sum up the turns that `filters` select. Days come in order; profiles and users come busiest first."""
+    """Sum up the turns that `filters` select. Days come in order; other groups come busiest first."""
     groups, total = defaultdict[str, Counter[str]](Counter), Counter[str]()
     for key, sums in cooperatively(_partial_sums(database, queries, filters, by)):
         group = str(datetime.fromtimestamp(key * BUCKET_SECONDS, queries.timezone).date()) if by == "day" else key
@@ -62,6 +65,13 @@ def compute_statistics(database: Database, queries: ArchiveQueries, filters: Fil
         total.update(sums)
     order = sorted(groups, key=lambda key: (0 if by == "day" else -groups[key]["turns"], key))
     return Statistics(by, _figures(None, total), [_figures(key, groups[key]) for key in order])
+
+
+def sessions_by_profile(database: Database) -> dict[str, int]:
+    """How many sessions that are not deleted each profile has."""
+    query = sa.select(sessions.c.profile, sa.func.count()).filter_by(deleted_at=None).group_by(sessions.c.profile)
+    with database.snapshot() as connection:
+        return {row[0]: row[1] for row in connection.execute(query)}
 
 
 def _figures(key: str | None, sums: Counter[str]) -> Figures:
@@ -97,7 +107,8 @@ def _partial_sums(
     key = _group_key(by, turns, turns)
     of_turns = sa.select(key, *(total.label(name) for name, total in _TURN_SUMS.items())).join_from(turns, sessions)
     selects = [of_turns.where(*queries.turn_conditions(filters)).group_by(key)]
-    if filters.given <= {"user", "profile", "since", "until", "active_since", "active_until"}:
+    by_owner_and_date = filters.given <= {"user", "profile", "since", "until", "active_since", "active_until"}
+    if by_owner_and_date and by != "profile_version":
         key, spent = _group_key(by, sessions, summaries), summaries.c.prompt_tokens + summaries.c.reply_tokens
         of_summaries = sa.select(key, sa.func.sum(spent).label("summary_tokens")).join_from(summaries, sessions)
         of_summaries = of_summaries.where(*queries.owner_and_date_conditions(sessions, filters, summaries))
@@ -110,6 +121,8 @@ def _partial_sums(
 
 
 def _group_key(by: Grouping, owned: sa.Table, dated: sa.Table) -> sa.ColumnElement[Any]:
+    if by in ("model", "profile_version"):
+        return sa.func.coalesce(dated.c[by], sa.literal_column("''"))
     return _TimeBucket(dated.c.created_at) if by == "day" else owned.c.user_id if by == "user" else owned.c.profile
 
 

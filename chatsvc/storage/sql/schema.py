@@ -199,6 +199,7 @@ turns = sa.Table(
     sa.Column("forgotten", sa.Text),  # see `Forgotten`
     _flag("by_service"),
     sa.Column("requests_expire_at", sa.Double),  # the first of its open requests for approval does
+    sa.Column("profile_version", sa.Text),
     sa.CheckConstraint(
         "status IN ('queued', 'running', 'waiting', 'completed', 'cancelled', 'failed')", name="turns_status_check"
     ),
@@ -488,3 +489,49 @@ took_effect = sa.literal_column(lifecycle.TOOK_EFFECT, sa.Boolean)
 is_usable = sa.literal_column(lifecycle.IS_USABLE, sa.Boolean)
 is_quotable = sa.literal_column(lifecycle.IS_QUOTABLE, sa.Boolean)
 was_in_prompts = sa.literal_column(lifecycle.WAS_IN_PROMPTS, sa.Boolean)
+
+# It holds no filter and no text of any conversation, so erasure need not reach it.
+replays = sa.Table(
+    "replays",
+    metadata,
+    sa.Column("id", sa.Text, primary_key=True),
+    sa.Column("name", sa.Text, nullable=False),
+    sa.Column("fingerprint", sa.Text, nullable=False),
+    sa.Column("created_at", UtcDateTime, nullable=False),
+    sa.Column("finished_at", UtcDateTime),
+    sa.Column("summary", sa.Text),  # `Totals` as JSON
+)
+
+replay_results = sa.Table(
+    "replay_results",
+    metadata,
+    sa.Column("session_key", sa.BigInteger, primary_key=True),
+    sa.Column("number", sa.Integer, primary_key=True, autoincrement=False),
+    sa.Column("replay_id", sa.Text, primary_key=True),
+    _count("size"),
+    sa.Column("result", sa.Text),  # `Result` as JSON, once the turn has been replayed
+    sa.Column("manifests", sa.Text),
+    _belongs_to("turns"),
+    sa.Index("results_in_order", "replay_id", "session_key", "number"),
+    sa.Index("results_by_size", "replay_id", "size", "session_key", "number"),
+)
+
+# As `prompt_formats`, for the prompts of replays.
+replay_formats = sa.Table(
+    "replay_formats",
+    metadata,
+    _session_key(),
+    sa.Column("replay_id", sa.Text, primary_key=True),
+    sa.Column("digest", sa.Text, primary_key=True),
+    sa.Column("frame", sa.Text, nullable=False),
+)
+
+cases = sa.Table(
+    "cases",
+    metadata,
+    sa.Column("session_key", sa.BigInteger, primary_key=True),
+    sa.Column("number", sa.Integer, primary_key=True, autoincrement=False),
+    sa.Column("suite", sa.Text, primary_key=True),
+    sa.Column("expectations", sa.JSON, nullable=False),
+    _belongs_to("turns"),
+)

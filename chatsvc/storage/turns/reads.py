@@ -11,7 +11,7 @@ from chatsvc.domain import lifecycle
 from chatsvc.domain.errors import NotFound
 from chatsvc.domain.lifecycle import is_final_for_key
 from chatsvc.domain.paging import Page, PageRequest
-from chatsvc.domain.requests import TurnOptions, TurnOverrides
+from chatsvc.domain.requests import OPTIONS, TurnOptions, TurnOverrides
 from chatsvc.domain.sessions import Session
 from chatsvc.domain.turns import MAX_TURN_NUMBER, Feedback, Turn
 from chatsvc.domain.webhooks import WebhookEvent
@@ -30,7 +30,7 @@ from chatsvc.storage.sql.schema import (
     turns,
 )
 from chatsvc.storage.sql.statements import Statement
-from chatsvc.storage.turns.rows import LARGE_PARTS, OPTIONS, turn_from_row
+from chatsvc.storage.turns.rows import LARGE_PARTS, turn_from_row
 
 _NOT_IN_A_TURN = ("recipes", "options", "text_digest", "history_digest", "first_call_id")
 _COLUMNS = [column for column in turns.c if column.name not in _NOT_IN_A_TURN]

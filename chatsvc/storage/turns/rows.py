@@ -22,7 +22,7 @@ from chatsvc.domain.parts import (
     load_content,
     with_outcomes_unknown,
 )
-from chatsvc.domain.requests import TurnOptions
+from chatsvc.domain.requests import OPTIONS, TurnOptions
 from chatsvc.domain.text import digest, without_spaces
 from chatsvc.domain.turns import Failure, Feedback, Omitted, PastTurn, Step, Turn, Usage
 from chatsvc.storage.search import index as search_index
@@ -31,14 +31,13 @@ from chatsvc.storage.sql.schema import large_parts as large
 
 WORKER_LOST = Interrupted("The worker that ran this turn stopped before the reply was finished.")
 STEPS = TypeAdapter(tuple[Step, ...])
-OPTIONS = TypeAdapter(TurnOptions)
 OMITTED = TypeAdapter(Omitted)
 RESPONSE_FIELDS = TypeAdapter(dict[int, dict[str, Any]])
 
 
 # The columns that a transition sets from the turn alone.
 STATE_COLUMNS = (
-    *("reply", "parts", "steps", "omitted", "first_token_ms", "model", "handed_over", "echoes"),
+    *("reply", "parts", "steps", "omitted", "first_token_ms", "model", "profile_version", "handed_over", "echoes"),
     *("status", "finish_reason", "error_code", "error_message", "withdrawn", "finished_at", "worker", "attempt"),
     *("opening", "message_stays", "awaits_staff", "requests_expire_at", *(it.name for it in fields(Usage))),
 )
@@ -64,6 +63,7 @@ def state_columns(turn: Turn) -> dict[str, Any]:
         "omitted": dump_omitted(turn.omitted),
         "first_token_ms": turn.first_token_ms,
         "model": turn.model,
+        "profile_version": turn.profile_version,
         "handed_over": turn.handed_over,
         **request_columns(turn.status, turn.content),
         "echoes": dump_response_fields(turn.response_fields),
@@ -184,6 +184,7 @@ def turn_from_row(row: Any) -> Turn:
         finish_reason=row.finish_reason,
         error=Failure(row.error_code, row.error_message) if row.error_code else None,
         model=row.model,
+        profile_version=row.profile_version,
         feedback=Feedback(row.rating, row.comment) if row.rating or row.comment else None,
         imported=row.imported,
         opening=row.opening,

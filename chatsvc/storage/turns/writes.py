@@ -46,10 +46,10 @@ from chatsvc.storage.turns.reads import TurnStore
 _INSERT_TURN = Statement(
     """INSERT INTO turns (session_key, number, user_id, profile, status, message, model, opening, replaces, message_id,
         idempotency_key, request_digest, created_at, worker, lease_until, parts, options, echoes, message_stays,
-        history_digest, by_service, change_number)
+        history_digest, by_service, profile_version, change_number)
     SELECT key, turn_count + 1, user_id, :profile, :status, :message, :model, :opening, NULLIF(:replaces, 0),
         :message_id, :idempotency_key, :request_digest, :now, :worker, {clock} + :lease_seconds, :parts, :options,
-        :echoes, :message_stays, :history_digest, :by_service, changes + 1
+        :echoes, :message_stays, :history_digest, :by_service, :profile_version, changes + 1
     FROM sessions
     WHERE key = :session AND user_id = :user AND deleted_at IS NULL AND :number IN (0, turn_count + 1)
         AND queued_turns <= :max_ahead AND handler = :handler
@@ -462,6 +462,7 @@ class TurnWriter:
                 number=draft.number,
                 message=draft.message,
                 model=draft.model,
+                profile_version=draft.profile_version,
                 opening=draft.opening,
                 replaces=draft.replaces or 0,
                 message_id=draft.message_id,

@@ -32,11 +32,15 @@ class StaffChange(Body):
     """Go ahead even if another member of staff has it."""
     backend_metadata: Metadata | None = None
     """It is replaced whole. Needs `admin`."""
+    profile: Name | None = None
+    """The profile of its next turns. Needs `admin`."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if (self.handler is None and self.needs_follow_up is None) == (self.backend_metadata is None):
-            raise ValueError("give either backend_metadata, or else handler, needs_follow_up or both")
+        if (self.handler is None and self.needs_follow_up is None) == (
+            self.backend_metadata is None and not self.profile
+        ):
+            raise ValueError("give either backend_metadata, profile or both, or else handler, needs_follow_up or both")
         if self.assignee and self.handler != "human":
             raise ValueError("assignee: it goes only with the handler 'human'")
         return self
@@ -68,10 +72,12 @@ class NewNote(Body):
 
 @routes.patch("/sessions/<session_id>", responses={200: ArchivedSession})
 def change_session(path: SessionPath, body: StaffChange) -> Response:
-    """Take a session over, hand it back, or close its case."""
+    """Take a session over, hand it back, close its case, or change its profile."""
     desk, session_id, force = service().handovers, path.session_id, body.force
     if body.backend_metadata is not None:
         session = service().archive.set_backend_metadata(caller(), session_id, body.backend_metadata)
+    if body.profile:
+        session = service().archive.set_profile(caller(), session_id, body.profile)
     if body.needs_follow_up is not None:
         session = desk.set_case(caller(), session_id, is_open=body.needs_follow_up, force=force)
     if body.handler == "bot":

@@ -9,6 +9,7 @@ from flask import request as http_request
 from pydantic import ConfigDict, Field, ValidationError
 
 from chatsvc.domain.errors import InvalidRequest
+from chatsvc.domain.paging import PageRequest
 from chatsvc.domain.parts import calls_of, next_step
 from chatsvc.domain.requests import TurnRequest
 from chatsvc.domain.sessions import Session
@@ -20,7 +21,7 @@ from chatsvc.web import openapi
 from chatsvc.web.adapter.threads import ThreadPath, find_session, latest_turns, start_turn, turn_number
 from chatsvc.web.ag_ui.inputs import answers_for, message_request
 from chatsvc.web.ag_ui.messages import interrupts, messages_of
-from chatsvc.web.ag_ui.stream import RunStream
+from chatsvc.web.ag_ui.stream import EmptyRun, RunStream
 from chatsvc.web.context import blueprint, caller, json_response, service
 from chatsvc.web.inputs import Body, Paged
 from chatsvc.web.native.schema import Schema
@@ -36,6 +37,8 @@ class AgUiProps(Body):
 
     profile: Name | None = None
     """The profile of a new session."""
+    regenerate: bool = False
+    """Answer the last message anew, even if that sets later turns aside or may run a tool again."""
 
 
 class AgUiRun(Body):
@@ -76,7 +79,7 @@ def run_agent(body: AgUiRun) -> Response:
     session = find_session(body.thread_id)
     is_writing = bool(run.messages) and run.messages[-1].role == "user"
     stream = session and _resume(session, run, is_writing=is_writing)
-    stream = stream or _answer(session, run, body.forwarded_props.profile if body.forwarded_props else None)
+    stream = stream or _answer(session, run, body.forwarded_props or AgUiProps())
     return stream.response({"X-Session-Id": stream.turn.session_id})
 
 
@@ -117,7 +120,7 @@ def _is_due(turn: Turn, answers: Answers) -> bool:
     return any(it.id in awaited for it in answers.results) or any(it.approved for it in answers.approvals)
 
 
-def _answer(session: Session | None, run: ag.RunAgentInput, profile: str | None) -> RunStream:
+def _answer(session: Session | None, run: ag.RunAgentInput, props: AgUiProps) -> RunStream:
     """Answer the user's last message: for the first time, anew, or by showing its turn again."""
     places = [(index, it) for index, it in enumerate(run.messages) if isinstance(it, ag.UserMessage)]
     if not places:
@@ -127,11 +130,13 @@ def _answer(session: Session | None, run: ag.RunAgentInput, profile: str | None)
     rewind_to = run.messages[: index + 1] if run.messages[index + 1 :] else []
     if not (session and (turn := _stored_turn(session, message.id))):
         request = replace(request, attempt=current_attempt(is_marked=True))
-    elif _is_shown_again(turn, request, has_reply=bool(rewind_to)):
-        return RunStream(service().turns.follow(caller(), session.id, turn.number), run, rewind_to=rewind_to)
+    elif not props.regenerate and _is_shown_again(session, turn, request, has_reply=bool(rewind_to)):
+        has_later = any((turn_number(it.id) or 0) > turn.number for it in run.messages[index + 1 :])
+        handle = service().turns.follow(caller(), session.id, turn.number)
+        return EmptyRun(handle, run) if has_later else RunStream(handle, run, rewind_to=rewind_to)
     else:
         request = replace(request, replaces=turn.number)
-    return RunStream(start_turn(run.thread_id, session, profile, request), run, rewind_to=rewind_to)
+    return RunStream(start_turn(run.thread_id, session, props.profile, request), run, rewind_to=rewind_to)
 
 
 def _stored_turn(session: Session, message_id: str) -> Turn | None:
@@ -141,9 +146,12 @@ def _stored_turn(session: Session, message_id: str) -> Turn | None:
     return turns.find_by_message_id(caller(), session.id, message_id)
 
 
-def _is_shown_again(turn: Turn, request: TurnRequest, *, has_reply: bool) -> bool:
-    """A retry and a regeneration are the same request. It is taken for a retry if a tool could otherwise run twice."""
-    if turn.status == "failed" or not is_same_message(request.new_turn, turn):
+def _is_shown_again(session: Session, turn: Turn, request: TurnRequest, *, has_reply: bool) -> bool:
+    """A retry and a regeneration are the same request. It is a retry if a tool could run twice or a turn be lost."""
+    if not is_same_message(request.new_turn, turn):
         return False
+    [last] = service().turns.page(caller(), session.id, PageRequest(1, descending=True)).items
+    if last.number != turn.number and last.replaces != turn.number:
+        return True
     has_stood = not turn.finished_at or turn.handed_over or (has_reply and turn.status == "completed")
-    return has_stood or service().pipeline.retries.may_have_side_effects(turn)
+    return turn.status != "failed" and (has_stood or service().pipeline.retries.may_have_side_effects(turn))

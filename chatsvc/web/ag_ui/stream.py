@@ -1,8 +1,9 @@
 """Writes a turn as the events of an AG-UI run."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from ag_ui import core as ag
+from flask import Response
 
 from chatsvc.domain.parts import TextPart, ToolCall, ToolResult, as_text, calls_of
 from chatsvc.domain.turns import Turn
@@ -84,6 +85,15 @@ class RunStream(StreamAdapter):
 
     def _id(self, part: TextPart) -> str:
         return (reasoning_id if part.type == "reasoning" else step_id)(self.turn, part.step)
+
+
+class EmptyRun(RunStream):
+    """The client has the turn already, and later ones too."""
+
+    def response(self, headers: Mapping[str, str] | None = None) -> Response:
+        """It only starts and finishes."""
+        ids = {"thread_id": self._run.thread_id, "run_id": self._run.run_id}
+        return sse.stream(map(_event, [ag.RunStartedEvent(**ids), ag.RunFinishedEvent(**ids)]), headers)
 
 
 def _outcome(turn: Turn) -> ag.RunFinishedOutcome:

@@ -70,6 +70,8 @@ class Turn(Schema):
     session_id: str
     number: int
     profile: str
+    profile_version: str | None
+    """A digest of the settings of the profile and its model. It is null if no model was asked."""
     message: str
     message_id: str | None
     """The client's own name for the message, if it gave one."""

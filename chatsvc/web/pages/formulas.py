@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from html import escape
+from itertools import accumulate, pairwise
 from typing import Any
 
 from markdown_it import MarkdownIt
@@ -22,7 +23,7 @@ _PRICE = re.compile(r"[0-9](?:[^\\]*[^\x00-\x7f]|[^\\^_=+*/<>-]* [^\\^_=+*/<>-]*
 _CITATION = re.compile(r"\w[\w ,]*(?<! )")  # `\[1\]` is how Markdown escapes brackets
 # While a table is split into cells, this stands for a bar within a formula. The parser allows it in no text.
 _BAR = "\0"
-_TABLE_ROW = re.compile(rf"^ *\|.{{1,{MAX_CHARS}}}$", re.MULTILINE)
+_DELIMITER_ROW = re.compile(r"(?=.*-)(?=.*\|)[ |:-]+")
 
 
 def add_formulas(parser: MarkdownIt) -> None:
@@ -35,15 +36,17 @@ def add_formulas(parser: MarkdownIt) -> None:
 
 
 def _hide_bars(state: StateCore) -> None:
+    """Only a row that would have more cells than its table has columns is changed."""
+
     def in_formula(found: re.Match[str]) -> str:
-        return (
-            found[0].replace("|", _BAR) if _is_inline_formula(found) and re.search("[A-Za-z]", found[0]) else found[0]
-        )
+        return found[0].replace("|", _BAR) if _is_inline_formula(found) else found[0]
 
-    def in_row(row: re.Match[str]) -> str:
-        return _INLINE.sub(in_formula, row[0]) if state.env["has_time_left"]() else row[0]
-
-    state.src = _TABLE_ROW.sub(in_row, state.src)
+    lines, bars = state.src.split("\n"), 0
+    for index, (line, following) in enumerate(pairwise([*lines, ""])):
+        bars = following.count("|") if _DELIMITER_ROW.fullmatch(following) else bars if "|" in line else 0
+        if 0 < bars < line.count("|") and len(line) <= MAX_CHARS and state.env["has_time_left"]():
+            lines[index] = _INLINE.sub(in_formula, line)
+    state.src = "\n".join(lines)
 
 
 def _restore_bars(state: StateCore) -> None:
@@ -55,7 +58,8 @@ def _is_inline_formula(found: re.Match[str]) -> bool:
     """Dollar signs also stand in prices and in a shell's variables."""
     if not (tex := found[2]):
         return True
-    is_balanced = sum(map(tex.count, "([")) == sum(map(tex.count, ")]"))
+    depths = list(accumulate((it in "([") - (it in ")]") for it in tex))
+    is_balanced = min(depths) >= 0 and depths[-1] == 0
     return is_balanced and not (_PRICE.match(tex) or tex.endswith("/") or found.string.startswith("{", found.end()))
 
 

@@ -14,6 +14,7 @@ from markdown_it.rules_inline import StateInline
 from markdown_it.utils import OptionsDict, OptionsType
 
 from chatsvc.concurrency import TimeSlice, cooperatively
+from chatsvc.storage.search.words import UNSPACED
 from chatsvc.web.pages.emphasis import read_stars
 from chatsvc.web.pages.formulas import add_formulas
 from chatsvc.web.pages.highlighting import highlight, load_lexer
@@ -28,7 +29,7 @@ MAX_ATTRIBUTE_CHARS = 1_000_000
 MAX_COLUMNS = 2000
 _LINE_BREAK = re.compile(r"<br ?/?>", re.IGNORECASE)
 # It ends at any character that is not ASCII, since Chinese has no space after one.
-_REST_OF_URL = re.compile(r"://[A-Za-z0-9][\w.~:/?#@!$&+,;=%()-]{0,2000}", re.ASCII)
+_REST_OF_URL = re.compile(r"://[A-Za-z0-9](?:[\w.~:/?#@!$&+,;=%()'-]|\[\w*\]){0,2000}", re.ASCII)
 _SAFE_LINK = re.compile(r"(https?|mailto):", re.IGNORECASE)
 
 
@@ -115,10 +116,11 @@ def _read_bare_url(state: StateInline, silent: bool) -> bool:
     """The parser stops at the colon, with the scheme in its pending text."""
     if silent or state.linkLevel or not (rest := _REST_OF_URL.match(state.src, state.pos, state.posMax)):
         return False
-    may_go_on = rest[0][-1] in "/=#" and state.src[rest.end() : rest.end() + 1].isalnum()
+    after = state.src[rest.end() : rest.end() + 1]
+    may_go_on = after.isalnum() and (rest[0][-1] in "/=#" or not re.match(f"[{UNSPACED}]", after))
     if may_go_on or not (scheme := re.search(r"https?\Z", state.pending[-5:])):
         return False
-    tail = rest[0].rstrip(".,:;!?_~")
+    tail = rest[0].rstrip(".,:;!?_~'")
     while tail.endswith(")") and tail.count(")") > tail.count("("):
         tail = tail[:-1].rstrip(".,:;!?")
     state.pending = state.pending.removesuffix(scheme[0])

@@ -27,7 +27,12 @@ _AS_ARRAY |= dict.fromkeys(("gather", "gathered", "equation"), "c")
 _ENVIRONMENT = re.compile(r"\\(begin|end)\{([A-Za-z]+)\*?\}")
 _NEGATIONS = {"=": r"\neq ", r"\in": r"\notin "}
 _NOT = re.compile(r"\\not\s*(=|\\in(?![A-Za-z]))")
-_SHOWN_WRONGLY = re.compile(r"\\not(?![A-Za-z])|(?<!\\)%")
+_SHOWN_WRONGLY = re.compile(r"\\not(?![A-Za-z])|(?<!\\)%|\\(?:m?kern|hskip)")
+# TeX takes one digit as an argument, and the library takes the whole number.
+_ARGUMENT = r"\s*(?:[0-9A-Za-z]|\{[^{}]*\})"
+_BARE_ARGUMENTS = re.compile(
+    rf"\\(?:[dt]?(?:frac|binom)(?![A-Za-z]){_ARGUMENT}{_ARGUMENT}|sqrt\s*[0-9])(?=[0-9])|\\[dt]?binom\s*[0-9]{{2}}"
+)
 _SCRIPTED = ("msub", "msup", "msubsup", "munder", "munderover")
 _LINES = {"mover": "overline", "munder": "underline"}
 
@@ -37,7 +42,9 @@ def to_mathml(tex: str, display: str) -> str | None:
     tex = _ENVIRONMENT.sub(_as_known_environment, _NOT.sub(lambda it: _NEGATIONS[it[1]], tex))
     tex = re.sub(r"\\\\\[[-0-9.]+[a-z]{2}\]", r"\\\\", tex)  # only the distance between two rows
     names = [it[2] for it in _ENVIRONMENT.finditer(tex)]
-    if _UNBOUNDED.search(tex) or _SHOWN_WRONGLY.search(tex) or not all(map(_KNOWN_ENVIRONMENT.fullmatch, names)):
+    if any(it.search(tex) for it in (_UNBOUNDED, _SHOWN_WRONGLY, _BARE_ARGUMENTS)) or not all(
+        map(_KNOWN_ENVIRONMENT.fullmatch, names)
+    ):
         return None
     if r"\\" in tex and not names and r"\substack" not in tex:
         tex = rf"\begin{{array}}{{{'rl' * 5 if '&' in tex else 'c'}}}{tex}\end{{array}}"
@@ -61,6 +68,8 @@ def _as_html(element: Element) -> str:
         raise ValueError(tag)
     if tag in _LINES and len(element) == 2 and unescape(element[1].text or "") == "\u2015":
         return f'<mrow class="{_LINES[tag]}">{_as_html(element[0])}</mrow>'  # few fonts can stretch the bar
+    if tag == "mspace" and (width := element.get("width", ""))[:1].isdigit() and not _SMALL_SPACE.fullmatch(width):
+        element.set("width", "1em")  # without it, the numbers on both sides would run together
     attributes = "".join(
         f' {name}="{escape(value)}"'
         for name, value in element.items()

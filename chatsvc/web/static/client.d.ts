@@ -122,6 +122,7 @@ export interface Turn {
   session_id: string;
   number: number;
   profile: string;
+  profile_version: string | null;
   message: string;
   message_id: string | null;
   reply: string;

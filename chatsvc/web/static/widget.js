@@ -4,7 +4,7 @@
 // nothing in the browser, which may forbid that: this script stores it for the frame, under the site's own origin.
 (() => {
   const BRANDING = {};
-  const POLL_MS = 10_000;
+  const [POLL_MS, QUIET_POLL_MS] = [10_000, 60_000];
   const WORDS = {
     en: { open: "Open the chat", close: "Close the chat", unread: "Open the chat: there is a new message" },
     zh: { open: "打开对话", close: "关闭对话", unread: "打开对话：有新消息" },
@@ -82,6 +82,7 @@
   const ownEntries = (storage) => Object.entries(storage).flatMap(([key, value]) => (key.startsWith(prefix) ? [[key.slice(prefix.length), value]] : []));
   const read = (key) => stored((storage) => storage.getItem(prefix + key), null);
   const siteToken = async () => (typeof options.token === "function" ? options.token() : options.token) ?? null;
+  const bearer = (value) => (value ? { Authorization: `Bearer ${value}` } : {});
   const tell = (message) => frame?.contentWindow?.postMessage(message, service.origin);
 
   addEventListener("message", async ({ source, origin, data, ports: [reply] }) => {
@@ -105,13 +106,28 @@
     const awaited = Object.entries(JSON.parse(read("awaited")) ?? {});
     if (isOpen || document.hidden || !awaited.length) return;
     token ??= (await siteToken()) ?? read("guest");
-    const response = await fetch(`${service}api/v1/sessions`, { headers: token ? { Authorization: `Bearer ${token}` } : {} });
+    const response = await fetch(`${service}api/v1/sessions`, { headers: bearer(token) });
     if (response.status === 401) token = null;
     const sessions = response.ok ? (await response.json()).items : [];
     isUnread = !isOpen && awaited.some(([id, seen]) => sessions.some((it) => it.id === id && it.turn_count > seen));
     draw();
+    return !sessions.some((it) => it.handler === "human" || it.running_turn);
   }
-  const poll = () => lookForAnswers().catch(() => {});
+
+  async function poll() {
+    const isQuiet = await lookForAnswers().catch(() => true);
+    setTimeout(poll, isQuiet ? QUIET_POLL_MS : POLL_MS);
+  }
+
+  /** A guest who has signed in takes their conversations along at once, or the next user of this browser would. */
+  async function claimGuest() {
+    const guest_token = read("guest");
+    const own = guest_token && (await siteToken());
+    if (!guest_token || !(own || service.origin === location.origin)) return;
+    const response = await fetch(`${service}api/v1/guests/claim`, { method: "POST", headers: bearer(own), body: JSON.stringify({ guest_token }) });
+    if (response.ok) stored((storage) => storage.removeItem(`${prefix}guest`));
+  }
+  const claimQuietly = () => claimGuest().catch(() => {}); // the frame tries again
 
   window.chatsvc = {
     open: () => setOpen(true),
@@ -122,13 +138,13 @@
       frame?.remove();
       [frame, isReady, isUnread, token] = [null, false, false, null];
       setOpen(isOpen);
+      claimQuietly();
     },
   };
   function start() {
     document.body.append(host);
     draw();
-    poll();
-    setInterval(poll, POLL_MS);
+    claimQuietly().then(poll);
   }
   if (document.body) start();
   else addEventListener("DOMContentLoaded", start);

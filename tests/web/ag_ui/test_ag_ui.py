@@ -96,3 +96,14 @@ def test_a_run_that_is_refused_stores_nothing(lite, fields, cause):
     )
     assert cause in refusal(api.post("ag-ui", **run | fields))[2]
     assert api.all("sessions") == []
+
+
+def test_a_repeated_run_takes_no_later_turn_away_from_either_side(lite, model):
+    chat = lite.start().session()
+    run = {"threadId": chat.id, "runId": "r", "messages": [{"id": "a", "role": "user", "content": "Hi"}]}
+    chat.api.post("ag-ui", **run)
+    chat.staff_says("Staff here")
+    assert "re: Hi" in chat.api.post("ag-ui", **run | {"runId": "again"}).text
+    history = chat.api.get(f"ag-ui/threads/{chat.id}/messages").json()["items"]
+    assert chat.api.post("ag-ui", **run | {"messages": history}).text.count("data:") == 2
+    assert (len(chat.turns()), len(model.requests)) == (2, 1)

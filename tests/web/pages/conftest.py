@@ -91,7 +91,13 @@ def site(postgresql):
 
         node = stack.enter_context(Node(settings))
         yield SimpleNamespace(
-            node=node, model=model, shop=shop, database=database, website=website, end_waits=end_waits
+            node=node,
+            model=model,
+            shop=shop,
+            database=database,
+            website=website,
+            settings=settings,
+            end_waits=end_waits,
         )
 
 

@@ -1,15 +1,19 @@
 import csv
 import io
 import json
+import os
 import re
 from datetime import date, timedelta
 from pathlib import Path
 
 import pytest
+from click.testing import CliRunner
 from playwright.sync_api import expect
 
+from chatsvc.cli import cli
 from tests.support.api import ok, token
 from tests.support.model import calls, refuses, says
+from tests.support.node import variables
 from tests.support.pages import PHONE, button, confirm, downloaded, expect_texts, link, send, sign_in
 from tests.support.servers import Nginx, eventually
 
@@ -401,3 +405,29 @@ def test_a_transcript_that_could_not_be_read_is_retried_in_its_panel(console, no
     link(page, "Hello").click()
     button(page.locator("#transcript"), "Retry").click()
     expect(page.locator("#transcript .message")).to_have_text("Hello")
+
+
+def test_a_case_is_saved_and_its_replay_is_shown_beside_it_with_both_prompts(console, node, site, scripted, tmp_path):
+    chat = node.api.session()
+    chat.say("Hello")
+    page = console(f"session={chat.id}")
+    button(page, "Save as a case").click()
+    page.get_by_label("Suite").fill("greetings")
+    page.get_by_label("Has these texts").fill("hello")
+    confirm(page, "Save")
+    expect(page.locator("#alert")).to_contain_text("greetings")
+
+    (file := tmp_path / "new.toml").write_text('[profiles.default]\nsystem = "Be curt."')
+    scripted.script(says("What?"))
+    arguments, env = ["replay", "--against", str(file), "--suite", "greetings"], dict(variables(site.settings))
+    assert CliRunner().invoke(cli, arguments, env=env).exit_code == 1
+    page.goto(f"{node.url}/admin#view=replays")
+    link(page, "new.toml (greetings)").first.click()
+    expect(page.locator(".sides .plain-text")).to_have_text(["re: Hello", "What?"])
+    expect(page.locator(".pair")).to_contain_text('Its reply lacks "hello".')
+    if folder := os.environ.get("SCREENSHOTS"):
+        page.screenshot(path=f"{folder}/desktop-replay.png")
+    for index, system in enumerate(["Be brief.", "Be curt."]):
+        link(page, "Prompt").nth(index).click()
+        expect(page.locator("#prompt")).to_contain_text(system)
+        page.go_back()

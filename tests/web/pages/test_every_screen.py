@@ -132,6 +132,7 @@ def test_the_console(console, node, chats, device, check):
         ("transcript", f"view=turns&session={refund.id}&turn=1", ".step"),
         ("transcript-prompt", f"view=turns&session={refund.id}&turn=1&prompt=1", ".sent"),
         ("knowledge", "view=knowledge", ".collection"),
+        ("replays", "view=replays", "#results h2"),
         ("stats", "view=stats", ".chart"),
         ("usage", "view=usage&by=model", ".chart"),
     ]:

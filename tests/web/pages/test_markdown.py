@@ -73,6 +73,7 @@ def test_too_much_text_is_refused(render):
         ("*so*, un**believ**able, **2*3**", "<em>so</em>, un<strong>believ</strong>able, <strong>2*3</strong>"),
         ("$5 or $6, 5$/kg or 6$, $5-$6, $5，或者6$", "$5 or $6, 5$/kg or 6$, $5-$6, $5，或者6$"),
         ("Pay $5/month or $50/year ($), ${A}/${B}", "Pay $5/month or $50/year ($), ${A}/${B}"),
+        ("Price ($) and tax ($), https://müller.de", "Price ($) and tax ($), https://müller.de"),
         ("a<br>b `<br>`", "a<br>\nb <code>&lt;br&gt;</code>"),
         ("See \\[1\\] and `$x$`", "See [1] and <code>$x$</code>"),
         ("$\\frac{1}{$", "<code>$\\frac{1}{$</code>"),
@@ -149,6 +150,10 @@ def test_a_formulas_rows_stay_apart(render, tex, rows):
     [
         r"a \not< b",
         r"\unknown x",
+        r"\binom52",
+        r"\frac x23",
+        r"\sqrt23",
+        r"1\kern3em 2",
         "a & b",
         "5% + 3",
         r"\begin{CD} 1 \\ 2 \end{CD}",
@@ -174,3 +179,14 @@ def test_functions_bars_in_cells_and_bare_addresses(render):
         "https://a.example/b_c_(d)",
         "https://b.example",
     ]
+
+
+def test_dollar_signs_do_not_join_cells_nor_a_wide_space_numbers(render):
+    table, spaced = html_of(render("| Price ($) | Tax ($) |\n|-|-|\n| $5/kg | US$ |", r"$x=1\hspace{3cm}2$"))
+    assert [it.text for it in ElementTree.fromstring(table).iter() if it.tag in ("th", "td")] == [
+        "Price ($)",
+        "Tax ($)",
+        "$5/kg",
+        "US$",
+    ]
+    assert '<mspace width="1em">' in spaced

@@ -9,6 +9,7 @@ from playwright.sync_api import expect
 from tests.support.api import Chat, token
 from tests.support.model import calls, says
 from tests.support.pages import PHONE, button, expect_texts, send
+from tests.support.servers import eventually
 
 pytestmark = pytest.mark.slow
 NO_STORAGE = """if (top !== self) for (const name of ["localStorage", "sessionStorage"])
@@ -66,8 +67,9 @@ def test_a_visitor_chats_by_keyboard_gets_staffs_answer_on_another_page_and_sign
     page.goto(f"{site.website.origin}/other")
     [session] = node.api.admin.all("admin/sessions")
     Chat(node.api, session["id"]).staff_says("Hello")
-    page.clock.fast_forward(10_000)
-    button(page, "Open the chat: there is a new message").click()
+    unread = button(page, "Open the chat: there is a new message")
+    eventually(lambda: page.clock.fast_forward(10_000) or unread.is_visible())
+    unread.click()
     expect(frame.locator(".from-staff")).to_contain_text("Hello")
 
     page.evaluate("token => chatsvc.configure({ token: async () => token })", token(node.user, ""))
@@ -100,3 +102,24 @@ def test_only_the_configured_origins_may_embed_it(embed, node, site):
     expect(frame.locator("main")).to_contain_text(f"add {page.url[:-1]} to chatsvc's setting cors_origins")
     policy = node.http.get("/widget", params={"origin": site.website.origin}).headers["Content-Security-Policy"]
     assert policy.endswith(f"frame-ancestors 'self' {site.website.origin}")
+
+
+def test_a_guests_token_outlives_a_refusal_and_the_widget_follows_the_sites_user(embed, node):
+    page, frame = embed(before='<script>chatsvc = { token: () => localStorage.getItem("site") }</script>')
+    page.evaluate("chatsvc.open()")
+    send(frame, "mine")
+    expect_texts(frame, "mine", "re: mine")
+    page.route("**/guests?", lambda route: route.fulfill(status=429), times=1)
+    page.reload()
+    page.evaluate("chatsvc.open()")
+    button(frame, "Retry").click()
+    expect_texts(frame, "mine", "re: mine")
+
+    page.evaluate("token => localStorage.setItem('site', token)", node.api.token)
+    page.reload()
+    eventually(lambda: page.wait_for_timeout(10) or node.api.all("sessions"))
+    page.evaluate("chatsvc.open()")
+    expect_texts(frame, "mine", "re: mine")
+    page.evaluate("token => (chatsvc.close(), localStorage.setItem('site', token), chatsvc.open())", token("bob", ""))
+    expect(frame.locator("#user")).to_have_text("bob")
+    expect_texts(frame)

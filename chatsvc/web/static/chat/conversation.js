@@ -31,7 +31,7 @@ export class Conversation {
    * `isBeingDeleted` by this page. It is told by `onNamed`, `onSession` and `onGone`.
    */
   constructor(account, name, listeners) {
-    const isKnown = hasSession(name) || withUnsent(account.drafts).has(name);
+    const isKnown = hasSession(name) || withUnsent(account.drafts).has(name) || (Boolean(name) && !Draft.of(account, name).isEmpty);
     Object.assign(this, { account, listeners, client: account.client, id: hasSession(name) ? name : undefined });
     /** Its session's ID. From its first message until it has one, it has a name of its own, and before that "new". */
     this.name = isKnown ? name : "new";
@@ -77,6 +77,7 @@ export class Conversation {
 
   /** Sends what is in the message box, once its files are uploaded. If a reply is being written, it is queued behind that. */
   async sendDraft() {
+    if (this.draft.isUploading) this.#name();
     if (this.draft.isUploading && !(await this.draft.waitForUploads())) return;
     const { text, files, id } = this.draft.value;
     if (!text.trim() && !files.length) return;
@@ -104,7 +105,7 @@ export class Conversation {
 
   async discard(message) {
     this.outbox.remove(message);
-    if (this.#isNew) await this.#create().then(() => this.#removeIfEmpty(), () => {}); // its session may exist unseen
+    if (this.#isNew) await this.#create().catch(() => {}).then(() => this.#removeIfEmpty()); // its session may exist unseen
   }
 
   /** Goes on with a turn that failed after calling a tool, so that the call is not made again. */
@@ -155,9 +156,11 @@ export class Conversation {
   }
 
   #rename(name) {
-    this.draft = this.draft.moveTo((this.name = name));
+    const before = this.name;
+    this.name = name;
+    this.draft.moveTo(name);
     this.outbox.moveTo(name);
-    this.listeners.onNamed(this);
+    this.listeners.onNamed(this, before);
   }
 
   #send(message) {

@@ -35,6 +35,10 @@ export class Draft {
     return this.account.drafts.get(`text ${this.name} `) ?? EMPTY;
   }
 
+  get isEmpty() {
+    return this.value === EMPTY && !this.uploads.length;
+  }
+
   get isUploading() {
     return this.uploads.some((upload) => !upload.error);
   }
@@ -52,14 +56,13 @@ export class Draft {
     this.change({ text: [text, now.text].filter(Boolean).join("\n\n"), files: [...files, ...others], id: now.text || others.length ? null : id });
   }
 
-  /** Makes it another conversation's, with whatever that one's draft has already. Returns itself. */
+  /** Makes it another conversation's, with whatever that one's draft has already. */
   moveTo(name) {
     const { text, files, edit } = this.value;
     this.change(EMPTY);
     if (drafts.get(this.name) === this) drafts.delete(this.name);
     drafts.set((this.name = name), this);
     this.takeBack({ text: [text, edit?.text].filter(Boolean).join("\n\n"), files });
-    return this;
   }
 
   /** Resolves to whether all of them were accepted. */

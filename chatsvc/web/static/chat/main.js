@@ -43,8 +43,11 @@ const listeners = {
   offersPerson: () => profile()?.handover,
   onSession: (session) => state.sidebar.put(session),
   askForPerson: () => state.conversation.askForPerson(),
-  onNamed(conversation) {
-    if (conversation !== state.conversation) return;
+  onNamed(conversation, before) {
+    if (conversation !== state.conversation) {
+      if (before !== "new" && before === state.conversation?.name) go({ session: conversation.name }, { replace: true }); // it was reopened meanwhile
+      return;
+    }
     conversation.key = conversation.name;
     go({ session: conversation.name }, { replace: true });
   },
@@ -85,7 +88,7 @@ function view() {
   const title = ownData ? t("Memories and data") : conversation.id ? (conversation.session ? titleOf(conversation.session) : "…") : t("New conversation");
   const isMenuOpen = sidebar.isOpen && isNarrow();
   if (state.language !== language()) attempt(loadProfiles);
-  if (conversation?.live?.list.isLoaded && conversation.session && isInView()) markSeen(conversation.session, conversation.turns);
+  if (conversation?.live?.list.isLoaded && conversation.session && isInView()) markSeen(conversation);
   const unread = sidebar.list.items.filter(isUnread).length;
   document.title = `${unread ? `(${unread}) ` : ""}${title} · ${branding.name}`;
   return [

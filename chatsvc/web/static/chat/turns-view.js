@@ -69,7 +69,7 @@ function ownTurnView(conversation, turn, { before, isLast, isAttempt, mayChange 
       mayChange && isLast && turn.error && hasCalls(turn)
         ? button(t("Retry"), () => conversation.carryOn(turn))
         : mayRetry && !turn.handed_over && turn.notice_code !== "outside_hours" && button(t("Retry"), () => regenerate(conversation, turn)),
-      maySendAnew && button(t("Retry"), () => conversation.sendAnew(turn)),
+      maySendAnew && button(t("Retry"), () => sendAnew(conversation, turn)),
       isAttempt && !isLast && !repeatsBefore && button(t("Copy to the message box"), reuse),
       turn.status === "queued" && button(t("Withdraw"), () => conversation.cancel(turn)),
     ],
@@ -101,6 +101,11 @@ async function regenerate(conversation, turn) {
   if (text && !(await ask({ title: t("Answer this again?"), text, confirm: t("Send") }))) return;
   conversation.sendAgain(turn, turn.message, lastTurn);
   focusOn("#message");
+}
+
+async function sendAnew(conversation, turn) {
+  const text = t("What tools have done is not undone, and the model may call them again.");
+  if (!hasCalls(turn) || (await ask({ title: t("Answer this again?"), text, confirm: t("Send") }))) conversation.sendAnew(turn);
 }
 
 function editorView(conversation, turn) {

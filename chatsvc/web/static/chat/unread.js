@@ -1,6 +1,7 @@
 // Notices what staff or the service add to a conversation that the user is not looking at.
 
 import { storage } from "../shared/host.js";
+import { isUnderWay } from "../shared/live-session.js";
 
 const KEY = "awaited"; // `widget.js` reads it too
 const MAX_AWAITED = 20;
@@ -11,10 +12,12 @@ const awaited = () => JSON.parse(storage.getItem(KEY)) ?? {};
 export const isUnread = ({ id, turn_count }) => turn_count > (awaited()[id] ?? Infinity);
 export const isAwaited = ({ id }) => id in awaited();
 
-/** The user sees this conversation as it is now. */
-export function markSeen(session, turns) {
-  const mayGetAnswer = session.handler === "human" || session.needs_follow_up || turns.some((turn) => turn.notice_code === "awaiting_staff");
-  keep(session.id, mayGetAnswer && session.turn_count);
+/** The user sees this conversation as it is now. Their own messages that are on their way are no news. */
+export function markSeen({ session, turns, outbox }) {
+  const { length: unsent } = outbox.messages;
+  const isOpen = (turn) => isUnderWay(turn) || turn.notice_code === "awaiting_staff";
+  const mayGetAnswer = unsent > 0 || session.handler === "human" || session.needs_follow_up || turns.some(isOpen);
+  keep(session.id, mayGetAnswer && Math.max(session.turn_count, turns.at(-1)?.number ?? 0) + unsent);
 }
 
 export const forget = (id) => keep(id, false);

@@ -1,18 +1,20 @@
 // The account in a widget: the site's user, or else a guest, who is made only once they have written something.
 
 import { ChatError, Client } from "../client.js";
-import { claimGuest, claimsOf, guestToken, isSignedInToHost, url } from "../shared/account.js";
+import { claimGuest, claimsOf, guestToken, url, userOfHost } from "../shared/account.js";
 import { Drafts } from "../shared/drafts.js";
-import { settings, site, storage } from "../shared/host.js";
+import { isInView, settings, site, storage } from "../shared/host.js";
 import { parseAnswer } from "../shared/json.js";
 import { t } from "../shared/language.js";
 
 const GUEST = "guest"; // `widget.js` reads it too
+const USER = "user";
 
 /** Resolves to an account like that of `signIn`. */
 export async function signInVisitor() {
   const first = await siteToken();
-  const isUser = Boolean(first) || (site.isOwnOrigin && (await isSignedInToHost()));
+  const user = await userOf(first);
+  const isUser = Boolean(first || user);
   const client = isUser ? new Client({ url, token: first && tokensOfUser(first), parse: parseAnswer }) : await guestClient();
   const me = isUser ? await client.json("GET", "me") : { ...settings.widget.guest.me, user: GUEST };
   const ofGuest = new Drafts(storage, { url, user: null });
@@ -22,10 +24,15 @@ export async function signInVisitor() {
     storage.removeItem(GUEST);
     ofGuest.moveTo(drafts);
   }
-  // Another tab has signed the guest in.
-  addEventListener("storage", ({ key, newValue }) => !isUser && key === GUEST && !newValue && location.reload());
+  // Someone else may sign in to the site in another tab.
+  const check = async () => (await userOf(await siteToken())) !== user && location.reload();
+  addEventListener("storage", ({ key }) => key === USER && check().catch(() => {}));
+  storage.setItem(USER, user);
+  document.addEventListener("visibilitychange", () => isInView() && check().catch(() => {}));
   return { ...me, client, drafts, isGuest: !isUser, may: (scope) => me.scopes.includes(scope), signOut: null };
 }
+
+const userOf = async (token) => (token ? claimsOf(token)?.sub : site.isOwnOrigin && (await userOfHost())) || null;
 
 async function siteToken() {
   const { token, hasFailed } = await site.token();

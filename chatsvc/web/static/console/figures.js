@@ -2,8 +2,8 @@
 
 import { address, go } from "../shared/address.js";
 import { h } from "../shared/dom.js";
-import { count, milliseconds, percent } from "../shared/format.js";
-import { language, t } from "../shared/language.js";
+import { count, milliseconds, money, percent } from "../shared/format.js";
+import { t } from "../shared/language.js";
 import { Request, started } from "../shared/loading.js";
 import { button, noticeBox, progressOf, select } from "../shared/widgets.js";
 import { chartsView } from "./charts.js";
@@ -11,7 +11,6 @@ import { purposeNames } from "./filters.js";
 
 const FIRST_ROWS = 200;
 
-const money = (cost) => cost.toLocaleString(language(), cost > 0 && cost < 1 ? { maximumSignificantDigits: 3 } : { minimumFractionDigits: 2, maximumFractionDigits: 2 });
 const tokenSeries = () => [
   [t("cached"), "message", (it) => it.cached_tokens],
   [t("uncached prompt"), "window", (it) => it.prompt_tokens - it.cached_tokens],
@@ -21,7 +20,7 @@ const tokenSeries = () => [
 // A column is a title and a function that shows it. A chart is a title, its series and how to write its values.
 const REPORTS = {
   stats: () => ({
-    groupings: { day: t("Day"), profile: t("Profile"), user: t("User") },
+    groupings: { day: t("Day"), profile: t("Profile"), user: t("User"), model: t("Model"), profile_version: t("Version") },
     columns: [
       [t("Turns"), (it) => count(it.turns)],
       [t("Tokens"), (it) => count(it.prompt_tokens + it.reply_tokens + it.summary_tokens)],
@@ -71,7 +70,7 @@ export function figuresView(figures) {
 
 function reportView(figures, { groupings, columns, charts }) {
   const { by, total } = figures.value;
-  const nameOf = (key) => (key === null ? t("(erased users)") : by === "purpose" ? purposeNames()[key] : key);
+  const nameOf = (key) => (key === null ? t("(erased users)") : by === "purpose" ? purposeNames()[key] : key || "–");
   const items = figures.value.items.map((item) => ({ ...item, key: nameOf(item.key) }));
   const rows = (by === "day" ? items.toReversed() : items).slice(0, figures.shownRows);
   const row = (item) => h("tr", {}, h("td", {}, h("bdi", {}, item.key)), columns.map(([, show]) => h("td.align-right", {}, show(item))));

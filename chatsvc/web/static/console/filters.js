@@ -5,20 +5,21 @@ import { h } from "../shared/dom.js";
 import { statusName } from "../shared/format.js";
 import { t } from "../shared/language.js";
 import { notify } from "../shared/page.js";
-import { select } from "../shared/widgets.js";
+import { button, select } from "../shared/widgets.js";
 
 const OF_ARCHIVE = ["q", "comment", "user", "profile", "metadata", "status", "rating", "from", "to", "session_id"];
+const OF_TURNS = ["model", "profile_version", "tool", "error", "finish_reason", "handed_over"];
 const OF_USAGE = ["user", "profile", "model", "purpose", "from", "to"];
 const STATUSES = ["active", "archived", "deleted", "queued", "running", "waiting", "completed", "cancelled", "failed"];
 const SESSION_ID = /^\S+_\d{8}_\d+$/;
 const DAY_MS = 86_400_000;
 
-const namesFor = (view) => (view === "usage" ? OF_USAGE : OF_ARCHIVE);
+const namesFor = (view) => (view === "usage" ? OF_USAGE : [...OF_ARCHIVE, ...OF_TURNS]);
 const pick = (values, names) => Object.fromEntries(names.filter((name) => values[name]).map((name) => [name, values[name]]));
 
-export const filtersOf = (place) => pick(place, [...OF_ARCHIVE, ...OF_USAGE]);
+export const filtersOf = (place) => pick(place, [...OF_ARCHIVE, ...OF_TURNS, ...OF_USAGE]);
 
-export const purposeNames = () => ({ turn: t("replies"), summary: t("summaries"), title: t("titles"), embedding: t("embeddings") });
+export const purposeNames = () => ({ turn: t("replies"), summary: t("summaries"), title: t("titles"), embedding: t("embeddings"), replay: t("replays") });
 
 /** The filters of a place as the API takes them. The dates select by activity, and the last day is included. */
 export function queryOf(view, place) {
@@ -68,15 +69,22 @@ export function filtersView(form, view, timezone) {
     rating: [t("Rating"), choice("rating", { up: t("up"), down: t("down") })],
     from: [t("Active from"), input("from", { type: "date" })],
     to: [t("Active through"), input("to", { type: "date" })],
+    profile_version: [t("Version"), input("profile_version")],
+    tool: [t("Tool"), input("tool")],
+    error: [t("Error"), input("error")],
+    finish_reason: [t("Ending"), choice("finish_reason", { stop: t("whole"), length: t("cut off"), content_filter: t("filtered") })],
+    handed_over: [t("Handed over"), choice("handed_over", { true: t("yes"), false: t("no") })],
     session_id: [t("Session"), input("session_id")],
   };
   const isWide = (name) => name === "q" || name === "session_id";
-  const names = namesFor(view).filter((name) => name !== "session_id" || address().session_id);
+  const showsAll = view === "usage" || form.isExpanded || OF_TURNS.some((name) => address()[name]);
+  const names = namesFor(view).filter((name) => (name === "session_id" ? address().session_id : showsAll || !OF_TURNS.includes(name)));
   return [
     h(
       "form",
       { id: "filters", role: "search", onsubmit: () => form.apply(view) },
       names.map((name) => h("label.field", { key: name, class: isWide(name) && "wide" }, fields[name])),
+      !showsAll && button(t("More filters"), () => (form.isExpanded = true)),
       h("button.primary", {}, t("Search")),
     ),
     h("p.hint", { id: "timezone" }, t("Dates and times are in {timezone}.", { timezone })),

@@ -10,17 +10,19 @@ import { keyed } from "../shared/loading.js";
 import { attempt, focusOn, isNarrow, show } from "../shared/page.js";
 import { promptFor, promptView } from "../shared/prompt-view.js";
 import { brand, button, languageMenu } from "../shared/widgets.js";
+import { suitesFor, suitesView } from "./cases.js";
 import { holdingsFor, holdingsView } from "./erasure.js";
 import { figuresFor, figuresView } from "./figures.js";
 import { FilterForm, filtersOf, filtersView, queryOf } from "./filters.js";
 import { Import, importView } from "./import.js";
 import { Inbox, inboxView } from "./inbox.js";
 import { collectionsFor, knowledgeView } from "./knowledge.js";
+import { replaysFor, replaysView } from "./replays.js";
 import { resultsFor, resultsView } from "./results.js";
 import { Transcript } from "./transcript.js";
 import { transcriptView } from "./transcript-view.js";
 
-const state = { account: null, view: null, form: null, found: null, holdings: null, inbox: null, knowledge: null, import: null, transcript: null, prompt: null };
+const state = { account: null, view: null, form: null, found: null, holdings: null, inbox: null, knowledge: null, replays: null, suites: null, import: null, transcript: null, prompt: null };
 
 const views = () => ({
   inbox: t("Inbox"),
@@ -28,6 +30,7 @@ const views = () => ({
   turns: t("Turns"),
   stats: t("Statistics"),
   usage: t("Usage and cost"),
+  replays: t("Replays"),
   knowledge: t("Knowledge"),
   ...(state.account.may("admin") && { import: t("Import") }),
 });
@@ -44,6 +47,8 @@ function route(place, before) {
   // The tab's title says how many are waiting, whatever the view.
   state.inbox = keyed(state.inbox, view === "inbox" || account.may("agent"), () => new Inbox(account.client));
   state.knowledge = keyed(state.knowledge, view === "knowledge", () => collectionsFor(account));
+  state.replays = keyed(state.replays, view === "replays" && (place.replay ?? "all"), () => replaysFor(account, place.replay));
+  state.suites = keyed(state.suites, view === "replays" && !place.replay, () => suitesFor(account));
 
   const order = view === "inbox" ? "desc" : "asc";
   state.transcript = keyed(state.transcript, place.session && `${place.session} ${order}`, () => new Transcript(account, place.session, order));
@@ -88,6 +93,7 @@ function view() {
 function contentView() {
   const { account, found, inbox } = state;
   if (state.view === "inbox") return inboxView(inbox, account);
+  if (state.replays) return [replaysView(state.replays, account), state.suites && suitesView(state.suites, account)];
   if (state.knowledge) return knowledgeView(state.knowledge, account);
   if (state.view === "import") return importView((state.import ??= new Import(account)));
   if (!found.items) return figuresView(found);

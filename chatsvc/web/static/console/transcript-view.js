@@ -1,13 +1,15 @@
 // The panel with one session: its facts, and every turn, step and note.
 
 import { address, go } from "../shared/address.js";
+import { ask } from "../shared/dialog.js";
 import { h } from "../shared/dom.js";
 import { count, milliseconds, titleOf, when } from "../shared/format.js";
 import { t } from "../shared/language.js";
 import { focusOn, notify } from "../shared/page.js";
 import { promptButton } from "../shared/prompt-view.js";
 import { rawButton, turnView } from "../shared/turn-view.js";
-import { button, iconButton, moreButton, noticeBox, onEscape, progressOf } from "../shared/widgets.js";
+import { button, iconButton, moreButton, noticeBox, onEscape, progressOf, select } from "../shared/widgets.js";
+import { saveCase } from "./cases.js";
 import { eraseSession, eraseUser } from "./erasure.js";
 import { memoriesView } from "./memories.js";
 import { sessionBadges, turnBadges } from "./results.js";
@@ -82,10 +84,19 @@ function factsView(transcript, list) {
       h(
         "div.buttons",
         {},
+        button(t("Change the profile"), () => changeProfile(transcript)),
         button(t("Erase session"), () => eraseSession(account.client, session).then(afterErasing)),
         button(t("Erase user"), () => eraseUser(account.client, session.user).then(afterErasing)),
       ),
   );
+}
+
+async function changeProfile(transcript) {
+  const { items } = await transcript.client.profiles();
+  const names = Object.fromEntries(items.map(({ name }) => [name, name]));
+  let profile = names[transcript.session.profile] ?? items[0].name;
+  const more = () => h("label.field", {}, t("Profile"), select(names, profile, (chosen) => (profile = chosen)));
+  await ask({ title: t("Change the profile"), more, confirm: t("Save"), action: () => transcript.change({ profile }) });
 }
 
 /** In the order that they were written. Notes beyond the turns that are loaded stand at either end. */
@@ -112,6 +123,7 @@ function reviewedTurnView(transcript, turn) {
   const { account } = transcript;
   const facts = [
     turn.model,
+    turn.profile_version,
     turn.usage.prompt_tokens && tokensOf(turn.usage),
     turn.first_token_ms !== null && t("first token {time}", { time: milliseconds(turn.first_token_ms) }),
     turn.model && turn.finished_at && t("took {time}", { time: milliseconds(Date.parse(turn.finished_at) - Date.parse(turn.created_at)) }),
@@ -127,6 +139,7 @@ function reviewedTurnView(transcript, turn) {
     stepView: turn.steps.length > 1 && stepView,
     replyTools: [
       promptButton(turn),
+      (turn.model || turn.imported) && turn.message !== "" && iconButton("plus", t("Save as a case"), () => saveCase(account.client, turn)),
       (turn.model || turn.imported) && rawButton(transcript, turn),
       h("small", {}, facts.filter(Boolean).join(" · ")),
       turn.feedback?.comment && h("q", { dir: "auto" }, turn.feedback.comment),

@@ -78,7 +78,7 @@ export class Transcript extends LiveSession {
     await this.notes.load();
   }
 
-  /** `changes` has who is to be its `handler`, or whether it `needs_follow_up`. */
+  /** `changes` has who is to be its `handler`, its `profile`, or whether it `needs_follow_up`. */
   change(changes) {
     return this.#overColleague(async (force) => this.setSession(await this.client.json("PATCH", this.path, { body: { ...changes, force } })));
   }

@@ -31,7 +31,7 @@ export async function signIn({ storage, key, hint, allowsGuests, scope }) {
   addEventListener("storage", (event) => event.key === key && event.storageArea === storage && event.newValue && onStored(event.newValue));
 
   const isGuest = (its = token) => Boolean(claimsOf(its)?.guest);
-  const ofHost = (!token || isGuest()) && (await isSignedInToHost(scope));
+  const ofHost = (!token || isGuest()) && (await userOfHost(scope));
   if (ofHost) token = undefined;
   else {
     if (allowsGuests && (token ? isGuest() : reason === null)) token = (await guestToken(token)) ?? token;
@@ -82,17 +82,20 @@ class AccountClient extends Client {
   }
 }
 
-export const isSignedInToHost = (scope) =>
-  new Client({ url }).json("GET", "me").then((me) => !scope || me.scopes.includes(scope), unlessRefused);
+/** The user who is signed in to the application that chatsvc is mounted in, if there is one and they have `scope`. */
+export const userOfHost = (scope) => new Client({ url }).json("GET", "me").then((me) => (!scope || me.scopes.includes(scope) ? me.user : null), unlessRefused);
 
 /** Makes a guest's conversations the user's. Those of a guest whose token has expired are out of reach. */
 export const claimGuest = (client, guest_token) =>
-  client.json("POST", "guests/claim", { body: { guest_token } }).catch((error) => (error.status === 401 ? Promise.reject(error) : unlessRefused(error)));
+  client.json("POST", "guests/claim", { body: { guest_token } }).catch(unless("invalid_request", "forbidden"));
 
-export const unlessRefused = (error) => (error.status >= 400 && error.status < 500 ? null : Promise.reject(error));
+/** A guest's token is the only key to their conversations, so only the service's own verdict makes us give it up. */
+const unless = (...codes) => (error) => (codes.includes(error.code) ? null : Promise.reject(error));
+
+const unlessRefused = (error) => (error.status >= 400 && error.status < 500 ? null : Promise.reject(error));
 
 /** A new guest's token, or this guest's renewed. Null if guests are not let in. */
-export const guestToken = (token) => new Client({ url, token }).json("POST", "guests").then((guest) => guest.token, unlessRefused);
+export const guestToken = (token) => new Client({ url, token }).json("POST", "guests").then((guest) => guest.token, token ? unless("unauthorized", "forbidden") : unlessRefused);
 
 async function askForToken(reason, hint) {
   let token;

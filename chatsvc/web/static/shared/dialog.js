@@ -11,9 +11,9 @@ import { button, noticeBox } from "./widgets.js";
  *
  * `action` is given the text of the `field`. If it fails, the dialog stays open with the error and the text.
  * A field with `drafts` keeps its text there under its `name` until the dialog is closed, in case the page is reloaded.
- * A dialog that is `required` cannot be declined. `extra` is a view for the start of its row of buttons.
+ * A dialog that is `required` cannot be declined. `more` is a view of further fields, and `extra` one for the start of its row of buttons.
  */
-export function ask({ title, text, field, confirm, action, isDangerous, isRequired, extra }) {
+export function ask({ title, text, field, more, confirm, action, isDangerous, isRequired, extra }) {
   const dialog = document.body.appendChild(document.createElement("dialog"));
   const opener = document.activeElement;
   const worded = (words) => (typeof words === "function" ? words() : words); // a function follows a change of language
@@ -44,6 +44,7 @@ export function ask({ title, text, field, confirm, action, isDangerous, isRequir
         h("h2", {}, worded(title)),
         text && h("p", {}, worded(text)),
         field && h("label.field", {}, worded(field.label), input),
+        more?.(),
         error && h("div", { role: "alert" }, noticeBox(describe(error), { isError: true })),
         h(
           "div.buttons",

@@ -6,6 +6,11 @@ export const count = (number) => number.toLocaleString(language());
 export const percent = (part, whole) => (whole ? `${((100 * part) / whole).toFixed(1)}%` : "–");
 export const milliseconds = (time) => (time === null ? "–" : t("{count} ms", { count: count(time) }));
 
+export function money(cost) {
+  const digits = cost > 0 && cost < 1 ? { maximumSignificantDigits: 3 } : { minimumFractionDigits: 2, maximumFractionDigits: 2 };
+  return cost === null ? "–" : cost.toLocaleString(language(), digits);
+}
+
 export function bytes(size) {
   const [unit, amount] = size < 2 ** 20 ? ["KiB", size / 2 ** 10] : ["MiB", size / 2 ** 20];
   return `${amount.toLocaleString(language(), { maximumFractionDigits: 1 })} ${unit}`;

@@ -13,16 +13,19 @@ import { iconButton, onEscape, progressOf } from "./widgets.js";
 /** The prompt that the address names, given the one that was shown before. */
 export function promptFor(place, live, before) {
   const number = Number(place.prompt);
-  const fetch = (signal) => live.client.json("GET", `${live.path}/turns/${number}/prompt`, { signal });
+  // With `candidate`, it is the prompt of the turn in that replay.
+  const path = place.candidate ? live?.path.replace("admin/", `admin/replays/${encodeURIComponent(place.candidate)}/`) : live?.path;
+  const fetch = (signal) => live.client.json("GET", `${path}/turns/${number}/prompt`, { signal });
   const explain = (phrase, signal) => live.client.json("GET", `${live.path}/turns/${number}/prompt/why`, { query: { phrase }, signal });
-  const prompt = keyed(before, live && number > 0 && `${live.id} ${number}`, () => Object.assign(started(new Request(fetch)), { number, why: new Why(explain) }));
+  const create = () => Object.assign(started(new Request(fetch)), { number, why: !place.candidate && new Why(explain) });
+  const prompt = keyed(before, live && number > 0 && `${path} ${number}`, create);
   if (prompt && prompt !== before) focusOn("#prompt header button");
-  else if (before && !prompt && before.key === `${live?.id} ${before.number}`) focusOn(`#show-prompt-${before.number}`);
+  else if (before && !prompt && before.key === `${path} ${before.number}`) focusOn(`#show-prompt-${before.number}`);
   return prompt;
 }
 
 export const promptButton = ({ number, imported, model }) =>
-  !imported && model && iconButton("prompt", t("Show the prompt"), () => go({ ...address(), prompt: number }), { id: `show-prompt-${number}` });
+  !imported && model && iconButton("prompt", t("Show the prompt"), () => go({ ...address(), prompt: number, candidate: null }), { id: `show-prompt-${number}` });
 
 export function promptView(prompt) {
   const close = () => go({ ...address(), prompt: null });
@@ -30,8 +33,8 @@ export function promptView(prompt) {
   return h(
     "aside.panel",
     { id: "prompt", "aria-label": t("Prompt"), onkeydown: onEscape(close) },
-    h("header", {}, h("h2", {}, t("What the model saw in turn {number}", prompt)), iconButton("close", t("Close the prompt"), close)),
-    h("div.scroll", { tabindex: 0 }, progressOf(prompt), prompt.value && [whyView(prompt.why), requestView(prompt.value), prompt.value.follow_ups.map(later)]),
+    h("header", {}, h("h2", {}, prompt.why ? t("What the model saw in turn {number}", prompt) : t("What the candidate saw in turn {number}", prompt)), iconButton("close", t("Close the prompt"), close)),
+    h("div.scroll", { tabindex: 0 }, progressOf(prompt), prompt.value && [prompt.why && whyView(prompt.why), requestView(prompt.value), prompt.value.follow_ups.map(later)]),
   );
 }
 

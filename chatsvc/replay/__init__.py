@@ -1,0 +1,1 @@
+"""Takes stored turns again under other settings, and reports what changes."""
