@@ -4,7 +4,7 @@ INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check -c constraints
 NPM := tests/web
 DIALOGUES = $(if $(LOCOMO),--locomo $(LOCOMO)) $(if $(BEAM),--beam $(BEAM))
 
-.PHONY: run example test test-all test-quick lint docs bench bench-all constraints release-fixtures
+.PHONY: run example test test-all test-quick lint docs bench bench-all wheels constraints release-fixtures
 
 run: .venv/run.done
 	@$(BIN)/chatsvc serve $(ARGS)
@@ -45,9 +45,11 @@ bench-all: bench $(NPM)/node_modules
 release-fixtures: .venv/dev.done
 	$(BIN)/python -m tests.releases.record $(COMMIT)
 
-# Needs uv.
-constraints:
-	uv pip compile pyproject.toml --all-extras --group dev --group bench --universal --python-version 3.11 \
+wheels: .venv/dev.done
+	$(BIN)/python -m tests.deployment.check_wheels
+
+constraints: .venv/dev.done
+	$(BIN)/uv pip compile pyproject.toml --all-extras --group dev --group bench --universal --python-version 3.11 \
 		--no-header --no-annotate --quiet -o constraints.txt
 
 # It starts afresh until it has succeeded once, so that a failed try with another Python leaves nothing behind.

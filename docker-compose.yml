@@ -49,7 +49,7 @@ services:
 
   # Nothing in Redis needs to last, so it has no volume and may evict.
   redis:
-    image: redis:7
+    image: redis:7.2  # the last under the BSD licence
     restart: unless-stopped
     command: [redis-server, --save, "", --maxmemory, 256mb, --maxmemory-policy, volatile-lru]
     networks: [hot]

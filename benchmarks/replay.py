@@ -81,10 +81,11 @@ def replay(stack: Stack, settings: dict[str, Any], *arguments: str) -> tuple[dic
     """The command's output, and its peak memory in MB."""
     environment = os.environ | dict(variables(stack.settings(**settings)))
     command = [sys.executable, "-m", "chatsvc", "replay", "--format", "json", "--yes", *arguments]
-    with tempfile.TemporaryFile() as output:
-        process = subprocess.Popen(command, env=environment, stdout=output, stderr=subprocess.DEVNULL)
-        usage = os.wait4(process.pid, 0)[2]
-        output.seek(0)
+    with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as notes:
+        process = subprocess.Popen(command, env=environment, stdout=output, stderr=notes)
+        _, status, usage = os.wait4(process.pid, 0)
+        output.seek(0), notes.seek(0)
+        assert not status, notes.read().decode()[-3000:]
         return json.load(output), usage.ru_maxrss / 1024
 
 

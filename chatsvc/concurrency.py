@@ -7,6 +7,7 @@ switch only when one of them waits.
 import contextvars
 import os
 import queue
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -20,6 +21,17 @@ T = TypeVar("T")
 
 TIME_SLICE_SECONDS = 0.005
 ALARM_SECONDS = 0.1  # a blocked read ends up to this long after its deadline
+
+
+def has_real_threads() -> bool:
+    """Whether each request holds one of its server's few threads, as it does anywhere but under gevent."""
+    monkey = sys.modules.get("gevent.monkey")
+    return not (monkey and monkey.is_module_patched("threading"))
+
+
+def heartbeat_seconds(usual: float) -> float:
+    """A server notices that a client has left only two writes later, and holds a thread until then."""
+    return min(usual, 0.7) if has_real_threads() else usual
 
 
 def spawn(task: Callable[[], object], *, for_request: bool = True) -> threading.Thread:

@@ -3,7 +3,7 @@
 import base64
 import hmac
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 from urllib.parse import quote, urlsplit
 
@@ -20,16 +20,17 @@ class Answer(NamedTuple):
     status: int
     is_json: bool
     text: str
+    retry_after: str | None = None
 
 
 class Endpoint:
-    """Requests are signed as Standard Webhooks specifies, if there is a secret. Redirects are not followed."""
+    """Requests are signed as Standard Webhooks specifies, with each of the secrets. Redirects are not followed."""
 
-    def __init__(self, url: str, headers: Mapping[str, SecretStr], secret: SecretStr | None) -> None:
+    def __init__(self, url: str, headers: Mapping[str, SecretStr], secrets: Sequence[SecretStr]) -> None:
         parts = urlsplit(url)
         self._path = quote(parts.path or "/", "/%:@") + (parts.query and f"?{parts.query}")
         self._client = HttpClient(url, {"Content-Type": "application/json", **revealed(headers)})
-        self._key = base64.b64decode(secret.get_secret_value().removeprefix("whsec_")) if secret else None
+        self._keys = [base64.b64decode(it.get_secret_value().removeprefix("whsec_")) for it in secrets]
 
     def post(self, message_id: str, body: bytes, cancellation: Cancellation, max_bytes: int) -> Answer:
         """Send a request that may safely arrive twice. Raises NetworkError, Cancelled or DeadlineExceeded."""
@@ -58,9 +59,14 @@ class Endpoint:
     ) -> Answer:
         timestamp = str(int(time.time()))
         headers = headers | {"webhook-id": message_id, "webhook-timestamp": timestamp}
-        if self._key:
-            signature = hmac.digest(self._key, f"{message_id}.{timestamp}.".encode() + body, "sha256")
-            headers["webhook-signature"] = f"v1,{base64.b64encode(signature).decode()}"
+        signatures = (hmac.digest(key, f"{message_id}.{timestamp}.".encode() + body, "sha256") for key in self._keys)
+        if signed := " ".join(f"v1,{base64.b64encode(it).decode()}" for it in signatures):
+            headers["webhook-signature"] = signed
         with self._client.request("POST", self._path, body, cancellation, headers) as response:
             text = response.text(max_bytes).removeprefix("\ufeff")
-        return Answer(response.status, "json" in response.headers.get("content-type", ""), text)
+        return Answer(
+            response.status,
+            "json" in response.headers.get("content-type", ""),
+            text,
+            response.headers.get("retry-after"),
+        )

@@ -34,7 +34,7 @@ class Hook:
 
     def __init__(self, name: HookName, profile: str, settings: Settings, functions: Sequence[PythonHook]) -> None:
         own, (url, own_functions) = settings.profiles[profile], _checkers(name, profile, settings, functions)
-        self._endpoint = Endpoint(url, {}, settings.signing_secret) if url else None
+        self._endpoint = Endpoint(url, {}, settings.signing_secrets) if url else None
         self._checks: list[Check] = [partial(_post, self._endpoint)] if self._endpoint else []
         self._checks += [partial(_call, it.function) for it in own_functions]
         self._seconds = own.hook_timeout_seconds

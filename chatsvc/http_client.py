@@ -12,6 +12,7 @@ import time
 import urllib.request
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
+from email.utils import mktime_tz, parsedate_tz
 from functools import partial
 from typing import Any
 from urllib.parse import unquote, urlsplit
@@ -292,3 +293,11 @@ def _split_login(url: str) -> tuple[str, str | None]:
         return origin, None
     # urllib3 encodes the login as Latin-1, which then gives back exactly the bytes of the URL.
     return origin, unquote(f"{parts.username}:{parts.password or ''}".encode(), "latin-1")
+
+
+def retry_after_seconds(header: str | None) -> float | None:
+    """The wait that a `Retry-After` header asks for, as a number, which may have a fraction, or as a date."""
+    if re.fullmatch(r"[0-9]{1,9}(\.[0-9]+)?", value := (header or "").strip()):
+        return float(value)
+    date = parsedate_tz(value)
+    return max(0, mktime_tz(date) - time.time()) if date and date[0] < 9999 else None

@@ -2,6 +2,7 @@
 
 import math
 import threading
+from collections import Counter
 from collections.abc import Callable, Mapping
 from functools import partial
 
@@ -13,7 +14,7 @@ from chatsvc.domain.sessions import Session
 from chatsvc.logs import log
 from chatsvc.storage.jobs import JobStore
 
-MAX_THREADS = 4
+THREADS_PER_KIND = 4  # so a kind whose server hangs holds up no other
 POLL_SECONDS = 2
 FIRST_BACKOFF_SECONDS, MAX_BACKOFF_SECONDS = 5, 3600
 # A job is dropped after this many failures in a row, which take about half a day. A later turn can ask for it again.
@@ -81,14 +82,16 @@ class JobRunner:
     def _add_thread(self) -> None:
         with self._lock:
             self._wakings += 1
-            if len(self._threads) < MAX_THREADS and not self._closed:
+            if len(self._threads) < THREADS_PER_KIND * len(self._handlers) and not self._closed:
                 self._threads.add(spawn(self._work, for_request=False))
 
     def _work(self) -> None:
         try:
             while not self._closed:
                 wakings = self._wakings
-                if taken := self._store.take(list(self._handlers), self._own_sessions and list(self._own_sessions)):
+                running = Counter(job.kind for job in tuple(self._running))
+                kinds = [kind for kind in self._handlers if running[kind] < THREADS_PER_KIND]
+                if taken := kinds and self._store.take(kinds, self._own_sessions and list(self._own_sessions)):
                     job, has_more = taken
                     if has_more:
                         self._add_thread()

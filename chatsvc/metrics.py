@@ -1,12 +1,42 @@
 """Prometheus metrics. Under `serve`, each worker writes to a shared folder and any of them reports the sum."""
 
 import os
+import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
-from prometheus_client import REGISTRY, CollectorRegistry, Counter, Gauge, Histogram, generate_latest, multiprocess
+from prometheus_client import (
+    REGISTRY,
+    CollectorRegistry,
+    Counter,
+    Gauge,
+    Histogram,
+    generate_latest,
+    multiprocess,
+    values,
+)
 from prometheus_client.core import GaugeMetricFamily
 
+FILE_BYTES = 2**18
+
+
+def _reserve_files() -> None:
+    """The library maps sparse files, so on a full disk the first write to a page would kill the worker.
+
+    If the disk is full already, this worker's metrics stay in its memory, and are not reported.
+    """
+    if folder := os.environ.get("PROMETHEUS_MULTIPROC_DIR"):
+        try:
+            for kind in ("counter", "histogram", "gauge_max"):
+                if not (path := Path(folder, f"{kind}_{os.getpid()}.db")).exists():
+                    path.write_bytes((8).to_bytes(4, sys.byteorder).ljust(FILE_BYTES, b"\0"))  # its header's size
+        except OSError:
+            path.unlink(missing_ok=True)
+            values.ValueClass = values.MutexValue
+
+
+_reserve_files()
 turns = Counter("chatsvc_turns", "Turns that ended, by outcome.", ["profile", "outcome"])
 first_token_seconds = Histogram(
     "chatsvc_first_token_seconds",

@@ -7,7 +7,7 @@ from chatsvc.concurrency import Cancellation, Cancelled, DeadlineExceeded, Perio
 from chatsvc.domain.jobs import Job, RunAgain
 from chatsvc.domain.webhooks import Delivery
 from chatsvc.endpoints import Endpoint
-from chatsvc.http_client import NetworkError
+from chatsvc.http_client import NetworkError, retry_after_seconds
 from chatsvc.jobs import JobRunner
 from chatsvc.logs import log
 from chatsvc.settings import Settings
@@ -17,6 +17,8 @@ from chatsvc.storage.stores import Stores
 
 POLL_SECONDS, ANNOUNCEMENT_SECONDS = 0.5, 1
 FIRST_WAIT_SECONDS, MAX_WAIT_SECONDS = 2, 3600
+MAX_RETRY_AFTER_SECONDS = 86_400
+GONE = "The receiver answered 410, so it wants no more events."
 MAX_ANSWER_BYTES = 2**14
 
 
@@ -26,7 +28,9 @@ class WebhookSender:
     def __init__(self, receiver: WebhookSettings, settings: Settings, stores: Stores) -> None:
         self._receiver = receiver
         self._stores = stores
-        self._endpoint = Endpoint(receiver.url, receiver.headers, settings.signing_secret)
+        self._endpoint = Endpoint(receiver.url, receiver.headers, settings.signing_secrets)
+        self._is_gone = False  # until a delivery that is retried by hand succeeds, new ones fail with no request
+        self._paused_until = 0.0  # as its `Retry-After` asks
         self._runner = JobRunner(stores.jobs, {webhook_job(receiver.key): self._step}, poll_seconds=POLL_SECONDS)
         self._announcing = Cancellation(receiver.timeout_seconds)
         self._announcer = PeriodicTask(ANNOUNCEMENT_SECONDS, self._announce)
@@ -45,7 +49,7 @@ class WebhookSender:
             return None
         delivery = upcoming[0]
         assert delivery.next_attempt_at
-        if (wait := (delivery.next_attempt_at - self._stores.clock()).total_seconds()) > 0:
+        if (wait := max(delivery.next_attempt_at.timestamp(), self._paused_until) - self._now()) > 0:
             return RunAgain(wait)
         return None if self._deliver(delivery, cancellation) and not upcoming[1:] else RunAgain()
 
@@ -53,7 +57,9 @@ class WebhookSender:
         """Send the events that belong to no session."""
         receiver = self._receiver
         with suppress(Cancelled):
-            while delivery := self._stores.outbox.take_announcement(receiver.key, 2 * receiver.timeout_seconds):
+            while self._now() >= self._paused_until and (
+                delivery := self._stores.outbox.take_announcement(receiver.key, 2 * receiver.timeout_seconds)
+            ):
                 self._deliver(delivery, self._announcing)
 
     def _deliver(self, delivery: Delivery, cancellation: Cancellation) -> bool:
@@ -62,20 +68,30 @@ class WebhookSender:
             outbox.remove(delivery)
             metrics.webhook_attempts.labels("delivered").inc()
             return True
-        is_last = delivery.attempts + 1 >= self._receiver.attempts
+        is_last = error == GONE or delivery.attempts + 1 >= self._receiver.attempts
         backoff = min(FIRST_WAIT_SECONDS * 2 ** min(delivery.attempts, 20), MAX_WAIT_SECONDS)
-        outbox.note_failure(delivery, error, None if is_last else backoff)
+        outbox.note_failure(delivery, error, None if is_last else max(backoff, self._paused_until - self._now()))
         metrics.webhook_attempts.labels("gave_up" if is_last else "failed").inc()
         log.warning("webhook_failed", delivery=delivery.id, attempt=delivery.attempts + 1, cause=error, gave_up=is_last)
         return False
 
     def _attempt(self, delivery: Delivery, cancellation: Cancellation) -> str | None:
         """Returns what went wrong, if anything did."""
+        if self._is_gone and not delivery.attempts:
+            return GONE
         cancellation.restart_clock(seconds := self._receiver.timeout_seconds)
         try:
-            status = self._endpoint.post(delivery.id, delivery.body.encode(), cancellation, MAX_ANSWER_BYTES).status
+            answer = self._endpoint.post(delivery.id, delivery.body.encode(), cancellation, MAX_ANSWER_BYTES)
         except NetworkError as error:
             return f"The connection failed ({error.kind})."
         except DeadlineExceeded:
             return f"The receiver did not answer within {seconds:g} seconds."
-        return None if 200 <= status < 300 else f"The receiver answered {status}."
+        self._is_gone = answer.status == 410
+        if 200 <= answer.status < 300:
+            return None
+        if wait := retry_after_seconds(answer.retry_after):
+            self._paused_until = self._now() + min(wait, MAX_RETRY_AFTER_SECONDS)
+        return GONE if self._is_gone else f"The receiver answered {answer.status}."
+
+    def _now(self) -> float:
+        return self._stores.clock().timestamp()

@@ -11,12 +11,18 @@ from functools import partial
 
 from chatsvc.archive.records import (
     ARTICLE_FORMAT,
+    KEY_FORMAT,
     MEMORY_FORMAT,
+    UPLOAD_FORMAT,
+    USAGE_FORMAT,
     VERSION,
     ArticleRecord,
     FileRecord,
+    KeyRecord,
+    LedgerRecord,
     MemoryRecord,
     SessionRecord,
+    UploadRecord,
 )
 from chatsvc.concurrency import cooperatively
 from chatsvc.domain.errors import NotFound
@@ -24,7 +30,7 @@ from chatsvc.domain.paging import iter_pages
 from chatsvc.domain.parts import files_of, text_size, tool_transcript
 from chatsvc.domain.sessions import Session
 from chatsvc.domain.turns import Turn
-from chatsvc.storage.archive.backup import read_sessions
+from chatsvc.storage.archive.backup import iter_rows, read_sessions
 from chatsvc.storage.archive.queries import Filters
 from chatsvc.storage.bulk import batches_of
 from chatsvc.storage.stores import Stores
@@ -69,23 +75,34 @@ _FORMULA = re.compile(r"[\t\r\n]|\s*[-=+@＝＋－＠]")
 def jsonl_lines(stores: Stores, filters: Filters) -> Iterator[bytes]:
     """Yield, in pieces, one line for each session that `filters` select.
 
-    An export of everything, or of everything of one user's, then has a line for each saved memory. An export of
-    everything ends with a line for each article.
+    An export of everything, or of everything of one user's, then has the saved memories and the unused uploads. An
+    export of everything ends with the articles, the API keys and the ledger.
     """
+    written: set[str] = set()  # the IDs of files, which forks share
     for page in iter_pages(partial(stores.archive.sessions, filters), 200):
         for batch in _batches(page):
             for rows in cooperatively(read_sessions(stores.database, batch)):
                 record = SessionRecord.from_rows(rows)
                 session = next(it for it in batch if it.id == record.id)
-                yield from _line_in_pieces(record, _file_records(stores, session, record.used_file_ids))
+                new = [it for it in record.used_file_ids if it not in written]
+                yield from _line_in_pieces(record, _file_records(stores, session, new, written))
     if filters.given <= {"user"}:
         for memory in cooperatively(stores.memories.iter_all(filters.user)):
             line = MemoryRecord.from_row(asdict(memory), format=MEMORY_FORMAT, version=VERSION).model_dump_json()
             yield f"{line}\n".encode()
+        for file in cooperatively(stores.files.iter_unused(filters.user)):
+            with suppress(NotFound):
+                own = {"format": UPLOAD_FORMAT, "version": VERSION, "user": file.user}
+                upload = UploadRecord.from_row(own, file=FileRecord.from_file(file, stores.files.content(file)))
+                yield f"{upload.model_dump_json()}\n".encode()
     if not filters.given:
         for name, article, updated_at in stores.articles.iter_all():
             own = {"format": ARTICLE_FORMAT, "version": VERSION, "collection": name, "updated_at": updated_at}
             yield f"{ArticleRecord.from_row(vars(article) | own).model_dump_json()}\n".encode()
+        for row in iter_rows(stores.database, "api_keys"):
+            yield f"{KeyRecord.from_row(row, format=KEY_FORMAT, version=VERSION).model_dump_json()}\n".encode()
+        for row in cooperatively(iter_rows(stores.database, "ledger")):
+            yield f"{LedgerRecord.from_row(row, format=USAGE_FORMAT, version=VERSION).model_dump_json()}\n".encode()
 
 
 def csv_lines(stores: Stores, filters: Filters) -> Iterator[bytes]:
@@ -97,11 +114,12 @@ def csv_lines(stores: Stores, filters: Filters) -> Iterator[bytes]:
             yield _csv(map(_row, batch)).encode()
 
 
-def _file_records(stores: Stores, session: Session, file_ids: Iterable[str]) -> Iterator[FileRecord]:
+def _file_records(stores: Stores, session: Session, file_ids: Iterable[str], written: set[str]) -> Iterator[FileRecord]:
     for file_id in cooperatively(file_ids):
         with suppress(NotFound):  # the session is being erased, and an import will refuse its line
             file = stores.files.get_attached(session, file_id)
             yield FileRecord.from_file(file, stores.files.content(file))
+            written.add(file_id)
 
 
 def _line_in_pieces(record: SessionRecord, files: Iterable[FileRecord]) -> Iterator[bytes]:

@@ -19,12 +19,19 @@ from chatsvc.archive.formats.conversation import LeftOut
 from chatsvc.archive.records import (
     ARTICLE_FORMAT,
     FORMAT,
+    KEY_FORMAT,
     MEMORY_FORMAT,
     READABLE_VERSIONS,
+    UPLOAD_FORMAT,
+    USAGE_FORMAT,
     VERSION,
     ArticleRecord,
+    FileRecord,
+    KeyRecord,
+    LedgerRecord,
     MemoryRecord,
     SessionRecord,
+    UploadRecord,
 )
 from chatsvc.concurrency import TimeSlice, cooperatively
 from chatsvc.domain.errors import InvalidRequest, NotFound
@@ -37,7 +44,7 @@ from chatsvc.domain.transcripts import group_into_turns
 from chatsvc.domain.turns import PastTurn
 from chatsvc.domain.validation import Name, describe_errors
 from chatsvc.settings import Settings
-from chatsvc.storage.archive.backup import restore_session
+from chatsvc.storage.archive.backup import restore_row, restore_session
 from chatsvc.storage.archive.queries import Filters
 from chatsvc.storage.sql.database import Conflict
 from chatsvc.storage.stores import Stores
@@ -52,9 +59,19 @@ _USER = TypeAdapter[str](Name)
 
 @dataclass(frozen=True)
 class Outcome:
-    """What became of one conversation in the file. A stored memory or article counts under its own kind."""
+    """What became of one conversation in the file. Anything else in an export counts under its own kind."""
 
-    result: Literal["imported", "skipped", "refused", "memories", "articles"]
+    result: Literal[
+        "imported",
+        "skipped",
+        "refused",
+        "memories",
+        "articles",
+        "uploads",
+        "api_keys",
+        "ledger_entries",
+        "already_here",
+    ]
     turns: int = 0
     left_out: Mapping[LeftOut, int] = field(default_factory=dict)
     problem: str | None = None  # it begins with the conversation's place in the file
@@ -70,6 +87,10 @@ class Report:
     turns: int = 0
     memories: int = 0
     articles: int = 0
+    uploads: int = 0
+    api_keys: int = 0
+    ledger_entries: int = 0
+    already_here: int = 0  # of those last three kinds
     system_messages_left_out: int = 0  # a session's system text comes from its profile
     messages_on_other_branches_left_out: int = 0
     tool_messages_left_out: int = 0
@@ -125,14 +146,33 @@ class Importer:
             return Outcome("memories" if self._stores.memories.restore(memory) else "skipped")
         if document["format"] == ARTICLE_FORMAT:
             return self._restore_article(ArticleRecord.model_validate(document))
+        if document["format"] == UPLOAD_FORMAT:
+            upload = UploadRecord.model_validate(document)
+            is_new = not self._stores.files.owner_of(upload.file.id)
+            self._restore_file(upload.file, upload.user)
+            return Outcome("uploads" if is_new else "already_here")
+        if document["format"] in (KEY_FORMAT, USAGE_FORMAT):
+            is_key = document["format"] == KEY_FORMAT
+            row = (
+                (KeyRecord if is_key else LedgerRecord)
+                .model_validate(document)
+                .model_dump(exclude={"format", "version"})
+            )
+            is_new = restore_row(self._stores.database, "api_keys" if is_key else "ledger", row)
+            return Outcome("already_here" if not is_new else "api_keys" if is_key else "ledger_entries")
         return self._restore(SessionRecord.model_validate(document, context=TimeSlice()))
+
+    def _restore_file(self, file: FileRecord, user: str) -> None:
+        try:
+            self._stores.files.restore(*file.to_file(user))  # it expires unless a session that uses it is stored
+        except Conflict:
+            raise ValueError(f"another user has the file {file.id} here") from None
 
     def _restore(self, record: SessionRecord) -> Outcome:
         for file in cooperatively(record.files):
-            try:
-                self._stores.files.restore(*file.to_file(record.user))  # it expires if the session is not stored
-            except Conflict:
-                raise ValueError(f"another user has the file {file.id} here") from None
+            self._restore_file(file, record.user)
+        if lacking := [it for it in record.used_file_ids if self._stores.files.owner_of(it) != record.user]:
+            raise ValueError(f"files: {lacking[0]} is neither in this line nor in an earlier one of its user's")
         if restore_session(self._stores.transcripts, record.to_rows()):
             return Outcome("imported", len(record.turns))
         present = self._stores.sessions.get(record.id)
@@ -226,7 +266,14 @@ def _rewindable(file: IO[bytes]) -> Iterator[IO[bytes]]:
 
 
 def _is_own_export(document: object) -> bool:
-    return isinstance(document, dict) and document.get("format") in (FORMAT, MEMORY_FORMAT, ARTICLE_FORMAT)
+    return isinstance(document, dict) and document.get("format") in (
+        FORMAT,
+        MEMORY_FORMAT,
+        ARTICLE_FORMAT,
+        UPLOAD_FORMAT,
+        KEY_FORMAT,
+        USAGE_FORMAT,
+    )
 
 
 def _has_several_accounts(documents: Iterable[FileValue]) -> bool:

@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 
+from chatsvc.concurrency import heartbeat_seconds
 from chatsvc.domain.callers import Caller, Scope
 from chatsvc.domain.errors import StorageUnavailable
 from chatsvc.domain.sessions import Session
@@ -57,16 +58,20 @@ class InboxWatcher:
         audit.info("audit", action="watch_inbox", actor=caller.user)
         return self._changes(self._read(), stream_deadline(caller))
 
+    def current(self) -> Inbox:
+        """The inbox as it was at most a second ago."""
+        with self._lock:
+            return self._latest if time.monotonic() < self._stale_at else self._read()
+
     def _changes(self, inbox: Inbox, ends_at: float) -> Iterator[Inbox | None]:
         sent, sent_at = None, 0.0
         with suppress(StorageUnavailable):  # its client will reconnect
             while time.time() < ends_at and not self._is_closing():
-                if inbox != sent or time.monotonic() - sent_at > HEARTBEAT_SECONDS:
+                if inbox != sent or time.monotonic() - sent_at > heartbeat_seconds(HEARTBEAT_SECONDS):
                     yield inbox if inbox != sent else None
                     sent, sent_at = inbox, time.monotonic()
                 time.sleep(POLL_SECONDS)
-                with self._lock:
-                    inbox = self._latest if time.monotonic() < self._stale_at else self._read()
+                inbox = self.current()
 
     def _read(self) -> Inbox:
         began, archive = time.monotonic(), self._stores.archive

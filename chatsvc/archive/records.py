@@ -1,4 +1,4 @@
-"""The format of a line of the JSONL export: one whole session, one saved memory, or one article.
+"""The format of a line of the JSONL export: a whole session, a memory, an article, an upload, a key or some usage.
 
 The format is public and versioned, so its fields are listed here and not derived from the tables.
 """
@@ -28,6 +28,7 @@ from chatsvc.domain.parts import (
 from chatsvc.domain.replay import Expectations, SuiteName
 from chatsvc.domain.requests import OPTIONS, TurnOptions
 from chatsvc.domain.sessions import SESSION_ID, FollowUp, Handler, Origin
+from chatsvc.domain.spending import Purpose
 from chatsvc.domain.text import require_storable_json
 from chatsvc.domain.turns import MAX_TURN_NUMBER, FinishReason, Omitted, Rating, Step
 from chatsvc.domain.validation import Instant, JsonObject, Language, Metadata, Name, SourceUrl, Text, Title
@@ -48,11 +49,13 @@ from chatsvc.storage.turns.rows import (
 )
 
 FORMAT, MEMORY_FORMAT, ARTICLE_FORMAT = "chatsvc", "chatsvc.memory", "chatsvc.article"
+UPLOAD_FORMAT, KEY_FORMAT, USAGE_FORMAT = "chatsvc.upload", "chatsvc.key", "chatsvc.usage"
 VERSION = 4
 # Version 1 has only the fields that have no default, and each later one has added some that do.
 READABLE_VERSIONS = (1, 2, 3, 4)
 
 Count = Annotated[int, Field(ge=0, le=MAX_TURN_NUMBER)]
+Total = Annotated[int, Field(ge=0, lt=2**63)]
 Number = Annotated[int, Field(ge=1, le=MAX_TURN_NUMBER)]
 
 
@@ -179,6 +182,47 @@ class FileRecord(Record):
         return replace(file, caveats=self.caveats), FileContent(original, self.for_model, self.scans)
 
 
+class UploadRecord(Record):
+    """A file that no message has used yet."""
+
+    format: Literal["chatsvc.upload"]
+    version: Literal[4]
+    user: Name
+    file: FileRecord
+
+
+class KeyRecord(Record):
+    """A row of `api_keys`. The key itself cannot be worked out from its digest."""
+
+    format: Literal["chatsvc.key"]
+    version: Literal[4]
+    name: Name
+    digest: Name
+    scopes: Text
+    user_header: Name | None
+    created_at: Instant
+    revoked_at: Instant | None
+
+
+class LedgerRecord(Record):
+    """A row of `ledger`."""
+
+    format: Literal["chatsvc.usage"]
+    version: Literal[4]
+    user_id: Annotated[Text, Field(max_length=255)]
+    period: Count
+    profile: Name
+    model: Annotated[Text, Field(max_length=1000)]
+    purpose: Purpose
+    prompt_tokens: Total
+    reply_tokens: Total
+    cached_tokens: Total
+    cache_write_tokens: Total
+    reasoning_tokens: Total
+    unpriced_tokens: Total
+    cost: Annotated[float, Field(ge=0, allow_inf_nan=False)]
+
+
 class TurnRecord(UsageRecord):
     """A row of `turns`. `recipes` has the manifest of each of its prompts."""
 
@@ -274,7 +318,10 @@ class TurnRecord(UsageRecord):
 
 
 class SessionRecord(Record):
-    """A session with everything that belongs to it. `frames` has the formats of its prompts, by digest."""
+    """A session with everything that belongs to it. `frames` has the formats of its prompts, by digest.
+
+    `files` leaves out those that an earlier line has.
+    """
 
     format: Literal["chatsvc"]
     version: Literal[1, 2, 3, 4]
@@ -366,8 +413,8 @@ class SessionRecord(Record):
             raise ValueError("cases: each should name a turn of this session, once in each suite")
         if sum(turn.status == "waiting" for turn in self.turns) > 1:
             raise ValueError("turns: only one can be waiting")
-        if {file.id for file in self.files} != (used := set(self.used_file_ids)):
-            raise ValueError("files: they should be exactly those that the turns have attached")
+        if not {file.id for file in self.files} <= (used := set(self.used_file_ids)):
+            raise ValueError("files: they should be among those that the turns have attached")
         for turn in cooperatively(self.turns):
             for manifest in turn.recipes:
                 quoted = [*(n for run in manifest.window for n in run), *(passage[0] for passage in manifest.passages)]

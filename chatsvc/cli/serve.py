@@ -32,7 +32,6 @@ from chatsvc.models.pricing import describe_price
 from chatsvc.models.remote import probes
 from chatsvc.server.options import Launch, gunicorn_options
 from chatsvc.settings import Settings
-from chatsvc.settings.sources import merged
 
 BACKLOG = 4096
 OPEN_FILES = 65536
@@ -71,7 +70,7 @@ def serve(
         click.echo("\n".join([*_describe_setup(service), "", *_first_steps(service, is_local), ""]))
         # The workers get these results, so that they all agree and none needs the model server to start.
         found = {key: {"name": it.name, "tokenizer": it.settings.tokenizer} for key, it in service.models.items()}
-    _exec_server(listener, settings, app, merged(overrides, {"models": found}))
+    _exec_server(listener, settings, app, overrides, {"models": found})
 
 
 def _listen(settings: Settings) -> socket.socket:
@@ -155,7 +154,9 @@ def _first_steps(service: Service, is_local: bool) -> Iterator[str]:
     yield f"  curl -N {url}/api/v1/expansions -d '{body}' {headers}"
 
 
-def _exec_server(listener: socket.socket, settings: Settings, app: str | None, overrides: Mapping[str, Any]) -> None:
+def _exec_server(
+    listener: socket.socket, settings: Settings, app: str | None, overrides: Mapping[str, Any], found: Mapping[str, Any]
+) -> None:
     # Each stream takes two descriptors, and the usual limit is 1,024.
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):
@@ -163,7 +164,11 @@ def _exec_server(listener: socket.socket, settings: Settings, app: str | None, o
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, most), hard))
     listener.set_inheritable(True)
     launch = Launch(
-        app, str(file) if (file := config_file()) else None, overrides, gunicorn_options(settings, listener.fileno())
+        app,
+        str(file) if (file := config_file()) else None,
+        overrides,
+        gunicorn_options(settings, listener.fileno()),
+        found,
     )
     arguments = ["-P", "-m", "chatsvc.server", json.dumps(launch)]
     os.execv(sys.executable, [sys.executable, *arguments])

@@ -39,6 +39,10 @@ def run_checks(settings: Settings) -> Iterator[tuple[str, CheckResult]]:
     yield "database", _run(partial(_database, settings))
     yield "sessions", _run(partial(_sessions, settings))
     yield "redis", _run(partial(_redis, settings))
+    if settings.guests.enabled and settings.guests.per_address_per_hour and not settings.trusted_proxies:
+        limit = settings.guests.per_address_per_hour
+        advice = f"Behind a proxy, set trusted_proxies, or all visitors together get {limit} new guests an hour."
+        yield "guests", CheckResult("skip", advice)
     if settings.jwks_url:
         yield "identity provider", _run(partial(_provider, settings.jwks_url))
     if settings.tools:

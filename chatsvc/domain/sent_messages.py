@@ -164,6 +164,7 @@ def _call(call_id: object, function: object) -> SentToolCall:
         raise ValueError("only calls of the type 'function' are supported")
     arguments = function.get("arguments") or {}
     if isinstance(arguments, str):
+        require_storable(arguments)
         with suppress(ValueError):
             arguments = from_json(arguments, allow_inf_nan=False)
     # Models do write arguments that are not a JSON object, and the conversation went on nonetheless.

@@ -5,7 +5,10 @@ its own application.
 """
 
 import io
-from collections.abc import Callable, Collection, Mapping
+import re
+import time
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any
 from wsgiref.types import WSGIApplication
@@ -13,10 +16,14 @@ from wsgiref.types import WSGIApplication
 from flask import Blueprint, Response, request
 from werkzeug.datastructures import CombinedMultiDict
 from werkzeug.test import encode_multipart
+from werkzeug.wsgi import ClosingIterator
 
+from chatsvc.concurrency import has_real_threads
 from chatsvc.domain.callers import HOST_CALLER, Caller
 
 _METHODS = ["GET", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"]
+# A host's server waits for its requests before it stops, and does not tell us. Listeners reconnect where they were.
+_LISTENER, LISTENER_SECONDS = re.compile(r"api/v1/(admin/)?(inbox|sessions/[^/]+)/events"), 5
 
 
 @dataclass(frozen=True)
@@ -44,9 +51,20 @@ def mount(application: WSGIApplication, load_user: Callable[[], User | str | Non
             environ |= {"wsgi.input": io.BytesIO(body), "CONTENT_LENGTH": str(len(body)), "CONTENT_TYPE": content_type}
         response = Response.from_app(application, environ)
         assert isinstance(response, Response)
+        if _LISTENER.fullmatch(path) and response.mimetype == "text/event-stream" and has_real_threads():
+            response.response = _for_a_while(response.response)
         return response
 
     return blueprint
+
+
+def _for_a_while(events: Iterable[Any]) -> Iterator[Any]:
+    ends_at = time.monotonic() + LISTENER_SECONDS
+    with closing(ClosingIterator(events)) as stream:
+        for event in stream:
+            yield event
+            if time.monotonic() > ends_at:
+                return
 
 
 def _body_again() -> tuple[str, bytes]:

@@ -9,11 +9,14 @@ import os
 import shutil
 import sys
 import tempfile
+import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from gunicorn.app.base import BaseApplication
 
+from chatsvc.domain.errors import ChatError
+from chatsvc.server.arbiter import ReloadingArbiter
 from chatsvc.server.options import Launch
 from chatsvc.server.worker import DrainingWorker
 
@@ -31,29 +34,47 @@ class Server(BaseApplication):  # type: ignore[misc]
     def __init__(self, launch: Launch) -> None:
         self.chat: ChatSvc | None = None
         self.service: Service | None = None
-        self._launch = launch
+        self.launch = launch
         super().__init__()
 
     def load_config(self) -> None:
         """Set gunicorn's options."""
-        for name, value in self._launch.gunicorn.items():
+        for name, value in self.launch.gunicorn.items():
             self.cfg.set(name, value)
         self.cfg.set("worker_class", DrainingWorker)
         self.cfg.set("on_exit", lambda _: shutil.rmtree(os.environ["PROMETHEUS_MULTIPROC_DIR"], ignore_errors=True))
 
+    def run(self) -> None:
+        """Serve until told to stop."""
+        ReloadingArbiter(self).run()
+
     def load(self) -> Any:
         """Build the service. This runs in each worker, after the fork."""
+        try:
+            return self._load()
+        except ChatError as error:
+            from chatsvc import logs
+
+            logs.configure("error")
+            logs.log.error("worker_cannot_start", cause=error.message)
+            time.sleep(1)  # the master starts another at once
+            sys.exit(ReloadingArbiter.WORKER_BOOT_ERROR)
+
+    def _load(self) -> Any:
         gc.disable()  # collections slow the imports down, and find little
         from chatsvc import logs, tracing
         from chatsvc.extension.loading import import_app
+        from chatsvc.storage.search.languages import load_detector
 
-        self.chat = chat = import_app(self._launch.app)
-        chat.config = Path(self._launch.config) if self._launch.config else chat.config
-        chat.configure(self._launch.overrides)
+        self.chat = chat = import_app(self.launch.app)
+        chat.config = Path(self.launch.config) if self.launch.config else chat.config
+        chat.configure(self.launch.overrides)
+        chat.configure(self.launch.found)
         logs.configure(chat.load_settings().log_level)
         if tracing.is_export_wanted() and tracing.can_export():
             tracing.start_export()
         self.service = chat.start(migrate=False)
+        load_detector()
         # Objects from start-up are never freed, so spare the garbage collector from scanning them while streams wait.
         gc.freeze()
         gc.set_threshold(OBJECTS_PER_COLLECTION)

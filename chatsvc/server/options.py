@@ -17,6 +17,7 @@ class Launch(NamedTuple):
     config: str | None
     overrides: Mapping[str, Any]
     gunicorn: Mapping[str, Any]
+    found: Mapping[str, Any] = {}  # more settings, which start-up has worked out. A reload works them out again.
 
 
 def gunicorn_options(settings: Settings, listener: int) -> dict[str, Any]:

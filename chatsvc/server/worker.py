@@ -4,6 +4,7 @@ This module is imported before gevent patches the process, so it must not import
 """
 
 import select
+import signal
 import socket
 import time
 from contextlib import suppress
@@ -27,6 +28,8 @@ DISCARD_SECONDS = 5
 # A client that takes no data for this long is disconnected.
 SEND_SECONDS = 60
 ACCEPTS_WHEN_BUSY = 50
+# Like SIGTERM, but other workers have taken over, so requests that still arrive on open connections are served.
+RETIRE, RETIRE_SECONDS = signal.SIGUSR2, 3
 
 
 class _Server(StreamServer):  # type: ignore[misc]
@@ -115,9 +118,18 @@ class DrainingWorker(ggevent.GeventWorker):  # type: ignore[misc]
         client.settimeout(None)
         self._idle_sockets.add(client)
 
-    def handle_exit(self, signal: int, frame: FrameType | None) -> None:
+    def init_signals(self) -> None:
+        """Also listen for `RETIRE`."""
+        super().init_signals()
+        signal.signal(RETIRE, self._retire)
+
+    def _retire(self, number: int, frame: FrameType | None) -> None:
+        self.alive = False  # it accepts no more connections, and closes each after its next answer
+        gevent.spawn_later(RETIRE_SECONDS, self.handle_exit, number, frame)
+
+    def handle_exit(self, number: int, frame: FrameType | None) -> None:
         """On SIGTERM, stop taking turns and start the grace period."""
-        super().handle_exit(signal, frame)
+        super().handle_exit(number, frame)
         if (service := self.app.service) and self._draining is None:
             self._draining = gevent.spawn(service.worker.drain, service.settings.grace_seconds)
             gevent.spawn(self._close_idle_connections)
@@ -125,6 +137,7 @@ class DrainingWorker(ggevent.GeventWorker):  # type: ignore[misc]
     def run(self) -> None:
         """Serve until told to stop, wait for the running turns, and close the service."""
         super().run()
+        self.handle_exit(RETIRE, None)
         # gunicorn waits only for open connections, and a reply whose client has left has none.
         while self._draining is not None and not self._draining.ready():
             self.notify()

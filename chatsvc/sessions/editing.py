@@ -55,14 +55,13 @@ class TranscriptEditor:
         attempt: Attempt,
     ) -> Addition:
         """Append messages. A reply or a tool's output joins the last turn, so both sides may come separately."""
-        with self.limiter.slot(caller.user):
-            for _ in range(MAX_ATTEMPTS):
-                if first := self.retries.find_first_attempt(caller.user, attempt):
-                    turns = self.stores.turns.latest(first[0], len(messages), through=first[1].number)
-                    return Addition(None, turns[::-1], is_retry=True)
-                with suppress(Conflict):
-                    session = self.stores.sessions.get_owned(caller.user, session_id)
-                    return self._add(caller, session, messages, attach, attempt)
+        for _ in range(MAX_ATTEMPTS):
+            if first := self.retries.find_first_attempt(caller.user, attempt):
+                turns = self.stores.turns.latest(first[0], len(messages), through=first[1].number)
+                return Addition(None, turns[::-1], is_retry=True)
+            with suppress(Conflict):
+                session = self.stores.sessions.get_owned(caller.user, session_id)
+                return self._add(caller, session, messages, attach, attempt)
         raise SessionBusy.with_turn(session_id, None)
 
     def _add(
@@ -85,14 +84,17 @@ class TranscriptEditor:
         transcript.turns[bool(last) :] = self.screen.turns(caller, profile, session, transcript.turns[bool(last) :])
         if last:
             transcript.turns[0] = self.screen.joined(caller, profile, session, transcript.turns[0], last.content)
-        if not self._is_on_record(caller, profile, latest[bool(last) :][:1], transcript.turns):
-            require_may_supply(caller, profile, transcript.turns)
-        counted, rewrite = self.supplied.count(caller.user, profile, transcript.turns), None
-        self.stores.turn_writes.make_idle(session)
-        if last:
-            last = self.stores.turns.get(session, last.number) if last.status == "waiting" else last
-            rewrite = Rewrite.of(last, last.with_content(counted.pop(0).turn.content))
-        grown = self.stores.transcripts.append(session, counted, if_unchanged=True, last_turn=rewrite, attempt=attempt)
+        with self.limiter.slot(caller.user):  # only now, since a hook may take long and costs us nothing
+            if not self._is_on_record(caller, profile, latest[bool(last) :][:1], transcript.turns):
+                require_may_supply(caller, profile, transcript.turns)
+            counted, rewrite = self.supplied.count(caller.user, profile, transcript.turns), None
+            self.stores.turn_writes.make_idle(session)
+            if last:
+                last = self.stores.turns.get(session, last.number) if last.status == "waiting" else last
+                rewrite = Rewrite.of(last, last.with_content(counted.pop(0).turn.content))
+            grown = self.stores.transcripts.append(
+                session, counted, if_unchanged=True, last_turn=rewrite, attempt=attempt
+            )
         added = self.stores.turns.latest(grown, len(counted) + bool(last), through=grown.turn_count)
         return Addition(last, added[::-1])
 

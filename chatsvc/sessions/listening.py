@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
-from chatsvc.concurrency import PeriodicTask, cooperatively
+from chatsvc.concurrency import PeriodicTask, cooperatively, heartbeat_seconds
 from chatsvc.domain.callers import Caller
 from chatsvc.domain.errors import NotFound, Overloaded, RateLimited, StorageUnavailable
 from chatsvc.domain.events import ChangeId, Heartbeat, SessionChanged, SessionDeleted, SessionEvent, TurnChanged
@@ -105,7 +105,7 @@ class SessionListeners:
     def _wait(self, listener: _Listener, ends_at: float) -> bool:
         """Whether the session has changed before a heartbeat was due."""
         listener.is_idle = True
-        if not listener.signal.wait(min(HEARTBEAT_SECONDS, ends_at - time.time())):
+        if not listener.signal.wait(min(heartbeat_seconds(HEARTBEAT_SECONDS), ends_at - time.time())):
             return False
         listener.signal.clear()
         return True

@@ -411,6 +411,10 @@ class Settings(Section):
     """Former secrets that still verify."""
     signing_secret: Annotated[SecretStr, AfterValidator(_signing_secret)] | None = None
     """Signs the requests to `[tools]`, hooks and webhooks, as Standard Webhooks specifies. Unset: none is signed."""
+    previous_signing_secrets: Annotated[
+        list[Annotated[SecretStr, AfterValidator(_signing_secret)]], BeforeValidator(parse_json_text)
+    ] = []
+    """Former ones that sign too, so that receivers can change over at their own time."""
     jwks_url: HttpUrl | None = None
     """Where an identity provider publishes its keys. Needs `issuer` and `audience`."""
     issuer: str | None = None
@@ -461,6 +465,11 @@ class Settings(Section):
     def own_profiles(self) -> Sequence[str]:
         """The profiles that the operator's own file, variables or flags name."""
         return self._own_profiles
+
+    @property
+    def signing_secrets(self) -> list[SecretStr]:
+        """All that sign."""
+        return [*filter(None, [self.signing_secret]), *self.previous_signing_secrets]
 
     def profile_name(self, name: str) -> str:
         """The name of the profile that has taken over from this one, or else this name."""

@@ -154,9 +154,22 @@ class FileStore:
         """A file that one of the session's turns uses. Raises NotFound."""
         return self._one(file_id, _is_attached.where(attachments.c.session_key == session.key))
 
+    def owner_of(self, file_id: str) -> str | None:
+        """The user whose file this is, if it exists."""
+        with self._database.read() as connection:
+            owner: str | None = connection.scalar(sa.select(files.c.user_id).filter_by(id=file_id))
+        return owner
+
+    def iter_unused(self, user: str | None) -> Iterator[File]:
+        """Yield the uploads that no turn has attached yet: one user's, or everyone's."""
+        return self._iter(files.c.expires_at > self._clock(), files.c.user_id == user if user else sa.true())
+
     def iter_owned(self, user: str) -> Iterator[File]:
         """Yield the files that a user can download."""
-        query, last = sa.select(files).where(self._is_held_by(user)).order_by(files.c.id).limit(200), ""
+        return self._iter(self._is_held_by(user))
+
+    def _iter(self, *conditions: sa.ColumnElement[bool]) -> Iterator[File]:
+        query, last = sa.select(files).where(*conditions).order_by(files.c.id).limit(200), ""
         while True:
             with self._database.read() as connection:
                 if not (rows := connection.execute(query.where(files.c.id > last)).all()):

@@ -41,9 +41,12 @@ _SEND_TO_BACK = Statement(
         SELECT session_key FROM jobs WHERE owner = :owner AND kind = :kind AND worker IS NULL AND run_at < :now
         {lock_rows} {skip_locked})"""
 )
+# Sending a long backlog to the back rewrites all of it, so that is done only now and then.
+LONG_BACKLOG, ROTATION_SECONDS = 200, 10
+_HAS_LONG_BACKLOG = Statement(f"SELECT 1 FROM jobs WHERE owner = :owner AND kind = :kind LIMIT 1 OFFSET {LONG_BACKLOG}")
 
 CANDIDATES = 8
-_DUE = """SELECT session_key, kind, sessions.id FROM jobs JOIN sessions ON key = session_key
+_DUE = """SELECT session_key, kind, sessions.id, owner FROM jobs JOIN sessions ON key = session_key
     WHERE worker IS NULL AND run_at <= :now AND kind IN (SELECT wanted_kind FROM {given}) %s AND NOT EXISTS (
         SELECT 1 FROM jobs AS running WHERE running.owner = jobs.owner AND running.kind = jobs.kind
             AND running.worker IS NOT NULL)
@@ -58,7 +61,7 @@ class JobStore:
     """One worker's view of the queue.
 
     Each user has at most one running job of a kind, and after every step their jobs go to the back of the queue. So no
-    user's backlog can hold up another's job for longer than a step.
+    user's backlog can hold up another's job for longer than a step, or ten seconds if it is long.
     """
 
     def __init__(self, database: Database, clock: Clock, worker_id: str, lease_seconds: float) -> None:
@@ -66,6 +69,7 @@ class JobStore:
         self._clock = clock
         self._worker_id = worker_id
         self.lease_seconds = lease_seconds
+        self._rotated_at: dict[tuple[str, str], float] = {}  # by the owner and kind of a long backlog
 
     def enqueue(self, session: Session, kind: str, after_seconds: float = 0) -> BoundStatement:
         """The statement that asks for a job, to be run in the transaction that makes the job necessary.
@@ -91,12 +95,12 @@ class JobStore:
         candidates = self._database.fetch(
             (_ANY_DUE if session_keys is None else _DUE_OF_SESSIONS).bind(now=now, rows=wanted)
         )
-        for key, kind, session_id in candidates:
+        for key, kind, session_id, _ in candidates:
             lease = _LEASE.bind(session=key, kind=kind, worker=self._worker_id, seconds=self.lease_seconds, now=now)
             # Another worker may have taken this job in the meantime, or another job of the same user.
             with suppress(Conflict):
                 if rows := self._database.execute_batch([lease])[0]:
-                    return Job(key, session_id, kind, *rows[0]), len(candidates) > 1
+                    return Job(key, session_id, kind, *rows[0]), len({(it.kind, it.owner) for it in candidates}) > 1
         return None
 
     def is_wanted(self, job: Job) -> bool:
@@ -111,14 +115,17 @@ class JobStore:
 
     def release(self, job: Job, again_after: float | None, failures: int = 0) -> None:
         """End a step. With no `again_after`, the job is removed, unless it was asked for again while it ran."""
-        now, ours = self._clock().timestamp(), self._ours(job)
-        self._database.execute_batch(
-            [
-                *([_REMOVE.bind(**ours, requests=job.requests)] if again_after is None else []),
-                _FREE.bind(**ours, failures=failures, requests=job.requests, now=now, at=now + (again_after or 0)),
-                _SEND_TO_BACK.bind(owner=job.owner, kind=job.kind, now=now),
-            ]
+        now, ours, backlog = self._clock().timestamp(), self._ours(job), (job.owner, job.kind)
+        self._rotated_at = {key: at for key, at in tuple(self._rotated_at.items()) if now - at < ROTATION_SECONDS}
+        statements = [_REMOVE.bind(**ours, requests=job.requests)] if again_after is None else []
+        statements.append(
+            _FREE.bind(**ours, failures=failures, requests=job.requests, now=now, at=now + (again_after or 0))
         )
+        if is_rotated := backlog not in self._rotated_at:
+            statements.append(_SEND_TO_BACK.bind(owner=job.owner, kind=job.kind, now=now))
+            statements.append(_HAS_LONG_BACKLOG.bind(owner=job.owner, kind=job.kind))
+        if self._database.execute_batch(statements)[-1] and is_rotated:
+            self._rotated_at[backlog] = now
 
     def free_abandoned(self) -> None:
         """Make the jobs of workers that have died available again. It counts as a failure: the job may be why."""

@@ -39,6 +39,7 @@ _IS_REPLAYABLE = sa.and_(
     | (turns.c.imported & (turns.c.message != "") & ((turns.c.reply != "") | turns.c.used_tools)),
 )
 _IS_ITS_TURN = (results.c.session_key == turns.c.session_key) & (results.c.number == turns.c.number)
+_PLACE = list(turns.c["session_key", "number"])
 _WITH_TURNS = SELECT_TURNS.add_columns(results.c.size, results.c.result).join(results, _IS_ITS_TURN)
 
 TurnPlace = tuple[int, int]  # a session's key and a turn's number
@@ -60,14 +61,13 @@ class ReplayStore:
 
     def select(self, filters: Filters, suite: str | None) -> Iterator[TurnPlace]:
         """Yield the turns that can be replayed among those that `filters` select, or all such cases of a suite."""
-        order = list(turns.c["session_key", "number"])
-        in_suite = sa.tuple_(*order).in_(sa.select(*cases.c["session_key", "number"]).filter_by(suite=suite))
-        query = sa.select(*order).join_from(turns, sessions).where(*self._queries.turn_conditions(filters))
+        in_suite = sa.tuple_(*_PLACE).in_(sa.select(*cases.c["session_key", "number"]).filter_by(suite=suite))
+        query = sa.select(*_PLACE).join_from(turns, sessions).where(*self._queries.turn_conditions(filters))
         query = query.where(sessions.c.deleted_at.is_(None), in_suite if suite else _IS_REPLAYABLE)
 
         def fetch(request: PageRequest) -> Page[TurnPlace]:
             with self._database.snapshot() as connection:
-                return fetch_page(connection, query, order, request, lambda row: (row[0], row[1]))
+                return fetch_page(connection, query, _PLACE, request, lambda row: (row[0], row[1]))
 
         return (place for page in iter_pages(fetch, BATCH) for place in page)
 
@@ -148,14 +148,12 @@ class ReplayStore:
     def iter_turns(self, replay: Replay, *, only_pending: bool = False) -> Iterator[ReplayedTurn]:
         """Yield its turns, session by session."""
         conditions = [results.c.result.is_(None)] if only_pending else []
-        fetch = partial(self._page, replay, conditions, list(results.c["session_key", "number"]))
+        fetch = partial(self._page, replay, conditions, _PLACE)
         return (it for page in iter_pages(fetch, TURNS_PER_READ) for it in page)
 
     def page(self, replay: Replay, request: PageRequest) -> Page[ReplayedTurn]:
         """A page of its results, by the size of their changes."""
-        return self._page(
-            replay, [results.c.result.is_not(None)], list(results.c["size", "session_key", "number"]), request
-        )
+        return self._page(replay, [results.c.result.is_not(None)], [results.c.size, *_PLACE], request)
 
     def prompts_of(
         self, replay: Replay, session: Session, number: int

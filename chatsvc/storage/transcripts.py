@@ -76,6 +76,8 @@ class TranscriptStore:
         through = max(branch, default=0)
         numbers: dict[int, int] = {}  # from each turn's number in the source to its number in the fork
 
+        unchanged: dict[int, int] = {}  # the other way round, for the copies whose search entries are the same
+
         def copies() -> Iterator[CountedTurn]:
             for row in self._branch(source, branch):
                 numbers[row.number] = len(numbers) + 1
@@ -83,7 +85,15 @@ class TranscriptStore:
                 past = PastTurn(row.message, row.reply, row.created_at, row.opening, content)
                 if row.status == "failed" and not row.used_tools:
                     past = replace(past, reply="", content=tuple(files_of(content)))
+                if row.status == "completed" and not any(call.is_deferred for call in calls_of(content)):
+                    unchanged[numbers[row.number]] = row.number
                 yield CountedTurn(past, row.tokens, row.counted_by, row.forgotten)
+
+        def analyse(batch: Sequence[Row]) -> Mapping[int, search_index.Analysis]:
+            wanted = {unchanged[row["number"]] for row in batch if row["number"] in unchanged}
+            with self._database.read() as connection:
+                stored = {numbers[n]: it for n, it in search_index.read_entries(connection, source.key, wanted).items()}
+            return stored | analyse_turns(row for row in batch if row["number"] not in stored)
 
         def set_window(connection: sa.Connection, key: int) -> None:
             # If the source was erased during the copy, turns may be missing, and the rest must not outlive it.
@@ -117,7 +127,7 @@ class TranscriptStore:
             title_by_model=source.title_by_model,
             language=source.language,
         )
-        return self._create(draft, copies(), summaries_and_window())
+        return self._create(draft, copies(), summaries_and_window(), analyse)
 
     def write_session(
         self, insert: Callable[[sa.Connection], int], parts: Iterable[Write], deleted_at: datetime | None = None
@@ -237,7 +247,13 @@ class TranscriptStore:
             self._vectors.request(connection, session)
         return session
 
-    def _create(self, draft: SessionDraft, past: Iterable[CountedTurn], later_parts: Iterable[Write]) -> Session:
+    def _create(
+        self,
+        draft: SessionDraft,
+        past: Iterable[CountedTurn],
+        later_parts: Iterable[Write],
+        analyse: Callable[[Sequence[Row]], Mapping[int, search_index.Analysis]] = analyse_turns,
+    ) -> Session:
         def add_turns(
             batch: Sequence[Row], terms: Mapping[int, search_index.Analysis], connection: sa.Connection, key: int
         ) -> None:
@@ -250,7 +266,7 @@ class TranscriptStore:
         batches = turn_batches(self._turn_rows(draft.user, draft.profile, past))
         return self.write_session(
             lambda connection: self._sessions.create(connection, draft).key,
-            chain((partial(add_turns, batch, analyse_turns(batch)) for batch in batches), later_parts),
+            chain((partial(add_turns, batch, analyse(batch)) for batch in batches), later_parts),
             draft.deleted_at,
         )
 

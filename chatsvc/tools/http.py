@@ -22,7 +22,7 @@ class HttpEndpoint:
     """Posts each call once, and reads the answer as its result."""
 
     def __init__(self, tool: ToolSettings, settings: Settings) -> None:
-        self._endpoint = Endpoint(tool.url, tool.headers, settings.signing_secret)
+        self._endpoint = Endpoint(tool.url, tool.headers, settings.signing_secrets)
         self._max_bytes = 4 * settings.limits.tool_result_chars + 4
 
     def run(self, invocation: Invocation, cancellation: Cancellation) -> Output:
@@ -34,7 +34,7 @@ class HttpEndpoint:
         fields |= {"claims": claims} if claims else {}
         body = repair_text(json.dumps(fields, ensure_ascii=False)).encode()
         try:
-            status, is_json, text = self._endpoint.post_once(call.id, body, cancellation, self._max_bytes)
+            status, is_json, text, _ = self._endpoint.post_once(call.id, body, cancellation, self._max_bytes)
         except NetworkError as error:
             if error.connected:
                 raise NoAnswer(f"The connection to the tool broke ({error.kind}).") from None

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
+from chatsvc.concurrency import heartbeat_seconds
 from chatsvc.domain.errors import NotFound, StorageUnavailable
 from chatsvc.domain.events import Delta, Done, Event, Heartbeat, PartDelta, PartSet, Position, Start
 from chatsvc.domain.parts import (
@@ -158,14 +159,14 @@ class TurnHandle:
         if from_start:
             yield Start(_at_start(self.turn))
         last_sent_at = time.monotonic()
-        for content, final in self._run.watch(HEARTBEAT_SECONDS) if self._run else self._poll():
+        for content, final in self._run.watch(heartbeat_seconds(HEARTBEAT_SECONDS)) if self._run else self._poll():
             for event in changes.since_last(content):
                 yield event
                 last_sent_at = time.monotonic()
             if final:
                 yield Done(final)
                 return
-            if time.monotonic() - last_sent_at > HEARTBEAT_SECONDS / 2:
+            if time.monotonic() - last_sent_at > heartbeat_seconds(HEARTBEAT_SECONDS) / 2:
                 yield Heartbeat()
                 last_sent_at = time.monotonic()
 
@@ -177,7 +178,7 @@ class TurnHandle:
         turn, next_read, last_read, revision = self.turn, 0.0, time.monotonic(), 0
         while turn.is_under_way:
             if run := self._worker.find(turn):
-                yield from run.watch(HEARTBEAT_SECONDS)
+                yield from run.watch(heartbeat_seconds(HEARTBEAT_SECONDS))
             relayed = self._stores.relay.read(turn) if turn.worker_id else None
             if (relayed and relayed.ended) or time.monotonic() >= next_read:
                 self._stores.relay.request_reply(turn)

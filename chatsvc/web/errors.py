@@ -1,10 +1,20 @@
 """Turns every error into a JSON response of the same shape."""
 
+import errno
+
 from flask import Response, g, request
 from pydantic import ValidationError
 from werkzeug import exceptions
 
-from chatsvc.domain.errors import ChatError, InvalidRequest, NotFound, RequestTooLarge, SessionBusy, Unauthorized
+from chatsvc.domain.errors import (
+    ChatError,
+    InvalidRequest,
+    NotFound,
+    RequestTooLarge,
+    SessionBusy,
+    StorageUnavailable,
+    Unauthorized,
+)
 from chatsvc.domain.text import repair_text
 from chatsvc.domain.validation import describe_errors
 from chatsvc.logs import log
@@ -21,6 +31,9 @@ def handle_exception(error: Exception) -> Response:
     match error:
         case ChatError():
             return _respond(error)
+        case OSError(errno=errno.ENOSPC | errno.EDQUOT):  # a large body is kept in a temporary file
+            log.error("disk_full")
+            return _respond(StorageUnavailable("The service's disk is full."))
         case exceptions.NotFound():
             return _respond(NotFound("There is no such route."))
         case exceptions.RequestEntityTooLarge():

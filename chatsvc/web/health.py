@@ -50,6 +50,8 @@ def check_readiness() -> Response:
 
 @routes.get("/metrics", responses={200: {"content": {"text/plain": {"schema": {"type": "string"}}}}})
 def get_metrics() -> Response:
-    """Prometheus metrics, summed over this node's workers. Needs `reviewer`."""
-    caller().require(Scope.REVIEWER, "Reading the metrics")
-    return Response(metrics.exposition(read_gauges(service().stores)), content_type=CONTENT_TYPE_LATEST)
+    """Prometheus metrics, summed over this node's workers. Needs `metrics`."""
+    caller().require(Scope.METRICS, "Reading the metrics")
+    return Response(
+        metrics.exposition(read_gauges(service().stores, service().inbox)), content_type=CONTENT_TYPE_LATEST
+    )

@@ -2,14 +2,13 @@
 
 import json
 import re
-import time
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from email.utils import mktime_tz, parsedate_tz
 from typing import Any
 
 from chatsvc.domain.errors import ModelError
 from chatsvc.domain.text import repair_text
+from chatsvc.http_client import retry_after_seconds
 from chatsvc.models.backend import CompletionRequest, ImagesRefused, PromptRefused, PromptTooLong
 from chatsvc.settings.servers import Adaptation, ServerSettings
 
@@ -112,7 +111,7 @@ class ErrorResponse:
         elif is_throttle or (may_pass and not self._matches(known.permanent)):
             error = RetryableModelError(message)
             error.is_throttle = is_throttle
-            error.wait_seconds = _parse_retry_after((retry_after or "").strip()) or self._delay_in_body(known)
+            error.wait_seconds = retry_after_seconds(retry_after) or self._delay_in_body(known)
         elif self.status in _REFUSING_STATUSES:
             error = PromptRefused(f'{message} `chatsvc doctor`, or log_level = "debug", shows its reason.')
         else:
@@ -133,7 +132,7 @@ class ErrorResponse:
 
     def _delay_in_body(self, known: ServerSettings) -> float | None:
         delays = (pattern.search(self.body) for pattern in known.retry_delay.values())
-        return next((_parse_retry_after(found[1] or "") for found in delays if found), None)
+        return next((retry_after_seconds(found[1]) for found in delays if found), None)
 
 
 def without_words_of(private: Iterable[str], text: str) -> str:
@@ -146,10 +145,3 @@ def without_words_of(private: Iterable[str], text: str) -> str:
 
     text = re.sub(r"\\u[0-9a-fA-F]{4}|\\[a-z]|\b[a-z]{2,4}[-_][\w*.-]{16,}", " ", repair_text(text))
     return re.sub(r"[A-Za-z0-9]+|[^\x00-\x7f]", mask, text)
-
-
-def _parse_retry_after(retry_after: str) -> float | None:
-    if re.fullmatch(r"[0-9]{1,9}(\.[0-9]+)?", retry_after):
-        return float(retry_after)
-    date = parsedate_tz(retry_after)
-    return max(0, mktime_tz(date) - time.time()) if date and date[0] < 9999 else None

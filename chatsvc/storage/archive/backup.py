@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Literal
 
 import sqlalchemy as sa
 
@@ -11,14 +12,27 @@ from chatsvc.concurrency import cooperatively
 from chatsvc.domain.lifecycle import is_final_for_key
 from chatsvc.domain.parts import dump_content
 from chatsvc.domain.sessions import Session
-from chatsvc.storage.bulk import Row, Write, analyse_turns, batches_of, insert_rows, turn_batches
+from chatsvc.storage.bulk import BATCH_ROWS, Row, Write, analyse_turns, batches_of, insert_rows, turn_batches
 from chatsvc.storage.files import attach_files
 from chatsvc.storage.search import index as search_index
 from chatsvc.storage.sessions import new_cache_token, reserve_id
 from chatsvc.storage.sql.database import SNAPSHOT_SECONDS, Conflict, Database
-from chatsvc.storage.sql.schema import cases, holds_idempotency_key, notes, prompt_formats, sessions, summaries, turns
+from chatsvc.storage.sql.schema import (
+    api_keys,
+    cases,
+    holds_idempotency_key,
+    ledger,
+    notes,
+    prompt_formats,
+    sessions,
+    summaries,
+    turns,
+)
 from chatsvc.storage.transcripts import TranscriptStore
 from chatsvc.storage.turns.rows import LARGE_PARTS, load_parts
+
+WholeTable = Literal["api_keys", "ledger"]
+_WHOLE_TABLES = {"api_keys": api_keys, "ledger": ledger}
 
 
 @dataclass(frozen=True)
@@ -85,6 +99,28 @@ def restore_session(transcripts: TranscriptStore, rows: SessionRows) -> bool:
     try:
         transcripts.write_session(insert_session, parts(), deleted_at=head["deleted_at"])
     except Conflict:
+        return False
+    return True
+
+
+def iter_rows(database: Database, table: WholeTable) -> Iterator[Row]:
+    """Yield all the rows of a table that belongs to no session. No connection is held between batches."""
+    key = list(_WHOLE_TABLES[table].primary_key)
+    query = page = sa.select(_WHOLE_TABLES[table]).order_by(*key).limit(BATCH_ROWS)
+    while True:
+        with database.read() as connection:
+            if not (rows := [row._asdict() for row in connection.execute(page)]):
+                return
+        yield from rows
+        page = query.where(sa.tuple_(*key) > sa.tuple_(*(rows[-1][it.name] for it in key)))
+
+
+def restore_row(database: Database, table: WholeTable, row: Row) -> bool:
+    """Returns False, having changed nothing, if a row with its key is here already."""
+    try:
+        with database.write() as connection:
+            connection.execute(sa.insert(_WHOLE_TABLES[table]).values(**row))
+    except sa.exc.IntegrityError:
         return False
     return True
 

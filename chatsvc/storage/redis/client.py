@@ -60,6 +60,8 @@ class RedisClient:
             return command(self._client)
         except (redis.RedisError, redis.exceptions.RedisClusterException, OSError) as error:
             self._skip_until = time.monotonic() + SKIP_SECONDS
+            if isinstance(error, redis.ReadOnlyError):  # after a failover, its connections are to the old primary
+                self._client = None
             metrics.redis_failures.inc()
             log.warning("redis_unavailable", cause=type(error).__name__)
             return None

@@ -5,7 +5,7 @@ The index is FTS5 on SQLite and GIN on PostgreSQL, with one entry for each turn.
 """
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
@@ -61,6 +61,16 @@ def add_entries(connection: sa.Connection, session_key: int, by_number: Mapping[
     connection.execute(_ADD.by_dialect[dialect], [turn_entry(dialect, session_key, *it) for it in by_number.items()])
     rows = [{"session_key": session_key, "number": number, "data": it.passages} for number, it in by_number.items()]
     connection.execute(sa.insert(passages), rows)
+
+
+def read_entries(connection: sa.Connection, session_key: int, numbers: Collection[int]) -> dict[int, Analysis]:
+    """The analysis that is stored for each of these turns that has one."""
+    rowids = [session_key * ROWS_PER_SESSION + number for number in numbers]
+    found = connection.execute(sa.select(entries.c.rowid, entries.c.terms).where(entries.c.rowid.in_(rowids)))
+    terms = {rowid % ROWS_PER_SESSION: it.split() if isinstance(it, str) else it for rowid, it in found}
+    packed = sa.select(passages.c.number, passages.c.data).filter_by(session_key=session_key)
+    rows = connection.execute(packed.where(passages.c.number.in_(terms)))
+    return {number: Analysis([it for it in terms[number] if not it.endswith("…")], data) for number, data in rows}
 
 
 def replace_entries(connection: sa.Connection, session_key: int, by_number: Mapping[int, Analysis]) -> None:

@@ -122,7 +122,9 @@ class Database:
         except sa.exc.TimeoutError as error:
             raise self._unavailable("no free connection") from error
         except (sa.exc.DBAPIError, psycopg.Error) as error:
-            raise self._unavailable(getattr(error, "orig", error)) from error
+            if isinstance(cause := getattr(error, "orig", error), psycopg.errors.ReadOnlySqlTransaction):
+                self.engine.dispose()  # after a failover, any of the pool's connections may be to the old primary
+            raise self._unavailable(cause) from error
         finally:
             for line in held:
                 line.give_back()
@@ -174,7 +176,11 @@ def _database_url(settings: Settings) -> sa.URL:
     except (sa.exc.ArgumentError, ValueError):
         raise SetupError("database_url is not a URL such as postgresql://user:password@host/name.") from None
     if url.get_backend_name() in ("postgres", "postgresql"):
-        return url.set(drivername="postgresql+psycopg", query={**postgresql.CONNECTION_DEFAULTS, **url.query})
+        has_several_hosts = "," in ",".join([*url.normalized_query.get("host", ()), *filter(None, [url.host])])
+        defaults = postgresql.CONNECTION_DEFAULTS | (
+            {"target_session_attrs": "read-write"} if has_several_hosts else {}
+        )
+        return url.set(drivername="postgresql+psycopg", query={**defaults, **url.query})
     if url.get_backend_name() != "sqlite" or url.database in (None, "", ":memory:"):
         raise SetupError("database_url should start with postgresql://, or with sqlite:/// and name a file.")
     return url

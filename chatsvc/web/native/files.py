@@ -77,7 +77,8 @@ def store_upload() -> files.File:
     request.max_content_length = service().settings.limits.file_bytes + FORM_BYTES
     request.max_form_parts = FORM_FIELDS
     try:
-        uploads = request.files.getlist("file")
+        # Any other kind of form would be parsed whole, however many fields it has.
+        uploads = request.files.getlist("file") if request.mimetype == "multipart/form-data" else []
     except RequestEntityTooLarge:
         raise service().files.too_large() from None
     if len(uploads) != 1:

@@ -4,6 +4,7 @@ from datetime import datetime
 
 from flask import Response, request
 
+from chatsvc.logs import log
 from chatsvc.web.authentication import bearer_token
 from chatsvc.web.context import blueprint, caller, json_response, service
 from chatsvc.web.inputs import Body
@@ -37,6 +38,8 @@ class Claimed(Schema):
 def admit_guest() -> Response:
     """Get a token for a new anonymous user, or renew the guest token that is sent."""
     current = bearer_token()
+    if not (current or service().settings.trusted_proxies) and "X-Forwarded-For" in request.headers:
+        log.warning("guests_share_one_address", advice="A proxy forwarded this request. Set trusted_proxies.")
     return json_response(
         GuestToken.model_validate(service().guests.issue_token(request.remote_addr or "", current)),
         200 if current else 201,

@@ -4,7 +4,7 @@ HTML in a reply stays text. Images are not rendered, because loading one could s
 """
 
 import re
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import cast
 
@@ -19,8 +19,8 @@ from chatsvc.web.pages.emphasis import read_stars
 from chatsvc.web.pages.formulas import add_formulas
 from chatsvc.web.pages.highlighting import highlight, load_lexer
 
-# Each text has a time limit of its own, by its length. Ordinary Markdown takes a fraction of it.
-BASE_SECONDS, SECONDS_PER_CHAR = 0.25, 0.000015
+# Each text has a time limit by its length, and so has the whole request. Ordinary Markdown is far faster.
+BASE_SECONDS, REQUEST_SECONDS, SECONDS_PER_CHAR = 0.25, 1, 0.000015
 MAX_LINK_CHARS = 8000
 # A short text can describe a huge table, or use one long link many times.
 MAX_ELEMENTS = 50_000
@@ -41,12 +41,13 @@ class HtmlBlock:
     html: str
 
 
-def render_markdown(texts: Iterable[str]) -> list[list[HtmlBlock] | None]:
+def render_markdown(texts: Sequence[str]) -> list[list[HtmlBlock] | None]:
     """Render each text as a list of blocks. A text that would take too much time or memory gives None."""
     results: list[list[HtmlBlock] | None] = []
+    whole = _TimeLimit("".join(texts), REQUEST_SECONDS)
     for text in cooperatively(texts):
         try:
-            results.append(_render(text))
+            results.append(_render(text) if whole.has_time_left() else None)
         except _TooExpensive:
             results.append(None)
     return results
@@ -59,8 +60,8 @@ class _TooExpensive(Exception):
 class _TimeLimit:
     """If it runs out in the parsing, the text is not rendered. In the rendering, code and formulas are left plain."""
 
-    def __init__(self, text: str) -> None:
-        self._seconds = BASE_SECONDS + SECONDS_PER_CHAR * len(text)
+    def __init__(self, text: str, base_seconds: float = BASE_SECONDS) -> None:
+        self._seconds = base_seconds + SECONDS_PER_CHAR * len(text)
         self._time_slice = TimeSlice()
 
     def has_time_left(self) -> bool:
