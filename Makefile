@@ -41,6 +41,7 @@ bench-all: bench $(NPM)/node_modules
 	$(BIN)/python -m benchmarks.recall $(DIALOGUES) $(if $(MORE),--more $(MORE)) --long --plot docs/images/recall.png
 	$(if $(and $(LOCOMO),$(BEAM)),$(BIN)/python -m benchmarks.digest_cost $(DIALOGUES))
 	$(if $(LOCOMO),$(BIN)/python -m benchmarks.recall_cost $(LOCOMO))
+	$(if $(CHATS),$(BIN)/python -m benchmarks.replay $(CHATS))
 
 release-fixtures: .venv/dev.done
 	$(BIN)/python -m tests.releases.record $(COMMIT)

@@ -15,17 +15,19 @@ from tests.support.model import ScriptedModel
 from tests.support.receiver import Receiver
 from tests.support.shop import Shop
 
-RELEASE = "4fc1290"
-TALKERS, CUSTOMERS, TURNS_ON_THE_RELEASE = 24, 2, 2000
+RELEASE = "4ed48d2"
+TALKERS, CUSTOMERS, CLAIMANTS, TURNS_ON_THE_RELEASE = 24, 2, 2, 2000
 REAL_CLIENTS = ("openai", "ai, chat", "langchain.js")
 
 
-def main(turns=100_000, rounds=25, seed=2):
+def main(turns=100_000, rounds=22, seed=2):
     with rig(postgresql=False) as stack, tempfile.TemporaryDirectory() as scratch:
         model, shop, receiver = map(stack.cleanup.enter_context, (ScriptedModel(), Shop(), Receiver()))
         stack.base["models"]["default"]["base_url"] = model.url
-        deployment = Deployment(stack, shop, receiver, seed, install(RELEASE, Path(scratch)) / "chatsvc")
-        storm = Storm([node.api for node in deployment.nodes], model, shop, receiver, seed, rest_seconds=5)
+        deployment = Deployment(stack, model, shop, receiver, seed, install(RELEASE, Path(scratch)) / "chatsvc")
+        storm = Storm(
+            [node.api for node in deployment.nodes], model, shop, receiver, seed, rest_seconds=5, has_large_window=True
+        )
         storm.run(
             TALKERS,
             CUSTOMERS,
@@ -33,9 +35,15 @@ def main(turns=100_000, rounds=25, seed=2):
             turns,
             (min(TURNS_ON_THE_RELEASE, turns // 10), deployment.upgrade),
             REAL_CLIENTS,
+            CLAIMANTS,
+            sync=deployment.sync,
+            spenders=1,
         )
         deployment.wait_for_workers()
-        found, stored = list(violations(storm)), [turn for chat in storm.acknowledged for turn in chat.turns()]
+        found, stored = (
+            list(violations(storm)),
+            [turn for chat in storm.acknowledged for turn in chat.turns() if not turn["imported"]],
+        )
         crashes = deployment.crashes
     figures = {
         "acknowledged turns": storm.turns,
@@ -49,12 +57,17 @@ def main(turns=100_000, rounds=25, seed=2):
         "hand-overs": sum(len(it.for_staff) for it in storm.customers),
         "prompts checked after a removal": sum(len(it.after) for it in storm.removers),
         "answers that real clients lost": sum(it.lost_answers for it in storm.retriers),
+        "turns whose window had been trimmed": sum(bool(it["omitted"]["turns"]) for it in stored),
+        "races for approvals": dict(Counter(claim.race for it in storm.claimants for claim in it.claims)),
+        "syncs, and questions about them": [(len(it.synced), len(it.answers)) for it in storm.librarians],
+        "budgets spent": sum(len(it.chats) for it in storm.spenders),
+        "answers in overloads": dict(Counter(storm.crowd.values())),
         "events received, with repeats": len(storm.events),
         "violations": dict(Counter(kind for kind, _ in found)),
         "crashes": len(crashes),
     }
     table("Faults", ["", "result"], figures.items())
-    sys.exit("\n".join(map(str, [*found[:20], *crashes[:5]])) or 0)
+    sys.exit("\n".join(str(it)[:2000] for it in [*found[:20], *crashes[:5]]) or 0)
 
 
 if __name__ == "__main__":

@@ -257,6 +257,10 @@ class Profiles:
         """The profile with this name, for work that has no caller."""
         return self._all.get(self._name_of(name))
 
+    def is_same(self, name: str, other: str) -> bool:
+        """Whether two names stand for one profile, as one that it had `formerly` does."""
+        return self._name_of(name) == self._name_of(other)
+
     def offered_to(self, caller: Caller) -> list[Profile]:
         """The profiles that `caller` may use."""
         return [profile for profile in self if not self._missing_setting(caller, profile)]

@@ -1,6 +1,7 @@
 """The hooks `before_turn` and `after_reply`, at a URL."""
 
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from standardwebhooks import Webhook
@@ -10,6 +11,7 @@ from tests.support.api import Chat, of_type, ok, refusal, states, text_of
 from tests.support.model import Held, calls, says, thinks
 from tests.support.openai_api import CHAT_WEATHER, WEATHER, ResendingClient, output, respond
 from tests.support.receiver import SIGNING_SECRET
+from tests.support.shop import Hold
 
 CARD = "4111111111111111"
 
@@ -291,3 +293,15 @@ def test_a_memory_does_not_pass_the_hook_of_a_profile_that_its_user_cannot_use(l
     internal = {"offered": False, "saved_memories": True, "before_turn": receiver.url}
     api = lite.start(profiles={"internal": internal})
     assert [it.post("memories", text="Likes tea.").is_success for it in (api.signed_in("bob"), api)] == [True, False]
+
+
+def test_items_that_wait_for_a_hook_hold_no_place_for_costly_requests(lite, receiver):
+    hold, api = Hold(), lite.start(profile={"before_turn": receiver.url}, limits={"costly_requests": 1})
+    receiver.answer = lambda _: hold.wait() or {"action": "allow"}
+    with ThreadPoolExecutor() as pool:
+        path, items = f"/v1/conversations/{api.session().id}/items", [{"role": "user", "content": "Hello"}]
+        adding = pool.submit(api.post, path, items=items)
+        assert hold.reached.wait(30)
+        searched = api.get("sessions", q="tea")
+        hold.release()
+    assert (searched.status_code, adding.result().status_code) == (200, 200)

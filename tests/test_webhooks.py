@@ -132,3 +132,37 @@ def test_events_outlive_their_worker_and_its_lost_turn_is_reported_unasked(full,
 def test_faulty_receivers_are_refused_at_start_up(lite, webhooks, cause):
     with pytest.raises(SetupError, match=cause):
         lite.start(webhooks=webhooks)
+
+
+def test_a_receiver_that_is_gone_is_asked_again_only_by_the_operator(lite, receiver):
+    receiver.answer, chat = lambda _: 410, lite.start(webhooks=[{"url": receiver.url}]).session()
+    for count in (1, 2):
+        chat.say("Hello")
+        eventually(lambda n=count: len(deliveries(chat.api, status="failed")) == n)
+    assert len(receiver.requests) == 1
+    receiver.answer = lambda _: 204
+    ok(chat.api.admin.post("admin/webhooks/deliveries/retry"))
+    eventually(lambda: not deliveries(chat.api))
+    chat.say("Hello")
+    eventually(lambda: len(receiver.requests) == 4)
+
+
+def test_a_receiver_is_left_alone_for_as_long_as_it_asks(lite, receiver):
+    lite.clock.set("2026-01-01T00:00:00Z")
+    receiver.answer = lambda _: (429, {"Retry-After": 90})
+    api = lite.start(webhooks=[{"url": receiver.url}])
+    api.session().say("One")
+    eventually(lambda: deliveries(api)[0]["next_attempt_at"] == "2026-01-01T00:01:30Z")
+    api.signed_in("bob").session().say("Two")
+    eventually(lambda: not lite.sql(f"SELECT 1 FROM jobs WHERE run_at < {lite.clock().timestamp() + 90}"))
+    assert len(receiver.requests) == 1
+    receiver.answer = lambda _: 204
+    lite.clock.advance(seconds=90)
+    eventually(lambda: not deliveries(api))
+
+
+def test_while_a_secret_is_rotated_both_verify(lite, receiver):
+    secrets = {"signing_secret": f"whsec_{'A' * 44}", "previous_signing_secrets": [SIGNING_SECRET]}
+    lite.start(webhooks=[{"url": receiver.url}], **secrets).session().say("Hello")
+    [request] = eventually(lambda: receiver.requests)
+    assert {Webhook(it).verify(*request)["type"] for it in (SIGNING_SECRET, f"whsec_{'A' * 44}")} == {"turn.completed"}

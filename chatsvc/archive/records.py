@@ -350,6 +350,7 @@ class SessionRecord(Record):
     title_by_model: bool = False
     follow_up: FollowUp | None = None
     waiting_since: Instant | None = None
+    answer_by: Instant | None = None
     contact: Text | None = None
     language: Language | None = None
     notes: list[NoteRecord] = Field([], fail_fast=True)

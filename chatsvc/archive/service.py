@@ -134,7 +134,7 @@ class ArchiveService:
     ) -> Iterator[Outcome]:
         """Import a file, yielding each conversation's outcome. `user` and `profile` are for those that name none."""
         caller.require(Scope.ADMIN, "Importing")
-        audit.info("audit", action="import", actor=caller.user, user=user)
+        audit.info("audit", action="import", actor=caller.user, user=user and user_label(user))
         return Importer(self.stores, self.settings, user, profile).run(file, limits)
 
     def erase_session(self, caller: Caller, session_id: str) -> Erased:

@@ -22,7 +22,7 @@ from chatsvc.domain.errors import InvalidRequest
 from chatsvc.domain.paging import iter_pages
 from chatsvc.domain.replay import Replay, Totals
 from chatsvc.replay.comparison import totals_of
-from chatsvc.replay.runner import Replayer, ReplayOptions
+from chatsvc.replay.runner import SETTINGS_OF_ANSWERS, Replayer, ReplayOptions
 from chatsvc.settings import Settings
 from chatsvc.settings.sources import load_candidate_settings
 from chatsvc.storage.archive.queries import Filters
@@ -32,7 +32,6 @@ from chatsvc.storage.stores import Stores
 from chatsvc.web.admin.replays import ReplayItem
 
 SHOWN_CHANGES = 5
-_COMPARED_SETTINGS = {"profiles", "models", "tools", "mcp", "templates", "timezone"}
 
 note = partial(click.echo, err=True)
 
@@ -70,7 +69,9 @@ def replay(filters: Filters, against: Path | None, app: str | None, form: str, d
         filter(None, [against.name if against else "unchanged settings", given["suite"] and f"({given['suite']})"])
     )
     options = ReplayOptions(name, filters, *(given[it] for it in ("sample", "seed", "suite", "judge", "judge_model")))
-    replayer = keep(closing(Replayer(stores, current, settings, catalog, operator(), options, is_dry=dry_run)))
+    replayer = keep(
+        closing(Replayer(stores, current, settings, catalog, chat.python_hooks, operator(), options, is_dry=dry_run))
+    )
     note(printable(f"Settings that differ: {', '.join(_differences(current, settings)) or 'none'}."))
     is_listed = dry_run and form == "json"
     estimates = keep(tempfile.TemporaryFile("w+", encoding="utf-8")) if is_listed else None  # noqa: SIM115
@@ -148,4 +149,4 @@ def _differences(current: Settings, candidate: Settings) -> Iterator[str]:
         elif old != new:
             yield path[1:]
 
-    return walk("", *(it.model_dump(include=_COMPARED_SETTINGS) for it in (current, candidate)))
+    return walk("", *(it.model_dump(include=SETTINGS_OF_ANSWERS) for it in (current, candidate)))

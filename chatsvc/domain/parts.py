@@ -206,6 +206,11 @@ def files_of(content: Sequence[Part]) -> list[FilePart]:
     return [part for part in content if isinstance(part, FilePart)]
 
 
+def subject_of(message: str, content: Sequence[Part]) -> str:
+    """What a turn's title is made from: its message, or the name of a file if it has no text."""
+    return message.strip() or next((file.name for file in files_of(content)), "")
+
+
 def sources_of(content: Sequence[Part]) -> list[SourcePart]:
     """The documents that came as context."""
     return [part for part in content if isinstance(part, SourcePart)]

@@ -24,12 +24,12 @@ from chatsvc.domain.parts import (
     ToolResult,
     author_of,
     calls_of,
-    files_of,
     is_by_service,
     next_step,
     open_calls,
     reply_of,
     sources_of,
+    subject_of,
 )
 from chatsvc.domain.sessions import HAND_OVER, HANDED_OVER
 
@@ -170,8 +170,7 @@ class Turn:
     @property
     def cited_sources(self) -> list[SourcePart]:
         """The sources that its reply cites, each once and in the order of their first citation."""
-        by_id = {it.id: it for it in reversed(sources_of(self.content))}
-        return [by_id[name] for name in dict.fromkeys(it.source_id for it in citations_in(self.reply, by_id))]
+        return list({it.source.id: it.source for it in citations_in(self.reply, sources_of(self.content))}.values())
 
     @property
     def author(self) -> str | None:
@@ -232,7 +231,7 @@ class Turn:
     @property
     def subject(self) -> str:
         """The message, or the name of a file if it has no text."""
-        return self.message.strip() or next((file.name for file in files_of(self.content)), "")
+        return subject_of(self.message, self.content)
 
     @property
     def usable(self) -> bool:

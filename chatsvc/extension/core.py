@@ -254,6 +254,11 @@ class ChatSvc:
         """The functions that have been made tools."""
         return self._tools
 
+    @property
+    def python_hooks(self) -> Sequence[PythonHook]:
+        """The functions that have been made hooks."""
+        return self._hooks
+
     def new_service(self, *, own_jobs_only: bool = False) -> "Service":
         """A separate `chatsvc.app.Service` with these settings, tools and hooks. Close it yourself."""
         from chatsvc.app import Service

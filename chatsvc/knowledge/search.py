@@ -89,7 +89,7 @@ class KnowledgeSearch:
         return _documents((found[it] for it in wanted if it in found), names_collection=len(names) > 1)
 
     def _earlier(self, session: Session | None, request: TurnRequest) -> list[HistoryTurn]:
-        messages = [turn.message for turn in request.sent_history or request.history]
+        messages = [turn.message for turn in request.sent_history]
         if session and not request.sent_history:
             last = min(request.replaces - 1, session.turn_count) if request.replaces else session.turn_count
             messages = [*self._stores.turns.last_messages(session, FOLLOW_UP_REACH, last), *messages]

@@ -142,7 +142,7 @@ class FolderSync:
         return self.store.stage(self.name, article, stamp, content), article.warnings
 
     def _article(self, article_id: str, reading: Reading) -> Article:
-        text, fields = _without_front_matter(reading.text.replace("\r\n", "\n"))
+        text, fields = _without_front_matter(reading.text)
         if reading.picture or not (reading.has_text and text.strip()):
             raise InvalidFile("it has no text. A scan needs text recognition (OCR) first.")
         heading = _FIRST_HEADING.match(text)

@@ -85,10 +85,11 @@ class Explainer:
 
     def explain(self, session: Session, turn: Turn, prompts: Sequence[Prompt], phrase: str) -> Explanation:
         """The passages that have the words of `phrase`, in the turns that a search of the archive finds."""
-        profile, profiles = self.settings.profiles.get(turn.profile), self.stores.recall.profiles_of(session.user)
+        name = self.settings.profile_name(turn.profile)
+        profile, profiles = self.settings.profiles.get(name), self.stores.recall.profiles_of(session.user)
         quoted = set[str]()
         if profile and profile.recall_scope == "user":
-            quoted.update(screened_alike(turn.profile, self.settings, self.hooks) or profiles.values())
+            quoted.update(screened_alike(name, self.settings, self.hooks) or profiles.values())
         in_scope = {session_id: it in quoted for session_id, it in profiles.items()}
         return _Inquiry(self.stores, self.settings.timezone, session, turn, prompts, in_scope).explain(phrase)
 

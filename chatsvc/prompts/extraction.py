@@ -9,7 +9,7 @@ from chatsvc.prompts.scanning import MarkerScanner, marker_or_its_start
 from chatsvc.prompts.templates import Template
 from chatsvc.settings.servers import MarkerSettings, shipped_server_settings
 
-THINK, END_THINK = "<think>", "</think>"
+THINK = "<think>"
 
 
 def _shipped_markers() -> tuple[MarkerSettings, ...]:

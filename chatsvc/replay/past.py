@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from chatsvc.domain.hooks import as_sources
+from chatsvc.domain.hooks import PythonHook, as_sources
 from chatsvc.domain.parts import Content, files_of, sent_sources, sources_of
 from chatsvc.domain.requests import OPTIONS, ExistingSession, TurnOptions, TurnOverrides, TurnRequest
 from chatsvc.domain.sessions import Session
@@ -78,13 +78,16 @@ class Candidate:
         current: Settings,
         settings: Settings,
         catalog: ToolCatalog,
+        hooks: Sequence[PythonHook],
         charge: Callable[[Spending], None] | None,
     ) -> None:
         self._stores, self._current, self._catalog, self.settings = stores, current, catalog, settings
         self.models = load_models(settings)
         self._embedding_models = load_embedding_models(settings) if charge else {}
         no_budgets = {"budgets": type(settings.budgets)()}
-        self.profiles = Profiles(settings.model_copy(update=no_budgets), self.models, self._embedding_models)
+        # No hook is run, but they decide which sessions a profile may quote.
+        hooks = [it for it in hooks if not it.profiles or set(it.profiles) <= settings.profiles.keys()]
+        self.profiles = Profiles(settings.model_copy(update=no_budgets), self.models, self._embedding_models, hooks)
         for profile in self.profiles:
             profile.after_reply, profile.fallbacks = None, ()  # so it is the profile's own model that is compared
         self._embedder = (

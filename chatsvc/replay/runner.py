@@ -11,6 +11,7 @@ from functools import cache
 
 from chatsvc.domain.callers import Caller
 from chatsvc.domain.errors import ChatError, InvalidRequest, NotFound, StorageUnavailable
+from chatsvc.domain.hooks import PythonHook
 from chatsvc.domain.replay import Replay, Result, Totals
 from chatsvc.domain.spending import Spending
 from chatsvc.domain.text import digest
@@ -33,6 +34,7 @@ from chatsvc.tools.catalog import ToolCatalog
 from chatsvc.turns.run import RunContext
 from chatsvc.wording import Wording
 
+SETTINGS_OF_ANSWERS = {"profiles", "models", "tools", "mcp", "templates", "timezone"}  # those that can change one
 _JUDGE = "(judge)"  # the name of its profile
 
 
@@ -58,6 +60,7 @@ class Replayer:
         current: Settings,
         settings: Settings,
         catalog: ToolCatalog,
+        hooks: Sequence[PythonHook],
         operator: Caller,
         options: ReplayOptions,
         *,
@@ -76,7 +79,7 @@ class Replayer:
             settings = settings.model_copy(
                 update={"profiles": settings.profiles | {_JUDGE: judge_settings(options.judge_model)}}
             )
-        self._candidate = Candidate(stores, current, settings, catalog, None if is_dry else self._charge)
+        self._candidate = Candidate(stores, current, settings, catalog, hooks, None if is_dry else self._charge)
         judge = self._candidate.profiles.get(_JUDGE)
         self._judge = Judge(judge, options.criteria) if judge and options.criteria else None
         schedulers = {key: SummaryScheduler(model) for key, model in self._candidate.models.items()}
@@ -85,7 +88,7 @@ class Replayer:
         self._spent, self._lock = 0.0, threading.Lock()
         chosen = [
             vars(options),
-            settings.model_dump(include={"tools", "mcp"}),
+            settings.model_dump(include=SETTINGS_OF_ANSWERS - {"profiles", "models"}),
             [it.version for it in self._candidate.profiles],
         ]
         self._fingerprint = digest(json.dumps(chosen, default=str))

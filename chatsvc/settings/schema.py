@@ -477,6 +477,10 @@ class Settings(Section):
             return name
         return next((key for key, it in self.profiles.items() if name in it.formerly), name)
 
+    def profile_names(self, name: str) -> list[str]:
+        """This name, with those that its profile had formerly."""
+        return [name, *(self.profiles[name].formerly if name in self.profiles else ())]
+
     def private_data_dir(self) -> Path:
         """Return `data_dir`, creating it if needed so that only its owner can read it."""
         try:

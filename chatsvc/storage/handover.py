@@ -55,7 +55,7 @@ class HandoverStore:
         with self._writes.database.write() as connection:
             row, now = require_locked(connection, session), self._clock()
             case = {"waiting_since": row.waiting_since or now, "handed_over_at": row.handed_over_at or now}
-            case |= {"follow_up": "promised", "handover_reason": reason or row.handover_reason}
+            case |= {"follow_up": _promised(row), "handover_reason": reason or row.handover_reason}
             self._update(connection, session, "handover.missed", **case)
 
     def assign(self, session: Session, assignee: str | None, actor: str, *, force: bool) -> None:
@@ -90,7 +90,7 @@ class HandoverStore:
         with self._writes.transaction() as transaction:
             row = require_locked(transaction.connection, session)
             if is_overdue := bool(row.answer_by and row.answer_by <= self._clock()):
-                self._update(transaction.connection, session, "handover.missed", **_WITH_BOT, follow_up="promised")
+                self._update(transaction.connection, session, "handover.missed", **_WITH_BOT, follow_up=_promised(row))
                 self._add(transaction, session, row, then)
             return is_overdue
 
@@ -175,3 +175,8 @@ def require_not_taken(session: Any, staff_member: str | None, force: bool) -> No
     if session.assignee not in (None, staff_member) and not force:
         advice = " To go ahead all the same, send force: true." if staff_member else ""
         raise AlreadyAssigned(f"{session.assignee} has this session.{advice}", session_id=session.id)
+
+
+def _promised(row: Any) -> str:
+    """A case that staff keep open stays so, since an answer would close one that is only promised."""
+    return "kept" if row.follow_up == "kept" else "promised"

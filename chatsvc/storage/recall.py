@@ -1,6 +1,6 @@
 """What recall reads: the passages of turns, to build its index, and then the text of the few turns that it quotes."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from datetime import datetime
 from typing import NamedTuple
 
@@ -89,19 +89,19 @@ class QuotableTurn(NamedTuple):
 class RecallStore:
     """Reads only turns that are part of their conversation."""
 
-    def __init__(self, database: Database) -> None:
-        self._database = database
+    def __init__(self, database: Database, profile_name: Callable[[str], str]) -> None:
+        self._database, self._profile_name = database, profile_name
 
     def sessions_of(self, user: str, profiles: Collection[str] | None = None) -> list[SessionState]:
         """The user's sessions that are not deleted, from the last used. With `profiles`, only those of them."""
         rows = self._database.fetch(_SESSIONS.bind(user=user))
-        return [SessionState(*row[:-1]) for row in rows if profiles is None or row[-1] in profiles]
+        return [SessionState(*row[:-1]) for row in rows if profiles is None or self._profile_name(row[-1]) in profiles]
 
     def profiles_of(self, user: str) -> dict[str, str]:
         """The profile of each of the user's sessions that are not deleted, by its ID."""
         query = sa.select(*sessions.c["id", "profile"]).filter_by(user_id=user, deleted_at=None)
         with self._database.read() as connection:
-            return {row.id: row.profile for row in connection.execute(query)}
+            return {row.id: self._profile_name(row.profile) for row in connection.execute(query)}
 
     def revisions(self, session_key: int) -> dict[int, int]:
         """The revision of each of a session's turns, by its number."""

@@ -10,6 +10,7 @@ import sqlalchemy as sa
 from chatsvc.domain.clock import Clock
 from chatsvc.domain.errors import NotFound
 from chatsvc.domain.paging import Page, PageRequest
+from chatsvc.domain.parts import load_content, subject_of
 from chatsvc.domain.sessions import SESSION_ID, Session, SessionDraft, session_id_prefix
 from chatsvc.domain.text import digest, title_from
 from chatsvc.settings import Settings
@@ -92,10 +93,11 @@ def set_default_title(connection: sa.Connection, session_key: int, message: str)
 
 def update_default_title(connection: sa.Connection, session_key: int, *, replaced: int, by: int) -> None:
     """If the title was made from a first turn that another version has replaced, make it from that version."""
-    of_session = sa.select(turns.c.message).where(turns.c.session_key == session_key)
+    of_session = sa.select(*turns.c["message", "parts", "reply"]).where(turns.c.session_key == session_key)
     if connection.scalar(of_session.where(is_usable, turns.c.number < by).limit(1)) is not None:
         return
-    old, new = (connection.execute(of_session.where(turns.c.number == it)).scalar_one() for it in (replaced, by))
+    rows = (connection.execute(of_session.where(turns.c.number == it)).one() for it in (replaced, by))
+    old, new = (subject_of(it.message, load_content(it.parts, it.reply)) for it in rows)
     is_automatic = (sessions.c.title == title_from(old)) | sessions.c.title_by_model
     cleared = (
         sa.update(sessions).filter_by(key=session_key).where(is_automatic).values(title=None, title_by_model=False)
@@ -130,7 +132,7 @@ class SessionStore:
     def __init__(self, database: Database, settings: Settings, clock: Clock) -> None:
         self._database = database
         self._timezone = settings.timezone
-        self._profile_name = settings.profile_name
+        self._profile_name, self._profile_names = settings.profile_name, settings.profile_names
         self._archive_after = timedelta(days=settings.sessions.archive_after_days)
         self._clock = clock
 
@@ -191,7 +193,7 @@ class SessionStore:
         """
         query = SELECT_SESSIONS.where(sessions.c.user_id == user, sessions.c.deleted_at.is_(None))
         if profile:
-            query = query.where(sessions.c.profile == profile)
+            query = query.where(sessions.c.profile.in_(self._profile_names(profile)))
         with self._database.snapshot() if text else self._database.read() as connection:
             ranks = self._ranks(connection, user, text) if text else ()
             order = [sessions.c.last_active_at, sessions.c.key]

@@ -88,7 +88,7 @@ class Stores:
         self.quotes = QuoteStore(self.database)
         self.history = HistoryStore(self.database, self.files, self.quotes)
         self.branches = BranchStore(self.database, clock)
-        self.recall = RecallStore(self.database)
+        self.recall = RecallStore(self.database, settings.profile_name)
         self.vectors = VectorStore(self.database, self.jobs, settings)
         self.memories = MemoryStore(self.database, self.quotas, clock)
         self.articles = ArticleStore(self.database, clock)

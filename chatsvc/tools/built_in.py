@@ -6,6 +6,7 @@ from chatsvc.concurrency import Cancellation
 from chatsvc.domain.memories import MAX_MEMORY_CHARS, REMEMBER
 from chatsvc.domain.sessions import HAND_OVER
 from chatsvc.domain.tools import Invocation, Output, ToolDefinition
+from chatsvc.domain.validation import MAX_COMMENT_CHARS
 from chatsvc.prompts.json_schema import JsonSchema
 from chatsvc.tools.tool import Tool
 
@@ -65,7 +66,9 @@ _HAND_OVER = ToolDefinition(
     "help them. You will not be asked again, so tell the user in the same message that a person will take over.",
     {
         "type": "object",
-        "properties": {"reason": {"type": "string", "maxLength": 4000, "description": "For staff: what is needed."}},
+        "properties": {
+            "reason": {"type": "string", "maxLength": MAX_COMMENT_CHARS, "description": "For staff: what is needed."}
+        },
     },
 )
 _TITLES = {

@@ -173,7 +173,11 @@ class Admission:
     def admit_late_answer(self, session: Session, unanswered: Turn, note: ServiceNote) -> AdmittedTurn:
         """Prepare a turn that answers a stored message, with the documents that it would have had at once."""
         options = self._stores.turns.options(session, unanswered.number).for_later_turn
-        admitted = self._prepare(profile := self.profile_of(unanswered), options, PromptInputs("", content=(note,)))
+        admitted = self._prepare(
+            profile := self.profile_of(replace(unanswered, profile=session.profile)),
+            options,
+            PromptInputs("", content=(note,)),
+        )
         self.require_budget(session.user, profile.name, session, unanswered.message)
         request = TurnRequest(ExistingSession(session.id), unanswered.message, replaces=unanswered.number)
         with suppress(Blocked, HookFailed, RateLimited):  # the message passed when it was stored

@@ -20,7 +20,7 @@ from chatsvc.domain.files import new_file_id
 from chatsvc.domain.notices import NoticeCode
 from chatsvc.domain.parts import FilePart, ServiceNote, TextPart, calls_of, is_notice
 from chatsvc.domain.requests import ExistingSession, TurnRequest
-from chatsvc.domain.sessions import HANDED_OVER, Note, Session
+from chatsvc.domain.sessions import HANDED_OVER, Note, Session, user_label
 from chatsvc.domain.text import digest, require_length
 from chatsvc.domain.tools import Answers, Invocation, Output
 from chatsvc.domain.turns import PastTurn, Turn
@@ -75,14 +75,14 @@ class HandoverService:
         if not (is_staffed := self._is_staffed()):
             self.stores.quotas.enforce_rate(caller.user, 1)  # each such request adds a turn
         self.stores.handovers.request(session, reason, is_staffed=is_staffed)
-        _audit("request_handover", caller.user, session)
+        _audit("request_handover", user_label(caller.user), session)
         stopped = self._once_stopped(session)
         return stopped if is_staffed or session.handler == "human" else self._with_retries(stopped, self._end_wait)
 
     def withdraw(self, caller: Caller, session_id: str) -> Session:
         """Give one of the caller's sessions back to the model. Raises AlreadyAssigned if staff have taken it."""
         session = self._hand_back(self.stores.sessions.get_owned(caller.user, session_id), None, force=False)
-        _audit("withdraw_handover", caller.user, session)
+        _audit("withdraw_handover", user_label(caller.user), session)
         return session
 
     def leave_contact(self, caller: Caller, session_id: str, contact: str | None) -> Session:

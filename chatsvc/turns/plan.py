@@ -357,7 +357,7 @@ class Planner:
         if not sent.reply.strip() or calls_of(sent.content):
             return plan
         for session, turn in self.matcher.unfinished(user, None if isinstance(plan, Create) else plan.session, sent):
-            is_own_profile = turn.profile == (request.profile or session.profile)
+            is_own_profile = self.profiles.is_same(turn.profile, request.profile or session.profile)
             if is_own_profile and self.streams.of(session, turn).reply_begins_with(without_spaces(sent.reply)):
                 # The model did write this text, so anyone may send it.
                 plan = replace(plan, request=replace(request, history=[replace(sent, on_record=True), *rest]))
@@ -383,7 +383,7 @@ class Planner:
         is_last = turn.number == session.turn_count or turn.status == "waiting"
         is_as_before = all(outputs.get(call.id) == given[call.id].output for call in due if call.id in given)
         awaited = [given[call.id] for call in due if call.is_awaiting]
-        if request.profile in (None, turn.profile):
+        if self.profiles.is_same(request.profile or turn.profile, turn.profile):
             if is_last and not turn.cancel_requested and (awaited or (is_as_before and turn.is_retryable)):
                 # Requests that bring the same results are repeats of each other, with or without a key.
                 answers = Answers(awaited, (), request.idempotency_key or "results")
@@ -412,7 +412,11 @@ class Planner:
         if session:
             found = [(session, it) for it in self.turns.latest(session, 1) if is_same_turn(sent, HistoryTurn.of(it))]
         else:
-            matches = self.matcher.find(caller.user, [*request.history, sent], lambda it: it.profile == request.profile)
+            matches = self.matcher.find(
+                caller.user,
+                [*request.history, sent],
+                lambda it: self.profiles.is_same(it.profile, request.profile or ""),
+            )
             matches.sort(key=lambda it: (it.is_exact, it.is_current, it.number == it.session.turn_count), reverse=True)
             whole = (it for it in matches if len(it.turns) > len(request.history))
             found = [(it.session, self.turns.get(it.session, it.number)) for it in whole]

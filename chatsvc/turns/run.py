@@ -53,7 +53,8 @@ from chatsvc.turns.generation import ReplyGenerator
 from chatsvc.turns.recorder import Ending, Recorder
 from chatsvc.wording import Wording
 
-# `max_steps` counts anew from each request that brings tool results. This bounds the turn as a whole.
+# `max_steps` counts anew from each request to OpenAI's protocols that brings tool results.
+# This bounds the turn as a whole.
 MAX_STEPS = 200
 # A model that keeps switching between reasoning and text has no more of its reasoning kept past this many parts.
 MAX_TEXT_PARTS_PER_STEP = 32

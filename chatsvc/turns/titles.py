@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from chatsvc.concurrency import Cancellation
 from chatsvc.domain.errors import ModelError
 from chatsvc.domain.jobs import Job, RunAgain
-from chatsvc.domain.parts import files_of
+from chatsvc.domain.parts import subject_of
 from chatsvc.domain.sessions import Session
 from chatsvc.domain.text import title_from
 from chatsvc.memory.background import complete_in_background
@@ -47,7 +47,7 @@ class TitleWriter:
         if not (profile and profile.title_model) or job.failures >= MAX_FAILURES or session.handler == "human":
             return None
         first = next((it.turn for it in self.stores.history.iter_turns(session, 1, session.turn_count)), None)
-        if not first or session.title_by_model or session.title != title_from(_subject(first)):
+        if not first or session.title_by_model or session.title != title_from(subject_of(first.message, first.content)):
             return None
         if (left := self.stores.quotas.tokens_left(session.user)) is not None and left <= 0:
             return None
@@ -62,7 +62,8 @@ class TitleWriter:
     def _complete(self, session: Session, model: Model, turn: HistoryTurn, cancellation: Cancellation) -> str:
         counter, room = model.chat_format.counter, min(MAX_TOKENS_PER_SIDE, model.context_tokens // 5)
         message, reply = (
-            truncate_to_tokens(it[: 10 * room], room, counter.count) for it in (_subject(turn), turn.reply)
+            truncate_to_tokens(it[: 10 * room], room, counter.count)
+            for it in (subject_of(turn.message, turn.content), turn.reply)
         )
         prompt_format = model.chat_format.prompt_format(TITLE_INSTRUCTIONS, self.stores.clock().date())
         assembler = Assembler(prompt_format, counter, model.context_tokens - TITLE_TOKENS)
@@ -72,7 +73,3 @@ class TitleWriter:
         allowances = model.reasoning.to_try(model.context_tokens - prompt.tokens - TITLE_TOKENS)
         calls = [ModelCall(model, prompt, Sampling(TITLE_TOKENS + it, TEMPERATURE)) for it in allowances]
         return complete_in_background(self.stores, self.schedulers[model.key], session, "title", calls, cancellation)[0]
-
-
-def _subject(turn: HistoryTurn) -> str:
-    return turn.message.strip() or next((file.name for file in files_of(turn.content)), "")

@@ -1,5 +1,7 @@
 """Runs the shop on Flask's development server, with a database that lasts until it stops."""
 
+import shlex
+import sys
 import tempfile
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -28,6 +30,10 @@ def main(port: int, model_url: str | None, model: str | None) -> None:
         chat.sync_knowledge("help", Path(__file__).with_name("articles"))
         click.echo(f"As the customer: {url}/")
         click.echo(f"As staff:        {url}/chat/admin#token={chat.token('staff', ['agent'])}")
+        given = {f"MODELS__DEFAULT__{key.upper()}": it for key, it in default.items() if it} | {"DATA_DIR": folder}
+        variables = " ".join(f"CHATSVC_{name}={shlex.quote(str(it))}" for name, it in given.items())
+        replay = "-m chatsvc replay --app examples.shop.assistant:chat --against new.toml"
+        click.echo(f"To replay:       {variables} {shlex.quote(sys.executable)} {replay}")
         app.run(port=port)
 
 

@@ -1,10 +1,11 @@
+import base64
 import csv
 import io
 import json
 
 import pytest
 
-from tests.support.api import Chat, ok
+from tests.support.api import Api, Chat, ok
 from tests.support.model import Held, says
 from tests.support.stack import Stack
 
@@ -145,3 +146,21 @@ def test_an_import_streams_its_progress_and_ends_with_the_report(lite, monkeypat
     seen = [(it.name, it.data["counts"]["imported"], len(it.data["problems"])) for it in events]
     assert seen == [("progress", 0, 0), ("progress", 1, 0), ("progress", 2, 0), ("progress", 2, 1), ("done", 2, 1)]
     assert (events[0].data["share"], events[-1].data["share"]) == (0, 1)
+
+
+def test_a_backup_has_the_keys_the_ledger_and_unused_uploads_and_each_file_once(stack, empty):
+    chat, key = empty.start().session(), empty.run("keys", "create", "shop").stdout.split()[0]
+    chat.say("Read this.", attachments=[chat.api.upload("shared.txt", b"Shared by forks.")])
+    forks = [ok(chat.api.post(f"{chat.path}/fork"))["id"] for _ in range(3)]
+    unused, backup = chat.api.upload("unused.txt", b"Not attached yet."), export(chat.api)
+    assert backup.count(base64.b64encode(b"Shared by forks.")) == 1
+
+    there = stack.start()
+    for expected in ([1, 1, 1, 0], [0, 0, 0, 3]):
+        report = ok(there.admin.request("POST", "admin/import", backup))
+        assert [report[it] for it in ("uploads", "api_keys", "ledger_entries", "already_here")] == expected
+    assert ok(Api(there.http, key).get("me"))["user"] == "key:shop"
+    assert ok(there.admin.get("admin/usage")) == ok(chat.api.admin.get("admin/usage"))
+    assert there.get(f"files/{unused}/content").content == b"Not attached yet."
+    assert "Shared by forks." in json.dumps(Chat(there, forks[-1]).preview("And?"))
+    assert b"chatsvc.key" not in export(there, user="alice")

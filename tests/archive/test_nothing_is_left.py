@@ -114,6 +114,7 @@ def plant_in_session(chat, model, shop):
     file = api.upload(f"{MARKER}.txt", marked("file").encode())
     first = chat.say(marked("message"), attachments=[file], context=documents)["number"]
     ok(chat.rate(first, "down", marked("comment")))
+    assert api.admin.request("PUT", f"admin/suites/saved/cases/{chat.id}/{first}", {"has": [marked("case")]}).is_success
     superseded = chat.say(marked("superseded"))["number"]
     chat.say(marked("set aside"))
     model.script(deltas({"refusal": marked("refusal")}))
@@ -144,6 +145,8 @@ def plant_in_session(chat, model, shop):
 def plant_in_sessions_own_fields(chat):
     ok(chat.api.patch(chat.path, title=marked("name"), metadata={"a": MARKER}, backend_metadata={"b": MARKER}))
     chat.hand_over(reason=marked("wants a person"))
+    ok(chat.api.staff().post(f"admin/{chat.path}/notes", text=marked("note")))
+    ok(chat.api.request("PUT", f"{chat.path}/contact", {"contact": marked("contact")}))
 
 
 def plant_outside_sessions(api):

@@ -125,3 +125,11 @@ def test_guests_profiles_can_be_listed_and_are_otherwise_the_default(lite):
         guest.post("/v1/responses", conversation=guest.session().id, model="creative", input="Hi.").status_code == 403
     )
     assert "guests.profiles names 'suport'" in lite.run("migrate", guests={"profiles": ["suport"]}).output
+
+
+def test_guests_behind_a_proxy_that_is_not_trusted_are_reported(lite, logged):
+    api = lite.start(guests={"enabled": True})
+    for headers, warnings in [({}, 0), ({"X-Forwarded-For": "203.0.113.9"}, 1)]:
+        ok(api.http.post("/api/v1/guests", headers=headers))
+        assert sum("trusted_proxies" in it.get("advice", "") for it in logged) == warnings
+    assert "trusted_proxies" in lite.run("doctor", guests={"enabled": True}).stdout

@@ -123,3 +123,33 @@ def test_nodes_start_together_and_metrics_add_up_over_workers(full, model):
             assert metric('chatsvc_tokens_total{kind="prompt"') == 660
             assert metric('chatsvc_hot_reads_total{result="hit"') == 1
     assert refusal(node.api.get("/metrics"))[0] == 403
+
+
+def test_a_reload_refuses_no_turn_and_a_typo_leaves_the_old_workers(lite, model, tmp_path):
+    def talk():
+        while not is_over:
+            statuses.append(chat.send("hi").status_code)
+
+    def reload(text):
+        config.write_text(text)
+        node.process.send_signal(signal.SIGHUP)
+
+    (config := tmp_path / "chatsvc.toml").write_text('profiles.support.greeting = "Old"')
+    node = lite.cleanup.enter_context(Node(lite.settings(workers=1), CHATSVC_CONFIG=str(config)))
+    chat, old, statuses, is_over, held = node.api.session(), node.workers(), [], False, model.script(Held())
+    with node.api.session().stream("long") as events, ThreadPoolExecutor(1) as pool:
+        first_words(events)
+        talking = pool.submit(talk)
+        try:
+            reload('profiles.support.greting = "New"')
+            eventually(lambda: "The reload failed" in node.log)
+            assert (node.workers(), "greting" in node.events("worker_cannot_start")[0]["cause"]) == (old, True)
+            reload('profiles.support.greeting = "New"')
+            eventually(lambda: node.events("worker_draining"), 60)
+            held.release()
+            assert list(events)[-1].data["status"] == "completed"
+            eventually(lambda: old[0] not in node.children())
+        finally:
+            is_over = True
+    talking.result()
+    assert (set(statuses), '"New"' in node.api.get("profiles").text) == ({200}, True)

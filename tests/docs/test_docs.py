@@ -52,9 +52,7 @@ def test_the_frontend_guides_examples_run(lite, model, tmp_path, language):
     (tmp_path / "package.json").write_text('{"type": "module"}')
     (tmp_path / "client.js").write_bytes(node.http.get("/static/client.js").content)
     (tmp_path / "node_modules").symlink_to(ROOT / "tests/web/node_modules")
-    examples = blocks(
-        language, *(ROOT / f"docs/guides/{name}.md" for name in ("frontend", "protocols", "files", "retries"))
-    )
+    examples = blocks(language, *(ROOT / f"docs/guides/{name}.md" for name in ("frontend", "protocols", "files")))
     assert examples
     for example in examples:
         (script := tmp_path / f"example.{language}").write_text(example.replace("http://127.0.0.1:8000", node.url))

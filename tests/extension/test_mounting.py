@@ -145,3 +145,19 @@ def test_a_wrong_app_is_named(name, cause, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     result = CliRunner().invoke(cli, ["serve", "--app", name])
     assert (result.exit_code, cause in result.stderr) == (1, True)
+
+
+def test_closed_streams_free_a_hosts_threads_and_an_open_one_lets_it_stop(model, tmp_path):
+    (tmp_path / "host.py").write_text(textwrap.dedent(HOST))
+    node = Node({"models": {"default": model.settings}}, PYTHONPATH=str(tmp_path))
+    options = ["--threads=2", "--no-control-socket", "--graceful-timeout=600", "-b", f"127.0.0.1:{node.port}"]
+    node.command = [sys.executable, "-m", "gunicorn", *options, "host:app"]
+    with node:
+        chat = node.api.session()
+        with chat.listen() as first, chat.listen() as second:
+            next(first), next(second)
+        assert node.http.get("/healthz", timeout=12).is_success  # a heartbeat otherwise takes 15 seconds
+        with chat.listen() as events:
+            next(events)
+            node.process.terminate()
+            assert node.process.wait(25) == 0

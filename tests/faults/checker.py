@@ -5,8 +5,9 @@ from datetime import datetime
 from itertools import pairwise
 
 from tests.faults.customers import QUEUED_AT_ONCE
-from tests.faults.script import TAG, file_for, reply_to, staff_reply_to, tools_for
-from tests.support.api import of_type
+from tests.faults.librarians import ARTICLES
+from tests.faults.script import TAG, TURNS_IN_A_SESSION, USER_BUDGET, file_for, reply_to, staff_reply_to, tools_for
+from tests.support.api import of_type, ok
 
 LONGEST_BUSY_SECONDS = 15
 
@@ -20,7 +21,7 @@ def busy_seconds(storm, turn):
 def violations(storm):
     """Each is a kind and a description."""
     storm.wait_for_events()
-    record, recorded = {chat: chat.turns() for chat in storm.acknowledged}, {}
+    record, recorded = {chat: [it for it in chat.turns() if not it["imported"]] for chat in storm.acknowledged}, {}
     for chat, told in storm.acknowledged.items():
         stored = [(it["number"], it["message"], it["reply"]) for it in record[chat] if it["status"] != "failed"]
         # A queued message that fails is sent again, and then comes after those that were behind it.
@@ -47,13 +48,14 @@ def violations(storm):
     yield from _tool_violations(storm, recorded)
     yield from _event_violations(storm, record)
     yield from _removal_violations(storm)
-    yield from _prompt_violations(storm)
-    prompts = defaultdict(list)
-    for request in storm.model.requests:
-        if asked := TAG.fullmatch(_texts(request)[-1].split()[-1]):
-            prompts[asked[0]].append(request)
+    yield from storm.bad_prompts
     for customer in storm.customers:
-        yield from _customer_violations(customer, record[customer.chat], prompts)
+        yield from _customer_violations(customer, record[customer.chat], storm.prompts)
+    for librarian in storm.librarians:
+        yield from _knowledge_violations(librarian)
+    for spender in storm.spenders:
+        yield from _budget_violations(storm, spender)
+    yield from _overload_violations(storm)
 
 
 def _retry_violations(retrier, turns):
@@ -95,20 +97,57 @@ def _removal_violations(storm):
                 yield "crossed users", prompt
 
 
-def _prompt_violations(storm):
-    for request in storm.model.requests:
-        # The IDs of calls are left out. They are random, and now and then look like a user's tag.
-        said = [(it["content"], [call["function"] for call in it.get("tool_calls", ())]) for it in request["messages"]]
-        if len({user for user, _ in TAG.findall(str(said))}) > 1:
-            yield "crossed users", str(request["messages"])
-        asked_for = [call["id"] for message in request["messages"] for call in message.get("tool_calls", ())]
-        if asked_for != [message["tool_call_id"] for message in request["messages"] if message["role"] == "tool"]:
-            yield "call without result", str(request["messages"])
-        texts = _texts(request)
-        if (asked := TAG.fullmatch(texts[-1].split()[-1])) and int(asked[1]) < len(storm.talkers) and int(asked[2]) > 1:
-            before = f"u{asked[1]}m{int(asked[2]) - 1}"
-            if texts[-3:-1] != [before, reply_to(before)]:
-                yield "previous turn", str(texts)
+def prompt_violations(request, talkers):
+    """Those that one request to the model shows by itself."""
+    # The IDs of calls are left out. They are random, and now and then look like a user's tag.
+    said = [(it["content"], [call["function"] for call in it.get("tool_calls", ())]) for it in request["messages"]]
+    if len({user for user, _ in TAG.findall(str(said))}) > 1:
+        yield "crossed users", str(request["messages"])
+    asked_for = [call["id"] for message in request["messages"] for call in message.get("tool_calls", ())]
+    if asked_for != [message["tool_call_id"] for message in request["messages"] if message["role"] == "tool"]:
+        yield "call without result", str(request["messages"])
+    texts = [it["content"] for it in request["messages"] if it["role"] != "tool" and "tool_calls" not in it]
+    asked = TAG.fullmatch(texts[-1].split()[-1])
+    if asked and int(asked[1]) < talkers and int(asked[2]) % TURNS_IN_A_SESSION != 1:
+        before = f"u{asked[1]}m{int(asked[2]) - 1}"
+        if texts[-3:-1] != [before, reply_to(before)]:
+            yield "previous turn", str(texts[-5:])
+
+
+def _knowledge_violations(librarian):
+    for synced, editions in librarian.answers:
+        if len(editions) != ARTICLES or len(set(editions)) > 1:
+            yield "part of a sync", str(editions)
+        elif editions[0] < synced:
+            yield "stale article", f"{editions} after {synced}"
+
+
+def _budget_violations(storm, spender):
+    """A spender's turns come one at a time, so none is running when the budget is reached."""
+    reports = {(it["data"]["user"], it["timestamp"]) for it in storm.events if it["type"] == "budget.exceeded"}
+    reported = Counter(user for user, _ in reports)
+    for user, chat in spender.chats.items():
+        answered = sum(it["status"] == "completed" for it in chat.turns())
+        cost = ok(chat.api.admin.get("admin/usage", user=user))["total"]["cost"]
+        if answered > USER_BUDGET:
+            yield "budget passed", f"{user}: {answered} answers"
+        elif cost < USER_BUDGET:
+            yield "refused within budget", f"{user}: {cost}"
+        elif reported[user] != 1:
+            yield "event lost", f"{user}: {reported[user]} reports of the budget"
+
+
+def _overload_violations(storm):
+    if not storm.crowd:
+        return
+    user, stored = next(iter(storm.crowd)).partition("m")[0], defaultdict(list)
+    for turn in storm.apis[0].admin.all("admin/turns", user=user, limit=200):
+        stored[turn["message"]].append(turn["status"])
+    for message, answer in storm.crowd.items():
+        if answer == "overloaded" and stored[message]:
+            yield "refused and stored", message
+        if answer == "completed" and stored[message] != ["completed"]:
+            yield "once and in order", f"{message}: {stored[message]}"
 
 
 def _tool_violations(storm, recorded):
@@ -126,7 +165,7 @@ def _tool_violations(storm, recorded):
 
 
 def _customer_violations(customer, turns, prompts):
-    """`prompts` has the model's requests by the message that they end in."""
+    """`prompts` has the last texts of the model's requests, by the message that they end in."""
     yield from (
         ("queued and lost", it[1]) for it in set(customer.queued) - {(it["number"], it["message"]) for it in turns}
     )
@@ -139,7 +178,7 @@ def _customer_violations(customer, turns, prompts):
         if turn["handed_over"]:
             if before["message"] in customer.for_staff and turn["reply"] != staff_reply_to(before["message"]):
                 yield "wrong reply", f"{customer.chat.id}: turn {turn['number']}"
-        elif not any(before["reply"] in " ".join(_texts(it)[:-1]) for it in prompts[turn["message"]]):
+        elif not any(before["reply"] in " ".join(it[:-1]) for it in prompts[turn["message"]]):
             yield "previous turn", turn["message"]
     yield from (("answered for a person", message) for message in customer.for_staff if prompts[message])
     attached = {turn["message"]: [it["file_id"] for it in of_type(turn, "file")] for turn in completed}
@@ -147,19 +186,20 @@ def _customer_violations(customer, turns, prompts):
         is_kept = attached.get(message) == [file_id] and customer.chat.api.get(
             f"files/{file_id}/content"
         ).text == file_for(message)
-        if not (is_kept and all(file_for(message) in _texts(it)[-1] for it in prompts[message])):
+        if not (is_kept and all(file_for(message) in it[-1] for it in prompts[message])):
             yield "file", message
 
 
 def _event_violations(storm, record):
     """An event may arrive twice, and is then the same to its timestamp."""
-    distinct = {(it["data"]["session_id"], it["data"]["turn"], it["type"], it["timestamp"]) for it in storm.events}
+    events = [it for it in storm.events if not it["type"].startswith("budget.")]
+    distinct = {(it["data"]["session_id"], it["data"]["turn"], it["type"], it["timestamp"]) for it in events}
     counts, owners = Counter(it[:3] for it in distinct), {chat.id: chat.id.split("_")[0] for chat in record}
     due, possible = set(), set()
     for chat, turn in ((chat, turn) for chat, turns in record.items() for turn in turns):
         names = {call["name"] for call in of_type(turn, "tool_call")}
         own = {(chat.id, turn["number"], f"turn.{it}") for it in [turn["status"], *["waiting"] * ("pay" in names)]}
-        due |= own if _seconds(turn["finished_at"] or turn["created_at"]) > storm.upgraded_at else set()
+        due |= own
         # A turn with tools may have failed and been carried on, any number of times.
         possible |= own | ({(chat.id, turn["number"], "turn.failed")} if names else set())
     yield from (("event lost", str(event)) for event in due if not counts[event])
@@ -167,17 +207,13 @@ def _event_violations(storm, record):
         is_doubled = count > 1 and event[2] == "turn.completed"
         if event[0] in owners and event[2].startswith("turn.") and (is_doubled or event not in possible):
             yield "event without cause", str(event)
-    for about in (event["data"] for event in storm.events):
+    for about in (event["data"] for event in events):
         if owners.get(about["session_id"], about["user"]) != about["user"]:
             yield "crossed users", str(about)
     for customer in storm.customers:
         kinds = Counter(kind for session_id, _, kind, _ in distinct if session_id == customer.chat.id)
         if {kinds[f"handover.{it}"] for it in ("requested", "assigned", "ended")} != {len(customer.for_staff)}:
             yield "event lost", f"{customer.chat.id}: {kinds}"
-
-
-def _texts(request):
-    return [it["content"] for it in request["messages"] if it["role"] != "tool" and "tool_calls" not in it]
 
 
 def _seconds(moment):

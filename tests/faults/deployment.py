@@ -1,19 +1,20 @@
-"""Two nodes on one PostgreSQL and one Redis, the second behind a pooler, and the faults that befall them."""
+"""Two nodes on a replicated PostgreSQL and one Redis, the second behind a pooler, and the faults that befall them."""
 
 import os
 import random
 import signal
+import subprocess
 import time
 
 from chatsvc.settings.sources import merged
 from tests.faults.script import PATIENCE_SECONDS, with_everything
 from tests.support.model import data
-from tests.support.node import COMMAND, Node
+from tests.support.node import COMMAND, Node, environment
 from tests.support.receiver import SIGNING_SECRET
-from tests.support.servers import PgBouncer, PostgreSQL, Redis
+from tests.support.servers import PgBouncer, Redis, ReplicatedPostgreSQL
 
-# A short window, so that trimming, summaries and recall all happen often.
-PROFILE = {"max_turns": 6}
+LARGE_MODEL = {"context_tokens": 128_000}
+TURNS_IN_AN_OVERLOAD = 400
 # The longest is past the time after which the service gives up on a statement, and past a lease.
 FREEZE_SECONDS = (12, 1, 4, 2)
 
@@ -21,21 +22,24 @@ FREEZE_SECONDS = (12, 1, 4, 2)
 class Deployment:
     """With `release`, which is the command of an earlier version, the nodes run that until `upgrade`."""
 
-    def __init__(self, stack, shop, receiver, seed, release=None):
+    def __init__(self, stack, model, shop, receiver, seed, release=None):
         self.dice, self._freezes = random.Random(seed), 0
-        self.postgresql, self.redis = (stack.cleanup.enter_context(server) for server in (PostgreSQL(), Redis()))
+        self.servers, self.redis = (stack.cleanup.enter_context(it) for it in (ReplicatedPostgreSQL(), Redis()))
         self.pooler = stack.cleanup.enter_context(PgBouncer(self.postgresql, server_connections=5))
-        urls = [self.postgresql.url(), self.pooler.url(self.postgresql.url())]
-        before = [stack.settings(profile=PROFILE, workers=1, database_url=it, redis_url=self.redis.url) for it in urls]
-        self._new = {
-            **with_everything(shop),
-            "webhooks": [{"url": receiver.url}],
-            "signing_secret": SIGNING_SECRET,
-        }
+        both = {"workers": 1, "redis_url": self.redis.url, "signing_secret": SIGNING_SECRET, **shop.settings}
+        before = [
+            stack.settings(LARGE_MODEL, database_url=url, webhooks=[{"url": receiver.url}], **both)
+            for url in (self.servers.url(), self.pooler.url(self.postgresql.url()))
+        ]
+        self._new = with_everything(shop, model)
         nodes = (
             Node(it, [release, "serve"], PYTHONPATH="") if release else Node(merged(it, self._new)) for it in before
         )
         self.nodes = [stack.cleanup.enter_context(node) for node in nodes]
+
+    @property
+    def postgresql(self):
+        return self.servers.primary
 
     @property
     def crashes(self):
@@ -46,18 +50,27 @@ class Deployment:
         kinds = [self.kill_a_worker, self.kill_workers_during_a_call, break_streams, break_tools, break_the_receiver]
         kinds += [self.flush_redis, self.stop_redis, self.freeze_redis, self.roll_redis_back]
         kinds += [self.crash_postgresql, self.freeze_postgresql, self.kill_the_pooler]
+        kinds += [self.fail_over, overload]
         return self.dice.sample(kinds * rounds, len(kinds) * rounds)
 
     def wait_for_workers(self):
         for node in self.nodes:
             node.wait_for_workers()
 
+    def sync(self, folder):
+        """Runs the command, and now and then kills it on the way. Returns whether it got to the end."""
+        command, seconds = [*COMMAND, "knowledge", "sync", "help", folder], self.dice.choice([3, 5, 8, 60, 60, 60])
+        try:
+            env = environment(self.nodes[0].settings)
+            return not subprocess.run(command, env=env, capture_output=True, timeout=seconds).returncode
+        except subprocess.TimeoutExpired:
+            return False
+
     def upgrade(self, storm):
         """The release is killed in mid-turn, and its clients go on trying until the new version answers."""
         with storm.outage():
             for node in self.nodes:
                 node.stop()
-            storm.note_upgrade()
             for node in self.nodes:
                 node.settings, node.command = merged(node.settings, self._new), (*COMMAND, "serve")
                 node.start(wait=False)
@@ -108,11 +121,24 @@ class Deployment:
             time.sleep(FREEZE_SECONDS[self._freezes % len(FREEZE_SECONDS)])
         self._freezes += 1
 
+    def fail_over(self, storm):
+        """For a second, the pooler leads to the old primary, which is then a reader."""
+        with storm.outage():
+            self.servers.fail_over()
+            time.sleep(1)
+            self.pooler.stop()
+            self.pooler.postgresql = self.postgresql
+            self.pooler.start()
+
     def kill_the_pooler(self, storm):
         with storm.outage():
             self.pooler.stop()
             time.sleep(self.dice.random())
             self.pooler.start()
+
+
+def overload(storm):
+    storm.overload(TURNS_IN_AN_OVERLOAD)
 
 
 def break_streams(storm):

@@ -33,7 +33,7 @@ class Remover:
             time.sleep(self.rest_seconds)
 
     def _round(self, secret, remove):
-        source, asking = (Chat(None, self._send("POST", "sessions", {}).json()["id"]) for _ in range(2))
+        source, asking = self._session(), self._session()
         text = f"The password of {self.user}m1 for door{secret[6:]} is {secret}."
         self._send("POST", f"{source.path}/import", {"turns": [{"message": text, "reply": "Noted."}]})
         is_saved = remove in (self._delete_memory, self._forget)
@@ -49,6 +49,9 @@ class Remover:
                 remove(removed)
         for chat in (asking, *[source] * is_saved):
             self._delete_session(chat)
+
+    def _session(self):
+        return Chat(None, self._send("POST", "sessions", {"profile": "remembering"}).json()["id"])
 
     def _call(self, chat, tool, words):
         """Has the model call a built-in tool, and returns the turn's number."""
@@ -70,7 +73,7 @@ class Remover:
         self._send("DELETE", f"memories/{memory['id']}")
 
     def _forget(self, memory):
-        self._call(Chat(None, self._send("POST", "sessions", {}).json()["id"]), "forget", memory["text"])
+        self._call(self._session(), "forget", memory["text"])
 
     def _send(self, method, path, body=None, api=None, may_lack=False):
         response = (api or self.dice.choice(self.apis)).request(method, path, body)

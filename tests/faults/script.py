@@ -12,13 +12,30 @@ PATIENCE_SECONDS = 120
 CALL_ARGUMENTS = {"search_history": "query", "forget": "text", "waive": "order"}
 ASKED_CALL = re.compile(rf"({'|'.join(CALL_ARGUMENTS)})\((.*)\) u\d+m\d+$")
 APPROVAL_SECONDS = 2
+TURNS_IN_A_SESSION = 48
+# Each request to the model `priced` costs 1, and the default one is free.
+PRICED_USAGE, USER_BUDGET = {"prompt_tokens": 10, "completion_tokens": 1000}, 5
 
 
-def with_everything(shop):
-    """The settings for all that the clients use. `waive` needs the approval of staff."""
+def with_everything(shop, model):
+    """All that the clients use. The default profile has only tools; `waive` needs approval by staff."""
     tools = shop.tools | {"waive": shop.tools["refund"] | {"approval": "agent"}}
-    profile = {"tools": [*tools, "search_history", "forget"], "recall_scope": "user"}
-    return {"tools": tools, "profiles": {"default": profile}, "handover": {"approval_hours": APPROVAL_SECONDS / 3600}}
+    priced = {"base_url": model.url, "name": "priced", "tokenizer": "estimate", "context_tokens": 128_000}
+    return {
+        "tools": tools,
+        "models": {
+            "default": {"price": {"prompt": 0, "reply": 0}},
+            "priced": priced | {"price": {"prompt": 0, "reply": 1000}},
+        },
+        "profiles": {
+            "default": {"tools": list(tools)},
+            "remembering": {"tools": ["search_history", "forget"], "recall_scope": "user"},
+            "library": {"knowledge": ["help"]},
+            "priced": {"model": "priced"},
+        },
+        "handover": {"approval_hours": APPROVAL_SECONDS / 3600},
+        "budgets": {"user_per_day": USER_BUDGET},
+    }
 
 
 def acknowledged(send, apis, dice):

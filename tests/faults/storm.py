@@ -1,24 +1,42 @@
 """Clients that retry while things break around them. It is seeded, and ends by itself."""
 
+import itertools
 import random
 import re
 import time
+from collections import defaultdict, deque
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
 import httpx
 
+from tests.faults.checker import prompt_violations
 from tests.faults.claimants import Claimant
 from tests.faults.customers import Customer
+from tests.faults.librarians import Librarian
 from tests.faults.removals import Remover
 from tests.faults.retriers import Retrier
-from tests.faults.script import ASKED_CALL, CALL_ARGUMENTS, PATIENCE_SECONDS, TAG, reply_to, tools_for
-from tests.support.api import of_type, read_events
+from tests.faults.script import (
+    ASKED_CALL,
+    CALL_ARGUMENTS,
+    PATIENCE_SECONDS,
+    PRICED_USAGE,
+    TAG,
+    TURNS_IN_A_SESSION,
+    acknowledged,
+    reply_to,
+    tools_for,
+)
+from tests.faults.spenders import Spender
+from tests.support.api import Chat, of_type, read_events
 from tests.support.model import calls, says
 from tests.support.servers import eventually
 
-REMOVERS = 2
+CROWD = 999  # the number of the user who overloads the service
+# One session in this many begins with a history that just fills a large window, in turns of 1,000 tokens.
+LONG_SESSIONS, LONG_HISTORY_TURNS = 12, (92, 96)
+WORDS = re.findall(r"\w+", "order parcel tea pot green black cup shop town street price week late small large")
 
 
 @dataclass
@@ -30,44 +48,68 @@ class Storm:
     shop: object
     receiver: object
     seed: int
-    rest_seconds: float = 0.05  # between a remover's rounds
+    rest_seconds: float = 0.05  # between the rounds of the clients that have rounds
+    has_large_window: bool = False
+    talker_count: int = 0
     talkers: dict = field(default_factory=dict)  # each chat's turns, as its client was told them
     denied: set = field(default_factory=set)  # the messages whose calls the client has denied
     customers: list = field(default_factory=list)
     claimants: list = field(default_factory=list)
     removers: list = field(default_factory=list)
     retriers: list = field(default_factory=list)
+    librarians: list = field(default_factory=list)
+    spenders: list = field(default_factory=list)
+    crowd: dict = field(default_factory=dict)  # what each message of an overload got: its status, or its error's code
+    bad_prompts: list = field(default_factory=list)  # violations, found as the prompts arrive since all are too many
+    prompts: dict = field(default_factory=lambda: defaultdict(list))  # the ends of customers' prompts, by message
     events: list = field(default_factory=list)  # those that the receiver has accepted
     faults: list = field(default_factory=list)
     outages: list = field(default_factory=list)  # when the database was out of reach, as pairs of times
-    upgraded_at: float | None = 0
     breakage: object = None
     refuses_events: bool = False
     _over: bool = False
 
-    def run(self, talkers, customers, faults, turns, upgrade=None, real_clients=(), claimants=0):
+    def run(
+        self,
+        talkers,
+        customers,
+        faults,
+        turns,
+        upgrade=None,
+        real_clients=(),
+        claimants=0,
+        removers=2,
+        sync=None,
+        spenders=0,
+    ):
         """Spreads `faults`, which are functions, over at least `turns` turns.
 
-        `upgrade` is a number of turns and one more fault. Before that, only what the release could do is asked for.
-        `real_clients` are names from `CLIENTS`.
+        `upgrade` is a number of turns and one more fault. Before that, only talkers are at work. `real_clients` are
+        names from `CLIENTS`. With `sync`, there is a librarian.
         """
         self.model.default, self.model.summaries_apart, self.receiver.answer = self._answer, False, self._receive
-        self.shop.delay_seconds, self.upgraded_at = 0.02, None if upgrade else 0
-        self.talkers = {self.apis[0].signed_in(f"u{n}", "developer").session(): [] for n in range(talkers)}
-        with ThreadPoolExecutor(talkers + customers + REMOVERS + len(real_clients) + claimants) as pool:
-            self._clients = [pool.submit(self._talk, number, chat) for number, chat in enumerate(self.talkers)]
+        self.model.requests = self.receiver.requests = deque(maxlen=1)
+        self.shop.delay_seconds, self.talker_count = 0.02, talkers
+        numbers, apis, seed, rest = itertools.count(talkers), self.apis, self.seed, self.rest_seconds
+        with ThreadPoolExecutor(100) as pool:
+            self._clients = [pool.submit(self._talk, number) for number in range(talkers)]
             try:
                 if upgrade:
                     self._inflict(*upgrade)
-                self.customers = [Customer(self.apis, talkers + n, self.seed) for n in range(customers)]
-                self.removers = [
-                    Remover(self.apis, talkers + customers + n, self.seed, self.rest_seconds) for n in range(REMOVERS)
-                ]
-                numbered = enumerate(real_clients, talkers + customers + REMOVERS)
-                self.retriers = [Retrier(self.apis, number, self.seed, client) for number, client in numbered]
-                first = talkers + customers + REMOVERS + len(real_clients)
-                self.claimants = [Claimant(self.apis, first + n, self.seed) for n in range(claimants)]
-                others = (*self.claimants, *self.customers, *self.removers, *self.retriers)
+                self.customers = [Customer(apis, next(numbers), seed) for _ in range(customers)]
+                self.removers = [Remover(apis, next(numbers), seed, rest) for _ in range(removers)]
+                self.retriers = [Retrier(apis, next(numbers), seed, client) for client in real_clients]
+                self.claimants = [Claimant(apis, next(numbers), seed) for _ in range(claimants)]
+                self.librarians = [Librarian(apis, next(numbers), seed, sync, 3 * rest)] if sync else []
+                self.spenders = [Spender(apis, next(numbers), seed, rest) for _ in range(spenders)]
+                others = (
+                    *self.claimants,
+                    *self.customers,
+                    *self.removers,
+                    *self.retriers,
+                    *self.librarians,
+                    *self.spenders,
+                )
                 self._clients += [pool.submit(it.run, lambda: self._over) for it in others]
                 for left, fault in zip(range(len(faults), 0, -1), faults, strict=True):
                     self._inflict(max(talkers, (turns - self.turns) // (left + 1)), fault)
@@ -96,8 +138,19 @@ class Storm:
             lambda: self.apis[0].admin.get("admin/webhooks/deliveries", **pending).json().get("items") == [], 600
         )
 
-    def note_upgrade(self):
-        self.upgraded_at = time.time()
+    def overload(self, turns):
+        """Begins that many turns at once, on one node, and does not try them again."""
+
+        def send(message):
+            with suppress(httpx.TransportError):
+                answer = api.post("expansions", profile="default", message=message).json()
+                return answer.get("status") or answer["error"]["code"]
+            return None
+
+        api = self.apis[len(self.faults) % len(self.apis)].signed_in(f"u{CROWD}")
+        messages = [f"u{CROWD}m{6 * (len(self.crowd) + n) + 1}" for n in range(turns)]
+        with ThreadPoolExecutor(turns) as pool:
+            self.crowd |= zip(messages, pool.map(send, messages), strict=True)
 
     @contextmanager
     def outage(self):
@@ -117,14 +170,33 @@ class Storm:
         self.events.append(event)
         return 204
 
-    def _talk(self, number, chat):
-        dice, told = random.Random(f"{self.seed} {number}"), self.talkers[chat]
-        while not self._over:
-            message, deadline = f"u{number}m{len(told) + 1}", time.monotonic() + PATIENCE_SECONDS
+    def _talk(self, number):
+        dice = random.Random(f"{self.seed} {number}")
+        for count in itertools.takewhile(lambda _: not self._over, itertools.count()):
+            if not count % TURNS_IN_A_SESSION:
+                is_long = self.has_large_window and not (number + count // TURNS_IN_A_SESSION) % LONG_SESSIONS
+                chat = self._new_session(dice, f"u{number}", dice.randint(*LONG_HISTORY_TURNS) if is_long else 0)
+                told = self.talkers[chat] = []
+            message, deadline = f"u{number}m{count + 1}", time.monotonic() + PATIENCE_SECONDS
             while not (turn := self._attempt(dice, chat, message)):
                 assert time.monotonic() < deadline, f"{message} was never acknowledged: {chat.turns()[-1]}"
                 time.sleep(0.1)
             told.append((turn["number"], turn["message"], turn["reply"]))
+
+    def _new_session(self, dice, user, earlier_turns):
+        def create(api):
+            created = api.post("sessions")
+            if created.is_success and history:
+                imported = api.post(f"sessions/{created.json()['id']}/import", turns=history)
+                return created if imported.is_success else imported
+            return created
+
+        def reply():
+            return " ".join(" ".join(dice.choices(WORDS, k=19)) + "." for _ in range(49))
+
+        history = [{"message": f"I am {user}m0, of house {n}.", "reply": reply()} for n in range(earlier_turns)]
+        apis = [api.signed_in(user, "developer") for api in self.apis]
+        return Chat(apis[0], acknowledged(create, apis, dice)["id"])
 
     def _attempt(self, dice, chat, message):
         api = dice.choice(self.apis).signed_in(chat.id.split("_")[0])
@@ -146,8 +218,7 @@ class Storm:
 
     def _post(self, dice, api, path, body, key):
         body, how = body | {"stream": dice.random() < 0.5}, dice.random()
-        if self.upgraded_at is not None:
-            body["events"] = dice.choice(["text", "parts"])
+        body["events"] = dice.choice(["text", "parts"])
         with suppress(httpx.TransportError):
             response = api.request("POST", path, body, key and {"Idempotency-Key": key}, stream=True)
             try:
@@ -161,8 +232,12 @@ class Storm:
         return None
 
     def _answer(self, wire):
-        # The release words its requests for summaries otherwise.
-        if wire.asks_for_summary or (self.upgraded_at is None and not TAG.fullmatch(wire.last_message.split()[-1])):
+        self.bad_prompts += prompt_violations(wire.body, self.talker_count)
+        if (asked := TAG.fullmatch(wire.last_message.split()[-1])) and any(
+            it.user == f"u{asked[1]}" for it in self.customers
+        ):
+            self.prompts[asked[0]].append([it["content"] for it in wire.body["messages"][-12:]])
+        if wire.asks_for_summary:
             return says(" ".join(tag[0] for tag in TAG.finditer(wire.last_message))[-100:].partition(" ")[2] or "-")(
                 wire
             )
@@ -177,5 +252,6 @@ class Storm:
             return says("It is settled.")(wire)
         if "tools" in wire.body and (names := tools_for(message)) and wire.body["messages"][-1]["role"] == "user":
             return calls(*[(name, {"order": message}) for name in names])(wire)
-        is_for_talker = int(TAG.fullmatch(message)[1]) < len(self.talkers)  # a customer's queue needs time to fill
-        return says(*re.findall(r" ?\S+", reply_to(message)), gap=0.002 if is_for_talker else 0.04)(wire)
+        is_for_talker = int(TAG.fullmatch(message)[1]) < self.talker_count  # a customer's queue needs time to fill
+        usage = PRICED_USAGE if wire.body["model"] == "priced" else None
+        return says(*re.findall(r" ?\S+", reply_to(message)), usage=usage, gap=0.002 if is_for_talker else 0.04)(wire)

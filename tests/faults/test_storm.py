@@ -1,7 +1,10 @@
+import time
 from contextlib import suppress
+from pathlib import Path
 
 import pytest
 
+from chatsvc.domain.errors import Overloaded
 from chatsvc.domain.requests import TurnRequest
 from chatsvc.domain.tools import Approval
 from chatsvc.domain.turns import Turn
@@ -10,7 +13,9 @@ from chatsvc.memory.window import WindowLoader
 from chatsvc.prompts.inputs import History
 from chatsvc.sessions.retries import RetryDetector
 from chatsvc.storage.approvals import ApprovalStore
+from chatsvc.storage.budgets import Budgets
 from chatsvc.storage.files import FileStore
+from chatsvc.storage.knowledge import ArticleStore
 from chatsvc.storage.memories import MemoryStore
 from chatsvc.storage.quotes import QuoteStore
 from chatsvc.storage.recall import RecallStore
@@ -18,10 +23,11 @@ from chatsvc.storage.redis.hot_copies import HotCopyStore
 from chatsvc.tools.http import HttpEndpoint
 from chatsvc.tools.tool import NoAnswer
 from chatsvc.turns.handover import HandoverService
+from chatsvc.turns.pipeline import TurnPipeline
 from tests.faults.checker import violations
 from tests.faults.deployment import Deployment, break_the_receiver
 from tests.faults.script import with_everything
-from tests.faults.storm import Storm
+from tests.faults.storm import CROWD, Storm
 from tests.support.api import states
 from tests.support.database_faults import intercept
 from tests.support.servers import eventually
@@ -30,21 +36,32 @@ from tests.support.servers import eventually
 @pytest.fixture
 def small_storm(lite, model, shop, receiver):
     """Makes a storm for one worker in this process."""
-    settings = {**with_everything(shop), "webhooks": [{"url": receiver.url}]}
+    settings = {**with_everything(shop, model), "webhooks": [{"url": receiver.url}]}
     return lambda: Storm([lite.start(**settings)], model, shop, receiver, seed=1, rest_seconds=0.5)
+
+
+def sync_in(stack):
+    return lambda folder: not stack.service.knowledge.sync_in_process("help", Path(folder), None)
 
 
 @pytest.mark.long
 def test_nothing_is_lost_doubled_or_leaked_while_everything_breaks(lite, model, shop, receiver):
-    deployment = Deployment(lite, shop, receiver, seed=1)
+    deployment = Deployment(lite, model, shop, receiver, seed=1)
     nodes = deployment.nodes
-    storm = Storm([node.api for node in nodes], model, shop, receiver, seed=1)
+    storm = Storm([node.api for node in nodes], model, shop, receiver, seed=1, rest_seconds=0.5, has_large_window=True)
     storm.run(
-        8, 2, deployment.faults(rounds=1), turns=600, real_clients=["openai", "ai, chat", "langchain.js"], claimants=2
+        8,
+        2,
+        deployment.faults(rounds=1),
+        turns=600,
+        real_clients=["openai", "ai, chat", "langchain.js"],
+        claimants=2,
+        sync=deployment.sync,
+        spenders=1,
     )
     deployment.wait_for_workers()
     assert list(violations(storm)) == []
-    assert (len(storm.faults), storm.turns >= 600) == (12, True)
+    assert (len(storm.faults), storm.turns >= 600) == (14, True)
     assert all(it.files and it.queued and it.for_staff for it in storm.customers)
     assert all(it.lost_answers and len(it.replies) > 2 for it in storm.retriers)
     assert all(len(remover.after) >= 8 for remover in storm.removers)
@@ -53,6 +70,7 @@ def test_nothing_is_lost_doubled_or_leaked_while_everything_breaks(lite, model, 
     }
     ended = {state for chat in storm.acknowledged for turn in chat.turns() for state in states(turn)}
     assert {"done", "denied", "unknown"} <= ended
+    assert (bool(storm.librarians[0].answers), bool(storm.spenders[0].chats)) == (True, True)
     assert deployment.crashes == []
 
 
@@ -62,7 +80,9 @@ def test_a_short_storm_on_one_worker(lite, small_storm):
         lite.flush_redis()
         storm.wait_for(10)
 
-    (storm := small_storm()).run(3, 1, [flush_redis, break_the_receiver], turns=60, claimants=1)
+    (storm := small_storm()).run(
+        3, 1, [flush_redis, break_the_receiver], turns=60, claimants=1, sync=sync_in(lite), spenders=1
+    )
     assert list(violations(storm)) == []
 
 
@@ -266,3 +286,81 @@ def test_the_checker_catches_events_that_are_missing_false_or_another_users(smal
         "crossed users": [it | {"data": it["data"] | {"user": "mallory"}} for it in events],
     }.items():
         assert {kind for kind, _ in violations(storm)} == {caught}
+
+
+def publish_each_article_at_once(patch):
+    stage = ArticleStore.stage
+
+    def staged_and_published(self, name, article, *rest):
+        key = stage(self, name, article, *rest)
+        self.publish(name, [key, *(it.key for it in self.files(name) if it.is_published and it.id != article.id)])
+        time.sleep(0.5)
+        return key
+
+    patch.setattr(ArticleStore, "stage", staged_and_published)
+
+
+def publish_only_the_first_sync(patch):
+    publish, names = ArticleStore.publish, set()
+    patch.setattr(
+        ArticleStore, "publish", lambda self, name, keys: name in names or names.add(name) or publish(self, name, keys)
+    )
+
+
+def ignore_budgets(patch):
+    patch.setattr(Budgets, "seconds_to_wait", lambda *_: 0)
+
+
+def charge_budgets_twice(patch):
+    statements = Budgets.statements
+    patch.setattr(Budgets, "statements", lambda *charge: 2 * [*statements(*charge)])
+
+
+def refuse_after_storing(patch):
+    start = TurnPipeline.start
+
+    def started_and_refused(self, caller, *rest, **options):
+        handle = start(self, caller, *rest, **options)
+        if caller.user == f"u{CROWD}":
+            raise Overloaded("Too much.")
+        return handle
+
+    patch.setattr(TurnPipeline, "start", started_and_refused)
+
+
+@pytest.mark.parametrize(
+    ("plant", "caught"),
+    [
+        (publish_each_article_at_once, "part of a sync"),
+        (publish_only_the_first_sync, "stale article"),
+        (ignore_budgets, "budget passed"),
+        (charge_budgets_twice, "refused within budget"),
+        (refuse_after_storing, "refused and stored"),
+    ],
+)
+@pytest.mark.long
+def test_the_checker_catches_a_planted_bug_in_a_sync_a_budget_or_an_overload(
+    lite, small_storm, monkeypatch, plant, caught
+):
+    def overload(storm):
+        storm.overload(5)
+
+    plant(monkeypatch)
+    (storm := small_storm()).run(1, 0, [overload], turns=10, removers=0, sync=sync_in(lite), spenders=1)
+    assert {kind for kind, _ in violations(storm)} == {caught}
+
+
+@pytest.mark.long
+def test_the_checker_catches_a_failover_that_loses_commits(lite, model, shop, receiver):
+    def promote_a_standby_that_is_behind(storm):
+        servers = deployment.servers
+        servers.standby.stop()
+        storm.wait_for(6)
+        servers.primary.stop()
+        servers.standby.start()
+        servers.promote()
+
+    deployment = Deployment(lite, model, shop, receiver, seed=1)
+    storm = Storm([deployment.nodes[0].api], model, shop, receiver, seed=1)
+    storm.run(1, 0, [promote_a_standby_that_is_behind], turns=20, removers=0)
+    assert "once and in order" in {kind for kind, _ in violations(storm)}

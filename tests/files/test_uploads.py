@@ -1,7 +1,9 @@
 """What can be uploaded, what a model is sent of it, and who can read it."""
 
+import errno
 import io
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import pytest
 from PIL import Image
@@ -250,3 +252,16 @@ def test_excerpts_have_a_tables_header_and_the_document_that_they_displace(lite,
     )
     assert (short.strip() in model.requests[0]["messages"][1]["content"], chat.prompt(2)["window"]) == (True, [])
     assert [it in model.said[-1] for it in ("sku,net,gross", "item1700,1700", "lasts nine years")] == [True] * 3
+
+
+def test_a_form_that_cannot_hold_a_file_is_refused_unread(lite, monkeypatch):
+    monkeypatch.delattr("werkzeug.formparser.FormDataParser.parse")
+    refused = lite.start().request(
+        "POST", "files", b"a=b&" * 1000, {"Content-Type": "application/x-www-form-urlencoded"}
+    )
+    assert refusal(refused)[0] == 422
+
+
+def test_an_upload_on_a_full_disk_is_a_failure_of_storage(lite, monkeypatch):
+    monkeypatch.setattr("werkzeug.formparser.SpooledTemporaryFile", Mock(side_effect=OSError(errno.ENOSPC, "No space")))
+    assert refusal(lite.start().try_upload("a.txt", b"Text."))[:2] == (503, "storage_unavailable")

@@ -153,3 +153,11 @@ def test_an_export_of_everything_restores_the_collections(stack, desk, tmp_path)
     ok(desk.admin.request("PUT", f"{DOCUMENTS}/password.md", {"text": "Newer."}))
     again = stack.run("archive", "import", file)
     assert ("skipped 7, refused 1" in again.stdout, "another password.md" in again.stderr) == (True, True)
+
+
+def test_a_table_that_is_put_with_windows_line_ends_keeps_its_header_in_each_chunk(lite, model):
+    rows = ["| Item | Fee |", "|---|---|", *(f"| kettle{n} | {n} euros |" for n in range(200))]
+    api = lite.start(profile={"knowledge": ["help"]})
+    ok(api.admin.request("PUT", "admin/knowledge/help/documents/fees", {"text": "\r\n".join(rows)}))
+    api.session().say("kettle190?")
+    assert all(it in model.said[-1] for it in ("| Item | Fee |", "190 euros"))

@@ -114,3 +114,15 @@ def test_a_text_that_the_server_refuses_does_not_hold_up_the_others(lite, embedd
         return TOLD in quoted(chat)
 
     eventually(is_found_later)
+
+
+def test_an_embedding_server_that_hangs_holds_up_no_summary(lite, embedder):
+    held, released = [], threading.Event()
+    embedder.documents["/v1/embeddings"] = lambda body: held.append(body) or (released.wait(30) and vectors(body))
+    api = start(lite, embedder, recall_scope="user", embedding_wait_seconds=0.01)
+    lite.cleanup.callback(released.set)
+    for user in "abcdef":
+        api.signed_in(user, "developer").session().add((TOLD, "Noted."))
+    eventually(lambda: len(held) >= 4)
+    (chat := api.session().add(*FILLER)).say("Hello.")
+    eventually(lambda: chat.preview("Hi.")["summary"], 20)

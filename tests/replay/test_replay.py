@@ -7,6 +7,7 @@ import pytest
 
 from tests.support.api import Chat, ok, refusal
 from tests.support.model import calls, refuses, says
+from tests.support.openai_api import WEATHER, output, respond
 
 A = {"order": "A"}
 PRICED = {"price": {"prompt": 1000, "cached": 100, "reply": 0}, "context_tokens": 100_000}
@@ -201,3 +202,20 @@ def test_the_sessions_of_a_removed_profile_are_named_taken_over_or_moved(lite, s
     assert (ok(taken.decide(waiting))["status"], taken.say("Hi")["profile"]) == ("completed", "default")
     assert taken.api.session(profile="v2").read()["profile"] == "default"
     assert "still a profile" in lite.run("doctor", profile={"formerly": ["support"]}).stderr
+
+
+def test_more_turns_than_one_page_are_all_replayed_and_listed(stack, replay):
+    chat = stack.start().session().add(*[(f"q{n}", "a") for n in range(60)])
+    assert sorted(changes(replay("", "--yes"))) == list(range(1, 61))
+    [found] = ok(chat.api.admin.get("admin/replays"))["items"]
+    assert len(chat.api.admin.all(f"admin/replays/{found['id']}/results", limit=25)) == 60
+
+
+def test_a_client_that_still_names_the_former_profile_resumes_its_turn_and_finds_its_session(lite, model):
+    model.script(calls(("weather", {"city": "Oslo"})))
+    fields = {"model": "v2", "tools": [WEATHER]}
+    first = respond(lite.start(profiles={"v2": {}}), input="Weather?", **fields)
+    api = lite.start(profile={"formerly": ["v2"]})
+    assert len(api.all("sessions", profile="default")) == 1
+    respond(api, input=[output(first["output"][0], "Rain")], previous_response_id=first["id"], **fields)
+    assert [it["status"] for it in api.admin.all("admin/turns")] == ["completed"]

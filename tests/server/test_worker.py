@@ -2,6 +2,7 @@
 
 import socket
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -66,3 +67,13 @@ def test_answers_go_out_when_the_log_cannot_be_written(lite, log):
         lite.cleanup.enter_context(node.process.stderr)
     eventually(lambda: all(chat.read() for _ in range(50)) and node.api.metric("chatsvc_lost_log_lines_total"))
     assert chat.say("hi")["reply"] == "re: hi"
+
+
+def test_metrics_whose_files_cannot_be_made_fail_nothing(tmp_path):
+    count = (
+        "from chatsvc import metrics as m; m.turns.labels('a', 'b').inc(); m.first_token_seconds.labels('a').observe(1)"
+    )
+    no_room = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0)); "
+    env = environment({}) | {"PROMETHEUS_MULTIPROC_DIR": str(tmp_path)}
+    run = subprocess.run([sys.executable, "-B", "-c", no_room + count], env=env, capture_output=True, text=True)
+    assert (run.returncode, run.stderr, list(tmp_path.iterdir())) == (0, "", [])

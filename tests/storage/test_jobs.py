@@ -35,3 +35,21 @@ def test_a_job_that_keeps_killing_its_worker_is_dropped(lite, model):
     chat.say("hi")
     lite.settle()
     assert (lite.sql("SELECT kind FROM jobs"), model.summary_requests) == ([], [])
+
+
+def test_a_long_backlog_is_not_rewritten_at_each_step_and_still_lets_others_by(stack, monkeypatch):
+    monkeypatch.setattr("chatsvc.storage.jobs.LONG_BACKLOG", 5)
+    stack.clock.set("2026-01-01T00:00:00Z")
+    queue = queue_with(stack, sessions=12)
+
+    def step():
+        stack.clock.advance(seconds=1)
+        job, _ = queue.take(["test"])
+        queue.release(job, None)
+        return job.owner, stack.sql("SELECT DISTINCT run_at FROM jobs WHERE owner = 'alice'")
+
+    assert step() == step() == step()
+    stores, api = stack.service.stores, stack.start().signed_in("bob")
+    stores.database.execute_batch([queue.enqueue(stores.sessions.get(api.session().id), "test")])
+    stack.clock.advance(seconds=10)
+    assert [step()[0], step()[0]] == ["alice", "bob"]

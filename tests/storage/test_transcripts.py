@@ -97,3 +97,11 @@ def test_one_user_gets_only_a_few_costly_requests_at_once(lite, monkeypatch):
         assert bobs.api.get("sessions", q="q").is_success
         go_on.set()
     assert [fork.result().status_code for fork in forks] == [201, 201]
+
+
+def test_a_fork_copies_its_search_entries(stack, monkeypatch):
+    chat = stack.start().session().add(("Die Häuser am 开发票 KT20310077", "Noted."), ("Second", "Kubernetes"))
+    monkeypatch.setattr(transcripts, "analyse_turns", lambda rows: {row["number"]: None for row in rows})
+    fork = ok(chat.api.post(f"{chat.path}/fork"))["id"]
+    for words in ("发票", "20310077", "Kube", "hauser"):
+        assert {it["id"] for it in chat.api.all("sessions", q=words)} == {chat.id, fork}

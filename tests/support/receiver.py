@@ -17,9 +17,11 @@ class _Handler(BaseHTTPRequestHandler):
         raw = self.rfile.read(int(self.headers["Content-Length"]))
         self.server.requests.append((raw, dict(self.headers)))
         answer = self.server.answer(json.loads(raw) if "json" in self.headers["Content-Type"] else raw)
+        answer, headers = answer if isinstance(answer, tuple) else (answer, {})
         status, content = (answer, b"") if isinstance(answer, int) else (200, json.dumps(answer).encode())
         self.send_response(status)
-        self.send_header("Content-Length", len(content))
+        for name, value in (headers | {"Content-Length": len(content)}).items():
+            self.send_header(name, value)
         self.end_headers()
         self.wfile.write(content)
 
@@ -32,7 +34,7 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 class Receiver(ThreadingHTTPServer):
-    """`answer` takes a request's JSON, and gives a status or the JSON to answer with."""
+    """`answer` takes a request's JSON, and gives a status, a status with headers, or the JSON to answer with."""
 
     request_queue_size = 256
 

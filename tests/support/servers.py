@@ -9,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import psycopg
@@ -147,6 +147,18 @@ class PostgreSQL(Server):
         self.launch(self._bin / "postgres", "-D", "data", *options, **self._as)
         self.wait_until(lambda: self.query("SELECT 1"), [psycopg.OperationalError])
 
+    def copy(self, other):
+        """Replaces this server's data with that of a running one."""
+        shutil.rmtree(self.folder / "data")
+        command = [self._bin / "pg_basebackup", "-D", "data", "-d", other.url(), "--checkpoint=fast", "--no-sync"]
+        subprocess.run(command, cwd=self.folder, check=True, capture_output=True, **self._as)
+
+    def follow(self, primary):
+        """From its next start, it is that server's standby."""
+        self._settings["primary_conninfo"] = primary.url()
+        (signal_file := self.folder / "data/standby.signal").touch()
+        signal_file.chmod(0o666)
+
     @contextmanager
     def frozen(self):
         os.kill(self.process.pid, signal.SIGSTOP)  # first, so that no child comes or goes
@@ -189,18 +201,54 @@ class PostgreSQL(Server):
         self.query(f"CREATE DATABASE {name} TEMPLATE {original}")
 
 
+class ReplicatedPostgreSQL:
+    """A primary and a standby that streams from it."""
+
+    def __enter__(self):
+        settings = {"wal_keep_size": "1GB", "wal_retrieve_retry_interval": "100ms"}
+        self.primary, self.standby = PostgreSQL(**settings), PostgreSQL(**settings)
+        with ExitStack() as cleanup:
+            cleanup.enter_context(self.primary)
+            self.standby.copy(self.primary)
+            self.standby.follow(self.primary)
+            cleanup.enter_context(self.standby)
+            self._cleanup = cleanup.pop_all()
+        return self
+
+    def __exit__(self, *_):
+        self._cleanup.close()
+
+    def url(self):
+        """It names both."""
+        hosts = "&".join(f"host=127.0.0.1:{it.port}" for it in (self.primary, self.standby))
+        return f"postgresql://chatsvc@/postgres?{hosts}"
+
+    def fail_over(self):
+        """The standby is promoted once it has every commit, and the old primary comes back as a reader."""
+        eventually(lambda: self.primary.query("SELECT 1 FROM pg_stat_replication WHERE state = 'streaming'"), 60)
+        self.primary.process.send_signal(signal.SIGINT)
+        self.primary.process.wait()
+        self.promote()
+        self.standby.follow(self.primary)
+        self.standby.start()
+
+    def promote(self):
+        assert self.standby.query("SELECT pg_promote()") == [(True,)]
+        self.primary, self.standby = self.standby, self.primary
+
+
 class PgBouncer(Server):
     """A pooler in transaction mode, with few enough server connections that clients must share them."""
 
     def __init__(self, postgresql, server_connections):
-        self._program, self._postgresql = program("pgbouncer", "/usr/sbin"), postgresql
+        self._program, self.postgresql = program("pgbouncer", "/usr/sbin"), postgresql
         self._server_connections = server_connections
         super().__init__()
 
     def start(self):
         (self.folder / "users").write_text('"chatsvc" ""\n')
         (self.folder / "pgbouncer.ini").write_text(
-            f"[databases]\n* = host=127.0.0.1 port={self._postgresql.port}\n"
+            f"[databases]\n* = host=127.0.0.1 port={self.postgresql.port}\n"
             f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {self.port}\nunix_socket_dir =\n"
             "auth_type = trust\nauth_file = users\npool_mode = transaction\nserver_round_robin = 1\n"
             "server_login_retry = 1\n"
@@ -210,11 +258,11 @@ class PgBouncer(Server):
         as_nobody = ["-u", "nobody"] if os.getuid() == 0 else []  # it refuses to run as root
         self.launch(self._program, *as_nobody, "pgbouncer.ini")
         self.wait_until(
-            lambda: self._postgresql.query("SELECT 1", self.url(self._postgresql.url())), [psycopg.OperationalError]
+            lambda: self.postgresql.query("SELECT 1", self.url(self.postgresql.url())), [psycopg.OperationalError]
         )
 
     def url(self, direct_url):
-        return direct_url.replace(f":{self._postgresql.port}/", f":{self.port}/")
+        return direct_url.replace(f":{self.postgresql.port}/", f":{self.port}/")
 
 
 class Nginx(Server):

@@ -133,3 +133,17 @@ def test_past_a_budget_a_decision_is_carried_out_and_leads_to_no_other(lite, sho
     chat.say("And another thing")
     ok(chat.api.delete(f"{chat.path}/handover"))
     assert (ok(chat.decide(waiting))["status"], shop.names) == ("completed", ["pay"])
+
+
+def test_a_token_for_metrics_reads_the_cost_and_the_inbox_and_no_conversation(stack):
+    chat = stack.start().session()
+    chat.say("One")
+    chat.hand_over()
+    stack.clock.advance(seconds=40)
+    scraper = chat.api.signed_in("prometheus", "metrics")
+    assert {
+        'chatsvc_cost_today{profile="default"} 1.0',
+        'chatsvc_inbox_sessions{kind="waiting"} 1.0',
+        'chatsvc_inbox_longest_wait_seconds{kind="waiting"} 40.0',
+    } <= set(scraper.get("/metrics").text.splitlines())
+    assert refusal(scraper.get("admin/sessions"))[0] == 403

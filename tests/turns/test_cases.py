@@ -212,3 +212,43 @@ def test_notes_are_for_staff_alone_and_are_in_backups(stack, model):
     assert stack.sql("SELECT * FROM notes") == []
     ok(api.admin.request("POST", "admin/import", export))
     assert ([it["author"] for it in notes], ok(api.staff().get(path))["items"]) == (["agent-1"], notes)
+
+
+def test_a_case_that_staff_keep_open_stays_so_after_a_missed_wait_and_an_answer(lite):
+    chat = lite.start().session()
+    ok(chat.api.staff().patch(f"admin/{chat.path}", needs_follow_up=True))
+    chat.hand_over()
+    lite.clock.advance(seconds=301)
+    eventually(lambda: chat.read()["handler"] == "bot")
+    ok(chat.staff_says("Sorry for the wait."))
+    assert ok(chat.set_handler("bot"))["needs_follow_up"]
+
+
+def test_a_late_answer_keeps_the_profile_that_an_admin_has_given_the_session(lite, model):
+    chat = lite.start(profiles={"vip": {"system": "Be lavish."}}).session()
+    chat.hand_over()
+    chat.say("Anyone there?")
+    ok(chat.api.admin.patch(f"admin/{chat.path}", profile="vip"))
+    ok(chat.set_handler("bot"))
+    eventually(lambda: chat.turns()[-1]["reply"].startswith("re: "))
+    assert (chat.read()["profile"], model.last["messages"][0]["content"]) == ("vip", "Be lavish.")
+
+
+def test_a_wait_that_is_restored_from_a_backup_still_ends(lite):
+    chat = lite.start().session()
+    chat.hand_over()
+    backup = chat.api.admin.get("admin/export").content
+    ok(chat.api.admin.delete(f"admin/{chat.path}"))
+    assert ok(chat.api.admin.request("POST", "admin/import", backup))["imported"] == 1
+    lite.clock.advance(seconds=301)
+    eventually(lambda: chat.read()["handler"] == "bot")
+
+
+def test_the_notice_in_place_of_a_reply_can_be_referred_to_and_reloaded(lite):
+    chat = lite.start().session()
+    chat.hand_over()
+    [item] = ok(chat.api.post("/v1/responses", input="Hello?", conversation=chat.id))["output"]
+    resent = [{"role": "user", "content": "Hello?"}, {"type": "item_reference", "id": item["id"]}]
+    ok(chat.api.post("/v1/responses", {"X-Session-Id": chat.id}, input=[*resent, {"role": "user", "content": "Well?"}]))
+    reloaded = ok(chat.api.get(f"ai-sdk/chat/{chat.id}/messages"))["items"]
+    assert reloaded[1]["parts"] == [{"type": "text", "text": item["content"][0]["text"]}]

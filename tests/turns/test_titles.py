@@ -46,3 +46,10 @@ def test_a_failing_title_model_leaves_the_usual_title(lite, titler):
     chat.say("Hello")
     lite.settle()
     assert (chat.read()["title"], len(titler.requests)) == ("Hello", 1)
+
+
+def test_a_title_that_came_from_a_file_follows_an_edit(lite):
+    chat = lite.start().session()
+    chat.say("", attachments=[chat.api.upload("report.txt", b"Figures.")])
+    chat.say("Sum this up", replaces=1)
+    assert chat.read()["title"] == "Sum this up"

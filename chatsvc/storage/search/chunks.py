@@ -19,7 +19,7 @@ _TABLE = re.compile(r"^(\|.{0,500}\|)\n\|[ :|-]+\|$(?:\n\|.*)*", re.MULTILINE)
 def chunks_of(text: str, *, is_table: bool = False) -> list[Chunk]:
     """Each has the headings that it is under, and the header of any table that it is in. None runs over two pages."""
     chunks: list[Chunk] = []
-    for piece, context in _pieces(text, is_table):
+    for piece, context in _pieces(text.replace("\r\n", "\n"), is_table):
         last = chunks[-1] if chunks and chunks[-1].page == piece.page else None
         # A heading with next to nothing under it stays with what follows.
         if last and (len(last.text) < 100 or len((last.text + piece.text).encode()) <= CHUNK_BYTES):

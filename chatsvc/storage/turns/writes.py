@@ -80,7 +80,8 @@ _SET_TITLE = [
     Statement(f"UPDATE sessions SET title = :title WHERE key = :session AND {_NEEDS_TITLE}"),
 ]
 _COUNT_TURN = Statement(
-    """UPDATE sessions SET turn_count = turn_count + 1, last_active_at = :now, closed_at = NULL, profile = :profile,
+    """UPDATE sessions SET turn_count = turn_count + 1, last_active_at = :now, closed_at = NULL,
+        profile = CASE WHEN :by_service THEN profile ELSE :profile END,
         queued_turns = queued_turns + :queued, has_documents = has_documents OR :has_documents, changes = changes + 1
     WHERE key = :session
         AND EXISTS (SELECT 1 FROM turns WHERE session_key = :session AND number = sessions.turn_count + 1)
@@ -260,7 +261,7 @@ class TurnWriter:
             format_digest=row.frame_digest,
             title=row.title,
             has_documents=bool(row.has_documents),
-            profile=draft.profile,
+            profile=session.profile if draft.by_service else draft.profile,
         )
         worker_id = self.leases.worker_id if draft.status == "running" else None
         return updated, replace(
@@ -454,7 +455,12 @@ class TurnWriter:
         draft, is_queued, attached = new.draft, new.draft.status == "queued", files_of(new.draft.content)
         quota = self.quotas.daily_tokens(session.user) if _needs_quota(draft) else None
         is_recognisable = bool(new.sent_history or not (session.turn_count or draft.handed_over))
-        shared = {"session": session.key, "now": draft.created_at, "profile": draft.profile}
+        shared = {
+            "session": session.key,
+            "now": draft.created_at,
+            "profile": draft.profile,
+            "by_service": draft.by_service,
+        }
         statements = [
             _INSERT_TURN.bind(
                 **shared,
@@ -474,7 +480,6 @@ class TurnWriter:
                 options=rows.dump_options(new.options if is_queued else None),
                 echoes=rows.dump_response_fields(draft.response_fields),
                 message_stays=draft.message_stays,
-                by_service=draft.by_service,
                 history_digest=rows.history_digest(new.sent_history) if is_recognisable else None,
                 max_ahead=self.max_queued - 1 if is_queued else 0,
                 handler="human" if draft.handed_over else "bot",

@@ -11,17 +11,14 @@ from pydantic import ValidationError
 from chatsvc.domain.errors import InvalidRequest
 from chatsvc.domain.parts import calls_of
 from chatsvc.domain.requests import ExistingSession, TurnRequest
-from chatsvc.domain.text import repair_text
 from chatsvc.domain.tools import Answers, Approval, CallerResult
 from chatsvc.domain.turns import Turn
 from chatsvc.domain.validation import Name, describe_errors
 from chatsvc.web.adapter.files import RequestFiles
 from chatsvc.web.adapter.requests import parse_messages, turn_request
-from chatsvc.web.adapter.threads import own_file_id
+from chatsvc.web.adapter.threads import approval_in, own_file_id
 from chatsvc.web.ag_ui.messages import interrupt_id
 from chatsvc.web.native.turn_inputs import Extras
-
-MAX_REASON_CHARS = 4000
 
 
 class _Message(Extras):
@@ -60,13 +57,7 @@ def _result(message: ag.ToolMessage) -> CallerResult:
 
 
 def _approval(call_id: str, entry: ag.ResumeEntry) -> Approval:
-    match entry.status, entry.payload:
-        case "cancelled", _:
-            return Approval(call_id, False)
-        case _, {"approved": bool(approved), **others}:
-            reason = repair_text(str(others.get("reason") or ""))[:MAX_REASON_CHARS]
-            return Approval(call_id, approved, reason or None)
-    raise InvalidRequest('resume: a payload should be {"approved": true} or {"approved": false}.')
+    return Approval(call_id, False) if entry.status == "cancelled" else approval_in(call_id, entry.payload)
 
 
 def _content(content: str | Sequence[Any]) -> object:

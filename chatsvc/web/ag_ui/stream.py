@@ -9,8 +9,8 @@ from chatsvc.domain.parts import TextPart, ToolCall, ToolResult, as_text, calls_
 from chatsvc.domain.turns import Turn
 from chatsvc.turns.stream import TurnHandle
 from chatsvc.web import sse
-from chatsvc.web.adapter.answers import Answer
 from chatsvc.web.adapter.streams import StreamAdapter
+from chatsvc.web.adapter.threads import metadata_of, problem_of
 from chatsvc.web.ag_ui.messages import interrupts, reasoning_id, step_id, tool_message
 
 
@@ -75,10 +75,8 @@ class RunStream(StreamAdapter):
 
     def finish(self, turn: Turn) -> Iterator[str]:
         """A turn that has no answer for a known reason shows that as an error."""
-        if turn.error:
-            yield _event(ag.RunErrorEvent(message=turn.error.message, code=turn.error.code))
-        elif turn.status != "waiting" and turn.why_unanswered and turn.notice:
-            yield _event(ag.RunErrorEvent(message=turn.notice, code=turn.why_unanswered))
+        if problem := problem_of(turn):
+            yield _event(ag.RunErrorEvent(message=problem.message, code=problem.code))
         else:
             ids = {"thread_id": self._run.thread_id, "run_id": self._run.run_id}
             yield _event(ag.RunFinishedEvent(**ids, result=_summary(turn), outcome=_outcome(turn)))
@@ -107,8 +105,7 @@ def _outcome(turn: Turn) -> ag.RunFinishedOutcome:
 
 def _summary(turn: Turn) -> dict[str, object]:
     sources = [{"id": it.id, "title": it.title, "url": it.url} for it in turn.cited_sources]
-    seldom = {"handedOver": turn.handed_over, "omitted": Answer(turn).omitted, "sources": sources}
-    return {"turn": turn.number, "sessionId": turn.session_id} | {name: it for name, it in seldom.items() if it}
+    return metadata_of(turn, sources=sources)
 
 
 def _event(event: ag.BaseEvent) -> str:

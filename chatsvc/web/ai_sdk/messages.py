@@ -10,11 +10,11 @@ from pydantic import ConfigDict
 from chatsvc.domain.citations import citations_in
 from chatsvc.domain.errors import InvalidRequest
 from chatsvc.domain.parts import FilePart, Part, SourcePart, TextPart, ToolCall, ToolResult, files_of, sources_of
-from chatsvc.domain.text import repair_text, require_storable_json
-from chatsvc.domain.tools import Answers, Approval, CallerResult
+from chatsvc.domain.text import require_storable_json
+from chatsvc.domain.tools import Answers, CallerResult
 from chatsvc.domain.turns import Turn
 from chatsvc.web.adapter.answers import error_text
-from chatsvc.web.adapter.threads import message_id, own_file_id, reply_id
+from chatsvc.web.adapter.threads import approval_in, message_id, own_file_id, reply_id
 from chatsvc.web.native.schema import Schema
 
 
@@ -52,11 +52,10 @@ def ui_messages(turn: Turn) -> Iterator[StoredUIMessage]:
 
 def newly_cited(text: TextPart, sources: Sequence[SourcePart], cited: set[str]) -> Iterator[dict[str, Any]]:
     """The sources that a text cites, as parts or chunks, unless they are in `cited`. They are added to that."""
-    by_id = {it.id: it for it in reversed(sources)}
-    for source_id, *_ in citations_in(text.text if text.type == "text" else "", by_id):
-        if source_id not in cited:
-            cited.add(source_id)
-            yield _source_part(by_id[source_id])
+    for source, *_ in citations_in(text.text if text.type == "text" else "", sources):
+        if source.id not in cited:
+            cited.add(source.id)
+            yield _source_part(source)
 
 
 def _source_part(source: SourcePart) -> dict[str, Any]:
@@ -100,8 +99,7 @@ def answers_in(parts: Sequence[Mapping[str, Any]], calls: Sequence[ToolCall], id
             is_error = state == "output-error"
             results.append(CallerResult(call.id, _storable(part.get("errorText" if is_error else "output")), is_error))
         elif not call.by_caller and state == "approval-responded" and isinstance(approval, dict):
-            reason = repair_text(str(approval.get("reason") or ""))[:4000]
-            approvals.append(Approval(call.id, approval.get("approved") is True, reason or None))
+            approvals.append(approval_in(call.id, approval))
     return Answers(results, approvals, idempotency_key)
 
 
@@ -133,6 +131,8 @@ def _assistant_parts(turn: Turn) -> Iterator[dict[str, Any]]:
         for part in step:
             yield from filter(None, [_step_part(part, results)])
             yield from newly_cited(part, sources, cited) if isinstance(part, TextPart) else ()
+    if turn.stand_in_reply:
+        yield {"type": "text", "text": turn.stand_in_reply}
 
 
 def _step_part(part: Part, results: Mapping[str, ToolResult]) -> dict[str, Any] | None:

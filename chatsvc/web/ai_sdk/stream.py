@@ -10,9 +10,9 @@ from chatsvc.domain.parts import TextPart, ToolCall, ToolResult
 from chatsvc.domain.turns import Turn
 from chatsvc.turns.stream import TurnHandle
 from chatsvc.web import sse
-from chatsvc.web.adapter.answers import Answer, error_text
+from chatsvc.web.adapter.answers import error_text
 from chatsvc.web.adapter.streams import StreamAdapter
-from chatsvc.web.adapter.threads import reply_id
+from chatsvc.web.adapter.threads import metadata_of, problem_of, reply_id
 from chatsvc.web.ai_sdk.messages import call_fields, call_title, newly_cited
 from chatsvc.web.native.schema import Schema
 
@@ -60,7 +60,7 @@ class UIStream(StreamAdapter):
 
     def start(self, turn: Turn) -> Iterator[str]:
         """The metadata tells the client which turn to cancel or rate, and in which session."""
-        yield _chunk("start", messageId=reply_id(turn), messageMetadata=_metadata(turn))
+        yield _chunk("start", messageId=reply_id(turn), messageMetadata=metadata_of(turn))
 
     def step_start(self, step: int) -> Iterator[str]:
         """Ends the step before."""
@@ -109,22 +109,17 @@ class UIStream(StreamAdapter):
             yield from self.step_start(self.first_step)
         if self._is_in_step:
             yield _chunk("finish-step")
-        if problem := turn.error.message if turn.error else not is_waiting and turn.why_unanswered and turn.notice:
-            yield _chunk("error", errorText=problem)
+        if problem := problem_of(turn):
+            yield _chunk("error", errorText=problem.message)
         else:
             reason = "tool-calls" if is_waiting else (turn.finish_reason or "other").replace("_", "-")
             # The SDK keeps an empty step only if something then changes the message, as metadata does.
-            yield _chunk("finish", finishReason=reason, messageMetadata=_metadata(turn))
+            yield _chunk("finish", finishReason=reason, messageMetadata=metadata_of(turn))
         yield sse.END
 
     @property
     def _text_id(self) -> str:
         return "reply" if self._text_count == 1 else f"reply-{self._text_count}"
-
-
-def _metadata(turn: Turn) -> dict[str, object]:
-    seldom = {"handedOver": turn.handed_over, "omitted": Answer(turn).omitted}
-    return {"turn": turn.number, "sessionId": turn.session_id} | {name: it for name, it in seldom.items() if it}
 
 
 def _chunk(kind: ChunkType, /, **fields: Any) -> str:

@@ -79,6 +79,11 @@ def part_items(turn: Turn) -> Iterator[tuple[Item, Part]]:
             yield FunctionOutputItem(id=item_id, call_id=part.id, output=part.text), part
 
 
+def stand_in_item(turn: Turn, step: int, status: ItemStatus = "completed") -> Item:
+    """The message of an answer that has no text of its own. It has the turn's notice, if that stands in."""
+    return text_item(turn, ids.text_item_id(turn, "text", step, 0), TextPart(turn.stand_in_reply or ""), status)
+
+
 def text_item(turn: Turn, item_id: str, part: TextPart, status: ItemStatus) -> MessageItem | ReasoningItem:
     """The item for a text, a refusal or reasoning."""
     if part.type == "reasoning":
@@ -89,9 +94,8 @@ def text_item(turn: Turn, item_id: str, part: TextPart, status: ItemStatus) -> M
 
 
 def _annotations(turn: Turn, text: str) -> Iterator[UrlCitation]:
-    by_id = {it.id: it for it in reversed(sources_of(turn.content))}
-    for source_id, start, end in citations_in(text, by_id):
-        url, title = by_id[source_id].url or f"source:{quote(source_id)}", by_id[source_id].title or source_id
+    for source, start, end in citations_in(text, sources_of(turn.content)):
+        url, title = source.url or f"source:{quote(source.id)}", source.title or source.id
         yield UrlCitation(url=url, title=title, start_index=start, end_index=end)
 
 
@@ -168,7 +172,9 @@ def with_references_resolved(items: Iterable[dict[str, Any]]) -> Iterator[dict[s
             continue
         try:
             if (item_id := str(item.get("id"))) not in known:
-                known |= {it.id: it for it in items_of(service().turns.get(caller(), *ids.parse_item_id(item_id)))}
+                turn = view().turn(service().turns.get(caller(), *ids.parse_item_id(item_id)))
+                stand_ins = [stand_in_item(turn, step) for step in range(1, len(turn.steps) + 2)]
+                known |= {it.id: it for it in (*stand_ins, *items_of(turn))}
             found = known[item_id]
         except (NotFound, KeyError):
             raise NotFound(f"item_reference: there is no item with the ID {item_id[:100]!r}.") from None

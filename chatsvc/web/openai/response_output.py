@@ -15,7 +15,7 @@ from chatsvc.web.adapter.streams import StreamAdapter
 from chatsvc.web.context import service
 from chatsvc.web.openai import ids
 from chatsvc.web.openai.item_schemas import Item, ItemStatus, ResponseError, ResponseObject, ResponseUsage
-from chatsvc.web.openai.items import call_item, part_items, text_item
+from chatsvc.web.openai.items import call_item, part_items, stand_in_item, text_item
 
 _INCOMPLETE = {"length": "max_output_tokens", "content_filter": "content_filter"}
 _STATUSES = {"running": "in_progress", "waiting": "incomplete"}
@@ -82,9 +82,8 @@ def _output(answer: Answer) -> list[Item]:
     steps = {part.step for part in answer.content}
     items = [item for item, part in part_items(answer.turn) if part.step in steps and part.type != "tool_result"]
     if answer.stand_in_reply or (answer.turn.status == "completed" and all(item.type == "reasoning" for item in items)):
-        item_id = ids.text_item_id(answer.turn, "text", answer.first_step, 0)
         status: ItemStatus = "completed" if answer.finish_reason in ("stop", None) else "incomplete"
-        items.append(text_item(answer.turn, item_id, TextPart(answer.stand_in_reply), status))
+        items.append(stand_in_item(answer.turn, answer.first_step, status))
     return items
 
 

@@ -142,3 +142,13 @@ def test_retries_replace_only_their_own_turn_and_keep_its_sources(lite, model):
     reply = {"id": json.loads(failed.text.split("data: ")[1])["messageId"], "role": "assistant", "parts": []}
     assert '"finishReason":"stop"' in post(yes("m1"), yes("m2"), reply).text
     assert (model.said[:2], "The manual." in model.said[2]) == (["yes", "re: yes"], True)
+
+
+def test_a_reload_shows_the_failed_message_that_the_model_will_still_read(lite, model):
+    api, message = lite.start(), {"id": "m1", "role": "user", "parts": [{"type": "text", "text": "12345"}]}
+    model.script(refuses(500))
+    api.post("ai-sdk/chat", {"Accept-Language": "zh-CN"}, id="mine", messages=[message])
+    assert [(it["id"], it["parts"]) for it in ok(api.get("ai-sdk/chat/mine/messages"))["items"]] == [
+        ("m1", message["parts"])
+    ]
+    assert [it["language"] for it in api.all("sessions")] == ["zh-CN"]

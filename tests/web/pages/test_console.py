@@ -106,7 +106,7 @@ def test_results_and_transcripts_grow_a_page_at_a_time(console, node):
 
 def test_the_pages_work_under_a_sub_path(visit, lite):
     node = lite.node(trusted_proxies=1)
-    guide = (Path(__file__).parents[3] / "docs/guides/frontend.md").read_text()
+    guide = (Path(__file__).parents[3] / "docs/guides/operations.md").read_text()
     location = re.search(r"location /chat/ \{.*?\}", guide, re.DOTALL)[0].replace("http://127.0.0.1:8000", node.url)
     proxy = lite.cleanup.enter_context(Nginx(location))
     page, requests = visit("about:blank"), []

@@ -10,7 +10,7 @@ import { hasCalls } from "../shared/turn-view.js";
 export function shownTurns(turns) {
   const shown = [];
   for (const turn of turns) {
-    if (turn.replaces && hasTakenEffect(turn, turns)) while (shown.at(-1)?.number >= turn.replaces) shown.pop();
+    if (turn.replaces && hasTakenEffect(turn)) while (shown.at(-1)?.number >= turn.replaces) shown.pop();
     else if (shown.length && isNextTry(turn, shown.at(-1))) shown.pop();
     shown.push(turn);
   }
@@ -18,16 +18,13 @@ export function shownTurns(turns) {
 }
 
 /** Whether it was meant to replace a turn, and did not: it failed, or it is a regeneration that got no reply. */
-export const isFailedEdit = (turn, turns) => Boolean(turn.replaces) && !hasTakenEffect(turn, turns);
+export const isFailedEdit = (turn) => Boolean(turn.replaces) && !hasTakenEffect(turn);
 
 /** The number of the turn that sending this one again replaces. An edit that failed still aims at the same turn. */
-export const targetOf = (turn, turns) => (isFailedEdit(turn, turns) ? turn.replaces : turn.number);
+export const targetOf = (turn) => (isFailedEdit(turn) ? turn.replaces : turn.number);
 
-function hasTakenEffect(turn, turns) {
-  if (turn.status === "running" || hasCalls(turn)) return true;
-  const replaced = turns.find((it) => it.number === turn.replaces);
-  const isRegeneration = replaced?.message === turn.message && replaced.status !== "failed";
-  return turn.status !== "failed" && (turn.reply !== "" || !isRegeneration);
+function hasTakenEffect(turn) {
+  return turn.status === "running" || hasCalls(turn) || (turn.status !== "failed" && !turn.withdrawn);
 }
 
 function isNextTry(turn, before) {

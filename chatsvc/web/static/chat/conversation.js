@@ -88,13 +88,13 @@ export class Conversation {
 
   /** The turns that a new version of this one would take out of the conversation, beginning with the one that it replaces. */
   displacedBy(turn) {
-    const target = targetOf(turn, this.turns);
+    const target = targetOf(turn);
     return shownTurns(this.turns).filter((it) => it.number >= target && (it.number !== turn.number || it.number === target));
   }
 
   /** Sends a new version of a turn. `lastTurn` is where the conversation ended when the user decided on that. */
   sendAgain(turn, text = turn.message, lastTurn = this.turns.at(-1).number) {
-    const replaces = targetOf(turn, this.turns);
+    const replaces = targetOf(turn);
     this.#send({ id: randomId(), text, files: filesOf(turn), replaces, last_turn: lastTurn, editOf: text !== turn.message && turn.number });
   }
 

@@ -16,7 +16,7 @@ const NEAR_TOP_PX = 120;
 export function turnsView(conversation, profile) {
   const { id, live, outbox, mayChange, turns: current } = conversation;
   const turns = shownTurns(current);
-  const placeOf = (turn, index) => ({ before: turns[index - 1], isLast: index === turns.length - 1, isAttempt: isFailedEdit(turn, current), mayChange });
+  const placeOf = (turn, index) => ({ before: turns[index - 1], isLast: index === turns.length - 1, isAttempt: isFailedEdit(turn), mayChange });
   const isAtStart = !live || (live.list.isLoaded && !live.list.cursor);
   const onscroll = ({ target }) => live?.list.cursor && !live.list.error && target.scrollTop < NEAR_TOP_PX && live.list.more();
   return h(

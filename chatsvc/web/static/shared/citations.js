@@ -41,7 +41,7 @@ export function sourcesView(turn, cited, { showsAll }) {
 function named(text, sources) {
   const find = (id) => {
     const pages = sources.filter((source) => source.id.startsWith(`${id}#page=`));
-    return sources.find((source) => source.id === id) ?? (pages.length === 1 ? pages[0] : undefined);
+    return sources.find((source) => source.id === id) ?? (new Set(pages.map((page) => page.id)).size === 1 ? pages[0] : undefined);
   };
   return find(text) ? [find(text)] : text.split(/[,;，；、]/).map((id) => find(id.trim())).filter(Boolean);
 }
