@@ -12,12 +12,12 @@ from chatsvc.jobs import JobRunner
 from chatsvc.logs import log
 from chatsvc.settings import Settings
 from chatsvc.settings.webhooks import WebhookSettings
-from chatsvc.storage.outbox import webhook_job
+from chatsvc.storage.outbox import Pause, webhook_job
 from chatsvc.storage.stores import Stores
 
 POLL_SECONDS, ANNOUNCEMENT_SECONDS = 0.5, 1
 FIRST_WAIT_SECONDS, MAX_WAIT_SECONDS = 2, 3600
-MAX_RETRY_AFTER_SECONDS = 86_400
+MAX_PAUSE_SECONDS = 86_400
 GONE = "The receiver answered 410, so it wants no more events."
 MAX_ANSWER_BYTES = 2**14
 
@@ -29,8 +29,6 @@ class WebhookSender:
         self._receiver = receiver
         self._stores = stores
         self._endpoint = Endpoint(receiver.url, receiver.headers, settings.signing_secrets)
-        self._is_gone = False  # until a delivery that is retried by hand succeeds, new ones fail with no request
-        self._paused_until = 0.0  # as its `Retry-After` asks
         self._runner = JobRunner(stores.jobs, {webhook_job(receiver.key): self._step}, poll_seconds=POLL_SECONDS)
         self._announcing = Cancellation(receiver.timeout_seconds)
         self._announcer = PeriodicTask(ANNOUNCEMENT_SECONDS, self._announce)
@@ -49,36 +47,36 @@ class WebhookSender:
             return None
         delivery = upcoming[0]
         assert delivery.next_attempt_at
-        if (wait := max(delivery.next_attempt_at.timestamp(), self._paused_until) - self._now()) > 0:
+        pause, due_in = outbox.pause_of(self._receiver.key), delivery.next_attempt_at - self._stores.clock()
+        if (wait := max(due_in.total_seconds(), 0 if pause.is_gone else pause.seconds)) > 0:
             return RunAgain(wait)
-        return None if self._deliver(delivery, cancellation) and not upcoming[1:] else RunAgain()
+        return None if self._deliver(delivery, pause, cancellation) and not upcoming[1:] else RunAgain()
 
     def _announce(self) -> None:
         """Send the events that belong to no session."""
-        receiver = self._receiver
+        receiver, outbox = self._receiver, self._stores.outbox
         with suppress(Cancelled):
-            while self._now() >= self._paused_until and (
-                delivery := self._stores.outbox.take_announcement(receiver.key, 2 * receiver.timeout_seconds)
-            ):
-                self._deliver(delivery, self._announcing)
+            while delivery := outbox.take_announcement(receiver.key, 2 * receiver.timeout_seconds):
+                if (pause := outbox.pause_of(receiver.key)).is_gone or not pause.seconds:
+                    self._deliver(delivery, pause, self._announcing)
 
-    def _deliver(self, delivery: Delivery, cancellation: Cancellation) -> bool:
+    def _deliver(self, delivery: Delivery, pause: Pause, cancellation: Cancellation) -> bool:
         outbox = self._stores.outbox
-        if not (error := self._attempt(delivery, cancellation)):
+        if not (error := GONE if pause.is_gone else self._attempt(delivery, cancellation)):
             outbox.remove(delivery)
             metrics.webhook_attempts.labels("delivered").inc()
             return True
         is_last = error == GONE or delivery.attempts + 1 >= self._receiver.attempts
         backoff = min(FIRST_WAIT_SECONDS * 2 ** min(delivery.attempts, 20), MAX_WAIT_SECONDS)
-        outbox.note_failure(delivery, error, None if is_last else max(backoff, self._paused_until - self._now()))
+        outbox.note_failure(
+            delivery, error, None if is_last else max(backoff, outbox.pause_of(delivery.receiver).seconds)
+        )
         metrics.webhook_attempts.labels("gave_up" if is_last else "failed").inc()
         log.warning("webhook_failed", delivery=delivery.id, attempt=delivery.attempts + 1, cause=error, gave_up=is_last)
         return False
 
     def _attempt(self, delivery: Delivery, cancellation: Cancellation) -> str | None:
         """Returns what went wrong, if anything did."""
-        if self._is_gone and not delivery.attempts:
-            return GONE
         cancellation.restart_clock(seconds := self._receiver.timeout_seconds)
         try:
             answer = self._endpoint.post(delivery.id, delivery.body.encode(), cancellation, MAX_ANSWER_BYTES)
@@ -86,12 +84,9 @@ class WebhookSender:
             return f"The connection failed ({error.kind})."
         except DeadlineExceeded:
             return f"The receiver did not answer within {seconds:g} seconds."
-        self._is_gone = answer.status == 410
         if 200 <= answer.status < 300:
             return None
-        if wait := retry_after_seconds(answer.retry_after):
-            self._paused_until = self._now() + min(wait, MAX_RETRY_AFTER_SECONDS)
-        return GONE if self._is_gone else f"The receiver answered {answer.status}."
-
-    def _now(self) -> float:
-        return self._stores.clock().timestamp()
+        is_gone = answer.status == 410
+        if wait := MAX_PAUSE_SECONDS if is_gone else retry_after_seconds(answer.retry_after):
+            self._stores.outbox.pause(self._receiver.key, Pause(min(wait, MAX_PAUSE_SECONDS), is_gone))
+        return GONE if is_gone else f"The receiver answered {answer.status}."

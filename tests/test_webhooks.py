@@ -141,13 +141,13 @@ def test_a_receiver_that_is_gone_is_asked_again_only_by_the_operator(lite, recei
         eventually(lambda n=count: len(deliveries(chat.api, status="failed")) == n)
     assert len(receiver.requests) == 1
     receiver.answer = lambda _: 204
-    ok(chat.api.admin.post("admin/webhooks/deliveries/retry"))
+    assert lite.run("webhooks", "retry", webhooks=[{"url": receiver.url}]).exit_code == 0
     eventually(lambda: not deliveries(chat.api))
     chat.say("Hello")
     eventually(lambda: len(receiver.requests) == 4)
 
 
-def test_a_receiver_is_left_alone_for_as_long_as_it_asks(lite, receiver):
+def test_a_receiver_is_left_alone_for_as_long_as_it_asks_or_until_a_retry(lite, receiver):
     lite.clock.set("2026-01-01T00:00:00Z")
     receiver.answer = lambda _: (429, {"Retry-After": 90})
     api = lite.start(webhooks=[{"url": receiver.url}])
@@ -157,7 +157,7 @@ def test_a_receiver_is_left_alone_for_as_long_as_it_asks(lite, receiver):
     eventually(lambda: not lite.sql(f"SELECT 1 FROM jobs WHERE run_at < {lite.clock().timestamp() + 90}"))
     assert len(receiver.requests) == 1
     receiver.answer = lambda _: 204
-    lite.clock.advance(seconds=90)
+    ok(api.admin.post("admin/webhooks/deliveries/retry"))
     eventually(lambda: not deliveries(api))
 
 

@@ -72,11 +72,11 @@ CUT_MARK = "… [cut for Excel; the JSONL export has the whole text]"
 _FORMULA = re.compile(r"[\t\r\n]|\s*[-=+@＝＋－＠]")
 
 
-def jsonl_lines(stores: Stores, filters: Filters) -> Iterator[bytes]:
+def jsonl_lines(stores: Stores, filters: Filters, *, with_keys: bool) -> Iterator[bytes]:
     """Yield, in pieces, one line for each session that `filters` select.
 
     An export of everything, or of everything of one user's, then has the saved memories and the unused uploads. An
-    export of everything ends with the articles, the API keys and the ledger.
+    export of everything ends with the articles, the ledger and, `with_keys`, the API keys.
     """
     written: set[str] = set()  # the IDs of files, which forks share
     for page in iter_pages(partial(stores.archive.sessions, filters), 200):
@@ -99,7 +99,7 @@ def jsonl_lines(stores: Stores, filters: Filters) -> Iterator[bytes]:
         for name, article, updated_at in stores.articles.iter_all():
             own = {"format": ARTICLE_FORMAT, "version": VERSION, "collection": name, "updated_at": updated_at}
             yield f"{ArticleRecord.from_row(vars(article) | own).model_dump_json()}\n".encode()
-        for row in iter_rows(stores.database, "api_keys"):
+        for row in iter_rows(stores.database, "api_keys") if with_keys else ():
             yield f"{KeyRecord.from_row(row, format=KEY_FORMAT, version=VERSION).model_dump_json()}\n".encode()
         for row in cooperatively(iter_rows(stores.database, "ledger")):
             yield f"{LedgerRecord.from_row(row, format=USAGE_FORMAT, version=VERSION).model_dump_json()}\n".encode()

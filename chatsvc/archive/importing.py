@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from datetime import datetime
+from functools import cached_property
 from itertools import groupby
 from typing import IO, Any, Literal
 
@@ -43,8 +44,9 @@ from chatsvc.domain.text import MAX_TITLE_CHARS, digest, repair_text
 from chatsvc.domain.transcripts import group_into_turns
 from chatsvc.domain.turns import PastTurn
 from chatsvc.domain.validation import Name, describe_errors
+from chatsvc.logs import audit
 from chatsvc.settings import Settings
-from chatsvc.storage.archive.backup import restore_row, restore_session
+from chatsvc.storage.archive.backup import iter_rows, restore_row, restore_session
 from chatsvc.storage.archive.queries import Filters
 from chatsvc.storage.sql.database import Conflict
 from chatsvc.storage.stores import Stores
@@ -107,7 +109,7 @@ class Report:
 class Importer:
     """Imports one file. Each conversation is stored whole or not at all, and a bad one does not stop the others."""
 
-    def __init__(self, stores: Stores, settings: Settings, user: str | None, profile: str) -> None:
+    def __init__(self, stores: Stores, settings: Settings, user: str | None, profile: str, *, with_keys: bool) -> None:
         if profile not in settings.profiles:
             raise InvalidRequest(
                 f"profile: there is none called '{profile}'; there are: {', '.join(settings.profiles)}."
@@ -116,6 +118,7 @@ class Importer:
         self._max_chars = settings.limits.message_chars
         self._user = user
         self._profile = profile
+        self._with_keys = with_keys
         self._seen = Counter[str]()
         self._has_one_account = False
 
@@ -151,16 +154,28 @@ class Importer:
             is_new = not self._stores.files.owner_of(upload.file.id)
             self._restore_file(upload.file, upload.user)
             return Outcome("uploads" if is_new else "already_here")
-        if document["format"] in (KEY_FORMAT, USAGE_FORMAT):
-            is_key = document["format"] == KEY_FORMAT
-            row = (
-                (KeyRecord if is_key else LedgerRecord)
-                .model_validate(document)
-                .model_dump(exclude={"format", "version"})
-            )
-            is_new = restore_row(self._stores.database, "api_keys" if is_key else "ledger", row)
-            return Outcome("already_here" if not is_new else "api_keys" if is_key else "ledger_entries")
+        if document["format"] == KEY_FORMAT:
+            return self._restore_key(KeyRecord.model_validate(document).model_dump(exclude={"format", "version"}))
+        if document["format"] == USAGE_FORMAT:
+            row = LedgerRecord.model_validate(document).model_dump(exclude={"format", "version"})
+            is_new = row["period"] not in self._recorded_periods and restore_row(self._stores.database, "ledger", row)
+            return Outcome("ledger_entries" if is_new else "already_here")
         return self._restore(SessionRecord.model_validate(document, context=TimeSlice()))
+
+    @cached_property
+    def _recorded_periods(self) -> set[int]:
+        """Usage in these quarter hours may have moved to another name since, and must not count twice."""
+        return self._stores.ledger.periods()
+
+    def _restore_key(self, row: Mapping[str, Any]) -> Outcome:
+        if any(it["digest"] == row["digest"] for it in iter_rows(self._stores.database, "api_keys")):
+            return Outcome("already_here")
+        if not self._with_keys:
+            raise ValueError(f"the API key '{row['name']}' can be restored only by `chatsvc archive import`")
+        if not restore_row(self._stores.database, "api_keys", row):
+            raise ValueError(f"a different API key is called '{row['name']}' here")
+        audit.info("audit", action="restore_key", name=row["name"])
+        return Outcome("api_keys")
 
     def _restore_file(self, file: FileRecord, user: str) -> None:
         try:

@@ -127,15 +127,27 @@ class ArchiveService:
     def export(self, caller: Caller, filters: Filters, form: ExportFormat) -> Iterator[bytes]:
         """Stream an export: the selected sessions, each whole, as JSONL; or the selected turns as CSV."""
         authorise_and_audit(caller, "export", format=form, **_for_audit(filters))
-        return (jsonl_lines if form == "jsonl" else csv_lines)(self.stores, filters)
+        if form == "csv":
+            return csv_lines(self.stores, filters)
+        return jsonl_lines(self.stores, filters, with_keys=caller.has_scope(Scope.ADMIN))
 
     def import_file(
-        self, caller: Caller, file: IO[bytes], user: str | None, profile: str, limits: Limits | None = None
+        self,
+        caller: Caller,
+        file: IO[bytes],
+        user: str | None,
+        profile: str,
+        limits: Limits | None = None,
+        *,
+        with_keys: bool = False,
     ) -> Iterator[Outcome]:
-        """Import a file, yielding each conversation's outcome. `user` and `profile` are for those that name none."""
+        """Import a file, yielding each conversation's outcome. `user` and `profile` are for those that name none.
+
+        Only the operator may restore API keys, or a token that expires could be turned into one that does not.
+        """
         caller.require(Scope.ADMIN, "Importing")
         audit.info("audit", action="import", actor=caller.user, user=user and user_label(user))
-        return Importer(self.stores, self.settings, user, profile).run(file, limits)
+        return Importer(self.stores, self.settings, user, profile, with_keys=with_keys).run(file, limits)
 
     def erase_session(self, caller: Caller, session_id: str) -> Erased:
         """Erase a session for good."""

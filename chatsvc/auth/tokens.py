@@ -43,6 +43,11 @@ class Tokens:
         """Whether any of the secrets is short enough to be guessed."""
         return any(len(secret.encode()) < MIN_SECRET_BYTES for secret in self._secrets)
 
+    def require_strong_secrets(self) -> None:
+        """Raise SetupError if one is weak. That is for a service that others can reach."""
+        if self.secret_is_weak:
+            raise SetupError(f"A secret shorter than {MIN_SECRET_BYTES} characters is allowed only on loopback.")
+
     def issue(
         self, user: str, scopes: Iterable[str] = (), lifetime: timedelta = timedelta(days=1), **claims: Any
     ) -> str:

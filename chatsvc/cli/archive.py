@@ -184,7 +184,9 @@ def import_file(file: BinaryIO, user: str | None, profile: str) -> None:
     hold lists of "messages". A bad conversation is reported by its place and the rest go on; the exit status is then 1.
     """
     report = Report()
-    for outcome in _with_progress(open_archive(create=True).import_file(operator(), file, user, profile), file):
+    for outcome in _with_progress(
+        open_archive(create=True).import_file(operator(), file, user, profile, with_keys=True), file
+    ):
         report.add(outcome)
         if outcome.problem:
             click.echo(outcome.problem, err=True)

@@ -21,7 +21,7 @@ from chatsvc.models.remote.chat_api import chat_messages
 from chatsvc.prompts.assembly import Prompt
 from chatsvc.storage.archive.statistics import Statistics
 from chatsvc.storage.ledger import UsageReport
-from chatsvc.web.admin.replays import ReplayItem
+from chatsvc.web.admin.schemas import ReplayItem
 
 _TIME = "%Y-%m-%d %H:%M:%SZ"
 
@@ -149,7 +149,9 @@ def stats(found: Statistics | UsageReport) -> str:
 def forecast(totals: Totals, uncached: float | None) -> str:
     """What the selected turns cost, and what they would cost."""
     notes = [f"Forecast for {totals.replayed} turns, if the replies stay as long as they were."]
-    notes += [f"{totals.skipped} more cannot be replayed."] * bool(totals.skipped)
+    notes += [f"{totals.skipped} more are left out: they would be refused, or cannot be replayed."] * bool(
+        totals.skipped
+    )
     notes += [f"Without caching they would cost {_money(uncached)}."] * (uncached is not None)
     return f"{' '.join(notes)}\n{_sides(totals, 'forecast')}"
 

@@ -29,7 +29,7 @@ from chatsvc.storage.archive.queries import Filters
 from chatsvc.storage.replays import ReplayedTurn
 from chatsvc.storage.sql.migration import require_migrated
 from chatsvc.storage.stores import Stores
-from chatsvc.web.admin.replays import ReplayItem
+from chatsvc.web.admin.schemas import ReplayItem
 
 SHOWN_CHANGES = 5
 
@@ -47,7 +47,7 @@ note = partial(click.echo, err=True)
 @click.option("--sample", type=click.IntRange(1), help="Replay only this many turns, chosen at random.")
 @click.option("--seed", default=0, show_default=True, help="The same seed chooses the same turns.")
 @click.option("--dry-run", is_flag=True, help="Only forecast the bill. No model is called.")
-@click.option("--max-cost", type=click.FloatRange(0), help="Start no more turns once this much is spent.")
+@click.option("--max-cost", type=click.FloatRange(0), help="Stop at this much, give or take one turn.")
 @click.option("--concurrency", default=4, type=click.IntRange(1, 64), show_default=True, help="Turns at once.")
 @click.option("--judge", metavar="CRITERIA", help="Have a model say which answer meets these better.")
 @click.option("--judge-model", metavar="KEY", default="default", show_default=True, help="A key of [models].")
@@ -57,6 +57,8 @@ note = partial(click.echo, err=True)
 @filter_options
 def replay(filters: Filters, against: Path | None, app: str | None, form: str, dry_run: bool, **given: Any) -> None:
     """Take stored turns again under other settings, and report what changes. No tool runs, and no session changes.
+
+    Summaries are those that were stored, and of the hooks only `after_reply` runs.
 
     If it is interrupted or reaches --max-cost, it exits with 1, and the same command continues it.
     """
@@ -111,7 +113,8 @@ def _run(replayer: Replayer, forecast: Totals, concurrency: int, max_cost: float
         note(f"This continues {replayer.replay.id}.")
     if asks and sys.stdin.isatty():
         click.confirm("Go ahead?", abort=True, err=True)
-    with suppress(KeyboardInterrupt), closing(replayer.run(concurrency, max_cost)) as turns:
+    usual_cost = (forecast.candidate.cost or 0) / max(1, forecast.replayed)
+    with suppress(KeyboardInterrupt), closing(replayer.run(concurrency, max_cost, usual_cost)) as turns:
         for _ in with_progress(turns, forecast.turns, "turns"):
             pass
     if not replayer.replay:

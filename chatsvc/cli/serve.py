@@ -6,9 +6,8 @@ import os
 import resource
 import socket
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import closing, suppress
-from typing import Any
 
 import click
 
@@ -17,7 +16,6 @@ from chatsvc.app import Service
 from chatsvc.auth.tokens import MIN_SECRET_BYTES
 from chatsvc.cli.common import (
     app_option,
-    config_file,
     load_app,
     model_options,
     model_overrides,
@@ -32,6 +30,7 @@ from chatsvc.models.pricing import describe_price
 from chatsvc.models.remote import probes
 from chatsvc.server.options import Launch, gunicorn_options
 from chatsvc.settings import Settings
+from chatsvc.settings.sources import chosen_file
 
 BACKLOG = 4096
 OPEN_FILES = 65536
@@ -64,13 +63,14 @@ def serve(
     listener = _listen(settings)
     is_local = ipaddress.ip_address(listener.getsockname()[0]).is_loopback
     with closing(chat.new_service(own_jobs_only=True)) as service:
-        if service.tokens.secret_is_weak and not is_local:
-            raise SetupError(f"A secret shorter than {MIN_SECRET_BYTES} characters is allowed only on loopback.")
+        if not is_local:
+            service.tokens.require_strong_secrets()
         service.migrate(show_indexing)
         click.echo("\n".join([*_describe_setup(service), "", *_first_steps(service, is_local), ""]))
         # The workers get these results, so that they all agree and none needs the model server to start.
         found = {key: {"name": it.name, "tokenizer": it.settings.tokenizer} for key, it in service.models.items()}
-    _exec_server(listener, settings, app, overrides, {"models": found})
+    file, options = chosen_file(chat.config), gunicorn_options(settings, listener.fileno())
+    _exec_server(listener, Launch(app, str(file) if file else None, overrides, options, {"models": found}, is_local))
 
 
 def _listen(settings: Settings) -> socket.socket:
@@ -154,21 +154,12 @@ def _first_steps(service: Service, is_local: bool) -> Iterator[str]:
     yield f"  curl -N {url}/api/v1/expansions -d '{body}' {headers}"
 
 
-def _exec_server(
-    listener: socket.socket, settings: Settings, app: str | None, overrides: Mapping[str, Any], found: Mapping[str, Any]
-) -> None:
+def _exec_server(listener: socket.socket, launch: Launch) -> None:
     # Each stream takes two descriptors, and the usual limit is 1,024.
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):
         most = OPEN_FILES if hard == resource.RLIM_INFINITY else min(OPEN_FILES, hard)
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, most), hard))
     listener.set_inheritable(True)
-    launch = Launch(
-        app,
-        str(file) if (file := config_file()) else None,
-        overrides,
-        gunicorn_options(settings, listener.fileno()),
-        found,
-    )
     arguments = ["-P", "-m", "chatsvc.server", json.dumps(launch)]
     os.execv(sys.executable, [sys.executable, *arguments])

@@ -15,7 +15,7 @@ GUEST_PREFIX = "guest-"
 
 
 class Scope(StrEnum):
-    """A permission that a token can carry. `agent` includes `reviewer`, that `metrics`, and `admin` all."""
+    """A permission that a token can carry. `agent` includes `reviewer`, and `admin` includes all the others."""
 
     DEVELOPER = "developer"
     REVIEWER = "reviewer"
@@ -58,7 +58,7 @@ class Caller:
     def has_scope(self, scope: Scope) -> bool:
         """Whether the caller holds `scope`, directly or through one that includes it."""
         is_included = Scope.ADMIN in self.scopes or (scope == Scope.REVIEWER and Scope.AGENT in self.scopes)
-        return scope in self.scopes or is_included or (scope == Scope.METRICS and self.has_scope(Scope.REVIEWER))
+        return scope in self.scopes or is_included
 
     def require(self, scope: Scope, action: str) -> None:
         """Raise Forbidden, naming `action`, unless the caller holds `scope`."""

@@ -4,7 +4,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from chatsvc.domain.parts import Content, ToolCall, ToolResult, calls_of, open_calls, with_call
+from chatsvc.domain.parts import Content, ToolCall, ToolResult, calls_of, next_step, open_calls, with_call
 from chatsvc.domain.sessions import Session
 from chatsvc.domain.spending import Spending
 from chatsvc.domain.turns import Turn
@@ -87,6 +87,9 @@ def answer(rerun: Rerun, quotes: QuoteStore, context: RunContext) -> Answered:
             )
         for call, its in pairs:
             turn = turn.with_content(_with_recorded_result(turn.content, call, its, original.content))
+        if len(original.steps) > admitted.profile.settings.max_steps and any(its.by_caller for _, its in pairs):
+            # On OpenAI's protocols, each request that brought results had its own `max_steps`.
+            admitted = replace(admitted, options=replace(admitted.options, first_step=next_step(turn.content)))
 
 
 def _take_equal(unused: list[ToolCall], call: ToolCall) -> ToolCall | None:

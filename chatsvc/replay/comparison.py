@@ -121,13 +121,16 @@ def size_of(before: Side, after: Side, result: Result) -> int:
 
 
 def failures_of(expected: Expectations, side: Side, result: Result) -> Iterator[str]:
-    """A case that could not be checked to its end has not passed, unless it ended at a call that it expects."""
+    """A case that could not be checked to its end has not passed, unless it only expects the calls that it ended at."""
     called, reply = [it.name for it in side.tool_calls], side.reply.casefold()
     if result.skipped or side.error:
         yield f"It {result.skipped}." if result.skipped else f"It failed: {side.error and side.error.message}"
         return
-    if result.ended_early and called[-1] not in expected.calls:
-        yield f"It ended at a call of {called[-1]} that the original did not make."
+    if result.ended_early:
+        calls = calls_of(result.content)
+        last = [it.name for it in calls if it.step == calls[-1].step]
+        if expected.lacks or expected.does_not_call or not set(last) <= set(expected.calls):
+            yield f"It ended at a call of {', '.join(last)} that the original did not make."
     yield from (f"It did not call {it}." for it in expected.calls if it not in called)
     yield from (f"It called {it}." for it in expected.does_not_call if it in called)
     yield from (f'Its reply lacks "{it}".' for it in expected.has if it.casefold() not in reply)

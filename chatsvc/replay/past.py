@@ -44,9 +44,11 @@ class Unreplayable(Exception):
     """The message says why, in words that follow "it"."""
 
 
-class _NoEmbedder(QueryEmbedder):
+class _Embedder(QueryEmbedder):
+    is_on = False
+
     def embed(self, payer: Payer, model: EmbeddingModel, text: str, seconds: float) -> NDArray[np.float32] | None:
-        return None
+        return super().embed(payer, model, text, seconds) if self.is_on else None
 
 
 @dataclass(frozen=True)
@@ -69,7 +71,7 @@ class Rerun:
 class Candidate:
     """The models and profiles of the other settings, on the stores of the `current` ones. It writes to no session.
 
-    `charge` is given what embeddings cost. With none, no embedding model is asked.
+    `charge` is given what embeddings cost. None is asked for until `allow_embeddings`, so a forecast costs nothing.
     """
 
     def __init__(
@@ -85,19 +87,22 @@ class Candidate:
         self.models = load_models(settings)
         self._embedding_models = load_embedding_models(settings) if charge else {}
         no_budgets = {"budgets": type(settings.budgets)()}
-        # No hook is run, but they decide which sessions a profile may quote.
+        # `after_reply` checks the candidate's replies. `before_turn` only decides which sessions may be quoted.
         hooks = [it for it in hooks if not it.profiles or set(it.profiles) <= settings.profiles.keys()]
         self.profiles = Profiles(settings.model_copy(update=no_budgets), self.models, self._embedding_models, hooks)
         for profile in self.profiles:
-            profile.after_reply, profile.fallbacks = None, ()  # so it is the profile's own model that is compared
-        self._embedder = (
-            QueryEmbedder(lambda _user, _key, spent: charge(spent)) if charge else _NoEmbedder(lambda *_: None)
-        )
+            profile.fallbacks = ()  # so it is the profile's own model that is compared
+        self._embedder = _Embedder(lambda _user, _key, spent: charge(spent) if charge else None)
         self._windows = WindowLoader(stores)
         self._starts: dict[int, tuple[int, int]] = {}  # by session, a turn's number and where its window began
 
+    def allow_embeddings(self) -> None:
+        """From now on, recall and knowledge go by meaning where the settings say so."""
+        self._embedder.is_on = True
+
     def close(self) -> None:
-        """Disconnect from the models."""
+        """Disconnect from the models and hooks."""
+        self.profiles.close()
         for model in self.models.values():
             model.backend.close()
         for embedding_model in self._embedding_models.values():
@@ -113,6 +118,8 @@ class Candidate:
         if self._stores.replays.has_lost_history(session, turn):
             raise Unreplayable("follows turns that have been edited away since")
         manifests, end = self._stores.history.manifests(session, turn.number), turn.replaces or turn.number
+        if turn.replaces and manifests and manifests[0].follow_up:
+            raise Unreplayable("continues a reply that was cut off, which is replayed by itself")
         admitted = self._admit(session, turn, profile, self._options(session, manifests), end)
         history = self._history(session, turn, admitted, manifests, end)
         return Rerun(

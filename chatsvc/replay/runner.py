@@ -2,6 +2,7 @@
 
 import heapq
 import json
+import math
 import threading
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
@@ -85,7 +86,7 @@ class Replayer:
         schedulers = {key: SummaryScheduler(model) for key, model in self._candidate.models.items()}
         self._context = RunContext(schedulers, Wording(settings, stores), settings.limits.tool_result_chars)
         self._hosted = cache(lambda key: find_hosted(current.models[key], current.servers))
-        self._spent, self._lock = 0.0, threading.Lock()
+        self._spent, self._turn_cost, self._lock = 0.0, 0.0, threading.Lock()
         chosen = [
             vars(options),
             settings.model_dump(include=SETTINGS_OF_ANSWERS - {"profiles", "models"}),
@@ -117,10 +118,16 @@ class Replayer:
                 )
             except (Unreplayable, ChatError) as error:
                 result = _not_answered(result, error)
+                result = replace(result, skipped=result.skipped or f"would be refused: {error}", error=None)
             yield ReplayedTurn(turn, result), uncached
 
-    def run(self, concurrency: int, max_cost: float | None) -> Generator[None, None, None]:
-        """Yield once for each turn that is done. If it is closed, the turns under way are finished and stored."""
+    def run(self, concurrency: int, max_cost: float | None, usual_cost: float) -> Generator[None, None, None]:
+        """Yield once for each turn that is done. If it is closed, the turns under way are finished and stored.
+
+        Each running turn counts towards `max_cost` with `usual_cost`, or with the most that one has cost.
+        """
+        self._candidate.allow_embeddings()
+        self._turn_cost, limit = usual_cost, math.inf if max_cost is None else max_cost
         totals = self.totals() if self.replay else Totals()
         self._spent = (totals.candidate.cost or 0) + totals.judge_cost
         replay = self.replay = self.replay or self._stores.replays.begin(
@@ -131,10 +138,12 @@ class Replayer:
         try:
             with ThreadPoolExecutor(concurrency) as pool:
                 for turn in self._pending():
-                    if len(running) == concurrency:
+                    while running and (
+                        len(running) == concurrency or self._spent + len(running) * self._turn_cost >= limit
+                    ):
                         done, running = wait(running, return_when=FIRST_COMPLETED)
                         yield from (it.result() for it in done)
-                    if max_cost is not None and self._spent >= max_cost:
+                    if self._spent >= limit:
                         break
                     running.add(pool.submit(self._replay_turn, replay, turn))
                 yield from (it.result() for it in running)
@@ -183,6 +192,7 @@ class Replayer:
         if self._judge and result.changes and not (result.error or turn.error):
             verdict, spent = self._judge.compare(rerun, Side.original(turn, result), Side.candidate(turn, result))
             result = replace(result, verdict=verdict, judge_cost=self._charge_all(spent) or 0)
+        self._turn_cost = max(self._turn_cost, (result.cost or 0) + result.judge_cost)
         return result, answered.prompts
 
     def _charge_all(self, spent: Sequence[Spending]) -> float | None:

@@ -74,6 +74,8 @@ class Server(BaseApplication):  # type: ignore[misc]
         if tracing.is_export_wanted() and tracing.can_export():
             tracing.start_export()
         self.service = chat.start(migrate=False)
+        if not self.launch.is_local:
+            self.service.tokens.require_strong_secrets()
         load_detector()
         # Objects from start-up are never freed, so spare the garbage collector from scanning them while streams wait.
         gc.freeze()

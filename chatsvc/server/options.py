@@ -18,6 +18,7 @@ class Launch(NamedTuple):
     overrides: Mapping[str, Any]
     gunicorn: Mapping[str, Any]
     found: Mapping[str, Any] = {}  # more settings, which start-up has worked out. A reload works them out again.
+    is_local: bool = True  # it listens only on loopback
 
 
 def gunicorn_options(settings: Settings, listener: int) -> dict[str, Any]:

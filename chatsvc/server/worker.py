@@ -131,7 +131,9 @@ class DrainingWorker(ggevent.GeventWorker):  # type: ignore[misc]
         """On SIGTERM, stop taking turns and start the grace period."""
         super().handle_exit(number, frame)
         if (service := self.app.service) and self._draining is None:
-            self._draining = gevent.spawn(service.worker.drain, service.settings.grace_seconds)
+            self._draining = gevent.spawn(
+                service.worker.drain, service.settings.grace_seconds, refuses_turns=number != RETIRE
+            )
             gevent.spawn(self._close_idle_connections)
 
     def run(self) -> None:

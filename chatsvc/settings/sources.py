@@ -37,9 +37,14 @@ def load_candidate_settings(candidate: Path, file: Path | None, overrides: Mappi
     return _validated([kept, *_variables(os.environ), overrides, new])
 
 
-def _own_file(file: Path | None, environ: Mapping[str, str]) -> dict[str, Any]:
+def chosen_file(file: Path | None, environ: Mapping[str, str] = os.environ) -> Path | None:
+    """The user's file: this one, or else the one that the environment names."""
     chosen = file or environ.get(f"{PREFIX}CONFIG")
-    return _read(Path(chosen)) if chosen else {}
+    return Path(chosen) if chosen else None
+
+
+def _own_file(file: Path | None, environ: Mapping[str, str]) -> dict[str, Any]:
+    return _read(chosen) if (chosen := chosen_file(file, environ)) else {}
 
 
 def _validated(own: Sequence[Mapping[str, Any]]) -> Settings:

@@ -150,6 +150,11 @@ class Ledger:
                 connection.execute(_ADD_UNDER_NAME.by_dialect[connection.dialect.name], moved)
             pause()
 
+    def periods(self) -> set[int]:
+        """The quarter hours that have an entry."""
+        with self._database.snapshot() as connection:
+            return set(connection.scalars(sa.select(ledger.c.period).distinct()))
+
     def report(self, by: UsageGrouping, filters: UsageFilters) -> UsageReport:
         """Sum up the entries that `filters` select. Days come in order, and other groups from the most costly."""
         wanted = {

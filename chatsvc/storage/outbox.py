@@ -4,7 +4,7 @@ import json
 import secrets
 from collections.abc import Iterator
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
@@ -39,6 +39,18 @@ _DUE_ANNOUNCEMENT = Statement.of(
 )
 _POSTPONE = Statement("UPDATE deliveries SET due_at = :until WHERE id = :id AND due_at <= :now RETURNING id")
 _REMOVE = Statement("DELETE FROM deliveries WHERE id = :id")
+_PAUSE = Statement(
+    """INSERT INTO allowances (digest, used, resets_at) VALUES (:key, :is_gone, :until)
+    ON CONFLICT (digest) DO UPDATE SET used = excluded.used, resets_at = excluded.resets_at"""
+)
+_PAUSE_OF = Statement("SELECT used, resets_at FROM allowances WHERE digest = :key AND resets_at > :now")
+
+
+class Pause(NamedTuple):
+    """A receiver has asked to be left alone for so many more seconds. If it `is_gone`, its events fail meanwhile."""
+
+    seconds: float = 0
+    is_gone: bool = False
 
 
 def add_delivery_if(condition: str) -> Statement:
@@ -113,6 +125,17 @@ class Outbox:
         """The first two of a session's pending deliveries to one receiver, by when they are due."""
         return list(map(self._from_row, self._database.fetch(_UPCOMING.bind(session=session_key, receiver=receiver))))
 
+    def pause(self, receiver: str, pause: Pause) -> None:
+        """It holds for all workers, until it runs out or a delivery is retried by hand."""
+        until = self._clock().timestamp() + pause.seconds
+        self._database.execute_batch([_PAUSE.bind(key=webhook_job(receiver), is_gone=int(pause.is_gone), until=until)])
+
+    def pause_of(self, receiver: str) -> Pause:
+        """What is left of it."""
+        now = self._clock().timestamp()
+        rows = self._database.fetch(_PAUSE_OF.bind(key=webhook_job(receiver), now=now))
+        return Pause(rows[0].resets_at - now, bool(rows[0].used)) if rows else Pause()
+
     def remove(self, delivery: Delivery) -> None:
         """Forget a delivery that was acknowledged."""
         self._database.execute_batch([_REMOVE.bind(id=delivery.id)])
@@ -142,6 +165,8 @@ class Outbox:
             with self._database.read() as connection:
                 if not (rows := connection.execute(query.where(deliveries.c.key > last)).all()):
                     break
+            for receiver in {row.receiver for row in rows}:
+                self.pause(receiver, Pause())
             count, last = count + sum(map(self._make_due, rows)), rows[-1].key
         if delivery_id and not count:
             raise NotFound("There is no such delivery to a configured receiver. It may have succeeded since.")

@@ -31,9 +31,15 @@ BATCH = 500
 TURNS_PER_READ = 50
 MAX_LISTED = 200
 _RESULT, _TOTALS = TypeAdapter(Result), TypeAdapter(Totals)
+_source = turns.alias()
+_IS_COPY_IN_A_FORK = turns.c.imported & sa.exists().where(
+    *(_source.c[name] == turns.c[name] for name in ("user_id", "created_at", "message")),
+    _source.c.session_key < turns.c.session_key,
+)
 # A model answered a message, here or elsewhere, and was not stopped by the user.
 _IS_REPLAYABLE = sa.and_(
     ~turns.c.by_service,
+    ~_IS_COPY_IN_A_FORK,
     turns.c.status.in_(["completed", "failed", "waiting"]) | ((turns.c.status == "cancelled") & turns.c.used_tools),
     turns.c.model.is_not(None)
     | (turns.c.imported & (turns.c.message != "") & ((turns.c.reply != "") | turns.c.used_tools)),

@@ -132,7 +132,7 @@ class SessionStore:
     def __init__(self, database: Database, settings: Settings, clock: Clock) -> None:
         self._database = database
         self._timezone = settings.timezone
-        self._profile_name, self._profile_names = settings.profile_name, settings.profile_names
+        self._profile_name, self.profile_names = settings.profile_name, settings.profile_names
         self._archive_after = timedelta(days=settings.sessions.archive_after_days)
         self._clock = clock
 
@@ -193,7 +193,7 @@ class SessionStore:
         """
         query = SELECT_SESSIONS.where(sessions.c.user_id == user, sessions.c.deleted_at.is_(None))
         if profile:
-            query = query.where(sessions.c.profile.in_(self._profile_names(profile)))
+            query = query.where(sessions.c.profile.in_(self.profile_names(profile)))
         with self._database.snapshot() if text else self._database.read() as connection:
             ranks = self._ranks(connection, user, text) if text else ()
             order = [sessions.c.last_active_at, sessions.c.key]

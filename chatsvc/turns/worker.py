@@ -29,7 +29,7 @@ class TurnWorker:
         self._max_turns = max_turns
         self._lock = threading.Lock()
         self._reserved = 0
-        self.is_draining = False
+        self.is_draining = self._refuses_turns = False
         self._runs: dict[tuple[str, int], TurnRun] = {}
         self._saved: WeakKeyDictionary[TurnRun, TurnProgress] = WeakKeyDictionary()
         self._renewing = threading.Lock()
@@ -45,7 +45,7 @@ class TurnWorker:
     def reserve_slot(self) -> Iterator[None]:
         """Hold a place for a turn while its message is being stored. Raises Overloaded if there is none."""
         with self._lock:
-            if self.is_draining:
+            if self._refuses_turns:
                 raise Overloaded("This worker is shutting down.")
             if len(self._runs) + self._reserved >= self._max_turns:
                 raise Overloaded(f"This worker is running its limit of {self._max_turns} turns.")
@@ -89,11 +89,11 @@ class TurnWorker:
         else:
             self._stores.relay.request_renewal(turn)
 
-    def drain(self, seconds: float) -> None:
-        """Take no more turns, and give the running ones `seconds` to finish before interrupting them."""
+    def drain(self, seconds: float, *, refuses_turns: bool = True) -> None:
+        """Look for no more work, and give the running turns `seconds` to finish before interrupting them."""
         if self._runs and not self.is_draining:
             log.info("worker_draining", running_turns=len(self._runs), grace_seconds=seconds)
-        self.is_draining = True
+        self.is_draining, self._refuses_turns = True, refuses_turns
         deadline = time.monotonic() + seconds
         while (self._runs or self._reserved) and time.monotonic() < deadline:
             time.sleep(0.02)

@@ -50,8 +50,9 @@ def check_readiness() -> Response:
 
 @routes.get("/metrics", responses={200: {"content": {"text/plain": {"schema": {"type": "string"}}}}})
 def get_metrics() -> Response:
-    """Prometheus metrics, summed over this node's workers. Needs `metrics`."""
-    caller().require(Scope.METRICS, "Reading the metrics")
+    """Prometheus metrics, summed over this node's workers. Needs `metrics` or `reviewer`."""
+    if not caller().has_scope(Scope.REVIEWER):
+        caller().require(Scope.METRICS, "Reading the metrics")
     return Response(
         metrics.exposition(read_gauges(service().stores, service().inbox)), content_type=CONTENT_TYPE_LATEST
     )

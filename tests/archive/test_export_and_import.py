@@ -156,11 +156,17 @@ def test_a_backup_has_the_keys_the_ledger_and_unused_uploads_and_each_file_once(
     assert backup.count(base64.b64encode(b"Shared by forks.")) == 1
 
     there = stack.start()
-    for expected in ([1, 1, 1, 0], [0, 0, 0, 3]):
-        report = ok(there.admin.request("POST", "admin/import", backup))
-        assert [report[it] for it in ("uploads", "api_keys", "ledger_entries", "already_here")] == expected
+    assert "only by `chatsvc archive import`" in ok(there.admin.request("POST", "admin/import", backup))["problems"][0]
+    assert "api keys 1, already here 2" in stack.run("archive", "import", "-", input=backup).stdout
     assert ok(Api(there.http, key).get("me"))["user"] == "key:shop"
     assert ok(there.admin.get("admin/usage")) == ok(chat.api.admin.get("admin/usage"))
     assert there.get(f"files/{unused}/content").content == b"Not attached yet."
     assert "Shared by forks." in json.dumps(Chat(there, forks[-1]).preview("And?"))
-    assert b"chatsvc.key" not in export(there, user="alice")
+    assert (
+        b"chatsvc.key"
+        not in export(there, user="alice") + there.signed_in("ann", "reviewer").get("admin/export").content
+    )
+
+    ok(there.admin.delete("admin/users/alice"))
+    stack.run("archive", "import", "-", input=backup)
+    assert ok(there.admin.get("admin/usage"))["total"] == ok(chat.api.admin.get("admin/usage"))["total"]

@@ -36,7 +36,7 @@ def test_an_export_restores_everything_and_the_waiting_turn_goes_on(stack, shop,
     def everything():
         files = [part["file_id"] for part in rich.turn(1)["parts"] if part["type"] == "file"]
         contents = [rich.api.get(f"files/{file}/content").content for file in files]
-        return export(rich), contents, [(rich.turn(n), rich.prompt(n)) for n in range(1, 5)]
+        return rich.api.exported_sessions(), contents, [(rich.turn(n), rich.prompt(n)) for n in range(1, 5)]
 
     before = everything()
     ok(rich.api.admin.delete("admin/users/alice"))
@@ -49,10 +49,10 @@ def test_an_export_restores_everything_and_the_waiting_turn_goes_on(stack, shop,
 
 
 def test_a_line_whose_parts_or_files_are_wrong_is_refused(stack, rich):
-    line = export(rich).decode()
+    line = rich.api.exported_sessions()
     ok(rich.api.admin.delete("admin/users/alice"))
     for damage, cause in [
-        (lambda it: it["files"].pop(), "exactly those"),
+        (lambda it: it["files"].pop(), "neither in this line"),
         (lambda it: it["files"][0].update(for_model="http://127.0.0.1/"), "data URL"),
         (lambda it: it["files"][0].update(media_type="text/html"), "media_type"),
         (lambda it: it["turns"][0]["parts"].pop(-2), "do not agree"),

@@ -1,5 +1,6 @@
 """Real processes: gunicorn, gevent and signals."""
 
+import os
 import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -128,7 +129,7 @@ def test_nodes_start_together_and_metrics_add_up_over_workers(full, model):
 def test_a_reload_refuses_no_turn_and_a_typo_leaves_the_old_workers(lite, model, tmp_path):
     def talk():
         while not is_over:
-            statuses.append(chat.send("hi").status_code)
+            statuses.append(chat.send("hi").json().get("status") or "refused")
 
     def reload(text):
         config.write_text(text)
@@ -152,4 +153,28 @@ def test_a_reload_refuses_no_turn_and_a_typo_leaves_the_old_workers(lite, model,
         finally:
             is_over = True
     talking.result()
-    assert (set(statuses), '"New"' in node.api.get("profiles").text) == ({200}, True)
+    assert (set(statuses), '"New"' in node.api.get("profiles").text) == ({"completed"}, True)
+
+
+def test_a_worker_is_replaced_after_a_failed_reload_and_a_retired_one_is_waited_for(lite, model, tmp_path):
+    (config := tmp_path / "chatsvc.toml").write_text("")
+    node = lite.cleanup.enter_context(Node(lite.settings(workers=1), CHATSVC_CONFIG=str(config)))
+    config.write_text("typo = 1")
+    node.process.send_signal(signal.SIGHUP)
+    eventually(lambda: "The reload failed" in node.log)
+    os.kill(old := node.workers()[0], signal.SIGKILL)
+    eventually(lambda: set(node.workers()) - {old})
+
+    held = model.script(Held())
+    with node.api.session().stream("long") as events:
+        first_words(events)
+        config.write_text("")
+        node.process.send_signal(signal.SIGHUP)
+        eventually(lambda: node.events("worker_draining"))
+        node.process.terminate()
+        eventually(lambda: len(node.children()) < 2)
+        with pytest.raises(subprocess.TimeoutExpired):
+            node.process.wait(1)
+        held.release()
+        assert list(events)[-1].data["status"] == "completed"
+    assert node.process.wait(30) == 0

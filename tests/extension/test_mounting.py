@@ -130,9 +130,10 @@ def test_it_works_after_a_fork_under_threads_and_gevent(postgresql, shared_redis
     with node:
         chat = node.api.session()
         with chat.listen() as events:
-            next(events)
+            before = next(events).id
             with chat.stream("Who?") as reply:
                 assert text_of(reply) == "Done."
+        with chat.listen(before) as events:
             turn = next(it.data for it in events if it.data.get("status") == "completed")
         assert turn["parts"][2]["output"] in node.children()
         assert "Traceback" not in node.log

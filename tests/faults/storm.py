@@ -3,6 +3,7 @@
 import itertools
 import random
 import re
+import sys
 import time
 from collections import defaultdict, deque
 from concurrent.futures import ThreadPoolExecutor
@@ -163,6 +164,7 @@ class Storm:
         if not any(client.done() for client in self._clients):
             fault(self)
             self.faults.append(fault.__name__)
+            print(f"{time.strftime('%X')} {self.turns} turns, {len(self.faults)} faults", file=sys.stderr)
 
     def _receive(self, event):
         if self.refuses_events:

@@ -192,12 +192,12 @@ def test_an_export_restores_its_prompts_and_a_bad_reference_is_refused(lite, ful
     chat = lite.start(profile={"digest_tokens": 300, "max_turns": 4}, database_url=None).session()
     for number in range(8):
         chat.say(f"I own {number} hens.")
-    (file := tmp_path / "all.jsonl").write_text(text := chat.api.admin.get("admin/export").text)
+    (file := tmp_path / "all.jsonl").write_text(chat.api.admin.get("admin/export").text)
     assert full.run("archive", "import", file).exit_code == 0
     restored = Chat(full.start(), chat.id)
     assert [restored.prompt(n) for n in range(1, 9)] == [chat.prompt(n) for n in range(1, 9)]
     assert digested(restored.prompt(8))
-    record = json.loads(text)
+    record = json.loads(chat.api.exported_sessions())
     record["turns"][-1]["recipes"][0]["digest_turn"] = 2**70
     file.write_text(json.dumps(record))
     assert "not in the session" in full.run("archive", "import", file).output

@@ -123,7 +123,7 @@ def test_an_import_refuses_a_prompt_that_quotes_an_impossible_turn(lite, tmp_pat
     api = lite.start(profile=ACROSS)
     api.session().say(TOLD)
     (chat := api.session()).say(ASKED)
-    [record] = [it for it in map(json.loads, api.admin.get("admin/export").text.splitlines()) if it["id"] == chat.id]
+    [record] = [it for it in map(json.loads, api.exported_sessions().splitlines()) if it["id"] == chat.id]
     record["turns"][0]["recipes"][0]["other_passages"][0][1] = 2**70
     api.delete(chat.path)
     (file := tmp_path / "edited.jsonl").write_text(json.dumps(record))

@@ -65,7 +65,8 @@ def test_the_export_loses_nothing_that_the_release_exported(upgrade, release):
     _, chat, _ = upgrade("sqlite file")
     exports = (release.folder / "export.jsonl").read_bytes(), chat.api.admin.get("admin/export").content
     lines = ([json.loads(line) | {"version": "any"} for line in export.splitlines()] for export in exports)
-    assert differences(*lines) == []
+    released, now = lines
+    assert differences(released, [it for it in now if it["format"] in {it["format"] for it in released}]) == []
 
 
 def test_a_hot_copy_that_the_release_wrote_does_not_change_the_prompt(upgrade, release):

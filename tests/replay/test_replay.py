@@ -19,7 +19,7 @@ def changes(found):
 
 
 def export(api):
-    return api.admin.get("admin/export").text
+    return [it for it in api.admin.get("admin/export").text.splitlines() if '"purpose":"replay"' not in it]
 
 
 def test_unchanged_settings_send_the_same_prompts_and_change_nothing(stack, shop, model, replay):
@@ -219,3 +219,54 @@ def test_a_client_that_still_names_the_former_profile_resumes_its_turn_and_finds
     assert len(api.all("sessions", profile="default")) == 1
     respond(api, input=[output(first["output"][0], "Rain")], previous_response_id=first["id"], **fields)
     assert [it["status"] for it in api.admin.all("admin/turns")] == ["completed"]
+
+
+def test_a_case_whose_replay_ends_early_cannot_show_what_it_lacks(lite, shop, model, replay):
+    model.script(calls(("look_up", A)))
+    (chat := lite.start().session()).say("Where is it?")
+    expected = {"calls": ["look_up"], "does_not_call": ["refund"]}
+    assert chat.api.admin.request("PUT", f"admin/suites/gate/cases/{chat.id}/1", expected).is_success
+    model.script(calls(("look_up", {"order": "B"})))
+    assert replay("", "--suite", "gate")["status"] == 1
+
+
+def test_the_limit_on_spending_holds_at_any_concurrency(lite, model, replay):
+    model.default = says("Fine.", usage={"prompt_tokens": 20, "completion_tokens": 1})
+    lite.start(model=PRICED).session().add(*[("q", "a")] * 12)
+    assert replay("", "--max-cost", 0.01, "--concurrency", 32, model=PRICED)["summary"]["replayed"] == 1
+
+
+def test_a_replays_replies_pass_the_hook(lite, model, receiver, replay):
+    receiver.answer, profile = lambda _: {"action": "replace", "text": "Card [hidden]"}, {"after_reply": receiver.url}
+    model.default = says("Card 4111")
+    lite.start(profile=profile).session().say("Which card?")
+    assert (changes(replay("", profile=profile)), "4111" in str(lite.sql("SELECT * FROM replay_results"))) == (
+        {1: []},
+        False,
+    )
+
+
+def test_continuations_and_the_copies_in_forks_are_not_replayed(lite, model, replay):
+    model.script(says("Once", finish="length"), says(" more."), says("Once", finish="length"))
+    (chat := lite.start().session()).say("Go")
+    ok(chat.api.post(f"{chat.path}/turns/1/continue"))
+    ok(chat.api.post(f"{chat.path}/fork"))
+    summary = replay()["summary"]
+    assert [summary[it] for it in ("turns", "skipped", "changed")] == [2, 1, 0]
+
+
+def test_a_turn_with_more_rounds_of_client_tools_than_max_steps_is_unchanged(lite, model, replay):
+    script, profile = [*(calls(("weather", {"city": it})) for it in "abc"), says("Done.")], {"max_steps": 2}
+    model.script(*script, *script)
+    answer = respond(api := lite.start(profile=profile), input="Weather?", tools=[WEATHER])
+    for _ in range(3):
+        answer = respond(
+            api, input=[output(answer["output"][0], "Rain")], previous_response_id=answer["id"], tools=[WEATHER]
+        )
+    assert changes(replay("", profile=profile)) == {1: []}
+
+
+def test_a_forecast_leaves_out_what_would_be_refused(lite, replay):
+    lite.start(model=PRICED).session().say("word " * 5000)
+    found = replay("models.default.context_tokens = 2000", "--dry-run", model=PRICED)
+    assert (found["summary"]["replayed"], "would be refused" in found["notes"]) == (0, True)

@@ -37,16 +37,15 @@ def test_a_job_that_keeps_killing_its_worker_is_dropped(lite, model):
     assert (lite.sql("SELECT kind FROM jobs"), model.summary_requests) == ([], [])
 
 
-def test_a_long_backlog_is_not_rewritten_at_each_step_and_still_lets_others_by(stack, monkeypatch):
-    monkeypatch.setattr("chatsvc.storage.jobs.LONG_BACKLOG", 5)
+def test_a_long_backlog_is_not_rewritten_at_each_step_and_still_lets_others_by(stack):
     stack.clock.set("2026-01-01T00:00:00Z")
-    queue = queue_with(stack, sessions=12)
+    queue = queue_with(stack, sessions=210)
 
     def step():
         stack.clock.advance(seconds=1)
         job, _ = queue.take(["test"])
         queue.release(job, None)
-        return job.owner, stack.sql("SELECT DISTINCT run_at FROM jobs WHERE owner = 'alice'")
+        return job.session_id.partition("_")[0], stack.sql("SELECT DISTINCT run_at FROM jobs")
 
     assert step() == step() == step()
     stores, api = stack.service.stores, stack.start().signed_in("bob")

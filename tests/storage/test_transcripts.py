@@ -76,10 +76,10 @@ def test_a_long_session_survives_export_and_import(full):
     api = full.start()
     api.session().add(*LONG_TURNS).say("hi")
     full.settle()
-    exported = api.admin.get("admin/export").content
+    exported = api.exported_sessions()
     ok(api.admin.delete("admin/users/alice"))
     assert ok(api.admin.request("POST", "admin/import", exported))["counts"]["turns"] == 9
-    assert (api.admin.get("admin/export").content, len(api.all("sessions", q="part7"))) == (exported, 1)
+    assert (api.exported_sessions(), len(api.all("sessions", q="part7"))) == (exported, 1)
 
 
 @pytest.mark.slow

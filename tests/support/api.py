@@ -144,6 +144,11 @@ class Api:
         """Returns the file's ID."""
         return ok(self.try_upload(name, content))["id"]
 
+    def exported_sessions(self):
+        """The lines of a whole export that are sessions."""
+        lines = self.admin.get("admin/export").content.splitlines(keepends=True)
+        return b"".join(it for it in lines if it.startswith(b'{"format":"chatsvc",'))
+
     def metric(self, sample):
         lines = self.admin.get("/metrics").text.splitlines()
         return sum(float(line.rpartition(" ")[2]) for line in lines if line.startswith(sample))

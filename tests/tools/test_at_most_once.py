@@ -175,7 +175,7 @@ def test_no_call_runs_if_its_turn_was_stopped_before_the_commit(stack, shop, mod
 
     model.script(delete_and_call)
     turn = chat.say("Go")
-    assert (turn["status"], states(turn), shop.calls) == ("cancelled", ["failed", "denied"], [])
+    assert (turn["status"], states(turn), shop.calls) == ("cancelled", ["failed", "unanswered"], [])
 
 
 @pytest.mark.parametrize("second_step", [refuses(500), calls(("pay", A))])

@@ -239,7 +239,7 @@ def test_a_wait_that_is_restored_from_a_backup_still_ends(lite):
     chat.hand_over()
     backup = chat.api.admin.get("admin/export").content
     ok(chat.api.admin.delete(f"admin/{chat.path}"))
-    assert ok(chat.api.admin.request("POST", "admin/import", backup))["imported"] == 1
+    assert ok(chat.api.admin.request("POST", "admin/import", backup))["counts"]["imported"] == 1
     lite.clock.advance(seconds=301)
     eventually(lambda: chat.read()["handler"] == "bot")
 

@@ -10,11 +10,12 @@ from tests.support.api import Api, ok, refusal
 OPEN = {"GET /healthz", "GET /readyz", "POST /api/v1/guests"}
 DEVELOPER = {"import_turns", "preview_prompt", "get_prompt", "explain_prompt", "create_items"}
 ADMIN = {"erase_session", "erase_user", "erase_named_user", "import_archive", "list_deliveries", "retry_deliveries"}
-ADMIN |= {"retry_delivery", "put_document", "delete_document"}
+ADMIN |= {"retry_delivery", "put_document", "delete_document", "delete_replay"}
 AGENT = {"change_session", "write_message", "decide_calls", "add_note", "delete_any_memory"}
 SCOPES = ["", "developer", "reviewer", "agent", "admin"]
 REFUSED_FOR_THEIR_INPUT = {"claim_guest", "delete_item", "resume_turn", "upload_file", "create_file_object"}
 REFUSED_FOR_THEIR_INPUT |= {"decide_calls", "retry_delivery", "continue_turn"}
+REFUSED_FOR_THEIR_INPUT |= {"list_replay_results", "review_replay_prompt", "delete_replay"}
 TURN = [{"role": "user", "content": "q"}, {"role": "assistant", "content": "a"}]
 
 
@@ -28,6 +29,7 @@ def bodies(session_id):
         "create_memory": {"text": "hi"},
         "update_memory": {"text": "hi"},
         "change_session": {"handler": "human"},
+        "save_case": {"has": ["hi"]},
         "add_note": {"text": "hi"},
         "leave_contact": {"contact": "hi"},
         "put_document": {"text": "hi"},
@@ -65,6 +67,9 @@ def path_for(api, chat, name, template):
     """Fills in the template, and makes the memory or the file that it names."""
     values = {"session_id": chat.id, "number": 1, "user": "alice", "model": "default", "delivery_id": "a"}
     values |= {"item_id": f"msg_{chat.id}_1_user", "response_id": f"resp_{chat.id}_1"}
+    values |= {"replay_id": "a", "suite": "a"}
+    if name in ("list_cases", "delete_case"):
+        assert api.admin.request("PUT", f"admin/suites/a/cases/{chat.id}/1", {"has": ["hi"]}).is_success
     if "/memories" in template:
         values["memory_id"] = ok(api.post("memories", text="alice's secret"))["id"]
     if "{file_id}" in template:

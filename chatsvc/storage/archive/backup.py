@@ -105,7 +105,7 @@ def restore_session(transcripts: TranscriptStore, rows: SessionRows) -> bool:
 
 def iter_rows(database: Database, table: WholeTable) -> Iterator[Row]:
     """Yield all the rows of a table that belongs to no session. No connection is held between batches."""
-    key = list(_WHOLE_TABLES[table].primary_key)
+    key = sorted(_WHOLE_TABLES[table].primary_key, key=lambda column: column.name != "period")  # the ledger by time
     query = page = sa.select(_WHOLE_TABLES[table]).order_by(*key).limit(BATCH_ROWS)
     while True:
         with database.read() as connection:

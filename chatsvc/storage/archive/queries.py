@@ -214,7 +214,8 @@ class ArchiveQueries:
         if filters.user:
             conditions.append(table.c.user_id == filters.user)
         if filters.profile:
-            conditions.append(table.c.profile == filters.profile)
+            names = self._sessions.profile_names(filters.profile) if table is sessions else [filters.profile]
+            conditions.append(table.c.profile.in_(names))
         if filters.since:
             conditions.append(created_at >= self._with_timezone(filters.since))
         if filters.until:

@@ -1,16 +1,12 @@
 """Routes for the results of `chatsvc replay`, and for saved cases."""
 
-from collections.abc import Sequence
-from typing import Self
-
 from flask import Response
 
 from chatsvc.domain.paging import PageRequest
-from chatsvc.domain.replay import Case, Change, Expectations, Replay, Result, SuiteName, Verdict
+from chatsvc.domain.replay import Case, Expectations, Replay, SuiteName
 from chatsvc.domain.validation import Name
-from chatsvc.replay.comparison import Side
-from chatsvc.storage.replays import ReplayedTurn
 from chatsvc.web.admin.routes import admin_blueprint
+from chatsvc.web.admin.schemas import ReplayItem
 from chatsvc.web.context import caller, json_response, service
 from chatsvc.web.inputs import Paged, Parameters, TurnPath
 from chatsvc.web.native.schema import Schema
@@ -43,40 +39,6 @@ class ReplayList(Schema):
     """The latest replays, newest first."""
 
     items: list[Replay]
-
-
-class ReplayItem(Schema):
-    """A turn beside its replay."""
-
-    session_id: str
-    turn: int
-    message: str
-    original: Side
-    candidate: Side
-    changes: Sequence[Change]
-    ended_early: bool
-    """The candidate made a call that the original did not, so there was no result to go on with."""
-    skipped: str | None
-    model_labelled_verdict: Verdict | None
-    failures: Sequence[str]
-    """Of its case's expectations."""
-
-    @classmethod
-    def of(cls, item: ReplayedTurn) -> Self:
-        """For a turn that has a result."""
-        turn, result = item.turn, item.result or Result()
-        return cls(
-            session_id=turn.session_id,
-            turn=turn.number,
-            message=turn.subject,
-            original=Side.original(turn, result),
-            candidate=Side.candidate(turn, result),
-            changes=result.changes,
-            ended_early=result.ended_early,
-            skipped=result.skipped and f"It {result.skipped}.",
-            model_labelled_verdict=result.verdict,
-            failures=result.failures,
-        )
 
 
 class ReplayItemPage(Schema):

@@ -1,14 +1,18 @@
 """The responses of the admin API. `chatsvc archive --json` prints the same."""
 
+from collections.abc import Sequence
 from datetime import datetime
-from typing import Literal
+from typing import Literal, Self
 
 from pydantic import Field
 
 from chatsvc.archive.importing import Report
+from chatsvc.domain.replay import Change, Result, Verdict
 from chatsvc.domain.webhooks import DeliveryStatus, EventType
+from chatsvc.replay.comparison import Side
 from chatsvc.storage.archive.statistics import Figures, Grouping
 from chatsvc.storage.ledger import UsageFigures, UsageGrouping
+from chatsvc.storage.replays import ReplayedTurn
 from chatsvc.web.native import schemas
 from chatsvc.web.native.schema import Schema
 
@@ -169,3 +173,37 @@ class ImportEvent(Schema):
 
     event: Literal["progress", "done"]
     data: ImportProgress
+
+
+class ReplayItem(Schema):
+    """A turn beside its replay."""
+
+    session_id: str
+    turn: int
+    message: str
+    original: Side
+    candidate: Side
+    changes: Sequence[Change]
+    ended_early: bool
+    """The candidate made a call that the original did not, so there was no result to go on with."""
+    skipped: str | None
+    model_labelled_verdict: Verdict | None
+    failures: Sequence[str]
+    """Of its case's expectations."""
+
+    @classmethod
+    def of(cls, item: ReplayedTurn) -> Self:
+        """For a turn that has a result."""
+        turn, result = item.turn, item.result or Result()
+        return cls(
+            session_id=turn.session_id,
+            turn=turn.number,
+            message=turn.subject,
+            original=Side.original(turn, result),
+            candidate=Side.candidate(turn, result),
+            changes=result.changes,
+            ended_early=result.ended_early,
+            skipped=result.skipped and f"It {result.skipped}.",
+            model_labelled_verdict=result.verdict,
+            failures=result.failures,
+        )

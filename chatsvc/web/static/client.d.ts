@@ -40,13 +40,34 @@ export interface Session {
   contact: string | null;
   language: string | null;
   /** Only in the results of a search. */
-  match?: { turn: number; excerpt: string } | null;
   turn_count: number;
   running_turn: number | null;
   queued_turns: number;
   created_at: string;
   last_active_at: string;
 }
+
+/** A search gives `match`. */
+export interface ListedSession extends Session {
+  match?: { turn: number; excerpt: string } | null;
+}
+
+export type NoticeCode =
+  | "handed_over"
+  | "nobody_came"
+  | "outside_hours"
+  | "awaiting_staff"
+  | "request_approved"
+  | "request_denied"
+  | "request_expired"
+  | "request_withdrawn"
+  | "budget_exceeded"
+  | "reply_withheld"
+  | "awaiting_answer"
+  | "too_many_steps"
+  | "only_reasoning"
+  | "no_reply"
+  | "prompt_cut";
 
 export interface TextPart {
   type: "text" | "reasoning" | "refusal";
@@ -132,7 +153,7 @@ export interface Turn {
   finish_reason: FinishReason | null;
   error: { code: string; message: string } | null;
   notice: string | null;
-  notice_code: string | null;
+  notice_code: NoticeCode | null;
   /** What the model did not get whole: how many earlier turns, and the IDs of files. */
   omitted: { turns: number; files: string[] } | null;
   model: string | null;
@@ -296,7 +317,7 @@ export class Client {
   parse: (text: string) => unknown;
 
   profiles(query?: { language?: string }): Promise<{ items: Profile[] }>;
-  sessions(query?: PageQuery & { q?: string; profile?: string }): Promise<Page<Session>>;
+  sessions(query?: PageQuery & { q?: string; profile?: string }): Promise<Page<ListedSession>>;
   createSession(body?: { profile?: string; title?: string; language?: string; metadata?: Record<string, unknown> }, options?: Pick<SendOptions, "idempotencyKey" | "signal">): Promise<Session>;
   session(id: string): Promise<Session>;
   rename(id: string, title: string): Promise<Session>;

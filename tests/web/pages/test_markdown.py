@@ -194,6 +194,7 @@ def test_dollar_signs_do_not_join_cells_nor_a_wide_space_numbers(render):
 
 def test_the_time_limit_counts_the_whole_request(lite, monkeypatch):
     monkeypatch.setattr("chatsvc.web.pages.markdown.REQUEST_SECONDS", 0.02)
+    monkeypatch.setattr("chatsvc.web.pages.markdown.LATE_SECONDS", 0)
     monkeypatch.setattr("chatsvc.web.pages.markdown.SECONDS_PER_CHAR", 0)
     table = "|a" * 30 + "|\n" + "|-" * 30 + "|\n" + "|b|\n" * 30
     [items] = lite.start().post("markdown", texts=[table] * 200).json().values()
