@@ -57,7 +57,7 @@ def main(turns=100_000, rounds=22, seed=2):
         "hand-overs": sum(len(it.for_staff) for it in storm.customers),
         "prompts checked after a removal": sum(len(it.after) for it in storm.removers),
         "answers that real clients lost": sum(it.lost_answers for it in storm.retriers),
-        "turns whose window had been trimmed": sum(bool(it["omitted"]["turns"]) for it in stored),
+        "turns whose window had been trimmed": sum(bool(it["omitted"] and it["omitted"]["turns"]) for it in stored),
         "races for approvals": dict(Counter(claim.race for it in storm.claimants for claim in it.claims)),
         "syncs, and questions about them": [(len(it.synced), len(it.answers)) for it in storm.librarians],
         "budgets spent": sum(len(it.chats) for it in storm.spenders),

@@ -26,7 +26,8 @@ class Claim:
 
 
 class Claimant:
-    def __init__(self, apis, number, seed):
+    def __init__(self, apis, number, seed, rest_seconds):
+        self._rest_seconds = rest_seconds
         self.user, self.dice = f"u{number}", random.Random(f"{seed} claimant {number}")
         self.apis, self.claims, self.chats = [api.signed_in(self.user) for api in apis], [], []
         self._messages = (f"{self.user}m{count}" for count in itertools.count(1, 6))  # none of them calls a tool
@@ -36,6 +37,7 @@ class Claimant:
             if is_over() and self.claims[len(RACES) - 1 :]:
                 return
             self._claim(race)
+            time.sleep(self._rest_seconds)
 
     def _claim(self, race):
         chat, order = Chat(self.apis[0], self._until(lambda api: api.post("sessions"))["id"]), next(self._messages)

@@ -33,7 +33,7 @@ class Librarian:
                 syncing = pool.submit(self._sync, folder)
                 while self.synced and not syncing.done():
                     self._ask()
-                    time.sleep(0.1)
+                    time.sleep(0.2)
                 self.synced += [edition] * syncing.result()
                 if self.synced:
                     self._ask()

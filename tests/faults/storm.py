@@ -100,8 +100,8 @@ class Storm:
                 self.customers = [Customer(apis, next(numbers), seed) for _ in range(customers)]
                 self.removers = [Remover(apis, next(numbers), seed, rest) for _ in range(removers)]
                 self.retriers = [Retrier(apis, next(numbers), seed, client) for client in real_clients]
-                self.claimants = [Claimant(apis, next(numbers), seed) for _ in range(claimants)]
-                self.librarians = [Librarian(apis, next(numbers), seed, sync, 3 * rest)] if sync else []
+                self.claimants = [Claimant(apis, next(numbers), seed, rest / 2) for _ in range(claimants)]
+                self.librarians = [Librarian(apis, next(numbers), seed, sync, 8 * rest)] if sync else []
                 self.spenders = [Spender(apis, next(numbers), seed, rest) for _ in range(spenders)]
                 others = (
                     *self.claimants,
