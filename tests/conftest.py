@@ -26,7 +26,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--quick", action="store_true", help="skip slow tests, and those that need a server or a real model"
     )
-    parser.addoption("--all", action="store_true", help="also run the long storms and the fuzzing")
+    parser.addoption("--all", action="store_true", help="also run the tests that are marked long")
 
 
 def pytest_collection_modifyitems(config, items):

@@ -49,7 +49,7 @@ def test_an_erasure_that_is_cut_short_is_hidden_and_then_completed(stack, api, c
     assert stack.run("archive", "prune").stdout.startswith("sessions 1, turns 1196")
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_service_erases_what_has_been_idle_with_many_workers(stack):
     api, settings = stack.start(), {"sessions": {"delete_after_days": 30}}
     stack.clock.set("2020-01-01T00:00:00Z")

@@ -34,6 +34,7 @@ def test_the_banner_says_what_is_in_force_and_its_curl_line_works(lite):
     assert (taken.exit_code, "Address already in use" in taken.stderr) == (1, True)
 
 
+@pytest.mark.long
 def test_a_reply_may_outlast_the_worker_timeout_and_its_lease(lite, model):
     node = lite.node(worker_timeout_seconds=2, sessions={"lease_seconds": 2})
     model.script(says(*"abcde", gap=0.8))
@@ -45,6 +46,7 @@ def test_a_reply_may_outlast_the_worker_timeout_and_its_lease(lite, model):
 
 
 @pytest.mark.parametrize("redis_up", [True, False])
+@pytest.mark.long
 def test_another_process_resumes_and_cancels_a_reply(full, own_redis, model, redis_up):
     first, second = full.node(), full.node()
     if not redis_up:
@@ -103,6 +105,7 @@ def test_sigterm_lets_replies_finish_within_the_grace_period_and_no_longer(lite,
     assert "shut down" in turns[2]["error"]["message"]
 
 
+@pytest.mark.long
 def test_nodes_start_together_and_metrics_add_up_over_workers(full, model):
     nodes = [Node(full.settings(workers=2)), Node(full.settings())]
     with ThreadPoolExecutor(8) as pool:
@@ -156,6 +159,7 @@ def test_a_reload_refuses_no_turn_and_a_typo_leaves_the_old_workers(lite, model,
     assert (set(statuses), '"New"' in node.api.get("profiles").text) == ({"completed"}, True)
 
 
+@pytest.mark.long
 def test_a_worker_is_replaced_after_a_failed_reload_and_a_retired_one_is_waited_for(lite, model, tmp_path):
     (config := tmp_path / "chatsvc.toml").write_text("")
     node = lite.cleanup.enter_context(Node(lite.settings(workers=1), CHATSVC_CONFIG=str(config)))

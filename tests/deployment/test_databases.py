@@ -48,6 +48,7 @@ def test_a_date_style_that_is_not_iso_works(full):
     assert chat.turn(1)["created_at"] == "2026-03-04T10:00:00Z"
 
 
+@pytest.mark.long
 def test_a_frozen_postgresql_gets_503_and_not_a_hang(lite):
     server = lite.cleanup.enter_context(PostgreSQL())
     chat = lite.serve(database_url=server.url()).api.session()
@@ -70,6 +71,7 @@ def test_a_database_that_takes_no_turns_is_not_reported_as_ok(full, fault):
 
 
 @pytest.mark.skipif(not hasattr(resource, "prlimit"), reason="needs Linux")
+@pytest.mark.long
 def test_a_sqlite_file_that_cannot_grow_can_be_read_and_is_reported(lite, model):
     node = lite.serve(sessions={"lease_seconds": 1}, log_level="error")
     chat, held = node.api.session(), model.script(Held())

@@ -139,6 +139,7 @@ def test_a_server_that_says_its_model_takes_no_tools_or_images_is_reported(lite,
     assert "it cannot read them" in banner
 
 
+@pytest.mark.long
 def test_fastchat_drops_tools_without_a_word_so_that_is_said_at_start_up(lite, shop, model):
     model.documents["/api/v1/token_check"] = {"prompts": [{"contextLength": 8192}]}
     assert "its template cannot call them" in lite.serve().banner

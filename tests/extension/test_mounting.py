@@ -148,6 +148,7 @@ def test_a_wrong_app_is_named(name, cause, monkeypatch):
     assert (result.exit_code, cause in result.stderr) == (1, True)
 
 
+@pytest.mark.long
 def test_closed_streams_free_a_hosts_threads_and_an_open_one_lets_it_stop(model, tmp_path):
     (tmp_path / "host.py").write_text(textwrap.dedent(HOST))
     node = Node({"models": {"default": model.settings}}, PYTHONPATH=str(tmp_path))

@@ -91,6 +91,7 @@ def test_words_alone_serve_the_turn_when_the_server_fails(lite, embedder, model,
     assert (TOLD in model.said[-1], api.metric("chatsvc_missed_embeddings")) == (True, missed + 1)
 
 
+@pytest.mark.long
 def test_a_local_model_runs_in_a_real_worker_and_passes_the_doctor(lite):
     settings = {
         "models": {"meaning": {"name": SMALL_EMBEDDING_MODEL}},

@@ -240,6 +240,7 @@ def test_one_users_backlog_does_not_hold_up_anothers_summary(stack, start, scrib
     held.release()
 
 
+@pytest.mark.long
 def test_another_worker_takes_up_the_summary_of_one_that_died(stack, start, scribe):
     writer = {"base_url": scribe.url, "name": "scribe", "tokenizer": "estimate"}
     settings = {"profile": {"summary_model": "scribe", "max_turns": 4}, "sessions": {"lease_seconds": 1}}

@@ -51,6 +51,7 @@ def test_a_named_tokenizer_that_cannot_be_loaded_stops_start_up(lite, name, caus
         lite.start(model={"tokenizer": name})
 
 
+@pytest.mark.long
 def test_with_no_vocabulary_and_a_network_that_hangs_the_service_starts_on_the_estimate(lite):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         proxy = f"http://127.0.0.1:{silent.getsockname()[1]}"

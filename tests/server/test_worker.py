@@ -38,6 +38,7 @@ def test_an_upload_that_stalls_loses_its_connection(lite):
     assert '"stack"' not in node.log
 
 
+@pytest.mark.long
 def test_an_idle_connection_lasts_as_set_and_does_not_delay_a_shutdown(lite):
     request = "GET /healthz HTTP/1.1\nHost: a\n\n"
     assert b"200 OK" in read_to_end(connect(lite.node(keepalive_seconds=1), request))
@@ -57,6 +58,7 @@ class NodeWithLog(Node):
 
 
 @pytest.mark.parametrize("log", ["a full disk", "a pipe that nobody reads"])
+@pytest.mark.long
 def test_answers_go_out_when_the_log_cannot_be_written(lite, log):
     if not Path("/dev/full").exists():
         pytest.skip("needs Linux")

@@ -40,6 +40,7 @@ def outputs(turn):
     return sorted(result["output"] for result in of_type(turn, "tool_result"))
 
 
+@pytest.mark.long
 def test_many_turns_call_it_at_once_inside_a_real_worker(lite, model, mcp):
     def answer(wire):
         if wire.body["messages"][-1]["role"] == "tool":
@@ -66,6 +67,7 @@ def test_the_server_is_told_the_user_and_its_errors_and_approvals_work(lite, mod
     assert (model.said[-3], "A cannot be refunded" in model.said[-2]) == ("alice k1", True)
 
 
+@pytest.mark.long
 def test_a_server_that_dies_or_hangs_in_a_call_leaves_it_unknown_and_is_used_again(lite, model, mcp, tmp_path):
     record = tmp_path / "record"
     chat = lite.node(profile=PROFILE, mcp={"shop": {"timeout_seconds": 8}}).api.session()

@@ -137,6 +137,7 @@ def test_a_refused_message_leaves_the_turn_waiting(lite, shop, model):
     assert (chat.send("More").status_code, chat.turn(1)["status"]) == (429, "waiting")
 
 
+@pytest.mark.long
 def test_a_waiting_turn_survives_the_death_of_every_worker_and_a_flush(full, shop, shared_redis, model):
     model.script(calls(("pay", A)), says("Paid."))
     node = full.node(workers=2)

@@ -95,6 +95,7 @@ def test_the_queue_goes_on_past_a_turn_that_fails_or_waits(lite, shop, model):
     assert (states(turns[2]), shop.calls, str(model.last).count("Help with this.")) == (["awaiting_approval"], [], 1)
 
 
+@pytest.mark.long
 def test_another_worker_takes_up_the_queue_of_one_that_died(stack, model):
     model.script(Held())
     node = stack.node(sessions={"lease_seconds": 1})

@@ -2,6 +2,8 @@
 
 import sys
 
+import pytest
+
 from tests.support.api import text_of
 from tests.support.hub import CHAT_MODELS, SMALL_MODEL, chat_model
 
@@ -9,6 +11,7 @@ EMBEDDED = {"base_url": None, "name": SMALL_MODEL, "tokenizer": None}
 PROFILE = {"system": "You are a helpful assistant.", "temperature": 0, "reply_tokens": 40}
 
 
+@pytest.mark.long
 def test_it_remembers_across_a_kill_and_can_be_stopped(lite):
     node = lite.serve(model=EMBEDDED | {"name": chat_model(CHAT_MODELS[:2])}, profile=PROFILE)
     chat = node.api.session()

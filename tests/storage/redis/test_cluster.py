@@ -1,10 +1,13 @@
 import subprocess
 
+import pytest
+
 from tests.support.api import text_of
 from tests.support.model import Held
 from tests.support.servers import Redis, eventually, free_port, program
 
 
+@pytest.mark.long
 def test_a_three_node_cluster_holds_windows_relays_replies_and_may_lose_a_node(lite, model):
     servers = [
         lite.cleanup.enter_context(Redis("--cluster-enabled", "yes", "--cluster-port", free_port())) for _ in range(3)

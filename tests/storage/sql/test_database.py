@@ -108,7 +108,7 @@ def test_a_value_that_cannot_be_sent_undoes_the_statements_before_it(database):
     assert stored(database) == []
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_turn_that_was_refused_while_it_waited_for_a_lock_is_not_stored_afterwards(full):
     chat = full.start().session()
     with psycopg.connect(full.base["database_url"]) as other:

@@ -71,7 +71,7 @@ def test_twins_that_race_never_see_each_others_messages(plain):
     assert [twin.stored for twin in twins] == [["hi", f"own {number}", "more"] for number in range(4)]
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_whatever_clients_do_the_model_sees_exactly_what_each_sent(lite, model):
     chance, api = random.Random(1), lite.start().signed_in("alice")
     model.default = lambda wire: says(chance.choice(["yes", "no"]))(wire)

@@ -173,6 +173,7 @@ def test_on_a_phone_in_the_dark_nothing_overflows_and_a_user_sees_no_prompts(vis
     assert page.locator("#scroll").evaluate("view => view.scrollWidth") <= 390
 
 
+@pytest.mark.long
 def test_a_reply_is_picked_up_again_when_the_service_comes_back(visit, lite, model):
     node = lite.serve(sessions={"lease_seconds": 1})
     page = visit(f"{node.url}/#token={node.api.token}")

@@ -181,6 +181,7 @@ def test_a_failed_edit_removes_nothing_later_and_any_edit_can_be_undone(chat_pag
     expect_texts(page, *whole)
 
 
+@pytest.mark.long
 def test_signing_out_reaches_every_tab_and_a_guest_is_warned_first(visit, node):
     page = visit(node.url)
     send(page, "one")
