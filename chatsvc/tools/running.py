@@ -13,6 +13,7 @@ from pydantic import TypeAdapter, ValidationError
 from chatsvc import metrics, tracing
 from chatsvc.concurrency import Cancellation, Cancelled, DeadlineExceeded, spawn
 from chatsvc.domain.callers import claim_at
+from chatsvc.domain.errors import StorageUnavailable
 from chatsvc.domain.hooks import Documents, as_sources
 from chatsvc.domain.parts import CallState, SourcePart, ToolCall, as_text
 from chatsvc.domain.quotes import Reference
@@ -141,6 +142,8 @@ def _describe(error: Exception, tool: Tool) -> str:
         return f"The tool timed out: it did not answer within {tool.timeout_seconds:g} seconds."
     if isinstance(error, NoAnswer):
         return str(error)
+    if isinstance(error, StorageUnavailable):  # a built-in tool's, which the database has logged already
+        return error.message
     log.exception("tool_crashed", tool=tool.definition.name)
     return "The call met an unexpected error."
 

@@ -2,9 +2,12 @@
 
 import json
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import pytest
 
+from chatsvc.domain.errors import StorageUnavailable
+from chatsvc.storage.memories import MemoryStore
 from tests.memory.test_saved import listed, system_text
 from tests.support.api import Chat, ok, refusal, states
 from tests.support.model import Held, calls, says
@@ -206,3 +209,10 @@ def test_staff_read_and_delete_them_with_an_audit_line_that_has_no_text(api, log
     audited = [(it["action"], it["actor"]) for it in logged if it["event"] == "audit"]
     assert audited == [("read_memories", "rita"), ("delete_memory", "agent-1")]
     assert (listed(api), "555 0142" in str(logged)) == ([], False)
+
+
+def test_a_database_that_fails_under_forget_is_reported_to_the_model_and_is_no_crash(lite, model, monkeypatch):
+    chat = lite.start(profile=PROFILE).session()
+    ok(chat.api.post("memories", text=BERLIN))
+    monkeypatch.setattr(MemoryStore, "forget_turns", Mock(side_effect=StorageUnavailable("The database is down.")))
+    assert "The database is down." in call(chat, model, "forget", text=BERLIN)
