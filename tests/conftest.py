@@ -13,10 +13,13 @@ from chatsvc.settings.sources import merged
 from tests.support.api import SECRET
 from tests.support.model import ScriptedModel
 from tests.support.receiver import Receiver
-from tests.support.servers import FakeRedis, Missing, PostgreSQL, Redis
+from tests.support.servers import FakeRedis, Missing, PostgreSQL, Redis, has_postgresql
 from tests.support.shared_nodes import SharedNodes
 from tests.support.shop import Shop
 from tests.support.stack import Stack
+
+# In other folders, a test that can run on both stacks runs on SQLite only with --all or --quick, or with no PostgreSQL.
+ON_BOTH_STACKS = ("archive", "knowledge", "releases", "replay", "sessions", "sql", "storage")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=200)
 settings.load_profile("seeded")
@@ -30,6 +33,10 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(config, items):
+    if has_postgresql() and not config.getoption("--quick"):
+        for item in (it for it in items if it.path.parent.name not in ON_BOTH_STACKS):
+            if hasattr(item, "callspec") and item.callspec.params.get("stack") == "lite":
+                item.add_marker(pytest.mark.long)
     if not config.getoption("--all"):
         config.hook.pytest_deselected(items=[it for it in items if it.get_closest_marker("long")])
         items[:] = [it for it in items if not it.get_closest_marker("long")]

@@ -67,6 +67,7 @@ def test_another_process_resumes_and_cancels_a_reply(full, own_redis, model, red
     assert (turn["status"], turn["reply"], cancelled.abandoned.wait(10)) == ("cancelled", "Once upon", True)
 
 
+@pytest.mark.long
 def test_the_turn_of_a_killed_worker_is_interrupted_and_its_session_goes_on(stack, model):
     node = stack.node(sessions={"lease_seconds": 1})
     chat = node.api.session()

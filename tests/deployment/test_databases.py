@@ -16,7 +16,7 @@ SETTINGS = """SELECT current_setting('statement_timeout'), current_setting('idle
     current_setting('DateStyle'), (SELECT count(*) FROM pg_prepared_statements)"""
 
 
-@pytest.mark.parametrize("server_connections", [1, 3])
+@pytest.mark.parametrize("server_connections", [1, pytest.param(3, marks=pytest.mark.long)])
 def test_everything_works_behind_pgbouncer_and_nothing_leaks_to_its_other_clients(full, model, server_connections):
     direct = full.base["database_url"]
     full.postgresql.query(f"ALTER DATABASE {direct.rpartition('/')[2]} SET DateStyle = 'SQL, DMY'")

@@ -62,6 +62,7 @@ def test_the_frontend_guides_examples_run(lite, model, tmp_path, language):
 
 
 @pytest.mark.parametrize("documented", [False, True])
+@pytest.mark.long
 def test_nginx_passes_deltas_on_as_they_come(lite, model, documented):
     [location] = blocks("nginx", *DOCS)[:1] if documented else ["location / { proxy_pass http://127.0.0.1:8000; }"]
     held, node = model.script(Held()), lite.node()

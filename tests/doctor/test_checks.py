@@ -131,6 +131,7 @@ def test_a_tool_round_trip(lite, shop, model, call, reply, failure):
     assert ((failure or "from its result") in line, shop.calls) == (True, [])
 
 
+@pytest.mark.long
 def test_a_server_that_says_its_model_takes_no_tools_or_images_is_reported(lite, shop, model):
     model.documents["/props"] = {"chat_template_caps": {"supports_tool_calls": False}, "modalities": {"vision": False}}
     assert "FAIL  models.default images" in lite.run("doctor", model={"images": True}).stdout

@@ -108,7 +108,9 @@ HOST = """
 """
 
 
-@pytest.mark.parametrize("server", ["gthread", "gevent", "chatsvc serve"])
+@pytest.mark.parametrize(
+    "server", ["gthread", *(pytest.param(it, marks=pytest.mark.long) for it in ("gevent", "chatsvc serve"))]
+)
 def test_it_works_after_a_fork_under_threads_and_gevent(postgresql, shared_redis, model, tmp_path, server):
     (tmp_path / "host.py").write_text(textwrap.dedent(HOST))
     settings = {"database_url": postgresql.new_database(), "redis_url": shared_redis.url}

@@ -168,6 +168,7 @@ def test_a_gateway_that_counts_only_what_was_not_cached_does_not_shrink_the_wind
     assert chat.preview("next")["window"] == [1, 2]
 
 
+@pytest.mark.long
 def test_start_up_and_the_doctor_say_where_each_figure_is_from(lite, model):
     model.tell_window(131_072)
     models = {name: {"base_url": model.url, "name": name, "tokenizer": "estimate"} for name in ("gpt-4o", "other")}

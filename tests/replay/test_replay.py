@@ -19,7 +19,8 @@ def changes(found):
 
 
 def export(api):
-    return [it for it in api.admin.get("admin/export").text.splitlines() if '"purpose":"replay"' not in it]
+    lines = api.admin.get("admin/export").text.splitlines(keepends=True)
+    return "".join(it for it in lines if '"purpose":"replay"' not in it)
 
 
 def test_unchanged_settings_send_the_same_prompts_and_change_nothing(stack, shop, model, replay):

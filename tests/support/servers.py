@@ -126,12 +126,22 @@ class FakeRedis(Redis):
         return sys.executable, "-c", f"import fakeredis, sys; {serve}"
 
 
+def _postgresql_programs():
+    installed = sorted(Path("/usr/lib/postgresql").glob("*/bin"), reverse=True)
+    return Path(program("initdb", *installed)).resolve().parent
+
+
+def has_postgresql():
+    with suppress(Missing):
+        return bool(_postgresql_programs())
+    return False
+
+
 class PostgreSQL(Server):
     stop_signal = signal.SIGQUIT  # as a crash would, so that the next start has to recover
 
     def __init__(self, **settings):
-        installed = sorted(Path("/usr/lib/postgresql").glob("*/bin"), reverse=True)
-        self._bin = Path(program("initdb", *installed)).resolve().parent
+        self._bin = _postgresql_programs()
         super().__init__()
         self._settings = {"listen_addresses": "127.0.0.1", "unix_socket_directories": "", "port": self.port} | settings
         self._databases = 0

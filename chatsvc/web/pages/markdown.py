@@ -21,7 +21,6 @@ from chatsvc.web.pages.highlighting import highlight, load_lexer
 
 # Each text has a time limit by its length, and so has the whole request. Ordinary Markdown is far faster.
 BASE_SECONDS, REQUEST_SECONDS, SECONDS_PER_CHAR = 0.25, 1, 0.000015
-LATE_SECONDS = 0.005  # in place of BASE_SECONDS, once the request's time is used up
 MAX_LINK_CHARS = 8000
 # A short text can describe a huge table, or use one long link many times.
 MAX_ELEMENTS = 50_000
@@ -48,7 +47,7 @@ def render_markdown(texts: Sequence[str]) -> list[list[HtmlBlock] | None]:
     whole = _TimeLimit("".join(texts), REQUEST_SECONDS)
     for text in cooperatively(texts):
         try:
-            results.append(_render(text, _TimeLimit(text) if whole.has_time_left() else _TimeLimit(text, LATE_SECONDS)))
+            results.append(_render(text) if whole.has_time_left() else None)
         except _TooExpensive:
             results.append(None)
     return results
@@ -65,18 +64,15 @@ class _TimeLimit:
         self._seconds = base_seconds + SECONDS_PER_CHAR * len(text)
         self._time_slice = TimeSlice()
 
-    def afresh(self) -> "_TimeLimit":
-        return _TimeLimit("", self._seconds)
-
     def has_time_left(self) -> bool:
         self._time_slice.pause_if_due()
         return self._time_slice.seconds_used <= self._seconds
 
 
-def _render(text: str, for_parsing: _TimeLimit) -> list[HtmlBlock]:
+def _render(text: str) -> list[HtmlBlock]:
     if any(line.count("|") > MAX_COLUMNS for line in text.split("\n")):
         raise _TooExpensive
-    tokens = _parser.parse(text, {"has_time_left": for_parsing.has_time_left})
+    tokens = _parser.parse(text, {"has_time_left": _TimeLimit(text).has_time_left})
     links = [child for token in tokens for child in token.children or () if child.type == "link_open"]
     if sum(len(str(value)) for link in links for value in link.attrs.values()) > MAX_ATTRIBUTE_CHARS:
         raise _TooExpensive
@@ -90,7 +86,7 @@ def _render(text: str, for_parsing: _TimeLimit) -> list[HtmlBlock]:
     ends = [*(index for index, _ in starts[1:]), len(tokens)]
     for token in cooperatively(it for it in tokens if it.type == "fence" and it.info.strip()):
         load_lexer(token.info.split()[0])  # before the limit starts, since it is no fault of this text's
-    limit = for_parsing.afresh()
+    limit = _TimeLimit(text)
     options = OptionsDict(cast(OptionsType, dict(_parser.options)))
     options["highlight"] = lambda code, language, _: highlight(code, language, limit.has_time_left)
     env = {"has_time_left": limit.has_time_left}

@@ -45,6 +45,7 @@ def test_tools_on_both_sides_an_approval_and_a_reload(drive, model, shop):
 
 
 @pytest.mark.parametrize("step", [["decide", False], ["writeInstead", "No"]])
+@pytest.mark.long
 def test_a_call_that_is_not_approved_does_not_run(drive, model, shop, step):
     model.script(calls(("pay", ORDER)), says("Fine."))
     states, _ = drive(["send", "Pay"], step)
@@ -59,6 +60,7 @@ def test_a_retry_after_an_error_runs_no_tool_again(drive, model, shop):
     assert states[1]["messages"] == states[2]["messages"]
 
 
+@pytest.mark.long
 def test_a_dropped_run_is_taken_up_and_a_message_is_edited_or_answered_anew(drive, model):
     model.script(says("One two three"), says("Again"))
     states, stored = drive(["sendAndDrop", "a"], ["run"], ["edit"], ["reload"], ["edit", "b"], ["send", "c"])

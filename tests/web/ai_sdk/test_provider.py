@@ -9,6 +9,8 @@ from tests.support.api import token
 from tests.support.model import calls, says, thinks
 from tests.support.npm import run_script
 
+pytestmark = pytest.mark.long
+
 
 @pytest.mark.parametrize("streamed", [False, True])
 @pytest.mark.parametrize("kind", ["responses", "chat", "unstored"])

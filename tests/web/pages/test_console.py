@@ -84,6 +84,7 @@ def test_a_reviewer_is_offered_no_erasure_and_a_user_is_told_why_not(visit, node
     expect(visit(f"{node.url}/admin#token={token()}").locator("#results")).to_contain_text("not allowed")
 
 
+@pytest.mark.long
 def test_results_and_transcripts_grow_a_page_at_a_time(console, node):
     chat = node.api.session().add(*[(f"q{number}", "a") for number in range(1, 402)])
     page, held = console(), []
@@ -104,6 +105,7 @@ def test_results_and_transcripts_grow_a_page_at_a_time(console, node):
     expect(more).to_be_hidden()
 
 
+@pytest.mark.long
 def test_the_pages_work_under_a_sub_path(visit, lite):
     node = lite.node(trusted_proxies=1)
     guide = (Path(__file__).parents[3] / "docs/guides/operations.md").read_text()
@@ -272,6 +274,7 @@ def test_rated_replies_are_reviewed_by_keyboard_and_their_comments_searched(cons
     expect(page.locator("tbody a").last).to_be_focused()
 
 
+@pytest.mark.long
 def test_a_user_asks_for_a_person_and_staff_take_over_reply_and_hand_back(console, chat_page, node, hostile):
     inbox, colleague, user = console(name="agent-1", scope="agent"), console(name="agent-2", scope="agent"), chat_page()
     send(user, "Help")
@@ -314,6 +317,7 @@ def test_staff_approve_a_call_that_the_user_cannot(console, chat_page, site, scr
     assert site.shop.names == ["waive"]
 
 
+@pytest.mark.long
 def test_an_import_reports_what_it_did_and_a_file_too_large_is_refused(console, node):
     page = console("view=import")
     lines = (conversation(None, "2026-01-01T00:00:00Z", title="导入") + "{broken\n").encode()

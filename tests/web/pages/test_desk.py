@@ -11,6 +11,7 @@ pytestmark = pytest.mark.slow
 A = {"order": "A-17"}
 
 
+@pytest.mark.long
 def test_a_refund_is_decided_while_the_customer_goes_on_writing(chat_page, console, node, site, scripted):
     customer = chat_page(bearer=token(node.user, ""), **PHONE)
     ann, bo = (console("view=inbox", name, "agent") for name in ("ann", "bo"))

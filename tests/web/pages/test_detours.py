@@ -11,7 +11,7 @@ from tests.support.pages import PHONE, button, confirm, expect_texts, link, send
 from tests.support.servers import eventually
 from tests.support.uploads import image
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.long
 
 
 def stored(api):

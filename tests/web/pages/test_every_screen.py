@@ -12,7 +12,7 @@ from tests.support.npm import package_file
 from tests.support.pages import PHONE
 from tests.support.uploads import image
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.long
 
 DEVICES = {
     "desktop": {"viewport": {"width": 1440, "height": 860}},

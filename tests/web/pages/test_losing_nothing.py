@@ -11,7 +11,7 @@ from tests.support.model import Held, refuses, says
 from tests.support.pages import button, confirm, expect_texts, link, second_tab, send, sign_in
 from tests.support.servers import eventually
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.long
 
 
 def messages(chat):
@@ -181,7 +181,6 @@ def test_a_failed_edit_removes_nothing_later_and_any_edit_can_be_undone(chat_pag
     expect_texts(page, *whole)
 
 
-@pytest.mark.long
 def test_signing_out_reaches_every_tab_and_a_guest_is_warned_first(visit, node):
     page = visit(node.url)
     send(page, "one")

@@ -45,7 +45,8 @@ def test_markup_and_unsafe_links_stay_text(render, text):
     assert "<" not in html.replace("<p>", "").replace("</p>", "")
 
 
-def test_a_text_that_would_expand_hugely_is_left_out_and_the_others_are_rendered(render):
+def test_a_text_that_would_expand_hugely_is_left_out_and_the_others_are_rendered(render, monkeypatch):
+    monkeypatch.setattr("chatsvc.web.pages.markdown.REQUEST_SECONDS", 60)
     sparse_table = "|" + "a|" * 200 + "\n|" + "-|" * 200 + "\n" + "x|\n" * 200
     reused_link = f"[a]: https://example.com/{'x' * 5000}\n\n" + "[a] " * 1000
     wide_table = "|a" * 3000 + "\n" + "|-" * 3000
@@ -192,10 +193,9 @@ def test_dollar_signs_do_not_join_cells_nor_a_wide_space_numbers(render):
     assert '<mspace width="1em">' in spaced
 
 
-def test_the_time_limit_counts_the_whole_request(lite, monkeypatch):
-    monkeypatch.setattr("chatsvc.web.pages.markdown.REQUEST_SECONDS", 0.02)
-    monkeypatch.setattr("chatsvc.web.pages.markdown.LATE_SECONDS", 0)
+def test_the_time_limit_counts_the_whole_request(render, monkeypatch):
+    table = "|a" * 9 + "|\n" + "|-" * 9 + "|\n" + "|b|\n" * 9
+    assert ok(render(table))["items"][0]
+    monkeypatch.setattr("chatsvc.web.pages.markdown.REQUEST_SECONDS", 0.001)
     monkeypatch.setattr("chatsvc.web.pages.markdown.SECONDS_PER_CHAR", 0)
-    table = "|a" * 30 + "|\n" + "|-" * 30 + "|\n" + "|b|\n" * 30
-    [items] = lite.start().post("markdown", texts=[table] * 200).json().values()
-    assert (items[0] is not None, items[-1]) == (True, None)
+    assert ok(render(*[table] * 200))["items"][-1] is None

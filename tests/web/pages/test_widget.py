@@ -104,6 +104,7 @@ def test_only_the_configured_origins_may_embed_it(embed, node, site):
     assert policy.endswith(f"frame-ancestors 'self' {site.website.origin}")
 
 
+@pytest.mark.long
 def test_a_guests_token_outlives_a_refusal_and_the_widget_follows_the_sites_user(embed, node):
     page, frame = embed(before='<script>chatsvc = { token: () => localStorage.getItem("site") }</script>')
     page.evaluate("chatsvc.open()")
