@@ -63,6 +63,7 @@ def test_older_turns_get_vectors_once_a_model_is_set_or_changed(lite, embedder):
     chat = lite.start(profile={"max_turns": 4}).session().add((TOLD, "Nice."), *FILLER, *FILLER)
     assert quoted(chat) == []
     for name in ("first", "second"):
+        lite.service.jobs.close()  # or the worker with the old settings could take the job
         chat = chat.through(start(lite, embedder, name))
         assert quoted(chat) == []
         chat.say("ok")

@@ -144,7 +144,7 @@ class PostgreSQL(Server):
         self._bin = _postgresql_programs()
         super().__init__()
         self._settings = {"listen_addresses": "127.0.0.1", "unix_socket_directories": "", "port": self.port} | settings
-        self._databases = 0
+        self._databases, self._has_spare = 0, False
         # PostgreSQL refuses to run as root.
         self._as = {"user": "nobody", "extra_groups": []} if os.getuid() == 0 else {}
         if self._as:
@@ -195,19 +195,26 @@ class PostgreSQL(Server):
 
     def new_database(self):
         self._databases += 1
-        self.query(f"CREATE DATABASE db{self._databases}")
-        return self.url(f"db{self._databases}")
+        name = f"db{self._databases}"
+        self.query(f"ALTER DATABASE spare RENAME TO {name}" if self._has_spare else f"CREATE DATABASE {name}")
+        self._has_spare = False
+        return self.url(name)
 
     def is_unused(self, url):
-        """Whether it is a database of this server's that has no table and no connection."""
+        """Whether it is a database of this server's that has no table, no setting and no connection."""
         tables = "SELECT 1 FROM pg_tables WHERE schemaname NOT IN ('pg_catalog', 'information_schema')"
         others = "SELECT 1 FROM pg_stat_activity WHERE datname = current_database() AND pid != pg_backend_pid()"
-        return bool(re.fullmatch(self.url(r"db\d+"), url)) and not self.query(f"{tables} UNION {others}", url)
+        settings = (
+            "SELECT 1 FROM pg_db_role_setting JOIN pg_database ON oid = setdatabase AND datname = current_database()"
+        )
+        uses = f"{tables} UNION {others} UNION {settings}"
+        return bool(re.fullmatch(self.url(r"db\d+"), url)) and not self.query(uses, url)
 
     def replace(self, url, original_url):
-        """Makes one database a copy of another."""
+        """Makes an unused database a copy of another. The empty one is kept, as renaming is quicker than creating."""
         name, original = (it.rpartition("/")[2] for it in (url, original_url))
-        self.query(f"DROP DATABASE {name}")
+        self.query(f"DROP DATABASE {name}" if self._has_spare else f"ALTER DATABASE {name} RENAME TO spare")
+        self._has_spare = True
         self.query(f"CREATE DATABASE {name} TEMPLATE {original}")
 
 
