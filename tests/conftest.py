@@ -19,7 +19,7 @@ from tests.support.shop import Shop
 from tests.support.stack import Stack
 
 # In other folders, a test that can run on both stacks runs on SQLite only with --all or --quick, or with no PostgreSQL.
-ON_BOTH_STACKS = ("archive", "knowledge", "releases", "replay", "sessions", "sql", "storage")
+ON_BOTH_STACKS = ("releases", "sessions", "sql", "storage")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=200)
 settings.load_profile("seeded")

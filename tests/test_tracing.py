@@ -2,6 +2,7 @@
 
 import signal
 
+import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 from tests.support.api import ok
@@ -22,6 +23,7 @@ def attributes(span):
     return {it.key: getattr(it.value, it.value.WhichOneof("value")) for it in span.attributes}
 
 
+@pytest.mark.long
 def test_a_turn_is_one_trace_with_no_text_and_is_passed_on(lite, shop, model, receiver):
     settings = lite.settings(profile={"before_turn": receiver.url, "max_turns": 1})
     with Receiver() as collector, Node(settings, OTEL_EXPORTER_OTLP_TRACES_ENDPOINT=collector.url) as node:

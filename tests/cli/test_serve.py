@@ -85,6 +85,7 @@ def test_the_turn_of_a_killed_worker_is_interrupted_and_its_session_goes_on(stac
     assert model.said == ["one", "re: one", "two\n\nthree"]
 
 
+@pytest.mark.long
 def test_sigterm_lets_replies_finish_within_the_grace_period_and_no_longer(lite, model):
     node, watched, left, endless = lite.serve(grace_seconds=3), Held(), Held(), Held()
     model.script(watched, left, endless)
@@ -130,6 +131,7 @@ def test_nodes_start_together_and_metrics_add_up_over_workers(full, model):
     assert refusal(node.api.get("/metrics"))[0] == 403
 
 
+@pytest.mark.long
 def test_a_reload_refuses_no_turn_and_a_typo_leaves_the_old_workers(lite, model, tmp_path):
     def talk():
         while not is_over:

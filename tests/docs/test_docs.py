@@ -46,6 +46,7 @@ def test_a_settings_block_is_valid(block):
 
 
 @pytest.mark.parametrize("language", ["sh", "js", "python"])
+@pytest.mark.long
 def test_the_frontend_guides_examples_run(lite, model, tmp_path, language):
     node = lite.node()
     runner = {"sh": ["bash", "-e"], "js": [program("node")], "python": COMMAND[:1]}[language]

@@ -110,6 +110,7 @@ def test_the_sdks_retry_after_a_timeout_waits_for_the_first_attempt(lite, shop, 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("client", CLIENTS)
+@pytest.mark.long
 def test_a_real_client_survives_lost_answers_and_a_failing_model(lite, shop, refunding_model, client):
     proxy, messages = proxy_to(lite, api := lite.start()), []
     mishaps = {"Hello.": "lost", "Refund SO-1.": "lost"}

@@ -12,6 +12,7 @@ from tests.support.npm import NODE_MODULES, run_script
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_generated_client_compiles_and_agrees_with_the_shipped_declarations(lite, tmp_path):
     api = lite.start()
     (tmp_path / "package.json").write_text('{"type": "module"}')
