@@ -1,15 +1,19 @@
 """The example shop, started as its one command starts it."""
 
 import re
+import subprocess
 import sys
+from pathlib import Path
 
 import httpx
 
 from chatsvc.testing import Call, scripted
 from examples.shop.assistant import chat as assistant
 from tests.support.api import Api, of_type, ok
-from tests.support.node import Node
+from tests.support.node import Node, environment
 from tests.support.servers import eventually
+
+ROOT = Path(__file__).parents[2]
 
 
 class Shop(Node):
@@ -17,7 +21,15 @@ class Shop(Node):
         self.wait_until(lambda: self.http.get("/chat/healthz").is_success, [httpx.TransportError], 240)
 
 
-def test_the_assistant_does_all_that_the_tutorial_says():
+def replay_as_in_the_tutorial(shop, folder):
+    """Runs the command that the shop has printed, on the tutorial's last settings."""
+    *_, candidate = re.findall(r"```toml\n(.*?)```", (ROOT / "docs/tutorial.md").read_text(), re.DOTALL)
+    (folder / "new.toml").write_text(candidate)
+    command, env = re.search(r"To replay: +(.*)", shop.banner)[1], environment({}) | {"PYTHONPATH": str(ROOT)}
+    return subprocess.check_output(["sh", "-c", command], cwd=folder, env=env, text=True, timeout=60)
+
+
+def test_the_assistant_does_all_that_the_tutorial_says(tmp_path):
     shop = Shop({}, PYTHONUNBUFFERED="1")
     shop.command = [sys.executable, "-m", "examples.shop", "--port", str(shop.port)]
     with shop, httpx.Client(base_url=f"{shop.url}/chat", trust_env=False) as browser:
@@ -39,6 +51,9 @@ def test_the_assistant_does_all_that_the_tutorial_says():
         assert [it["id"] for it in staff.all("admin/sessions", handler="human", assigned=False)] == [chat.id]
         ok(staff.post(f"admin/{chat.path}/messages", text="How can I help?"))
         assert chat.turns()[-1]["parts"][0]["author"] == "staff"
+
+        report = replay_as_in_the_tutorial(shop, tmp_path)
+        assert re.findall(r"^  message +(.*)", report, re.MULTILINE) == [waiting["message"]]
 
 
 def test_a_refund_waits_for_the_customer():
