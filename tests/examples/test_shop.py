@@ -21,10 +21,10 @@ class Shop(Node):
         self.wait_until(lambda: self.http.get("/chat/healthz").is_success, [httpx.TransportError], 240)
 
 
-def replay_as_in_the_tutorial(shop, folder):
-    """Runs the command that the shop has printed, on the tutorial's last settings."""
-    *_, candidate = re.findall(r"```toml\n(.*?)```", (ROOT / "docs/tutorial.md").read_text(), re.DOTALL)
-    (folder / "new.toml").write_text(candidate)
+def replay_without_refunds(shop, folder):
+    """Runs the command that the shop has printed, on a changed copy of its profile."""
+    settings = (ROOT / "examples/shop/chatsvc.toml").read_text()
+    (folder / "new.toml").write_text(settings[settings.index("[profiles.default]") :].replace('"refund", ', ""))
     command, env = re.search(r"To replay: +(.*)", shop.banner)[1], environment({}) | {"PYTHONPATH": str(ROOT)}
     return subprocess.check_output(["sh", "-c", command], cwd=folder, env=env, text=True, timeout=60)
 
@@ -52,7 +52,7 @@ def test_the_assistant_does_all_that_the_tutorial_says(tmp_path):
         ok(staff.post(f"admin/{chat.path}/messages", text="How can I help?"))
         assert chat.turns()[-1]["parts"][0]["author"] == "staff"
 
-        report = replay_as_in_the_tutorial(shop, tmp_path)
+        report = replay_without_refunds(shop, tmp_path)
         assert re.findall(r"^  message +(.*)", report, re.MULTILINE) == [waiting["message"]]
 
 
