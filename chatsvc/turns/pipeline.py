@@ -363,12 +363,7 @@ class TurnPipeline:
         for_request: bool = True,
     ) -> TurnHandle:
         run = TurnRun(session, turn, admitted, self.recorder, self.context, manifests)
-
-        def answer() -> None:
-            if self.worker.execute(run):
-                self.advance_queue(run.session)
-
         self.worker.add(run)
         handle = self.streams.of(session, turn)
-        spawn(answer, for_request=for_request)
+        spawn(lambda: self.worker.execute(run, lambda: self.advance_queue(run.session)), for_request=for_request)
         return handle

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from weakref import WeakKeyDictionary
@@ -31,6 +31,7 @@ class TurnWorker:
         self._reserved = 0
         self.is_draining = self._refuses_turns = False
         self._runs: dict[tuple[str, int], TurnRun] = {}
+        self._advancing: set[threading.Thread] = set()  # those whose run has ended, and that now look at its queue
         self._saved: WeakKeyDictionary[TurnRun, TurnProgress] = WeakKeyDictionary()
         self._renewing = threading.Lock()
         self._relayed: dict[TurnRun, RelayedTurn | None] = {}  # the state that was last published for each
@@ -62,16 +63,22 @@ class TurnWorker:
             earlier.stop()
         self._runs[run.turn.session_id, run.turn.number] = run
 
-    def execute(self, run: TurnRun) -> bool:
-        """Execute a run that has been added, and forget it. Returns whether other turns may be queued behind it."""
+    def execute(self, run: TurnRun, advance_queue: Callable[[], None] = lambda: None) -> None:
+        """Execute a run that has been added, and forget it. Then advance the queue, if turns may be waiting in it."""
         final, has_queue = None, False
         try:
             final, has_queue = run.execute()
         finally:
+            if has_queue:
+                self._advancing.add(threading.current_thread())
             if self._runs.get(key := (run.turn.session_id, run.turn.number)) is run:
                 del self._runs[key]
             run.end(final)
-        return has_queue
+        if has_queue:
+            try:
+                advance_queue()
+            finally:
+                self._advancing.remove(threading.current_thread())
 
     def find(self, turn: Turn) -> TurnRun | None:
         """The run of `turn`, if it is in this process."""
@@ -104,7 +111,9 @@ class TurnWorker:
             run.wait(self._stores.leases.lease_seconds)
 
     def close(self) -> None:
-        """Stop renewing and relaying."""
+        """Wait for the ended turns' last use of the stores, and stop renewing and relaying."""
+        for thread in tuple(self._advancing):
+            thread.join(self._stores.leases.lease_seconds)
         for task in self._tasks:
             task.close()
 

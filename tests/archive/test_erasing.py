@@ -1,3 +1,5 @@
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import quote
 
@@ -35,6 +37,25 @@ def test_erasing_from_another_process_stops_the_running_turn(stack, chat, model)
         stack.run("archive", "erase", "--session", chat.id, "--yes")
         assert held.abandoned.wait(10)
     assert stack.sql("SELECT count(*) FROM search_index") == [(0,)]
+
+
+@pytest.mark.slow
+def test_closing_waits_until_an_erased_turn_has_looked_at_its_queue(lite, model, monkeypatch):
+    def slowly(session):
+        began.set()
+        time.sleep(0.5)
+        queues.append(queued(session))
+        return queues[-1]
+
+    chat, held, began, queues = lite.start().session(), model.script(Held()), threading.Event(), []
+    queued = lite.service.stores.turns.queued
+    monkeypatch.setattr(lite.service.stores.turns, "queued", slowly)
+    with chat.stream("hi"):
+        assert held.reached.wait(10)
+        lite.run("archive", "erase", "--session", chat.id, "--yes")
+        assert began.wait(10)
+    lite.service.close()
+    assert queues == [[]]
 
 
 def test_an_erasure_that_is_cut_short_is_hidden_and_then_completed(stack, api, chat, monkeypatch):
