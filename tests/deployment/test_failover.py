@@ -23,6 +23,18 @@ def test_writes_resume_when_pooled_connections_reach_the_old_primary(lite):
     assert chat.turn(1)["message"] == "before"
 
 
+def test_a_connection_that_was_in_use_during_a_failover_is_closed(lite):
+    servers = lite.cleanup.enter_context(ReplicatedPostgreSQL())
+    chat = lite.start(database_url=servers.primary.url()).session()
+    servers.fail_over()
+    eventually(lambda: chat.api.get(chat.path).is_success)
+    with lite.service.stores.database.read() as connection:
+        in_use = connection.connection.driver_connection
+        assert refusal(chat.send("meanwhile"))[:2] == (503, "storage_unavailable")
+    lite.service.close()
+    assert in_use.closed
+
+
 def test_a_url_with_two_hosts_finds_whichever_is_the_primary(lite):
     servers = lite.cleanup.enter_context(ReplicatedPostgreSQL())
     chat = lite.start(database_url=servers.url()).session()

@@ -122,9 +122,7 @@ class Database:
         except sa.exc.TimeoutError as error:
             raise self._unavailable("no free connection") from error
         except (sa.exc.DBAPIError, psycopg.Error) as error:
-            if isinstance(cause := getattr(error, "orig", error), psycopg.errors.ReadOnlySqlTransaction):
-                self.engine.dispose()  # after a failover, any of the pool's connections may be to the old primary
-            raise self._unavailable(cause) from error
+            raise self._unavailable(getattr(error, "orig", error)) from error
         finally:
             for line in held:
                 line.give_back()

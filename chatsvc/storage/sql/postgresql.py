@@ -19,6 +19,7 @@ from chatsvc.storage.sql.statements import BoundStatement, Statement
 WATCHDOG_SECONDS = 0.5
 SETUP_SECONDS = 3
 _ROUND_TRIPS = "round_trips"
+_GENERATION = "generation"
 # The statements of `execute` find their rows through indexes, so one plan suits all values. The planner's guesses about
 # a list of keys would otherwise have it read whole tables. These settings last for the one transaction.
 _PLANNING = {"plan_cache_mode": "force_generic_plan", "enable_seqscan": "off", "jit": "off"}
@@ -44,9 +45,10 @@ class PostgreSQL:
     def __init__(self, engine: sa.Engine) -> None:
         self._engine = engine
         self._deadlines: dict[object, tuple[psycopg.Connection[Any], float]] = {}
+        self._generation = 0  # a connection of an earlier one is replaced before it is used again
         self._watchdog = PeriodicTask(WATCHDOG_SECONDS, self._disconnect_overdue)
         sa.event.listen(engine, "connect", self._on_connect, insert=True)
-        sa.event.listen(engine, "checkout", _on_checkout)
+        sa.event.listen(engine, "checkout", self._on_checkout)
 
     def time_limit(self, connection: sa.Connection, seconds: float) -> AbstractContextManager[None]:
         """See `Driver`. The server's own timeout is not enough, since a server that is frozen enforces none."""
@@ -83,6 +85,10 @@ class PostgreSQL:
         self._deadlines[name := object()] = (connection, time.monotonic() + seconds)
         try:
             yield
+        except (sa.exc.DBAPIError, psycopg.Error) as error:
+            if isinstance(getattr(error, "orig", error), psycopg.errors.ReadOnlySqlTransaction):
+                self._generation += 1  # after a failover, any of the pool's connections may be to the old primary
+            raise
         finally:
             del self._deadlines[name]
 
@@ -102,6 +108,12 @@ class PostgreSQL:
             is_direct = connection.execute("SELECT pg_backend_pid()").fetchone() == (connection.info.backend_pid,)
             connection.commit()
         record.info[_ROUND_TRIPS] = RoundTrips(connection, self._engine.dialect, may_prepare=is_direct)
+
+    def _on_checkout(self, connection: psycopg.Connection[Any], record: Any, _proxy: Any) -> None:
+        generation = self._generation
+        if record.info.setdefault(_GENERATION, generation) != generation:
+            raise sa.exc.DisconnectionError
+        _require_open(connection)
 
 
 @lru_cache
@@ -126,7 +138,7 @@ def _milliseconds(seconds: float) -> int:
     return 0 if seconds == math.inf else round(1000 * seconds)
 
 
-def _on_checkout(connection: psycopg.Connection[Any], _record: Any, _proxy: Any) -> None:
+def _require_open(connection: psycopg.Connection[Any]) -> None:
     """Detect a connection that the server closed, without a round trip."""
     try:
         # The first call reads the server's shutdown message, if there is one. The second then finds the socket closed.
