@@ -88,10 +88,9 @@ class WindowChooser:
     def choose(self, history: History) -> Sequence[HistoryTurn]:
         """As many of the newest turns as the policy keeps. Images and long results go before any turn does."""
         limits = self._limits(self.policy, history, self.digest)
-        halves = [limit.halved() for limit in self._limits(self.policy, history, self.digest_room)]
         trimmed = history.turns[: history.trimmed]
         turns = self._abridged(history.turns[len(trimmed) :], limits)
-        window = choose_window(turns, limits, halves, self.turn_overhead)
+        window = self._newest(turns, limits, history)
         if len(window) < self.policy.sent_turns:
             sent = [*trimmed, *turns][-self.policy.sent_turns :]
             window = sent if self._fits(sent, [WindowLimit(tokens=self.room - self.digest)]) else window
@@ -104,6 +103,24 @@ class WindowChooser:
 
     def _limits(self, policy: WindowPolicy, history: History, digest: int) -> list[WindowLimit]:
         return policy.limits(self.room, digest, has_older_turns=history.start > 1, for_recall=self.for_recall)
+
+    def _newest(
+        self, turns: Sequence[HistoryTurn], limits: Sequence[WindowLimit], history: History
+    ) -> Sequence[HistoryTurn]:
+        """All of `turns` if they exceed no limit. Otherwise the newest of them, up to half of a limit plus a turn."""
+        total = window_tokens(turns, self.turn_overhead)
+        if not any(limit.is_exceeded(len(turns), total) for limit in limits):
+            return turns
+        halves = [limit.halved() for limit in self._limits(self.policy, history, self.digest_room)]
+        kept = tokens = 0
+        for turn in reversed(turns):
+            cost = turn.tokens + self.turn_overhead
+            if any(half.is_exceeded(kept, tokens) for half in halves) or any(
+                it.is_exceeded(kept + 1, tokens + cost) for it in limits
+            ):
+                break
+            kept, tokens = kept + 1, tokens + cost
+        return turns[len(turns) - kept :]
 
     def _abridged(self, turns: Sequence[HistoryTurn], limits: Sequence[WindowLimit]) -> Sequence[HistoryTurn]:
         """Abridge the oldest turns of a window that is too large, until it has room to grow again."""
@@ -131,21 +148,3 @@ class WindowChooser:
 def window_tokens(turns: Sequence[HistoryTurn], turn_overhead: int) -> int:
     """What these turns take of a prompt."""
     return sum(map(_TOKENS, turns)) + turn_overhead * len(turns)
-
-
-def choose_window(
-    turns: Sequence[HistoryTurn], limits: Sequence[WindowLimit], halves: Sequence[WindowLimit], turn_overhead: int
-) -> Sequence[HistoryTurn]:
-    """All of `turns` if they exceed no limit. Otherwise the newest of them, up to one of `halves` plus a turn."""
-    total = window_tokens(turns, turn_overhead)
-    if not any(limit.is_exceeded(len(turns), total) for limit in limits):
-        return turns
-    kept = tokens = 0
-    for turn in reversed(turns):
-        cost = turn.tokens + turn_overhead
-        if any(half.is_exceeded(kept, tokens) for half in halves) or any(
-            it.is_exceeded(kept + 1, tokens + cost) for it in limits
-        ):
-            break
-        kept, tokens = kept + 1, tokens + cost
-    return turns[len(turns) - kept :]
