@@ -32,9 +32,8 @@ class Deployment:
             for url in (self.servers.url(), self.pooler.url(self.postgresql.url()))
         ]
         self._new = with_everything(shop, model)
-        nodes = (
-            Node(it, [release, "serve"], PYTHONPATH="") if release else Node(merged(it, self._new)) for it in before
-        )
+        released = ["env", "-u", "PYTHONPATH", release, "serve"]  # or it would import this version
+        nodes = (Node(it, released) if release else Node(merged(it, self._new)) for it in before)
         self.nodes = [stack.cleanup.enter_context(node) for node in nodes]
 
     @property
