@@ -184,7 +184,7 @@ export class Client {
       } catch (error) {
         signal?.throwIfAborted();
         if (error.status === 404 && lastId) return yield { event: "deleted", data: {} };
-        if (error.status > 0 && error.status < 500 && error.status !== 429) throw error;
+        if (!isWorthReconnecting(error)) throw error;
       }
       // The waits differ, or all the listeners of a worker that has stopped would come back at once.
       await sleep((RETRY_DELAYS_MS[failures] ?? RETRY_DELAYS_MS.at(-1)) * (0.5 + Math.random()));
@@ -215,7 +215,8 @@ export class Client {
         }
       } catch (error) {
         signal?.throwIfAborted();
-        if (error.status > 0 && (error.status <= 500 || error.code === "hook_failed")) throw error;
+        const isRefusal = error.status > 0 && (error.status <= 500 || error.code === "hook_failed");
+        if (turn ? !isWorthReconnecting(error) : isRefusal) throw error;
       }
       if (failures === RETRY_DELAYS_MS.length) {
         throw new ChatError(0, { code: "unreachable", message: "The service is not available." });
@@ -228,6 +229,7 @@ export class Client {
 export const randomId = () => crypto.getRandomValues(new Uint32Array(4)).join("-");
 
 const unreachable = () => new ChatError(0, { code: "unreachable", message: "The service cannot be reached." });
+const isWorthReconnecting = ({ status }) => !status || status >= 500 || status === 429;
 const sleep = (ms) => new Promise((wake) => setTimeout(wake, ms));
 
 const at = (id, number) => `sessions/${encodeURIComponent(id)}${number ? `/turns/${number}` : ""}`;

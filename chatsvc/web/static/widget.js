@@ -125,7 +125,10 @@
     const own = guest_token && (await siteToken());
     if (!guest_token || !(own || service.origin === location.origin)) return;
     const response = await fetch(`${service}api/v1/guests/claim`, { method: "POST", headers: bearer(own), body: JSON.stringify({ guest_token }) });
-    if (response.ok) stored((storage) => storage.removeItem(`${prefix}guest`));
+    if (!response.ok) return;
+    // What the guest has not sent goes the same way, once the frame is next opened.
+    const { user } = await (await fetch(`${service}api/v1/me`, { headers: bearer(own) })).json();
+    if (user) stored((storage) => (storage.setItem(`${prefix}claimant`, user), storage.removeItem(`${prefix}guest`)));
   }
   const claimQuietly = () => claimGuest().catch(() => {}); // the frame tries again
 

@@ -24,6 +24,15 @@ const [kept, dropped] = [await client.saveMemory("Likes tea."), await client.sav
 await client.editMemory(kept.id, "Likes green tea.");
 await client.removeMemory(dropped.id);
 
+// The stream breaks off after its first event, and the first try to resume it is throttled.
+const [realFetch, broken] = [fetch, await client.createSession()];
+const mishaps = [
+  async (...request) => new Response(/^[^]*?data:.*\n\n/.exec(await (await realFetch(...request)).text())[0]),
+  async () => new Response("", { status: 429 }),
+];
+globalThis.fetch = (...request) => (mishaps.shift() ?? realFetch)(...request);
+const mended = (await all(client.send(broken.id, "Hi"))).at(-1).reply;
+
 const heard = [];
 const other = await client.createSession();
 for await (const { event, data } of client.listen(other.id)) {
@@ -40,6 +49,7 @@ console.log(
     streams: [asked, resumed, followed].map((turns) => turns.slice(-2)),
     versions,
     heard,
+    mended,
     memories: (await client.memories()).items.map((memory) => memory.text),
     current: (await client.turns(id)).items.map((turn) => turn.number),
   }),

@@ -22,6 +22,7 @@ def test_it_builds_the_same_turn_from_parts_as_the_service_stores(lite, shop, mo
     for built, done in seen["streams"]:
         assert (built["parts"], built["reply"]) == (done["parts"], done["reply"])
     assert [done["status"] for _, done in seen.pop("streams")] == ["waiting", "completed", "completed"]
+    assert seen.pop("mended") == "re: Hi"
     assert seen.pop("memories") == ["Likes green tea."]
     assert seen.pop("heard") == ["session bot", "session human", "deleted "]
     assert seen == {"file": ["政策.txt", "七天"], "removal": "file_in_use", "versions": [2, 3], "current": [1, 2]}

@@ -376,6 +376,14 @@ def test_a_reply_that_was_cut_off_is_continued_and_what_was_left_out_is_said(vis
     expect(page.locator(".omitted")).to_have_text("Read only in part, or not at all: rows.csv.")
 
 
+def test_a_chosen_encoding_leaves_a_files_other_warnings(chat_page):
+    page, html = chat_page(), "<p>张伟</p><img src=a.png>".encode("gbk")
+    page.set_input_files("#files", {"name": "a.html", "mimeType": "text/html", "buffer": html})
+    page.get_by_label("Encoding").select_option("gb18030")
+    expect(page.locator("#file-warnings")).not_to_contain_text("guessed")
+    expect(page.locator("#file-warnings")).to_contain_text("pictures")
+
+
 def test_a_guessed_encoding_is_named_and_can_be_changed(chat_page, scripted):
     page = chat_page()
     page.set_input_files("#files", {"name": "a.csv", "mimeType": "text/csv", "buffer": "name\n张伟".encode("gbk")})

@@ -344,7 +344,10 @@ def test_a_staff_reply_whose_answer_was_lost_is_stored_once_whatever_is_typed_ne
     box.fill("one")
     box.press("Enter")
     box.fill("one two")
-    button(page.locator("#alert"), "Retry").click()
+    page.route("**/messages?", lambda route: route.fulfill(status=429), times=1)
+    with page.expect_response(lambda response: response.status == 429):
+        button(page.locator("#alert"), "Retry").click()
+    box.press("Enter")
     expect(box).to_have_value(" two")
     assert [turn["reply"] for turn in chat.turns()] == ["a", "one"]
 

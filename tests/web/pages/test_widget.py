@@ -124,3 +124,24 @@ def test_a_guests_token_outlives_a_refusal_and_the_widget_follows_the_sites_user
     page.evaluate("token => (chatsvc.close(), localStorage.setItem('site', token), chatsvc.open())", token("bob", ""))
     expect(frame.locator("#user")).to_have_text("bob")
     expect_texts(frame)
+
+
+@pytest.mark.long
+def test_a_guests_draft_goes_to_who_signed_in_even_if_they_never_open_the_chat(embed, node):
+    def come_back_as(bearer):
+        page.evaluate("token => token ? localStorage.setItem('site', token) : localStorage.removeItem('site')", bearer)
+        page.reload()
+
+    page, frame = embed(before='<script>chatsvc = { token: () => localStorage.getItem("site") }</script>')
+    page.evaluate("chatsvc.open()")
+    send(frame, "mine")
+    expect_texts(frame, "mine", "re: mine")
+    frame.locator("#message").fill("private")
+    come_back_as(node.api.token)
+    eventually(lambda: page.evaluate("!Object.keys(localStorage).some(key => key.endsWith('guest'))"))
+
+    come_back_as(token("bob", ""))
+    page.evaluate("chatsvc.open()")
+    expect(frame.locator("#user")).to_have_text("bob")
+    drafts = page.evaluate("Object.entries(localStorage).filter(([, value]) => value.includes('private'))")
+    assert [f'"{node.user}"]' in key for key, _ in drafts] == [True]

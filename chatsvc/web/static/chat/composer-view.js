@@ -89,8 +89,8 @@ const uploadView = (draft, upload, state) =>
   noticeBox(`${upload.name}: ${state}`, { isError: Boolean(upload.error) }, iconButton("close", t("Remove {name}", upload), () => draft.dismiss(upload)));
 
 function warningView(draft, file) {
-  const { name, charset, warnings = [] } = file;
-  const guess = charset && warnings.length > 0 && t("Its encoding was guessed to be {charset}.", { charset });
+  const { name, charset, isCharsetChosen, warnings = [] } = file;
+  const guess = charset && !isCharsetChosen && t("Its encoding was guessed to be {charset}.", { charset });
   const text = [guess, ...warnings.slice(guess ? 1 : 0).map(describeWarning)].filter(Boolean).join(" ");
   const menu = draft.guessed.has(file.file_id) && select({ [charset]: charset, ...CHARSETS }, charset, (it) => draft.reread(file, it), { "aria-label": t("Encoding") });
   return (text || menu) && noticeBox(`${name}: ${text}`, {}, menu);

@@ -93,7 +93,7 @@ export class Draft {
     const file = this.guessed.get(attached.file_id);
     const { id, warnings } = await this.account.client.upload(file, { charset });
     this.guessed.set(id, file);
-    this.change({ files: this.value.files.map((it) => (it.file_id === attached.file_id ? { ...it, file_id: id, warnings, charset } : it)) });
+    this.change({ files: this.value.files.map((it) => (it.file_id === attached.file_id ? { ...it, file_id: id, warnings, charset, isCharsetChosen: true } : it)) });
     this.account.client.removeFile(attached.file_id).catch(() => {});
   }
 

@@ -3,6 +3,7 @@
 // Each has an ID, which is its idempotency key on every try, so it is stored once. The ID is also its turn's `message_id`,
 // by which it is recognised if only the answer was lost. It is kept in the browser until then.
 
+import { wasRefused } from "../shared/errors.js";
 import { redraw } from "../shared/page.js";
 
 /** The names of the conversations that have such messages. One with no session yet has a name that begins with "new". */
@@ -83,5 +84,3 @@ export class Outbox {
     this.drafts.set(`outbox ${this.name} ${id}`, value);
   }
 }
-
-const wasRefused = ({ status, code }) => (status >= 400 && status < 500 && status !== 408) || code === "hook_failed";

@@ -8,6 +8,7 @@ import { parseAnswer } from "../shared/json.js";
 import { t } from "../shared/language.js";
 
 const GUEST = "guest"; // `widget.js` reads it too
+const CLAIMANT = "claimant"; // the user for whom `widget.js` has claimed the guest
 const USER = "user";
 
 /** Resolves to an account like that of `signIn`. */
@@ -19,6 +20,8 @@ export async function signInVisitor() {
   const me = isUser ? await client.json("GET", "me") : { ...settings.widget.guest.me, user: GUEST };
   const ofGuest = new Drafts(storage, { url, user: null });
   const drafts = isUser ? new Drafts(storage, { url, user: me.user }) : ofGuest;
+  if (storage.getItem(CLAIMANT)) ofGuest.moveTo(new Drafts(storage, { url, user: storage.getItem(CLAIMANT) }));
+  storage.removeItem(CLAIMANT);
   if (isUser) {
     if (storage.getItem(GUEST)) await claimGuest(client, storage.getItem(GUEST));
     storage.removeItem(GUEST);

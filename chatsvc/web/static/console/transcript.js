@@ -2,6 +2,7 @@
 
 import { randomId } from "../client.js";
 import { ask } from "../shared/dialog.js";
+import { wasRefused } from "../shared/errors.js";
 import { t } from "../shared/language.js";
 import { LiveSession } from "../shared/live-session.js";
 import { Request } from "../shared/loading.js";
@@ -56,6 +57,7 @@ export class Transcript extends LiveSession {
   /** The reply stays in the box until it is stored. A second try repeats the first exactly, whatever has been added since. */
   async send() {
     if (this.uploading) return notify(t("Wait until the files have been uploaded."));
+    const isFirstTry = !this.draft.sent;
     const sent = this.draft.sent ?? { text: this.draft.text, attachments: this.draft.files.map((it) => it.file_id), id: randomId() };
     const { text, attachments, id } = sent;
     if (!text.trim() && !attachments.length) return;
@@ -63,7 +65,7 @@ export class Transcript extends LiveSession {
     await this.#overColleague(async (force) => {
       this.write({ sent });
       const turn = await this.client.json("POST", `${this.path}/messages`, { body: { text, attachments, force }, headers }).catch((error) => {
-        if (error.status >= 400 && error.status < 500) this.write({ sent: null });
+        if (isFirstTry && wasRefused(error)) this.write({ sent: null });
         throw error;
       });
       this.put(turn);

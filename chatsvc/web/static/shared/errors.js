@@ -54,6 +54,9 @@ export function describe({ code, message, cause, status }) {
   return withCause(fileFaults()[cause] ?? summaries()[code] ?? t("Something went wrong."), message);
 }
 
+/** Whether this try has certainly stored nothing. An earlier one under the same key may have. */
+export const wasRefused = ({ status, code }) => (status >= 400 && status < 500 && status !== 408) || code === "hook_failed";
+
 export function describeNotice({ notice, notice_code }) {
   return ["too_many_steps", "no_reply"].includes(notice_code) ? withCause(t("The assistant could not finish its answer."), notice) : notice;
 }
