@@ -1,12 +1,11 @@
 """Anonymous users, and the transfer of their sessions when they sign in."""
 
 import ipaddress
-import secrets
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
 from chatsvc.auth.tokens import Tokens
-from chatsvc.domain.callers import GUEST_PREFIX, Caller
+from chatsvc.domain.callers import Caller, new_guest_name
 from chatsvc.domain.errors import Forbidden, InvalidRequest, Unauthorized
 from chatsvc.settings.schema import GuestSettings
 from chatsvc.storage.stores import Stores
@@ -34,7 +33,7 @@ class Guests:
         self._require_enabled()
         if not current_token:
             self.stores.quotas.count_new_guest(_network(address))
-            return self._token_for(GUEST_PREFIX + secrets.token_hex(12))
+            return self._token_for(new_guest_name())
         if not (caller := self.tokens.verify(current_token)).is_guest:
             raise Forbidden("Only a guest's token can be renewed.")
         return self._token_for(caller.user)

@@ -1,5 +1,7 @@
 """Who is making a request, and what they may do."""
 
+import re
+import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -11,7 +13,7 @@ from chatsvc.domain.errors import Forbidden
 # The key in the WSGI environment under which a host application passes its signed-in user, as a Caller.
 HOST_CALLER = "chatsvc.caller"
 
-GUEST_PREFIX = "guest-"
+_GUEST_NAME = re.compile("guest-[0-9a-f]{24}")
 
 
 class Scope(StrEnum):
@@ -47,7 +49,7 @@ class Caller:
     @property
     def is_guest(self) -> bool:
         """Whether the token is one that `POST /guests` gave out."""
-        return self.claims.get("guest") is True and self.user.startswith(GUEST_PREFIX)
+        return self.claims.get("guest") is True and is_guest_name(self.user)
 
     def has_claim(self, path: str, allowed: Sequence[object]) -> bool:
         """Whether the claim at `path` is one of these values, or is a list that has one of them."""
@@ -64,6 +66,16 @@ class Caller:
         """Raise Forbidden, naming `action`, unless the caller holds `scope`."""
         if not self.has_scope(scope):
             raise Forbidden(f"{action} needs a token with the '{scope}' scope.")
+
+
+def new_guest_name() -> str:
+    """A user name that nobody has."""
+    return f"guest-{secrets.token_hex(12)}"
+
+
+def is_guest_name(user: str) -> bool:
+    """Whether it comes from `new_guest_name`. A site may well have a user such as `guest-relations`."""
+    return bool(_GUEST_NAME.fullmatch(user))
 
 
 def claim_at(claims: object, path: str) -> object:

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 import sqlalchemy as sa
 
-from chatsvc.domain.callers import GUEST_PREFIX
+from chatsvc.domain.callers import is_guest_name, new_guest_name
 from chatsvc.domain.clock import Clock
 from chatsvc.domain.spending import Spending
 from chatsvc.domain.text import digest
@@ -88,7 +88,8 @@ class Budgets:
 
     def shares(self) -> dict[Budget, float]:
         """How much of each budget is spent, where 1 is all of it. For the users' it is the most that anyone has."""
-        every = dict.fromkeys(it for name in self._settings.profiles for it in self._over(GUEST_PREFIX, name))
+        guest = new_guest_name()  # every kind of budget applies to one
+        every = dict.fromkeys(it for name in self._settings.profiles for it in self._over(guest, name))
         if not every:
             return {}
         used, highest = self._used(list(every)), sa.select(sa.func.max(allowances.c.used))
@@ -105,7 +106,7 @@ class Budgets:
         )
         found = [
             Budget("user", user, limits.user_per_day or 0),
-            Budget("guests", "", (limits.guests_per_day or 0) if user.startswith(GUEST_PREFIX) else 0),
+            Budget("guests", "", (limits.guests_per_day or 0) if is_guest_name(user) else 0),
             Budget("profile", profile, (own and own.budget_per_day) or 0),
             Budget("total", "", limits.total_per_day or 0),
         ]

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol, TypeVar
 
 from chatsvc import metrics
-from chatsvc.domain.callers import GUEST_PREFIX
+from chatsvc.domain.callers import is_guest_name
 from chatsvc.domain.errors import NotFound, StorageUnavailable
 from chatsvc.domain.lifecycle import is_in_prompts
 from chatsvc.domain.parts import ToolCall
@@ -94,7 +94,7 @@ class SqlRecorder:
 
     def owner(self, session: Session) -> str:
         """Only a guest's session can change hands."""
-        if session.user.startswith(GUEST_PREFIX):
+        if is_guest_name(session.user):
             with suppress(NotFound, StorageUnavailable):
                 return self.stores.sessions.get(session.id).user
         return session.user

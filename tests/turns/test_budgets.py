@@ -49,6 +49,11 @@ def test_each_budget_holds_across_workers_until_midnight(stack, settings, allowe
     assert chat.say("Four")["number"] == 3
 
 
+def test_a_user_whose_name_begins_like_a_guests_is_no_guest(lite):
+    chat = lite.start(budgets={"guests_per_day": 1}).signed_in("guest-relations", "").session()
+    assert [chat.send("Hi").is_success for _ in range(3)] == [True] * 3
+
+
 def test_past_a_budget_the_user_still_reaches_a_person_and_is_never_left_without_a_word(lite, model):
     chat = lite.start(budgets={"total_per_day": 1}).session()
     chat.say("One")

@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 from flask import Blueprint, Response, current_app, make_response, render_template, request, send_from_directory
 from flask_openapi import OpenAPI
 
-from chatsvc.domain.callers import GUEST_PREFIX, Caller
+from chatsvc.domain.callers import Caller, new_guest_name
 from chatsvc.settings.branding import BrandingSettings
 from chatsvc.web.authentication import is_listed
 from chatsvc.web.context import json_response, service
@@ -78,7 +78,7 @@ def _page(name: str, branding: BrandingSettings, ancestors: str = "'none'", **ot
 
 def _new_guest() -> dict[str, object]:
     """What the API would tell any guest, so that the widget need not make one before the visitor writes."""
-    guest = Caller(GUEST_PREFIX, claims={"guest": True})
+    guest = Caller(new_guest_name(), claims={"guest": True})
     profiles = {language: profiles_for(guest, [language]).model_dump() for language in PAGE_LANGUAGES}
     return {"me": describe_caller(guest).model_dump(mode="json"), "profiles": profiles}
 
