@@ -1,7 +1,7 @@
 """Finds where a reply cites its sources. `shared/citations.js` in the pages has the same rule."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from chatsvc.domain.parts import SourcePart
@@ -24,8 +24,13 @@ def citations_in(text: str, sources: Sequence[SourcePart]) -> Iterator[Citation]
     by_id = {it.id: it for it in reversed(sources)}
     for found in _BRACKETS.finditer(text) if by_id else ():
         if written := found[1]:
-            for name in [written] if written in by_id else map(str.strip, _SEPARATOR.split(written)):
-                # A document that was given with only one of its pages may be named without it.
-                meant = [name] if name in by_id else [it for it in by_id if it.startswith(f"{name}#page=")]
-                if len(meant) == 1:
-                    yield Citation(by_id[meant[0]], *found.span())
+            whole = _named(written, by_id)
+            for source in [whole] if whole else (_named(it.strip(), by_id) for it in _SEPARATOR.split(written)):
+                if source:
+                    yield Citation(source, *found.span())
+
+
+def _named(name: str, by_id: Mapping[str, SourcePart]) -> SourcePart | None:
+    """A document that was given with only one of its pages may be named without it."""
+    meant = [name] if name in by_id else [it for it in by_id if it.startswith(f"{name}#page=")]
+    return by_id[meant[0]] if len(meant) == 1 else None

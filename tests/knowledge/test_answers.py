@@ -119,6 +119,13 @@ def test_a_long_document_is_quoted_by_its_pages_and_headings(lite, model):
     assert ("## Descaling" in model.said[0], len(model.said[0]) < 2000) == (True, True)
 
 
+def test_a_document_with_a_comma_in_its_name_is_cited_without_its_page(lite, model):
+    model.script(says("In a week [Returns, refunds.pdf]."))
+    context = [{"id": "Returns, refunds.pdf#page=2", "text": "Seven days."}]
+    [source] = of_type(lite.start(profile={"allow": ["context"]}).session().say("When?", context=context), "source")
+    assert source["cited"]
+
+
 def test_articles_are_found_by_meaning_and_by_words_while_the_model_fails(stack, folder):
     def vectors(body):
         rows = [
