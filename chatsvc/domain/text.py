@@ -6,6 +6,7 @@ import math
 import re
 from collections.abc import Sequence
 from typing import Any, TypeVar
+from urllib.parse import urlsplit
 
 from chatsvc.domain.errors import MessageTooLong
 
@@ -67,6 +68,12 @@ def repair_text(text: str) -> str:
 def digest(text: str) -> str:
     """A short hash of `text`, in hexadecimal."""
     return hashlib.sha256(text.encode()).hexdigest()[:32]
+
+
+def without_secrets(url: str) -> str:
+    """An address that may be shown: it has no login and no query."""
+    parts = urlsplit(url)
+    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
 
 
 def title_from(message: str) -> str:

@@ -2,7 +2,6 @@
 
 import importlib.util
 import math
-import re
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ from functools import cache
 
 from chatsvc.domain.errors import ModelError, SetupError
 from chatsvc.domain.spending import Purpose, Spending
+from chatsvc.domain.text import without_secrets
 from chatsvc.domain.turns import Usage
 from chatsvc.logs import log
 from chatsvc.models.backend import Backend
@@ -99,8 +99,8 @@ class Model:
 
     @property
     def address(self) -> str:
-        """Where the model runs, without any password."""
-        return re.sub(r"//[^/]*@", "//", self.settings.base_url or "embedded")
+        """Where the model runs, without any password or key."""
+        return without_secrets(self.settings.base_url) if self.settings.base_url else "embedded"
 
 
 def load_models(settings: Settings, profiles: Iterable[str] = ()) -> dict[str, Model]:

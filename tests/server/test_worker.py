@@ -79,3 +79,8 @@ def test_metrics_whose_files_cannot_be_made_fail_nothing(tmp_path):
     env = environment({}) | {"PROMETHEUS_MULTIPROC_DIR": str(tmp_path)}
     run = subprocess.run([sys.executable, "-B", "-c", no_room + count], env=env, capture_output=True, text=True)
     assert (run.returncode, run.stderr, list(tmp_path.iterdir())) == (0, "", [])
+
+
+def test_the_banner_shows_no_key_of_a_models_address(lite, model):
+    node = lite.serve(model={"base_url": model.url.replace("//", "//ann:first-secret@") + "?key=second-secret"})
+    assert (model.url in node.banner, "-secret" in node.banner) == (True, False)

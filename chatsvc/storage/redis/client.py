@@ -11,6 +11,7 @@ from redis.retry import Retry
 
 from chatsvc import metrics
 from chatsvc.domain.errors import SetupError
+from chatsvc.domain.text import without_secrets
 from chatsvc.logs import log
 from chatsvc.settings import Settings
 
@@ -49,7 +50,7 @@ class RedisClient:
                 raise SetupError(
                     "redis_url is not a valid URL. Encode any / ? or # in its password as %2F, %3F or %23."
                 )
-            self.address = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
+            self.address = without_secrets(self._url)
 
     def call(self, command: Callable[[Any], T]) -> T | None:
         """Call `command` with the redis-py client and return its result, or None if Redis is down."""
