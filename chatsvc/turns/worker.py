@@ -104,11 +104,12 @@ class TurnWorker:
         deadline = time.monotonic() + seconds
         while (self._runs or self._reserved) and time.monotonic() < deadline:
             time.sleep(0.02)
-        remaining = list(self._runs.values())
-        for run in remaining:
-            run.stop(Interrupted("The service shut down before the reply was finished."))
-        for run in remaining:
-            run.wait(self._stores.leases.lease_seconds)
+        deadline = time.monotonic() + self._stores.leases.lease_seconds
+        # A turn whose message is just being stored joins the running ones meanwhile.
+        while (self._reserved or self._runs) and time.monotonic() < deadline:
+            for run in list(self._runs.values()):
+                run.stop(Interrupted("The service shut down before the reply was finished."))
+            time.sleep(0.02)
 
     def close(self) -> None:
         """Wait for the ended turns' last use of the stores, and stop renewing and relaying."""
