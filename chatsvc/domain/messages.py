@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 Role = Literal["system", "user", "assistant", "tool"]
+# The `fields` of a message that hold signed reasoning: on Anthropic's API, and on OpenRouter's.
+THINKING_BLOCKS, REASONING_DETAILS = "thinking_blocks", "reasoning_details"
 
 
 @dataclass(frozen=True)

@@ -90,7 +90,11 @@ class Commentary:
 ModelOutput = str | Reasoning | Refusal | Commentary | Finish
 
 
-class PromptRefused(ModelError):
+class RequestRefused(ModelError):
+    """The server objects to something in this request, and may well answer others."""
+
+
+class PromptRefused(RequestRefused):
     """The server refused the request. Its history may be the cause, so it is worth trying with less."""
 
 

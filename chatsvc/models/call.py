@@ -14,9 +14,9 @@ from chatsvc.models.backend import (
     Commentary,
     CompletionRequest,
     Finish,
-    PromptRefused,
     PromptTooLong,
     Refusal,
+    RequestRefused,
     Sampling,
 )
 from chatsvc.models.catalog import Model
@@ -120,7 +120,7 @@ class ModelCall:
             seconds = cancellation.timeout_seconds
             raise ModelTimeout(f"The model did not finish its reply within {seconds:g} seconds.") from None
         except ModelError as error:
-            self.model.health.note_failure(counts=not isinstance(error, PromptRefused))
+            self.model.health.note_failure(counts=not isinstance(error, RequestRefused))
             if isinstance(error, PromptTooLong):
                 self.model.limits.note_overflow(error.window)
             raise

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from chatsvc.domain.text import repair_text
-from chatsvc.prompts.scanning import MarkerScanner, marker_or_its_start
+from chatsvc.prompts.scanning import MarkerScanner
 from chatsvc.prompts.templates import Template
 from chatsvc.settings.servers import MarkerSettings, shipped_server_settings
 
@@ -25,6 +25,7 @@ class ReplyRules:
     starts_thinking: bool = False
     # Whether a stop string that is quoted as code is part of the reply. That suits strings that the server is not sent.
     stop_may_be_quoted: bool = True
+    callers_stop: tuple[str, ...] = ()  # these end the reply wherever they stand
     family_markers: tuple[MarkerSettings, ...] = field(default_factory=_shipped_markers, hash=False)
 
     @classmethod
@@ -51,12 +52,12 @@ class ReplyRules:
     @cached_property
     def reply_ends(self) -> tuple[str, ...]:
         """Everything that ends the reply."""
-        return (*self.stop, *(tag for it in self.family_markers for tag in it.after_reply))
+        return (*self.stop, *self.callers_stop, *(tag for it in self.family_markers for tag in it.after_reply))
 
     @cached_property
-    def boundary(self) -> re.Pattern[str]:
-        """Matches a whole stop string, as group 1, or the beginning of one at the end of the text."""
-        return marker_or_its_start(self.reply_ends)
+    def quotable_ends(self) -> frozenset[str]:
+        """Those that are part of the reply if they are quoted as code."""
+        return frozenset(self.reply_ends if self.stop_may_be_quoted else ()).difference(self.callers_stop)
 
 
 class _Reasoning:
@@ -65,7 +66,7 @@ class _Reasoning:
     def __init__(self, ends: tuple[str, ...], *, assumed: bool = False) -> None:
         self.ends = ends
         self.assumed = assumed  # no marker opened it; the model is expected to start with reasoning
-        self.scanner = MarkerScanner(ends, skip_quoted=True)
+        self.scanner = MarkerScanner(ends, quotable=ends)
         self.pieces: list[str] = []
 
     def hidden_reply(self) -> str:
@@ -83,7 +84,7 @@ class ReplyExtractor:
 
     def __init__(self, rules: ReplyRules) -> None:
         self._rules = rules
-        self._reply = MarkerScanner(rules.reply_ends, skip_quoted=rules.stop_may_be_quoted)
+        self._reply = MarkerScanner(rules.reply_ends, quotable=rules.quotable_ends)
         self._has_text = False
         self._spaces = ""
         self._opening = ""  # output that might still become the echo or a leading marker
@@ -108,7 +109,8 @@ class ReplyExtractor:
         """Prepare for a new message that continues the same reply, and may have its own tag and reasoning."""
         self._at_start, self._reasoning = True, None
         if self._rules.starts_thinking:
-            ends = tuple(end for end in self._rules.reasoning_ends.values() if end not in self._rules.stop)
+            stop = (*self._rules.stop, *self._rules.callers_stop)
+            ends = tuple(end for end in self._rules.reasoning_ends.values() if end not in stop)
             self._reasoning = _Reasoning(ends, assumed=True)
 
     def note_separate_reasoning(self) -> None:

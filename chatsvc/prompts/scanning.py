@@ -1,6 +1,7 @@
 """Finds the first of some markers in text that arrives in chunks, optionally ignoring those quoted as code."""
 
 import re
+from collections.abc import Collection
 from functools import lru_cache
 
 _BACKTICKS_OR_NEWLINE = re.compile(r"`+|\n")
@@ -10,13 +11,13 @@ _FENCE = "```"
 class MarkerScanner:
     """Passes text through until a marker, holding back whatever might turn out to be one.
 
-    With `skip_quoted`, a marker does not count if it is inside Markdown code that is closed afterwards. The text from
+    A `quotable` marker does not count if it is inside Markdown code that is closed afterwards. The text from
     such a marker on is held back until the code is closed, or its line or the text ends.
     """
 
-    def __init__(self, markers: tuple[str, ...], *, skip_quoted: bool) -> None:
+    def __init__(self, markers: tuple[str, ...], *, quotable: Collection[str]) -> None:
         self._pattern = marker_or_its_start(markers)
-        self._skip_quoted = skip_quoted
+        self._quotable = quotable
         self._passed: list[str] = []  # the text since a point that is known to be outside any code
         self._code_end: re.Pattern[str] | None = None  # set while `held` starts with a marker inside open code
         self.held = ""
@@ -47,10 +48,10 @@ class MarkerScanner:
             found = self._pattern.search(self.held, found.start() + 1)
         cut = found.start() if found else len(self.held)
         passed, self.held = self.held[:cut], self.held[cut:]
-        if self._skip_quoted:
+        if self._quotable:
             self._passed.append(passed)
         if found and found[1] is not None:
-            if opening := _open_code("".join(self._passed)):
+            if found[1] in self._quotable and (opening := _open_code("".join(self._passed))):
                 self._code_end = re.compile(_FENCE if opening.startswith(_FENCE) else f"{opening}|\n")
             else:
                 self._accept_marker()

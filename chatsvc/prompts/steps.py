@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from itertools import groupby
 from typing import Any
 
-from chatsvc.domain.messages import Message, SentCall
+from chatsvc.domain.messages import REASONING_DETAILS, THINKING_BLOCKS, Message, SentCall
 from chatsvc.domain.parts import (
     ModelState,
     Part,
@@ -92,9 +92,9 @@ class StepWriter:
 
     def _emptied(self, name: str, value: Any) -> Any:
         """A server that wants the field accepts it empty. Within the running turn, it may insist on signed items."""
-        if self.keeps_signatures and name == "thinking_blocks":
+        if self.keeps_signatures and name == THINKING_BLOCKS:
             return value
-        if self.keeps_signatures and name == "reasoning_details":
+        if self.keeps_signatures and name == REASONING_DETAILS:
             return [item for item in value if item.get("signature") or item.get("data")]
         return type(value)()
 

@@ -38,7 +38,7 @@ class Adaptation(Section):
     omit: str | None = None
     """A parameter to leave out. `cache_hints` stands for all breakpoints and the cache key."""
     once: bool = False
-    """The refusal is of one request's own values, so later requests go without the change."""
+    """The refusal is of one request's own values. A later request loses `omit` only if it has the same value."""
     set: Table = {}
     """Values to put into the request, each under a path such as `"response_format.json_schema.strict"`."""
     set_on_calls: Table = {}

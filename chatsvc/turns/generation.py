@@ -70,7 +70,7 @@ class ReplyGenerator:
             cache_key,
         )
         rules = profile.model.chat_format.reply_rules
-        self._reply_rules = replace(rules, stop=(*rules.stop, *overrides.stop)) if overrides.stop else rules
+        self._reply_rules = replace(rules, callers_stop=tuple(overrides.stop)) if overrides.stop else rules
         self._cancellation = cancellation
         self.prompts: tuple[Prompt, ...] = ()
         self.usages: list[Usage] = []  # one for each request, since a price can depend on a request's size

@@ -68,6 +68,12 @@ def ok(response):
     return response.json()
 
 
+def complete(api, **parameters):
+    """A turn on OpenAI's protocol, which takes parameters that the native one does not."""
+    body = {"model": "default", "messages": [{"role": "user", "content": "Hi"}]} | parameters
+    return ok(api.http.post("/v1/chat/completions", json=body, headers={"Authorization": f"Bearer {api.token}"}))
+
+
 def refusal(response):
     """The status, code and message of an error."""
     error = response.json()["error"]

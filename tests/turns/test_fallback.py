@@ -3,7 +3,7 @@
 import pytest
 
 from chatsvc.domain.errors import SetupError
-from tests.support.api import ok, refusal, states, text_of
+from tests.support.api import complete, ok, refusal, states, text_of
 from tests.support.model import Held, ScriptedModel, calls, data, refuses, says, writes
 
 
@@ -90,6 +90,14 @@ def test_one_users_refused_prompts_do_not_get_a_model_skipped(lite, second, mode
     model.script(*[refuses(400)] * 4)
     api = lite.start()
     assert [api.session().say("Hi")["model"] for _ in range(5)] == ["second"] * 4 + ["scripted"]
+
+
+def test_one_users_refused_parameter_does_not_get_a_model_skipped(lite, second, model):
+    model.script(*[lambda wire: wire.answer(400, {"error": {"message": "seed is out of range"}})] * 4)
+    api = lite.start(profile={"allow": ["sampling"]})
+    for _ in range(4):
+        complete(api, seed=7)
+    assert (len(second.requests), api.session().say("Hi")["model"]) == (4, "scripted")
 
 
 @pytest.mark.parametrize("unfit", [{"tools": False}, {"context_tokens": 64}])

@@ -9,7 +9,7 @@ from chatsvc.domain.errors import ModelError
 from chatsvc.domain.turns import FinishReason, Usage
 from chatsvc.http_client import HttpResponse, NetworkError
 from chatsvc.logs import log
-from chatsvc.models.backend import ModelOutput
+from chatsvc.models.backend import MAX_CALLS, ModelOutput
 from chatsvc.models.remote.errors import RetryableModelError
 from chatsvc.models.remote.sse import MAX_EVENT_BYTES, parse_json, read_json_events
 from chatsvc.pacing import pace
@@ -62,6 +62,12 @@ def finish_reason(reported: object, known: ServerSettings) -> FinishReason:
     if meaning is None:
         log.warning("unknown_finish_reason", reason=name[:48], advice="Add it to servers.finish_reasons.")
     return meaning or "stop"
+
+
+def require_few_calls(count: int) -> None:
+    """Raise ModelError if one answer has more tool calls than it may."""
+    if count > MAX_CALLS:
+        raise ModelError(f"The model called more than {MAX_CALLS} tools at once.")
 
 
 def plausible_usage(prompt: Any, reply: Any, cached: Any, reasoning: Any, written: Any, total: Any = 0) -> Usage | None:

@@ -24,6 +24,7 @@ from chatsvc.settings.servers import Adaptation, ServerSettings
 FIRST_BACKOFF_SECONDS = 0.2
 FIRST_THROTTLED_BACKOFF_SECONDS = 5
 MAX_WAIT_SECONDS = 60
+MAX_REFUSED_VALUES = 32
 _REPLY_CAP_NAMES = ("max_tokens", "max_completion_tokens")
 _OPTIONAL_PARAMETERS = (
     *_REPLY_CAP_NAMES,
@@ -51,6 +52,7 @@ class RemoteBackend:
         self._cache = cache
         self._uses_phases = False
         self._adaptations: list[Adaptation] = []
+        self._refused_values: list[tuple[str, object]] = []  # each with its parameter, the newest last
 
     def stream(self, request: CompletionRequest, cancellation: Cancellation) -> Generator[ModelOutput, None, None]:
         """See `Backend.stream`. A request is retried only while it has produced no text."""
@@ -82,13 +84,13 @@ class RemoteBackend:
     def _attempt(self, request: CompletionRequest, cancellation: Cancellation) -> Generator[ModelOutput, None, None]:
         route = _ROUTES[self._settings.api] if request.text is None else "/completions"
         adaptations = list(self._adaptations)
+        refused_values: list[tuple[str, object]] = []
         while True:
             body = self._body(request, adaptations)
             cancellation.confirm()
             with self._server.request(self._server.base_path + route, body, cancellation) as response:
                 if response.status == 200:
-                    # An adaptation is remembered only once it has worked.
-                    self._adaptations += [it for it in adaptations if not (it.once or it in self._adaptations)]
+                    self._remember(adaptations, refused_values)
                     yield from with_text_joined(_READERS[self._settings.api](response, self._known))
                     return
                 refusal = ErrorResponse.parse(response.status, "")
@@ -109,6 +111,17 @@ class RemoteBackend:
             added = adaptation.set | adaptation.set_on_calls | adaptation.set_on_replies | adaptation.set_on_each_call
             log.warning("model_refused_parameter", parameter=adaptation.omit or ", ".join(added))
             adaptations.append(adaptation)
+            if adaptation.once and adaptation.omit in body:
+                refused_values.append((adaptation.omit, body[adaptation.omit]))
+
+    def _remember(self, adaptations: Sequence[Adaptation], refused_values: Sequence[tuple[str, object]]) -> None:
+        """Keep what has got a request accepted.
+
+        An error may quote a caller's text, and so match any pattern. Then it teaches nothing about other requests.
+        """
+        self._refused_values = [*self._refused_values, *refused_values][-MAX_REFUSED_VALUES:]
+        if all(isinstance(value, int | float) for _, value in refused_values):
+            self._adaptations += [it for it in adaptations if not (it.once or it in self._adaptations)]
 
     def _body(self, request: CompletionRequest, adaptations: Sequence[Adaptation]) -> dict[str, Any]:
         settings = self._settings
@@ -125,6 +138,7 @@ class RemoteBackend:
         body = {"model": settings.name, "stream": True, **own}
         applying = [it for it in adaptations if not it.when_sent or body.get(it.when_sent) is not None]
         omitted = {*settings.omit, *(it.omit for it in applying)}
+        omitted.update(name for name, value in self._refused_values if body.get(name) == value)
         for name in [name for name in cap_names if name not in omitted][:1]:
             body[name] = self._cap(request)
         body = {name: value for name, value in body.items() if value is not None and name not in omitted}

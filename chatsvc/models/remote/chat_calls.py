@@ -5,8 +5,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from chatsvc.domain.errors import ModelError
+from chatsvc.domain.messages import REASONING_DETAILS
 from chatsvc.domain.parts import as_text
-from chatsvc.models.backend import MAX_CALLS, MAX_STEP_DATA_CHARS, RequestedCall
+from chatsvc.models.backend import MAX_STEP_DATA_CHARS, RequestedCall
+from chatsvc.models.remote.answers import require_few_calls
 from chatsvc.models.remote.sse import parse_json
 
 _REASONING_FIELDS = ("reasoning_content", "reasoning")
@@ -35,7 +37,7 @@ class CallCollector:
         """Take one delta, or the whole message of an answer that is not streamed."""
         if name := next((it for it in _REASONING_FIELDS if isinstance(delta.get(it), str)), None):
             self._reasoning.setdefault(name, []).append(delta[name])
-        if isinstance(details := delta.get("reasoning_details"), list):
+        if isinstance(details := delta.get(REASONING_DETAILS), list):
             self._count(details)
             self._add_details(details)
         if pieces := delta.get("tool_calls"):
@@ -65,7 +67,7 @@ class CallCollector:
     def fields(self) -> dict[str, Any]:
         """The reasoning, under the name that the server gave it. OpenRouter's details stand for the plain text too."""
         if self._details is not None:
-            return {"reasoning_details": self._details}
+            return {REASONING_DETAILS: self._details}
         return {name: "".join(pieces) for name, pieces in self._reasoning.items()}
 
     def _add_piece(self, piece: dict[str, Any]) -> None:
@@ -80,8 +82,7 @@ class CallCollector:
             else:
                 call_id, call = call_id or call.id, None  # another call, or a repeat, under the same ID or index
         if not call:
-            if len(self._calls) == MAX_CALLS:
-                raise ModelError(f"The model called more than {MAX_CALLS} tools at once.")
+            require_few_calls(len(self._calls) + 1)
             self._calls.append(call := _OpenCall(call_id, index))
         call.name = call.name or name
         call.arguments.append(arguments)

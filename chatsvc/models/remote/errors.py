@@ -9,12 +9,14 @@ from typing import Any
 from chatsvc.domain.errors import ModelError
 from chatsvc.domain.text import repair_text
 from chatsvc.http_client import retry_after_seconds
-from chatsvc.models.backend import CompletionRequest, ImagesRefused, PromptRefused, PromptTooLong
+from chatsvc.models.backend import CompletionRequest, ImagesRefused, PromptRefused, PromptTooLong, RequestRefused
 from chatsvc.settings.servers import Adaptation, ServerSettings
 
 MAX_ERROR_CHARS = 8000
 _ADVICE = {401: " Check api_key.", 403: " Check api_key.", 404: " Check base_url and the model's name."}
 _REFUSING_STATUSES = (400, 413, 422)
+# A server may object only to one caller's value for these, which must not cost all the others theirs.
+_CHOSEN_BY_CALLERS = ("temperature", "top_p", "stop", "stop_sequences", "response_format")
 
 
 class RetryableModelError(ModelError):
@@ -65,7 +67,8 @@ class ErrorResponse:
         if self._matches(known.unsupported_parameter):
             text = f"{self.param} {self.message}"
             named = [(found.start(), name) for name in parameters if (found := re.search(rf"\b{name}\b", text))]
-            yield from (Adaptation(pattern=re.compile(""), omit=name) for _, name in sorted(named)[:1])
+            for _, name in sorted(named)[:1]:
+                yield Adaptation(pattern=re.compile(""), omit=name, once=name in _CHOSEN_BY_CALLERS)
 
     def unsupported_parameter(self, known: ServerSettings, request: CompletionRequest) -> ModelError | None:
         """The exception to raise if the server refuses a parameter that the caller gave, which may not be left out."""
@@ -77,7 +80,7 @@ class ErrorResponse:
         named = next((name for name in given if name in text), None)
         if not named or self.status not in (400, 422) or self._matches(known.overflow):
             return None
-        error = ModelError(f"{named}: the model's server refuses this parameter, or its value.")
+        error = RequestRefused(f"{named}: the model's server refuses this parameter, or its value.")
         error.detail = self.message
         return error
 
@@ -85,9 +88,9 @@ class ErrorResponse:
         """The exception to raise if the server says that its model cannot take the request's tools or images."""
         error: ModelError
         if request.tools and self.param == "reasoning_effort":
-            error = ModelError('This model calls tools only through the Responses API. Set its api = "responses".')
+            error = RequestRefused('This model calls tools only through the Responses API. Set its api = "responses".')
         elif request.tools and self._matches(known.no_tools):
-            error = ModelError(
+            error = RequestRefused(
                 "The model, or its server's set-up, does not support tools. `chatsvc doctor` shows the server's reason."
             )
         elif any(message.images for message in request.messages) and self._matches(known.no_images):

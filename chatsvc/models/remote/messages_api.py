@@ -6,12 +6,11 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from chatsvc.domain.errors import ModelError
-from chatsvc.domain.messages import Message
+from chatsvc.domain.messages import THINKING_BLOCKS, Message
 from chatsvc.domain.parts import as_text
 from chatsvc.domain.turns import Usage
 from chatsvc.http_client import HttpResponse
 from chatsvc.models.backend import (
-    MAX_CALLS,
     MAX_STEP_DATA_CHARS,
     CompletionRequest,
     Finish,
@@ -19,7 +18,7 @@ from chatsvc.models.backend import (
     Reasoning,
     RequestedCall,
 )
-from chatsvc.models.remote.answers import CAUGHT_UP, documents, finish_reason, plausible_usage
+from chatsvc.models.remote.answers import CAUGHT_UP, documents, finish_reason, plausible_usage, require_few_calls
 from chatsvc.models.remote.caching import CacheHints
 from chatsvc.models.remote.errors import ErrorResponse, RetryableModelError
 from chatsvc.settings.servers import ServerSettings
@@ -122,12 +121,11 @@ class _Answer:
             for it in blocks
             if it["type"] == "tool_use"
         )
-        if len(calls) > MAX_CALLS:
-            raise ModelError(f"The model called more than {MAX_CALLS} tools at once.")
+        require_few_calls(len(calls))
         # Thinking must go back unchanged and in its place, so the other blocks leave their types.
         layout = [it if it["type"] in _THINKING else {"type": it["type"]} for it in blocks]
         has_thinking = any(it["type"] in _THINKING for it in blocks)
-        return Finish(reason, self._usage(), calls, {"thinking_blocks": layout} if has_thinking else {})
+        return Finish(reason, self._usage(), calls, {THINKING_BLOCKS: layout} if has_thinking else {})
 
     def _begin(self, index: int, block: Block) -> Iterator[ModelOutput]:
         self._count(len(str(block)))
@@ -180,7 +178,7 @@ def _blocks(message: Message, images: Mapping[str, str]) -> Iterator[Block]:
             for it in message.calls
         ],
     }
-    for block in (message.fields or {}).get("thinking_blocks", ()):
+    for block in (message.fields or {}).get(THINKING_BLOCKS, ()):
         if block["type"] in _THINKING:
             yield block
         elif waiting.get(block["type"]):

@@ -12,7 +12,6 @@ from chatsvc.domain.messages import Message
 from chatsvc.domain.parts import as_text
 from chatsvc.http_client import HttpResponse
 from chatsvc.models.backend import (
-    MAX_CALLS,
     MAX_STEP_DATA_CHARS,
     Commentary,
     CompletionRequest,
@@ -22,7 +21,7 @@ from chatsvc.models.backend import (
     Refusal,
     RequestedCall,
 )
-from chatsvc.models.remote.answers import CAUGHT_UP, documents, finish_reason, plausible_usage
+from chatsvc.models.remote.answers import CAUGHT_UP, documents, finish_reason, plausible_usage, require_few_calls
 from chatsvc.models.remote.caching import CacheHints
 from chatsvc.models.remote.chat_api import openai_parameters
 from chatsvc.models.remote.errors import ErrorResponse, RetryableModelError
@@ -169,8 +168,7 @@ def _finish(whole: dict[str, Any], items: list[dict[str, Any]], known: ServerSet
         for it in items
         if it.get("type") == "function_call"
     )
-    if len(calls) > MAX_CALLS:
-        raise ModelError(f"The model called more than {MAX_CALLS} tools at once.")
+    require_few_calls(len(calls))
     # An item with neither kind of content is only a reference to something that the server has not kept.
     reasoning = [
         {name: value for name, value in it.items() if name != "status" and value is not None}

@@ -6,7 +6,7 @@ from email.utils import formatdate
 
 import pytest
 
-from tests.support.api import refusal, text_of
+from tests.support.api import complete, refusal, text_of
 from tests.support.model import DONE, data, refuses, says, writes
 from tests.support.servers import free_port
 
@@ -161,6 +161,36 @@ def test_refused_parameters_are_dropped_and_that_is_remembered(chat, model):
     chat.say("one")
     chat.say("two")
     assert (len(model.requests), model.last["max_completion_tokens"]) == (4, 1024)
+
+
+def test_one_callers_refused_schema_costs_the_others_nothing(chat, model):
+    def picky(wire):
+        if "max_tokens" in json.dumps(wire.body.get("response_format")):
+            message = "Invalid schema at 'max_tokens' of response_format: 'oneOf' is not permitted."
+            return wire.answer(400, {"error": {"message": message}})
+        return says("{}")(wire)
+
+    model.default, odd = picky, {"type": "object", "properties": {"max_tokens": {"oneOf": [{"type": "null"}]}}}
+    chat.say("one", reply_schema=odd)
+    chat.say("two", reply_schema={"type": "object"})
+    assert {"response_format", "max_tokens"} <= model.last.keys()
+    asked = len(model.requests)
+    chat.say("three", reply_schema=odd)
+    assert (len(model.requests) - asked, "response_format" in model.last) == (1, False)
+
+
+def test_one_callers_refused_temperature_costs_the_others_nothing(lite, model):
+    api = lite.start(profile={"allow": ["sampling"]})
+    model.script(lambda wire: wire.answer(400, {"error": {"message": "A temperature above 1 is not supported."}}))
+    complete(api, temperature=1.9)
+    api.session().say("hi")
+    assert ["temperature" in it for it in model.requests] == [True, False, True]
+
+
+def test_a_callers_stop_string_holds_inside_code_and_a_quoted_tag_does_not(lite, model):
+    model.script(says("Use `<|user|>`.\n```\na E", "ND b\n```"))
+    answer = complete(lite.start(profile={"allow": ["sampling"]}), stop=["END"])
+    assert answer["choices"][0]["message"]["content"] == "Use `<|user|>`.\n```\na"
 
 
 def test_the_settings_shape_the_request(lite, model):
