@@ -25,6 +25,8 @@ def main(turns=100_000, rounds=22, seed=2):
         model, shop, receiver = map(stack.cleanup.enter_context, (ScriptedModel(), Shop(), Receiver()))
         stack.base["models"]["default"]["base_url"] = model.url
         deployment = Deployment(stack, model, shop, receiver, seed, install(RELEASE, Path(scratch)) / "chatsvc")
+        # If a client gives up, these say why. The nodes' logs go with the nodes.
+        stack.cleanup.callback(lambda: print(*deployment.crashes[:5], sep="\n", file=sys.stderr))
         storm = Storm(
             [node.api for node in deployment.nodes], model, shop, receiver, seed, rest_seconds=5, has_large_window=True
         )
@@ -67,7 +69,7 @@ def main(turns=100_000, rounds=22, seed=2):
         "crashes": len(crashes),
     }
     table("Faults", ["", "result"], figures.items())
-    sys.exit("\n".join(str(it)[:2000] for it in [*found[:20], *crashes[:5]]) or 0)
+    sys.exit("\n".join(str(it)[:2000] for it in found[:20]) or bool(crashes))
 
 
 if __name__ == "__main__":

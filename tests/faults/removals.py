@@ -7,6 +7,7 @@ from contextlib import suppress
 
 import httpx
 
+from tests.faults.script import WORTH_RETRYING
 from tests.support.api import Chat, states
 
 
@@ -79,7 +80,7 @@ class Remover:
         response = (api or self.dice.choice(self.apis)).request(method, path, body)
         if may_lack and response.status_code == 404:
             return response  # the checker will miss the secret in it
-        assert response.is_success or response.status_code in (409, 502, 503), response.text
+        assert response.is_success or response.status_code in WORTH_RETRYING, response.text
         if not response.is_success:
             raise RequestFailedError
         return response

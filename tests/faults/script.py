@@ -8,6 +8,8 @@ import httpx
 
 TAG = re.compile(r"u(\d+)m(\d+)")
 PATIENCE_SECONDS = 120
+# A 500 does not end the run. It fails it afterwards, as one of the crashes, with its stack.
+WORTH_RETRYING = (409, 500, 502, 503)
 # A message that ends in one of these tools' names, some words in brackets and a tag has the model call that tool.
 CALL_ARGUMENTS = {"search_history": "query", "forget": "text", "waive": "order"}
 ASKED_CALL = re.compile(rf"({'|'.join(CALL_ARGUMENTS)})\((.*)\) u\d+m\d+$")
@@ -44,7 +46,7 @@ def acknowledged(send, apis, dice):
     while time.monotonic() < deadline:
         with suppress(httpx.TransportError):
             response = send(dice.choice(apis))
-            assert response.is_success or response.status_code in (409, 502, 503), response.text
+            assert response.is_success or response.status_code in WORTH_RETRYING, response.text
             if response.is_success and dice.random() > 0.05:  # otherwise the answer is lost on its way
                 return response.json()
         time.sleep(0.1)

@@ -25,6 +25,7 @@ from tests.faults.script import (
     PRICED_USAGE,
     TAG,
     TURNS_IN_A_SESSION,
+    WORTH_RETRYING,
     acknowledged,
     reply_to,
     tools_for,
@@ -224,7 +225,7 @@ class Storm:
         with suppress(httpx.TransportError):
             response = api.request("POST", path, body, key and {"Idempotency-Key": key}, stream=True)
             try:
-                assert response.status_code in (200, 409, 502, 503), response.read()
+                assert response.status_code in (200, *WORTH_RETRYING), response.read()
                 if response.is_success and how > 0.05:  # otherwise the answer is lost on its way
                     response.read()
                     turn = [*read_events(response)][-1].data if body["stream"] else response.json()
