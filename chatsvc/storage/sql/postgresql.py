@@ -20,6 +20,7 @@ WATCHDOG_SECONDS = 0.5
 SETUP_SECONDS = 3
 _ROUND_TRIPS = "round_trips"
 _GENERATION = "generation"
+_STANDBY = "the server is a standby, and not the primary"
 # The statements of `execute` find their rows through indexes, so one plan suits all values. The planner's guesses about
 # a list of keys would otherwise have it read whole tables. These settings last for the one transaction.
 _PLANNING = {"plan_cache_mode": "force_generic_plan", "enable_seqscan": "off", "jit": "off"}
@@ -40,6 +41,8 @@ class PostgreSQL:
 
     It changes no setting for longer than a transaction, because behind a pooler such as PgBouncer each transaction may
     get a different server connection, which other programs use too.
+
+    It refuses a standby, as the old primary is after a failover. That would deny knowing a session that was just made.
     """
 
     def __init__(self, engine: sa.Engine) -> None:
@@ -61,7 +64,10 @@ class PostgreSQL:
         try:
             with self._watch(connection, seconds):
                 round_trips: RoundTrips = pooled.info[_ROUND_TRIPS]
-                return round_trips.run([_settings(seconds, writes), *statements])[1:]
+                is_standby, *rows = round_trips.run([_settings(seconds, writes), *statements])
+                if is_standby:  # a pooler keeps its clients' connections while the server behind it changes
+                    raise psycopg.errors.ReadOnlySqlTransaction(_STANDBY)
+                return rows
         finally:
             # SQLAlchemy has not seen these statements, so it cannot know that the connection broke.
             if connection.closed or connection.pgconn.pipeline_status:
@@ -104,25 +110,32 @@ class PostgreSQL:
             # psycopg reads only ISO dates. This is one of the few settings that poolers keep apart for each client.
             if not (connection.info.parameter_status("DateStyle") or "").startswith("ISO"):
                 connection.execute("SET DateStyle = ISO")
-            # A pooler makes up the process ID that it gives its clients.
-            is_direct = connection.execute("SELECT pg_backend_pid()").fetchone() == (connection.info.backend_pid,)
+            [(pid, is_standby)] = connection.execute("SELECT pg_backend_pid(), pg_is_in_recovery()")
             connection.commit()
+        if is_standby:
+            connection.close()
+            raise psycopg.OperationalError(_STANDBY)
+        is_direct = pid == connection.info.backend_pid  # a pooler makes up the process ID that it gives its clients
         record.info[_ROUND_TRIPS] = RoundTrips(connection, self._engine.dialect, may_prepare=is_direct)
 
     def _on_checkout(self, connection: psycopg.Connection[Any], record: Any, _proxy: Any) -> None:
-        generation = self._generation
-        if record.info.setdefault(_GENERATION, generation) != generation:
+        """A new connection always passes, since the pool would answer a second refusal with an error of its own."""
+        if _GENERATION not in record.info:
+            record.info[_GENERATION] = self._generation
+        elif record.info[_GENERATION] != self._generation:
             raise sa.exc.DisconnectionError
-        _require_open(connection)
+        else:
+            _require_open(connection)
 
 
 @lru_cache
 def _settings(seconds: float, writes: bool) -> BoundStatement:
+    """The statement that goes first. It gives a row only on a standby."""
     # The commit is sent at once, so the server must give up when we do, or it would commit after we had failed.
     # A server that was frozen may still commit when it thaws, so to the caller the outcome of a failure is unknown.
     values = (_PLANNING if writes else _PLANNING_OF_READS) | {"statement_timeout": str(_milliseconds(seconds))}
     calls = " || ".join(f"set_config('{name}', '{value}', TRUE)" for name, value in values.items())
-    return Statement(f"SELECT WHERE {calls} = ''").bind()
+    return Statement(f"SELECT WHERE ({calls} = '') != pg_is_in_recovery()").bind()
 
 
 def _driver_connection(connection: sa.Connection) -> psycopg.Connection[Any]:
