@@ -114,6 +114,21 @@ def test_a_draining_worker_stops_and_charges_a_turn(lite, model, store):
     assert lite.sql("SELECT sum(reply_tokens) > 0 FROM ledger") == [(1,)]
 
 
+def test_a_turn_whose_message_is_being_stored_as_the_worker_closes_is_interrupted(lite, model, monkeypatch):
+    def close_meanwhile(batch):
+        if batch.values_of("INSERT INTO turns"):
+            pool.submit(lite.service.worker.drain, 0)
+            eventually(lambda: lite.service.worker.is_draining)
+        return batch.commit()
+
+    chat = lite.start().session()
+    model.script(Held())
+    intercept(monkeypatch, close_meanwhile)
+    with ThreadPoolExecutor(1) as pool:
+        assert refusal(chat.api.post(f"{chat.path}/turns", message="Hi"))[1] == "interrupted"
+    assert [(it["message"], it["status"]) for it in chat.turns()] == [("Hi", "failed")]
+
+
 @pytest.mark.parametrize("store", [False, True])
 def test_a_resent_history_may_have_a_message_from_staff(lite, store):
     client = ResendingClient(lite.start(profile={"allow": ["unstored"]}).signed_in("bob")).say("one")
