@@ -38,6 +38,7 @@ from tests.support.servers import eventually
 CROWD = 999  # the number of the user who overloads the service
 # One session in this many begins with a history that just fills a large window, in turns of 1,000 tokens.
 LONG_SESSIONS, LONG_HISTORY_TURNS = 12, (92, 96)
+NEW_DATE = re.compile(r"\n\n\(Today's date is now [\d-]+\.\)")  # follows a message in a session that passes midnight
 WORDS = re.findall(r"\w+", "order parcel tea pot green black cup shop town street price week late small large")
 
 
@@ -235,6 +236,8 @@ class Storm:
         return None
 
     def _answer(self, wire):
+        for message in (it for it in wire.body["messages"] if it["role"] == "user"):
+            message["content"] = NEW_DATE.sub("", message["content"])
         self.bad_prompts += prompt_violations(wire.body, self.talker_count)
         if (asked := TAG.fullmatch(wire.last_message.split()[-1])) and any(
             it.user == f"u{asked[1]}" for it in self.customers

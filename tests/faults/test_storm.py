@@ -86,6 +86,18 @@ def test_a_short_storm_on_one_worker(lite, small_storm):
     assert list(violations(storm)) == []
 
 
+@pytest.mark.long
+def test_a_storm_goes_on_past_midnight(lite, small_storm):
+    def pass_midnight(storm):
+        lite.clock.advance(seconds=1)
+
+    lite.base["profiles"]["default"]["system"] = "Today is {{ date }}."
+    lite.clock.set("2026-03-31T23:59:59Z")
+    (storm := small_storm()).run(3, 1, [pass_midnight], turns=40, real_clients=["openai"])
+    assert list(violations(storm)) == []
+    assert {it["created_at"][:10] for chat in storm.talkers for it in chat.turns()} == {"2026-03-31", "2026-04-01"}
+
+
 def trust_any_hot_copy(patch):
     get, put = HotCopyStore.get, HotCopyStore.put
     patch.setattr(HotCopyStore, "get", lambda self, session_id, _stamp: get(self, session_id, ""))
