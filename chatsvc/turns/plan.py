@@ -191,8 +191,9 @@ class Planner:
         _require_waiting_for(turn, answered)
         if turn.status == "running":
             return Wait(session, turn)
-        if turn.status == "waiting" and not answers.results and not self.turns.may_claim(session, turn):
-            return SetAside(session)
+        if turn.status == "waiting" and not answers.results:
+            # A request for approval outlives its turn, so a later message is no reason to refuse the decision.
+            return Resume(session, turn, answers, request) if self.turns.may_claim(session, turn) else SetAside(session)
         return self.resuming(session, turn, answers, request)
 
     def for_lapse(self, session: Session, number: int, lapse: Lapse) -> Plan:

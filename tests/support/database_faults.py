@@ -1,6 +1,7 @@
 """Faults between the stores and the database. They choose writes by their SQL, so they need to know of no store."""
 
-from contextlib import suppress
+import threading
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
 from chatsvc.domain.errors import StorageUnavailable
@@ -66,3 +67,43 @@ def intercept(monkeypatch, handle):
 
     monkeypatch.setattr(Database, "execute_batch", intercepted)
     return handle
+
+
+class Interleaving:
+    """Has something happen between two reads of a request that this thread makes, before the request first writes."""
+
+    def __init__(self, monkeypatch):
+        self._thread, self._reads_left, self._action, self.was_reached = threading.current_thread(), 0, None, False
+        read, fetch, write = Database.read, Database.fetch, Database.write
+
+        @contextmanager
+        def counted_read(*call, **options):
+            with read(*call, **options) as connection:
+                yield connection
+            self._count()
+
+        def counted_fetch(*call):
+            rows = fetch(*call)
+            self._count()
+            return rows
+
+        def last_write(*call, **options):
+            if threading.current_thread() is self._thread:
+                self._reads_left = 0
+            return write(*call, **options)
+
+        for name, method in {"read": counted_read, "fetch": counted_fetch, "write": last_write}.items():
+            monkeypatch.setattr(Database, name, method)
+
+    @contextmanager
+    def after(self, reads, action):
+        self._reads_left, self._action, self.was_reached = reads, action, False
+        yield
+        self._reads_left = 0
+
+    def _count(self):
+        if threading.current_thread() is self._thread and self._reads_left:
+            self._reads_left -= 1
+            if not self._reads_left:
+                self.was_reached = True
+                self._action()

@@ -1,10 +1,12 @@
 """Requests for approval that outlive their turns."""
 
 from concurrent.futures import ThreadPoolExecutor
+from itertools import count
 
 import pytest
 
 from tests.support.api import Chat, of_type, ok, read_events, refusal, states
+from tests.support.database_faults import Interleaving
 from tests.support.model import Held, calls, refuses, says
 from tests.support.servers import eventually
 
@@ -82,6 +84,26 @@ def test_decisions_that_race_with_each_other_and_with_messages_run_the_call_once
         decided = list(pool.map(lambda n: [chat, there][n % 2].staff_decides(waiting, by=f"a{n}"), range(4)))
     assert (sorted(it.status_code for it in decided), guarded.names) == ([200, 409, 409, 409], ["refund"])
     assert [it.result()["reply"] for it in sent] == [f"re: {n}" for n in range(4)]
+
+
+@pytest.mark.parametrize("meanwhile", ["a message", "a queued message", "a hand-over", "a message to a person"])
+def test_a_decision_is_taken_whichever_of_its_reads_the_user_comes_after(lite, guarded, model, monkeypatch, meanwhile):
+    def act():
+        if meanwhile in ("a hand-over", "a message to a person"):
+            chat.hand_over()
+        if meanwhile != "a hand-over":
+            chat.say("Any news?", if_busy="enqueue" if "queued" in meanwhile else "reject")
+
+    api, reads = lite.start(), Interleaving(monkeypatch)
+    for position in count(1):
+        model.script(calls(("refund", A)))
+        waiting = (chat := api.session()).say("Refund")
+        with reads.after(position, act):
+            decided = ok(chat.staff_decides(waiting))
+        assert (states(decided), guarded.names) == (["done"], ["refund"] * position)
+        if not reads.was_reached:
+            break
+    assert position > 3
 
 
 def test_a_decision_waits_for_the_running_reply_and_a_repeat_gets_its_turn(asking, guarded, model):
