@@ -74,7 +74,8 @@ def _retry_violations(retrier, turns):
 def _claim_violations(storm, claim, turns):
     """The last copy of the call has its outcome."""
     turn, call = [(turn, it) for turn in turns for it in of_type(turn, "tool_call") if it["id"] == claim.call["id"]][-1]
-    is_decided, about = "decided_by" in call, f"{claim.order}, in a race with {claim.race}: {call}"
+    is_decided = "decided_by" in call
+    about = f"{claim.order}, in a race with {claim.race}: {call}, after {claim.answers[-4:]}"
     if any(it["id"] == call["id"] for it in storm.shop.calls) and not (claim.approves and is_decided):
         yield "ran unapproved", about
     if call["state"] == "denied" and (claim.approves or not is_decided):

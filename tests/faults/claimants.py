@@ -5,7 +5,7 @@ import random
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import httpx
 
@@ -23,6 +23,7 @@ class Claim:
     race: str
     approves: bool
     refused_at: float | None = None  # when staff were told that nothing awaits them, if no decision was taken
+    answers: list = field(default_factory=list)  # what staff were told, to explain a violation
 
 
 class Claimant:
@@ -77,6 +78,7 @@ class Claimant:
             with suppress(httpx.TransportError):
                 path = f"admin/{claim.chat.path}/turns/{turn['number']}/resume"
                 response = dice.choice(self.apis).staff(name).post(path, {"Idempotency-Key": claim.order}, **body)
+                claim.answers.append((time.time(), response.status_code, response.text[:200]))
                 if response.is_success or ('"turn"' in response.text and response.status_code >= 500):
                     return None
                 if "not_waiting" in response.text:
