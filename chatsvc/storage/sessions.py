@@ -172,10 +172,15 @@ class SessionStore:
             return self.from_row(rows[0])
         raise no_such_session()
 
+    def get_undeleted(self, session_id: str) -> Session:
+        """The session with this ID, whoever owns it, unless its user has deleted it."""
+        if (session := self.get(session_id)).deleted_at:
+            raise no_such_session()
+        return session
+
     def get_owned(self, user: str, session_id: str) -> Session:
         """One of the user's own sessions. Another user's raises the same NotFound as one that does not exist."""
-        session = self.get(session_id)
-        if session.user != user or session.deleted_at:
+        if (session := self.get_undeleted(session_id)).user != user:
             raise no_such_session()
         return session
 

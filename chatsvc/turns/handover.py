@@ -191,7 +191,7 @@ class HandoverService:
     def _for_staff(self, caller: Caller, session_id: str) -> Session:
         """Any user's session, unless they have deleted it. The caller must have the `agent` scope."""
         caller.require(Scope.AGENT, "Acting in a user's session")
-        return self.stores.sessions.get_owned(self.stores.sessions.get(session_id).user, session_id)
+        return self.stores.sessions.get_undeleted(session_id)
 
     def _is_staffed(self) -> bool:
         return self.settings.handover.is_open_at(self.stores.clock().astimezone(self.settings.timezone))

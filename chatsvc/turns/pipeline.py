@@ -120,7 +120,12 @@ class TurnPipeline:
         """The same as `resume`, for staff, whose right to the session has been checked."""
         for index, result in enumerate(answers.results):
             require_length(f"results.{index}.output", as_text(result.output), self.context.max_result_chars)
-        return self._carry_out(caller, lambda _: self.planner.for_answers(self._as_now(session), number, answers))
+        try:
+            return self._carry_out(caller, lambda _: self.planner.for_answers(self._as_now(session), number, answers))
+        except NotFound:
+            if (now := self._as_now(session)).user == session.user:
+                raise
+            return self.resume_in(caller, now, number, answers)  # the guest signed in between the plan and its write
 
     def cancel(self, caller: Caller, session_id: str, number: int) -> Turn:
         """Stop a running, queued or waiting turn, or withdraw the requests that it has left open. Returns the turn."""
@@ -194,7 +199,7 @@ class TurnPipeline:
 
     def _as_now(self, session: Session) -> Session:
         """A guest may have signed in since it was read."""
-        return self.stores.sessions.get_owned(self.stores.sessions.get(session.id).user, session.id)
+        return self.stores.sessions.get_undeleted(session.id)
 
     def _append(self, caller: Caller, plan: Append) -> TurnHandle:
         session, request = plan.session, plan.request

@@ -5,9 +5,10 @@ from itertools import count
 
 import pytest
 
-from tests.support.api import Chat, of_type, ok, read_events, refusal, states
+from tests.support.api import Api, Chat, of_type, ok, read_events, refusal, states
 from tests.support.database_faults import Interleaving
 from tests.support.model import Held, calls, refuses, says
+from tests.support.openai_api import CHAT_WEATHER
 from tests.support.servers import eventually
 
 A = {"order": "A"}
@@ -101,6 +102,35 @@ def test_a_decision_is_taken_whichever_of_its_reads_the_user_comes_after(lite, g
         with reads.after(position, act):
             decided = ok(chat.staff_decides(waiting))
         assert (states(decided), guarded.names) == (["done"], ["refund"] * position)
+        if not reads.was_reached:
+            break
+    assert position > 3
+
+
+@pytest.mark.parametrize("is_deferred", [False, True])
+def test_a_decision_is_taken_whenever_the_guest_signs_in(lite, guarded, model, monkeypatch, is_deferred):
+    api, reads = lite.start(guests={"enabled": True}), Interleaving(monkeypatch)
+    for position in count(1):
+        model.script(calls(("refund", A)))
+        guest = Api(api.http, ok(api.http.post("/api/v1/guests"))["token"])
+        waiting = (chat := guest.session()).say("Refund")
+        if is_deferred:
+            chat.say("Any news?")
+        with reads.after(position, lambda it=guest: ok(api.post("guests/claim", guest_token=it.token))):
+            assert states(ok(chat.staff_decides(waiting))) == ["done"]
+        if not reads.was_reached:
+            break
+    assert (position > 3, guarded.names) == (True, ["refund"] * position)
+
+
+def test_a_result_is_taken_whenever_staff_write(lite, model, monkeypatch):
+    api, reads = lite.start(), Interleaving(monkeypatch)
+    for position in count(1):
+        model.script(calls(("weather", {"city": "Oslo"})))
+        [call] = of_type((chat := api.session()).say("Weather?", tools=[CHAT_WEATHER["function"]]), "tool_call")
+        with reads.after(position, lambda it=chat: ok(it.staff_says("Hello, this is Ann."))):
+            answer = api.post(f"{chat.path}/turns/1/resume", results=[{"id": call["id"], "output": "Clear"}])
+        assert states(ok(answer)) == ["done"]
         if not reads.was_reached:
             break
     assert position > 3

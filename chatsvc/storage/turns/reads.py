@@ -110,9 +110,9 @@ class TurnStore:
         While a human has the session, the turns after a waiting one have no prompts, so they do not count.
         """
         query = sa.select(turns.c.number).filter_by(session_key=session.key, number=turn.number, superseded_by=None)
-        query = query.where(~turns.c.cancel_requested)
-        if not (turn.status == "waiting" and session.handler == "human"):
-            query = query.where(~_HAS_A_SUCCESSOR)
+        is_with_human = sa.exists().where(sessions.c.key == session.key, sessions.c.handler == "human")
+        is_latest = (~_HAS_A_SUCCESSOR | is_with_human) if turn.status == "waiting" else ~_HAS_A_SUCCESSOR
+        query = query.where(~turns.c.cancel_requested, is_latest)
         with nullcontext(within) if within else self._database.read() as connection:
             return connection.scalar(query) is not None
 
