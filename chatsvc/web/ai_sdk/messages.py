@@ -89,8 +89,20 @@ def with_own_files_by_id(parts: object) -> object:
     return [{"type": "file", "file_id": ours} if ours else part for part, ours in zip(parts, found, strict=True)]
 
 
-def answers_in(parts: Sequence[Mapping[str, Any]], calls: Sequence[ToolCall], idempotency_key: str | None) -> Answers:
-    """The outputs and approvals that a message's parts have for these calls."""
+def new_answers(parts: Sequence[Mapping[str, Any]], calls: Sequence[ToolCall], idempotency_key: str | None) -> Answers:
+    """The SDK sends the whole message back, so only its answers to the calls that await one are new.
+
+    If it has none of those, it repeats or contradicts its answers to the last step that it answered.
+    """
+    steps = [list(step) for _, step in groupby(calls, lambda call: call.step)]
+    for candidates in ([call for call in calls if call.is_awaiting], *reversed(steps)):
+        answers = _answers_in(parts, candidates, idempotency_key)
+        if answers.results or answers.approvals:
+            break
+    return answers
+
+
+def _answers_in(parts: Sequence[Mapping[str, Any]], calls: Sequence[ToolCall], idempotency_key: str | None) -> Answers:
     by_id = {str(part.get("toolCallId")): part for part in parts}
     results, approvals = [], []
     for call, part in ((call, by_id[call.id]) for call in calls if call.id in by_id):

@@ -17,7 +17,7 @@ from chatsvc.web import openapi
 from chatsvc.web.adapter.files import RequestFiles
 from chatsvc.web.adapter.requests import parse_messages, turn_request
 from chatsvc.web.adapter.threads import ThreadPath, find_session, latest_turns, start_turn, turn_number
-from chatsvc.web.ai_sdk.messages import StoredUIMessage, answers_in, ui_messages, with_own_files_by_id
+from chatsvc.web.ai_sdk.messages import StoredUIMessage, new_answers, ui_messages, with_own_files_by_id
 from chatsvc.web.ai_sdk.stream import UIChunk, UIStream
 from chatsvc.web.context import blueprint, caller, json_response, service
 from chatsvc.web.inputs import Body, Idempotent, Paged
@@ -117,12 +117,11 @@ def list_ui_messages(path: ThreadPath, query: Paged) -> Response:
 
 
 def _resume(session: Session, number: int, parts: object, idempotency_key: str | None) -> Response:
-    """The SDK sends the whole message back, so only the answers to its last step's calls are new."""
     turn = service().turns.get(caller(), session.id, number)
     if not (isinstance(parts, list) and all(isinstance(part, dict) for part in parts)):
         raise InvalidRequest("messages: the parts of the last one should be a list of objects.")
-    awaited = [call for call in calls_of(turn.content) if call.is_awaiting]
-    handle = service().pipeline.resume(caller(), session.id, number, answers_in(parts, awaited, idempotency_key))
+    answers = new_answers(parts, calls_of(turn.content), idempotency_key)
+    handle = service().pipeline.resume(caller(), session.id, number, answers)
     return _stream(handle, next_step(turn.content) if handle.turn.number == number else 1)
 
 

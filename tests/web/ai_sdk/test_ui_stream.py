@@ -91,6 +91,21 @@ def test_the_clients_own_tool_answers_and_the_reply_goes_on(drive, model, reply)
     assert (model.said[2], len(model.requests), states[1]["error"]) == ('{"sky": "clear"}', 3, None)
 
 
+def test_an_answer_to_a_call_that_has_been_answered_is_a_repeat_or_is_refused(lite, shop, model):
+    def answer(approved, key=None):
+        part = asked["parts"][-1] | {"state": "approval-responded", "approval": {"id": "a", "approved": approved}}
+        return api.post(ROUTE, key and {"Idempotency-Key": key}, id="chat", messages=[asked | {"parts": [part]}])
+
+    api = lite.start()
+    model.script(calls(("pay", ORDER)), refuses(500))
+    assert api.post(ROUTE, id="chat", messages=[message("Pay")]).is_success
+    asked = ok(api.get(f"{ROUTE}/chat/messages"))["items"][-1]
+    assert '"error"' in answer(True, "k").text
+    assert refusal(answer(False))[:2] == (409, "not_waiting")
+    assert [answer(True, "k").status_code for _ in range(2)] == [200, 200]
+    assert (refusal(answer(False))[:2], shop.names, len(model.requests)) == ((409, "not_waiting"), ["pay"], 3)
+
+
 def test_files_and_sources_are_parts_before_and_after_a_reload(drive, model):
     files = [{"type": "file", "mediaType": "image/png", "filename": "a.png", "url": data_url(uploads.image())}]
     context = [{"id": "a", "url": "https://shop.example/a", "text": "Alpha"}, {"id": "b", "title": "B", "text": "Beta"}]
