@@ -18,6 +18,7 @@ class MarkerScanner:
     def __init__(self, markers: tuple[str, ...], *, quotable: Collection[str]) -> None:
         self._pattern = marker_or_its_start(markers)
         self._quotable = quotable
+        self._unquotable = marker_or_its_start(tuple(it for it in markers if it not in quotable))
         self._passed: list[str] = []  # the text since a point that is known to be outside any code
         self._code_end: re.Pattern[str] | None = None  # set while `held` starts with a marker inside open code
         self.held = ""
@@ -37,7 +38,7 @@ class MarkerScanner:
                 break
             self._code_end = None
             if end and end[0] != "\n":
-                certain, self.held, self._passed = certain + self.held[: end.end()], self.held[end.end() :], []
+                certain += self._pass_code(end.end())
             else:
                 self._accept_marker()
         return certain
@@ -55,6 +56,14 @@ class MarkerScanner:
                 self._code_end = re.compile(_FENCE if opening.startswith(_FENCE) else f"{opening}|\n")
             else:
                 self._accept_marker()
+        return passed
+
+    def _pass_code(self, end: int) -> str:
+        """Pass code that was closed at `end`, up to any marker that counts inside code too."""
+        found = self._unquotable.search(self.held, 1)
+        cut = min(end, found.start()) if found else end
+        passed, self.held = self.held[:cut], self.held[cut:]
+        self._passed = [] if cut == end else [*self._passed, passed]
         return passed
 
     def _accept_marker(self) -> None:

@@ -193,6 +193,13 @@ def test_a_callers_stop_string_holds_inside_code_and_a_quoted_tag_does_not(lite,
     assert answer["choices"][0]["message"]["content"] == "Use `<|user|>`.\n```\na"
 
 
+@pytest.mark.parametrize(("stop", "kept"), [("END", "```\n<|user|> a"), ("```\nc", "```\n<|user|> a END b")])
+def test_a_callers_stop_string_holds_after_a_quoted_tag(lite, model, stop, kept):
+    model.script(says("```\n<|user|> a E", "ND b\n```", "\nc"))
+    answer = complete(lite.start(profile={"allow": ["sampling"]}), stop=[stop])
+    assert answer["choices"][0]["message"]["content"] == kept
+
+
 def test_the_settings_shape_the_request(lite, model):
     settings = {
         "api_key": "k",
