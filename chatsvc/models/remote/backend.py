@@ -138,11 +138,11 @@ class RemoteBackend:
         body = {"model": settings.name, "stream": True, **own}
         applying = [it for it in adaptations if not it.when_sent or body.get(it.when_sent) is not None]
         omitted = {*settings.omit, *(it.omit for it in applying)}
-        omitted.update(name for name, value in self._refused_values if body.get(name) == value)
         for name in [name for name in cap_names if name not in omitted][:1]:
             body[name] = self._cap(request)
         body = {name: value for name, value in body.items() if value is not None and name not in omitted}
-        return adapted(body, applying) | settings.extra_body
+        accepted = (field for field in adapted(body, applying).items() if field not in self._refused_values)
+        return dict(accepted) | settings.extra_body
 
     def _cap(self, request: CompletionRequest) -> int:
         return min(request.sampling.max_tokens, self._limits.max_reply or request.sampling.max_tokens)

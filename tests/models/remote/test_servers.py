@@ -112,6 +112,22 @@ def test_a_schema_is_made_strict_for_a_server_that_insists(lite, model):
     assert ([chat.say(text)["reply"] for text in "ab"], len(model.requests)) == (["{}", "{}"], 3)
 
 
+def test_a_schema_that_is_refused_even_when_strict_is_not_sent_for_ever(lite, model):
+    def insist(wire):
+        if "response_format" not in wire.body:
+            return says("{}")(wire)
+        if wire.body["response_format"]["json_schema"].get("strict"):
+            return refuses(400, error("Invalid schema for response_format: it is not supported."))(wire)
+        return refuses(400, error("response_format.json_schema.strict: Field required"))(wire)
+
+    model.default = insist
+    chat = lite.start(profile={"reply_schema": {"type": "object"}}).session()
+    chat.say("a")
+    chat.say("b")
+    asked = len(model.requests)
+    assert (chat.say("c")["reply"], len(model.requests) - asked) == ("{}", 1)
+
+
 def test_a_delay_in_the_body_is_waited_for(chat, model, logged):
     model.script(refuses(429, [error("Quota exceeded.", details=[{"retryDelay": "0.3s"}])]))
     chat.say("hi")
