@@ -2,8 +2,10 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 import sqlalchemy as sa
 
+from chatsvc.domain.errors import StorageUnavailable
 from tests.support.api import refusal
 from tests.support.link import Link
 from tests.support.servers import PgBouncer, Redis, ReplicatedPostgreSQL, eventually
@@ -37,6 +39,20 @@ def test_a_pooler_that_leads_to_the_old_primary_does_not_deny_a_new_session(lite
         assert [refusal(chat.send("hi"))[:2] for _ in range(3)] == [(503, "storage_unavailable")] * 3
     lite.service.close()
     assert in_use.closed
+
+
+def test_a_pooler_that_leads_to_the_old_primary_gives_no_old_list(lite):
+    servers = lite.cleanup.enter_context(ReplicatedPostgreSQL())
+    pooler = lite.cleanup.enter_context(PgBouncer(servers.primary, server_connections=5))
+    lite.start(database_url=pooler.url(servers.primary.url())).session()
+    database = lite.service.stores.database
+    lite.service.close()  # its background work would notice the failover first
+    with database.read():
+        pass
+    servers.fail_over()
+    with pytest.raises(StorageUnavailable), database.read() as connection:
+        connection.execute(sa.text("SELECT id FROM sessions"))
+    database.engine.dispose()
 
 
 def test_a_server_that_drops_each_new_connection_is_unavailable(full):

@@ -64,6 +64,7 @@ class Database:
     def read(self, seconds: float = USUAL_SECONDS) -> Iterator[sa.Connection]:
         """Borrow a connection on which each statement is its own transaction."""
         with self._in_turn(self._for_reads), self._connect(seconds) as connection:
+            self._driver.require_primary(connection)
             yield connection
 
     @contextmanager
@@ -151,6 +152,9 @@ class Driver(Protocol):
 
     def execute(self, statements: Sequence[BoundStatement], seconds: float, *, writes: bool) -> list[list[Any]]:
         """Run statements on a connection of the pool, and return the rows of each. Writes are one transaction."""
+
+    def require_primary(self, connection: sa.Connection) -> None:
+        """Raise the driver's error if reads on `connection` could miss the last commits."""
 
     def begin_read(self, connection: sa.Connection, seconds: float) -> None:
         """Begin a transaction that reads one snapshot."""

@@ -20,6 +20,7 @@ WATCHDOG_SECONDS = 0.5
 SETUP_SECONDS = 3
 _ROUND_TRIPS = "round_trips"
 _GENERATION = "generation"
+_IS_DIRECT = "is_direct"
 _STANDBY = "the server is a standby, and not the primary"
 # The statements of `execute` find their rows through indexes, so one plan suits all values. The planner's guesses about
 # a list of keys would otherwise have it read whole tables. These settings last for the one transaction.
@@ -74,6 +75,11 @@ class PostgreSQL:
                 pooled.invalidate()
             pooled.close()
 
+    def require_primary(self, connection: sa.Connection) -> None:
+        """See `Driver`. A direct connection was checked as it opened, and ends if its server becomes a standby."""
+        if not connection.info[_IS_DIRECT] and connection.exec_driver_sql("SELECT pg_is_in_recovery()").scalar():
+            raise psycopg.errors.ReadOnlySqlTransaction(_STANDBY)
+
     def begin_read(self, connection: sa.Connection, seconds: float) -> None:
         """See `Driver`. JIT is switched off, because compiling takes longer than these queries do."""
         connection.exec_driver_sql(f"BEGIN ISOLATION LEVEL REPEATABLE READ; SET LOCAL jit = off; {_timeouts(seconds)}")
@@ -116,6 +122,7 @@ class PostgreSQL:
             connection.close()
             raise psycopg.OperationalError(_STANDBY)
         is_direct = pid == connection.info.backend_pid  # a pooler makes up the process ID that it gives its clients
+        record.info[_IS_DIRECT] = is_direct
         record.info[_ROUND_TRIPS] = RoundTrips(connection, self._engine.dialect, may_prepare=is_direct)
 
     def _on_checkout(self, connection: psycopg.Connection[Any], record: Any, _proxy: Any) -> None:

@@ -60,6 +60,9 @@ class SQLite:
             connection.commit()
             return rows
 
+    def require_primary(self, connection: sa.Connection) -> None:
+        """There is only the one file."""
+
     def begin_read(self, connection: sa.Connection, seconds: float) -> None:
         """See `Driver`."""
         connection.exec_driver_sql("BEGIN")
