@@ -52,10 +52,25 @@ def pieces(text: str, *, join_numbers: bool = True) -> Iterable[str]:
 
 def all_words(piece: str) -> Iterator[str]:
     """Every word by which a piece can be found. None holds white space or ASCII punctuation."""
+    return cooperatively(_words(piece)) if len(piece) > _LONG_TEXT_CHARS else _words(piece)
+
+
+def required_words(piece: str) -> Iterator[str]:
+    """The words that a text must have to hold this piece. An identifier's parts must stand together."""
+    for unspaced, word in _RUN.findall(piece):
+        if unspaced:
+            characters = list(map(_simplified, unspaced))
+            yield from map("".join, pairwise(characters)) if len(characters) > 1 else characters
+        else:
+            parts = _JOINER.split(word)
+            starts = range(max(1, len(parts) - MAX_JOINED_PARTS + 1))
+            yield from (_joined(parts[first : first + MAX_JOINED_PARTS], word) for first in starts)
+
+
+def _words(piece: str) -> Iterator[str]:
     if "+" in piece:
         yield from (number[code:] for number in _WITH_COUNTRY_CODE.findall(piece) for code in (1, 2, 3))
-    runs = _RUN.finditer(piece)
-    for run in cooperatively(runs) if len(piece) > _LONG_TEXT_CHARS else runs:
+    for run in _RUN.finditer(piece):
         if unspaced := run[1]:
             characters = list(map(_simplified, unspaced))
             yield from characters
@@ -70,18 +85,6 @@ def all_words(piece: str) -> Iterator[str]:
             # `iphone15` is found by `iphone`, but a code such as `xa4b9e` has no meaningful halves.
             if not part.isalpha() and 1 < len(halves := _LETTERS_OR_DIGITS.findall(part)) <= 3:
                 yield from (half[:MAX_TERM_CHARS] for half in halves if len(half) > 1)
-
-
-def required_words(piece: str) -> Iterator[str]:
-    """The words that a text must have to hold this piece. An identifier's parts must stand together."""
-    for unspaced, word in _RUN.findall(piece):
-        if unspaced:
-            characters = list(map(_simplified, unspaced))
-            yield from map("".join, pairwise(characters)) if len(characters) > 1 else characters
-        else:
-            parts = _JOINER.split(word)
-            starts = range(max(1, len(parts) - MAX_JOINED_PARTS + 1))
-            yield from (_joined(parts[first : first + MAX_JOINED_PARTS], word) for first in starts)
 
 
 def _pieces(text: str, join_numbers: bool) -> list[str]:
