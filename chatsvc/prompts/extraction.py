@@ -25,8 +25,8 @@ class ReplyRules:
     starts_thinking: bool = False
     # Whether a stop string that is quoted as code is part of the reply. That suits strings that the server is not sent.
     stop_may_be_quoted: bool = True
-    callers_stop: tuple[str, ...] = ()  # these end the reply wherever they stand
     family_markers: tuple[MarkerSettings, ...] = field(default_factory=_shipped_markers, hash=False)
+    callers_stop: tuple[str, ...] = ()  # these end the reply wherever they stand
 
     @classmethod
     def of(cls, template: Template) -> "ReplyRules":

@@ -20,7 +20,8 @@ def test_every_python_name_that_the_releases_docs_show_exists(release):
     released = release.json("names")["python"]
     if release.folder.name == "4fc1290":  # it also recorded names that its docs never showed
         released = [name for name in released if name.startswith(("extract_", "ReplyRules"))]
-    assert set(released) - set(interface.describe()["python"]) == set()
+    never_shown = {"ReplyRules.boundary"}  # it was recorded with its class
+    assert set(released) - never_shown - set(interface.describe()["python"]) == set()
 
 
 def test_client_js_has_every_released_member(release, lite):

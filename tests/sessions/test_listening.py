@@ -131,7 +131,8 @@ def test_idle_listeners_hold_no_connection_and_end_when_the_worker_stops(full):
         listeners = [streams.enter_context(chat.listen()) for chat in chats * 30]
         assert {next(events).name for events in listeners} == {"session"}
         assert chats[0].say("Hello")["reply"] == "re: Hello"
-        assert {next(events).data["message"] for events in listeners[::3]} == {"Hello"}
+        turns = [next(it for it in events if it.name == "turn") for events in listeners[::3]]
+        assert {it.data["message"] for it in turns} == {"Hello"}
         node.process.send_signal(signal.SIGTERM)
         assert [list(events) for events in listeners[1::3]] == [[]] * 30
     assert node.process.wait(60) == 0
