@@ -17,8 +17,7 @@ class MarkerScanner:
 
     def __init__(self, markers: tuple[str, ...], *, quotable: Collection[str]) -> None:
         self._pattern = marker_or_its_start(markers)
-        self._quotable = quotable
-        self._unquotable = marker_or_its_start(tuple(it for it in markers if it not in quotable))
+        self._markers, self._quotable = markers, quotable
         self._passed: list[str] = []  # the text since a point that is known to be outside any code
         self._code_end: re.Pattern[str] | None = None  # set while `held` starts with a marker inside open code
         self.held = ""
@@ -60,7 +59,8 @@ class MarkerScanner:
 
     def _pass_code(self, end: int) -> str:
         """Pass code that was closed at `end`, up to any marker that counts inside code too."""
-        found = self._unquotable.search(self.held, 1)
+        unquotable = tuple(it for it in self._markers if it not in self._quotable)
+        found = marker_or_its_start(unquotable).search(self.held, 1)  # `held` begins with the quoted marker
         cut = min(end, found.start()) if found else end
         passed, self.held = self.held[:cut], self.held[cut:]
         self._passed = [] if cut == end else [*self._passed, passed]
