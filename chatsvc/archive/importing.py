@@ -188,7 +188,7 @@ class Importer:
             self._restore_file(file, record.user)
         if lacking := [it for it in record.used_file_ids if self._stores.files.owner_of(it) != record.user]:
             raise ValueError(f"files: {lacking[0]} is neither in this line nor in an earlier one of its user's")
-        if restore_session(self._stores.transcripts, record.to_rows()):
+        if restore_session(self._stores.transcripts, record.to_rows(self._stores.turn_writes.approval_deadline())):
             return Outcome("imported", len(record.turns))
         present = self._stores.sessions.get(record.id)
         if present.is_hidden:

@@ -6,11 +6,13 @@ The format is public and versioned, so its fields are listed here and not derive
 import re
 from base64 import b64decode, b64encode
 from dataclasses import replace
+from datetime import datetime
 from typing import Annotated, Any, Literal, Self, cast
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, model_validator
 
 from chatsvc.concurrency import TimeSlice, cooperatively
+from chatsvc.domain.approvals import STAFF, with_deadlines, with_requests_deferred
 from chatsvc.domain.files import FILE_ID, MEDIA_TYPES, Caveats, File, FileContent
 from chatsvc.domain.knowledge import ArticleId, CollectionName
 from chatsvc.domain.lifecycle import Forgotten, TurnStatus
@@ -277,24 +279,25 @@ class TurnRecord(UsageRecord):
             omitted=row["omitted"] and OMITTED.validate_json(row["omitted"]),
         )
 
-    def to_row(self) -> Row:
+    def to_row(self, approval_deadline: datetime) -> Row:
         """The row to restore. A turn that was running or queued at the export is restored as interrupted."""
-        values = dict(self) | {
+        values, content = dict(self), self.parts or ()
+        if self.status in ("running", "queued"):  # an import must not set a model or a tool to work
+            values |= {"status": "failed", "error_code": WORKER_LOST.code, "error_message": WORKER_LOST.message}
+            values["finished_at"] = self.created_at
+            content = with_deadlines("failed", with_requests_deferred(content, STAFF), approval_deadline)
+        return values | {
             "recipes": dump_manifests(self.recipes),
-            "parts": dump_content(self.parts or ()),
+            "parts": dump_content(content),
             "steps": None if self.steps is None else STEPS.dump_json(self.steps).decode(),
             "options": dump_options(self.options),
             "echoes": dump_response_fields(self.echoes),
             "omitted": dump_omitted(self.omitted),
-            **request_columns(self.status, self.parts or ()),
-            "by_service": is_by_service(self.parts or ()),
-            "used_tools": bool(calls_of(self.parts or ())),
-            **recognition_columns(self.message, self.reply, self.parts or ()),
+            **request_columns(values["status"], content),
+            "by_service": is_by_service(content),
+            "used_tools": bool(calls_of(content)),
+            **recognition_columns(self.message, self.reply, content),
         }
-        if self.status in ("running", "queued"):  # an import must not set a model or a tool to work
-            values |= {"status": "failed", "error_code": WORKER_LOST.code, "error_message": WORKER_LOST.message}
-            values["finished_at"] = self.created_at
-        return values
 
     @model_validator(mode="after")
     def _check_parts(self) -> Self:
@@ -379,14 +382,14 @@ class SessionRecord(Record):
             frames={row["digest"]: PromptFormat.from_json(row["frame"]) for row in rows.prompt_formats},
         )
 
-    def to_rows(self) -> SessionRows:
-        """The rows to restore."""
+    def to_rows(self, approval_deadline: datetime) -> SessionRows:
+        """The rows to restore. The deadline is for the requests to staff that a running turn had made."""
         own = self.model_dump(
             exclude={"format", "version", "user", "turns", "summaries", "frames", "files", "notes", "cases"}
         )
         return SessionRows(
             own | {"user_id": self.user, "turn_count": len(self.turns)},
-            [{**turn.to_row(), "withdrawn": self._is_withdrawn(turn)} for turn in cooperatively(self.turns)],
+            [{**it.to_row(approval_deadline), "withdrawn": self._is_withdrawn(it)} for it in cooperatively(self.turns)],
             [dict(summary) for summary in self.summaries],
             [{"digest": digest, "frame": frame.json} for digest, frame in self.frames.items()],
             [dict(note) for note in self.notes],

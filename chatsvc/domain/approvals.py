@@ -1,8 +1,9 @@
 """Requests for approval that outlive their turn.
 
-A waiting turn has to end when the conversation goes on. Its request is then *deferred*: it stays open, and every later
-prompt shows it as pending, whatever becomes of it. A later turn *settles* it, and holds the outcome. The two stay
-in the conversation together, or a model would take a refund that was paid for one that is still to come.
+A waiting turn has to end when the conversation goes on, and a running one may fail. Its request is then *deferred*: it
+stays open, and every later prompt shows it as pending, whatever becomes of it. A later turn *settles* it, and holds the
+outcome. The two stay in the conversation together, or a model would take a refund that was paid for one that is still
+to come.
 """
 
 from collections.abc import Collection, Sequence
@@ -47,10 +48,17 @@ def open_requests(status: TurnStatus, content: Content) -> list[ToolCall]:
 
 
 def with_requests_deferred(content: Content, approvers: Collection[Approver]) -> Content:
-    """The parts of a waiting turn that is to end, with the requests to these approvers left open."""
+    """The parts of a turn that is to end, with the requests to these approvers left open."""
     for call in open_requests("waiting", content):
         if call.approver in approvers:
             content = with_call(content, replace(call, is_deferred=True))
+    return content
+
+
+def with_requests_taken_up(content: Content) -> Content:
+    """The parts of a failed turn that goes on after all, and so waits for its requests itself."""
+    for call in open_requests("failed", content):
+        content = with_call(content, replace(call, is_deferred=False))
     return content
 
 

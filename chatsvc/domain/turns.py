@@ -8,7 +8,7 @@ from typing import Any, Literal
 from pydantic import ConfigDict
 
 from chatsvc.domain import lifecycle
-from chatsvc.domain.approvals import open_requests, with_requests_deferred
+from chatsvc.domain.approvals import STAFF, open_requests, with_requests_deferred
 from chatsvc.domain.citations import citations_in
 from chatsvc.domain.errors import ChatError, error_class
 from chatsvc.domain.lifecycle import TurnStatus
@@ -320,10 +320,11 @@ class Turn:
         return replace(rest, message="", message_stays=False) if 0 in steps else rest
 
     def failed(self, error: ChatError) -> "Turn":
-        """A copy of this turn that has failed with `error`."""
+        """A copy of this turn that has failed with `error`. Its requests to staff stay open."""
         stays = self.message_stays and error.is_transient
         failure = Failure(error.code, error.message)
-        return replace(self, status="failed", finish_reason=None, error=failure, message_stays=stays)
+        content = with_requests_deferred(self.content, STAFF)
+        return replace(self, status="failed", content=content, finish_reason=None, error=failure, message_stays=stays)
 
     def raise_if_failed(self) -> None:
         """Raise the turn's error, if it has one, with the session's ID and the turn's number."""

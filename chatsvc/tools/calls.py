@@ -12,6 +12,7 @@ from typing import Any
 from pydantic_core import from_json
 
 from chatsvc.concurrency import cooperatively
+from chatsvc.domain.approvals import with_requests_taken_up
 from chatsvc.domain.errors import Forbidden, InvalidRequest
 from chatsvc.domain.parts import (
     Content,
@@ -117,7 +118,7 @@ def after_failure(content: Content, tools: Toolset) -> Content:
 
     A call whose outcome is not known is run again only if its tool is idempotent. Otherwise the model is told.
     """
-    content = before_step(content, next_step(content))
+    content = with_requests_taken_up(before_step(content, next_step(content)))
     for call in open_calls(content):
         if call.state == "unknown" and (tool := tools.get(call.name)) and tool.idempotent:
             content = with_call(content, replace(call, state="running"))

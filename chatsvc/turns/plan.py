@@ -108,7 +108,7 @@ class Wait:
 
 @dataclass(frozen=True)
 class SetAside:
-    """End the session's waiting turn with its requests for approval left open, and plan again."""
+    """End the session's turn that is waiting or has lost its worker, with its requests left open, and plan again."""
 
     session: Session
 
@@ -220,7 +220,7 @@ class Planner:
         session, current = plan.session, self.turns.open(plan.session)
         if plan.turn.superseded_by:
             raise _not_waiting(plan.turn, f"Turn {plan.turn.number} was replaced by an edit, and its request with it.")
-        if current and current.status == "waiting":
+        if current and (current.status == "waiting" or current.has_expired):
             return SetAside(session)
         ahead = [it for it in (current, *self.turns.queued(session)) if it and it.is_under_way]
         return Wait(session, ahead[-1]) if ahead else plan
@@ -466,7 +466,7 @@ def _giving_way(waiting: Turn, results: Sequence[CallerResult]) -> Turn:
 
 def _has_these_answers(turn: Turn, answered: Sequence[AnsweredCall], answers: Answers) -> bool:
     """Whether the same request has taken effect before, and the turn has not failed since."""
-    if turn.status == "failed":
+    if turn.status == "failed" and not any(call.settled_in for _, call in answered):
         return False
     if not answered:
         return turn.attempt > 0  # all requests to retry a turn are the same, with or without a key

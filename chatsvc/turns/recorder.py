@@ -135,10 +135,8 @@ class SqlRecorder:
         """Add where the next window begins and the jobs that are due. Also returns the history for a hot copy."""
         write, admitted, history, first_prompt = ending
         turn, profile = write.turn, admitted.profile
-        if turn.status == "waiting":
-            write = replace(write, turn=self.stores.turn_writes.with_deadlines(turn))
-        else:
-            write = replace(write, turn=replace(turn, finished_at=self.stores.clock()))
+        finished_at = None if turn.status == "waiting" else self.stores.clock()
+        write = replace(write, turn=self.stores.turn_writes.with_deadlines(replace(turn, finished_at=finished_at)))
         if history and is_in_prompts(turn) and not turn.replaces:  # the version that an edit replaces may need them
             loaded, history = history, history.without_attempts_at(admitted.question)
             write = replace(write, retried=[it.number for it in loaded.turns[len(history.turns) :]])

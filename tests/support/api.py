@@ -198,9 +198,11 @@ class Chat:
             f"admin/{self.path}/messages", key and {"Idempotency-Key": key}, text=text, **body
         )
 
-    def staff_decides(self, turn, approved=True, by="agent-1", **fields):
-        approvals = [{"id": it["id"], "approved": approved, **fields} for it in of_type(turn, "tool_call")]
-        return self.api.staff(by).post(f"admin/{self.path}/turns/{turn['number']}/resume", approvals=approvals)
+    def staff_decides(self, turn, approved=True, by="agent-1", key=None, **fields):
+        asked = [call for call in of_type(turn, "tool_call") if "approver" in call]
+        approvals = [{"id": it["id"], "approved": approved, **fields} for it in asked]
+        path = f"admin/{self.path}/turns/{turn['number']}/resume"
+        return self.api.staff(by).post(path, {"Idempotency-Key": key} if key else None, approvals=approvals)
 
     def add(self, *turns):
         """Imports turns, each a message and a reply."""

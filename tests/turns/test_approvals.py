@@ -6,7 +6,7 @@ from itertools import count
 import pytest
 
 from tests.support.api import Api, Chat, of_type, ok, read_events, refusal, states
-from tests.support.database_faults import Interleaving
+from tests.support.database_faults import Interleaving, Outage, intercept
 from tests.support.model import Held, calls, refuses, says
 from tests.support.openai_api import CHAT_WEATHER
 from tests.support.servers import eventually
@@ -24,6 +24,35 @@ def asking(lite, guarded, model):
         return chat, chat.say(message)
 
     return ask
+
+
+@pytest.fixture
+def looking_up(lite, guarded, model):
+    """Gives a chat whose first turn is running `look_up`, with a refund in the same step that will need staff."""
+    model.script(calls(("look_up", A), ("refund", A)))
+    chat, held = lite.start().session(), guarded.hold("look_up")
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(chat.send, "Refund", key="k")
+        assert held.reached.wait(30)
+        yield chat
+        held.release()
+
+
+@pytest.fixture(params=["shutdown", "crash", "restore"])
+def interrupted(request, lite, looking_up):
+    """Gives that chat once its turn has failed."""
+    chat = looking_up
+    if request.param == "shutdown":
+        lite.service.worker.drain(0)
+        chat = chat.through(lite.start())
+    elif request.param == "crash":
+        eventually(lambda: lite.sql("UPDATE turns SET lease_until = 0 RETURNING status") == [("failed",)])
+    else:
+        export = chat.api.admin.get("admin/export").content
+        ok(chat.api.admin.delete("admin/users/alice"))
+        assert ok(chat.api.admin.request("POST", "admin/import", export))["problems"] == []
+    eventually(lambda: chat.turn(1)["status"] == "failed")
+    return chat
 
 
 def listed(chat):
@@ -190,6 +219,46 @@ def test_a_request_expires_and_the_user_is_told_in_their_language(stack, asking,
     chat.say("Well?")
     assert ("Nobody decided it in time" in model.said[-1], listed(chat), guarded.calls) == (True, [], [])
     assert chat.prompt(notice["number"] + 1)["messages"] == model.last["messages"]
+
+
+@pytest.mark.parametrize("goes_on", [False, True])
+def test_a_request_outlives_the_failure_of_its_turn(interrupted, guarded, model, goes_on):
+    chat, failed = interrupted, interrupted.turn(1)
+    assert (states(failed), failed["notice_code"], listed(chat)) == (
+        ["unknown", "awaiting_approval"],
+        "awaiting_staff",
+        [1],
+    )
+    if goes_on:
+        model.script(calls(("refund", A)))
+        assert states(chat.say("Well?")) == ["failed"]
+    first, repeat = (ok(chat.staff_decides(failed, key="d")) for _ in range(2))
+    assert (states(first), repeat, guarded.names, listed(chat)) == (["done"], first, ["look_up", "refund"], [])
+    assert ("is not known" in model.said[2], "Pending" in model.said[3]) == (True, True)
+    assert refusal(chat.resume(1))[:2] == (409, "not_waiting")
+
+
+def test_a_failed_turn_that_is_retried_waits_for_the_same_request(interrupted, guarded):
+    chat, [_, asked] = interrupted, of_type(interrupted.turn(1), "tool_call")
+    guarded.holds["look_up"].release()
+    waiting = ok(chat.resume(1))
+    assert (waiting["status"], of_type(waiting, "tool_call")[1], listed(chat)) == ("waiting", asked, [1])
+    decided = ok(chat.staff_decides(waiting))
+    assert (decided["number"], states(decided), guarded.names.count("refund")) == (1, ["done", "done"], 1)
+
+
+def test_the_request_of_a_failed_turn_expires(lite, interrupted):
+    lite.clock.advance(hours=72)
+    eventually(lambda: len(interrupted.turns()) == 2)
+    assert (states(interrupted.turn(1)), listed(interrupted)) == (["unknown", "unanswered"], [])
+
+
+def test_a_request_is_withdrawn_for_good_from_a_turn_that_only_reads_as_failed(lite, looking_up, monkeypatch):
+    chat = looking_up
+    intercept(monkeypatch, Outage(lambda it: it.renews_leases))
+    eventually(lambda: lite.sql("UPDATE turns SET lease_until = 0 RETURNING 1") and chat.turn(1)["status"] == "failed")
+    assert states(chat.cancel(1)) == ["unknown", "unanswered"]
+    assert lite.sql("SELECT status FROM turns ORDER BY number") == [("failed",), ("completed",)]
 
 
 def test_an_edit_takes_the_request_with_it_and_a_fork_has_none(asking, guarded):

@@ -325,9 +325,13 @@ class TurnWriter:
         _, queued = self.begin(session, replace(new, draft=replace(new.draft, status="queued")), within)
         return self.close(session, queued, completed := replace(queued, status="completed"), within) or completed
 
+    def approval_deadline(self) -> datetime:
+        """When a request for approval expires, if its time starts now."""
+        return self.clock() + self.approval_time
+
     def with_deadlines(self, turn: Turn) -> Turn:
         """A turn that stops running, with a time at which each of its open requests expires."""
-        return replace(turn, content=with_deadlines(turn.status, turn.content, self.clock() + self.approval_time))
+        return replace(turn, content=with_deadlines(turn.status, turn.content, self.approval_deadline()))
 
     def cancel(self, session: Session, turn: Turn, within: Transaction | None = None) -> None:
         """Close a waiting turn, or withdraw a queued one."""
@@ -348,7 +352,7 @@ class TurnWriter:
         """running -> failed, for each turn whose lease has run out. It keeps the parts that it last saved."""
         for turn in self.reads.expired():
             with suppress(NotFound):
-                failed = TurnWrite(replace(turn, finished_at=self.clock(), worker_id=None))
+                failed = TurnWrite(replace(self.with_deadlines(turn), finished_at=self.clock(), worker_id=None))
                 self._write(EXPIRE, self.sessions.get(turn.session_id), replace(turn, status="running"), failed)
 
     def request_cancel(self, session: Session, number: int) -> None:
