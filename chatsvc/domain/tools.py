@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from chatsvc.domain.parts import ToolCall
+from chatsvc.domain.parts import Content, ToolCall, calls_of, next_step
 from chatsvc.domain.quotes import Reference
 from chatsvc.domain.text import digest
 
@@ -56,6 +56,11 @@ class Answers:
     def fingerprint(self) -> str | None:
         """A digest of the key and the answers, by which a repeat is recognised. With no key, there is none."""
         return digest(json.dumps(asdict(self), sort_keys=True)) if self.idempotency_key else None
+
+    def step_after(self, content: Content) -> int:
+        """The step that these answers lead to, in a turn with these parts. With no answers, it is the next."""
+        ids = {it.id for it in self.results} | {it.id for it in self.approvals}
+        return next_step([call for call in calls_of(content) if call.id in ids] or content)
 
 
 class Invocation(NamedTuple):

@@ -10,7 +10,7 @@ from pydantic import ConfigDict, Field, ValidationError
 
 from chatsvc.domain.errors import InvalidRequest
 from chatsvc.domain.paging import PageRequest
-from chatsvc.domain.parts import calls_of, next_step
+from chatsvc.domain.parts import calls_of
 from chatsvc.domain.requests import TurnRequest
 from chatsvc.domain.sessions import Session
 from chatsvc.domain.tools import Answers
@@ -109,9 +109,7 @@ def _resume(session: Session, run: ag.RunAgentInput, *, is_writing: bool) -> Run
     if is_writing:
         handle.wait()
         return None
-    answered = {it.id for it in answers.results} | {it.id for it in answers.approvals}
-    step = next_step([it for it in calls_of(turn.content) if it.id in answered])
-    return RunStream(handle, run, step if handle.turn.number == number else 1)
+    return RunStream(handle, run, answers.step_after(turn.content) if handle.turn.number == number else 1)
 
 
 def _is_due(turn: Turn, answers: Answers) -> bool:

@@ -8,7 +8,7 @@ from pydantic import ConfigDict, Field, field_validator
 
 from chatsvc.domain.errors import InvalidRequest
 from chatsvc.domain.paging import PageRequest
-from chatsvc.domain.parts import calls_of, next_step
+from chatsvc.domain.parts import calls_of
 from chatsvc.domain.requests import ExistingSession
 from chatsvc.domain.sessions import Session
 from chatsvc.domain.validation import Name
@@ -122,7 +122,7 @@ def _resume(session: Session, number: int, parts: object, idempotency_key: str |
         raise InvalidRequest("messages: the parts of the last one should be a list of objects.")
     answers = new_answers(parts, calls_of(turn.content), idempotency_key)
     handle = service().pipeline.resume(caller(), session.id, number, answers)
-    return _stream(handle, next_step(turn.content) if handle.turn.number == number else 1)
+    return _stream(handle, answers.step_after(turn.content) if handle.turn.number == number else 1)
 
 
 def _replaced_turn(session_id: str, body: UIChat, text: str) -> int | None:

@@ -106,6 +106,18 @@ def test_an_answer_to_a_call_that_has_been_answered_is_a_repeat_or_is_refused(li
     assert (refusal(answer(False))[:2], shop.names, len(model.requests)) == ((409, "not_waiting"), ["pay"], 3)
 
 
+def test_a_repeated_answer_streams_the_steps_that_it_led_to(lite, shop, model):
+    api = lite.start()
+    model.script(calls(("pay", ORDER)), calls(("pay", {"order": "B"})))
+    assert api.post(ROUTE, id="chat", messages=[message("Pay")]).is_success
+    asked = ok(api.get(f"{ROUTE}/chat/messages"))["items"][-1]
+    part = asked["parts"][-1] | {"state": "approval-responded", "approval": {"id": "a", "approved": True}}
+    for _ in range(2):
+        stream = api.post(ROUTE, {"Idempotency-Key": "k"}, id="chat", messages=[asked | {"parts": [part]}]).text
+        assert [stream.count(it) for it in ("tool-output-available", "tool-approval-request")] == [1, 1]
+    assert shop.names == ["pay"]
+
+
 def test_files_and_sources_are_parts_before_and_after_a_reload(drive, model):
     files = [{"type": "file", "mediaType": "image/png", "filename": "a.png", "url": data_url(uploads.image())}]
     context = [{"id": "a", "url": "https://shop.example/a", "text": "Alpha"}, {"id": "b", "title": "B", "text": "Beta"}]
