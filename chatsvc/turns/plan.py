@@ -20,6 +20,7 @@ from chatsvc.domain.parts import (
     calls_of,
     files_of,
     next_step,
+    open_calls,
     outputs_of,
     sent_sources,
     sources_of,
@@ -187,6 +188,8 @@ class Planner:
         if expired := [call for _, call in answered if call.is_awaiting and self._has_expired(call)]:
             raise _not_waiting(turn, f"The request for the call '{expired[0].id}' has expired.")
         if answered and all(call.is_deferred and call.is_awaiting for _, call in answered):
+            if self._still_awaits_user(session, turn):
+                return Resume(session, turn, answers)
             return self._settling(Settle(session, turn, [call for _, call in answered], answers))
         _require_waiting_for(turn, answered)
         if turn.status == "running":
@@ -211,6 +214,11 @@ class Planner:
         if turn.used_tools and not self.turns.may_claim(session, turn):
             raise _not_waiting(turn, f"Turn {turn.number} called a tool, and the session has moved on since.")
         return Resume(session, turn, answers, request)
+
+    def _still_awaits_user(self, session: Session, turn: Turn) -> bool:
+        """Whether a failed turn has calls that the user can yet answer, which a later turn would end."""
+        is_asking = turn.is_retryable and any(call.is_awaiting for call in open_calls(turn.content))
+        return is_asking and self.turns.may_claim(session, turn)
 
     def _has_expired(self, call: ToolCall) -> bool:
         return bool(call.expires_at and call.expires_at <= self.clock())
@@ -259,7 +267,7 @@ class Planner:
     def _in_named_session(self, caller: Caller, session: Session, request: TurnRequest) -> Plan:
         target = request.target
         if not (isinstance(target, AfterTurn) or request.continues_turn or request.results or request.history):
-            return self._at_end(session, self._with_finished_steps(session, request))
+            return self._as_retry_if_failed(self._at_end(session, request))
         if isinstance(target, AfterTurn):
             last: Turn | None = self.turns.get(session, target.number)
         else:
@@ -301,14 +309,25 @@ class Planner:
         last = self.turns.list_for_session(session, PageRequest(1, descending=True)).items
         return last[0].number if last else None
 
-    def _with_finished_steps(self, session: Session, request: TurnRequest) -> TurnRequest:
-        """Regenerating a turn that failed after a call is how most frontends retry, so the call is not made again."""
+    def _as_retry_if_failed(self, plan: Append) -> Plan:
+        """Regenerating a turn that failed after a call is how most frontends retry, so the call is not made again.
+
+        A new version would take a request to staff out of the conversation, so a turn that has one goes on itself.
+        """
+        session, request = plan.session, plan.request
         if not (request.replaces and request.replaces <= session.turn_count):
-            return request
+            return plan
         turn = self.turns.get(session, request.replaces)
-        if not (turn.is_retryable and is_same_message(request.new_turn, turn)):
-            return request
-        return _derived(request, steps=_closed_steps(before_step(turn.content, next_step(turn.content))))
+        was_retried = turn.status == "waiting" and turn.attempt > 0
+        if not ((turn.is_retryable or was_retried) and is_same_message(request.new_turn, turn)):
+            return plan
+        is_own_profile = self.profiles.is_same(request.profile or turn.profile, turn.profile)
+        if turn.awaits_staff and is_own_profile and self.turns.may_claim(session, turn):
+            return Repeat(session, turn) if was_retried else Resume(session, turn, Answers())
+        if was_retried:
+            return plan
+        steps = _closed_steps(before_step(turn.content, next_step(turn.content)))
+        return replace(plan, request=_derived(request, steps=steps))
 
     def _by_history(self, caller: Caller, profile: Profile, request: TurnRequest) -> Plan:
         """Plan a request that names no session, by what its history has in common with the user's sessions."""
@@ -475,7 +494,7 @@ def _has_these_answers(turn: Turn, answered: Sequence[AnsweredCall], answers: An
 
 def _require_waiting_for(turn: Turn, answered: Sequence[AnsweredCall]) -> None:
     """Raise unless the turn can take these answers, now or once its running calls have ended."""
-    if turn.is_retryable:
+    if turn.is_retryable and not any(call.settled_in for _, call in answered):
         # A client repeats its answers after a failure, but may not change one that has been acted on.
         for answer, call in answered:
             if isinstance(answer, Approval) and not call.is_awaiting and answer.approved == (call.state == "denied"):

@@ -199,7 +199,7 @@ class Chat:
         )
 
     def staff_decides(self, turn, approved=True, by="agent-1", key=None, **fields):
-        asked = [call for call in of_type(turn, "tool_call") if "approver" in call]
+        asked = [call for call in of_type(turn, "tool_call") if call.get("approver") == "agent"]
         approvals = [{"id": it["id"], "approved": approved, **fields} for it in asked]
         path = f"admin/{self.path}/turns/{turn['number']}/resume"
         return self.api.staff(by).post(path, {"Idempotency-Key": key} if key else None, approvals=approvals)

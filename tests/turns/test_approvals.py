@@ -46,13 +46,17 @@ def interrupted(request, lite, looking_up):
         lite.service.worker.drain(0)
         chat = chat.through(lite.start())
     elif request.param == "crash":
-        eventually(lambda: lite.sql("UPDATE turns SET lease_until = 0 RETURNING status") == [("failed",)])
+        lose_worker(lite)
     else:
         export = chat.api.admin.get("admin/export").content
         ok(chat.api.admin.delete("admin/users/alice"))
         assert ok(chat.api.admin.request("POST", "admin/import", export))["problems"] == []
     eventually(lambda: chat.turn(1)["status"] == "failed")
     return chat
+
+
+def lose_worker(stack):
+    eventually(lambda: stack.sql("UPDATE turns SET lease_until = 0 RETURNING status") == [("failed",)])
 
 
 def listed(chat):
@@ -238,19 +242,35 @@ def test_a_request_outlives_the_failure_of_its_turn(interrupted, guarded, model,
     assert refusal(chat.resume(1))[:2] == (409, "not_waiting")
 
 
-def test_a_failed_turn_that_is_retried_waits_for_the_same_request(interrupted, guarded):
+@pytest.mark.parametrize("regenerates", [False, True])
+def test_a_failed_turn_that_is_retried_waits_for_the_same_request(interrupted, guarded, regenerates):
     chat, [_, asked] = interrupted, of_type(interrupted.turn(1), "tool_call")
     guarded.holds["look_up"].release()
-    waiting = ok(chat.resume(1))
+    waiting, repeat = (chat.say("Refund", replaces=1) if regenerates else ok(chat.resume(1)) for _ in range(2))
+    assert repeat == waiting
     assert (waiting["status"], of_type(waiting, "tool_call")[1], listed(chat)) == ("waiting", asked, [1])
     decided = ok(chat.staff_decides(waiting))
     assert (decided["number"], states(decided), guarded.names.count("refund")) == (1, ["done", "done"], 1)
+
+
+def test_a_decision_on_a_failed_turn_leaves_the_users_own_request_open(lite, guarded, model):
+    model.script(calls(("look_up", A), ("refund", A), ("pay", A)))
+    chat, held = lite.start().session(), guarded.hold("look_up")
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(chat.send, "Refund")
+        assert held.reached.wait(30)
+        lose_worker(lite)
+        held.release()
+    waiting = ok(chat.staff_decides(chat.turn(1)))
+    assert (waiting["number"], states(waiting)) == (1, ["done", "done", "awaiting_approval"])
+    assert states(ok(chat.decide(waiting))) == ["done"] * 3
 
 
 def test_the_request_of_a_failed_turn_expires(lite, interrupted):
     lite.clock.advance(hours=72)
     eventually(lambda: len(interrupted.turns()) == 2)
     assert (states(interrupted.turn(1)), listed(interrupted)) == (["unknown", "unanswered"], [])
+    assert "is not waiting" in refusal(interrupted.staff_decides(interrupted.turn(1), approved=False))[2]
 
 
 def test_a_request_is_withdrawn_for_good_from_a_turn_that_only_reads_as_failed(lite, looking_up, monkeypatch):
