@@ -59,9 +59,10 @@ from chatsvc.tools.built_in import (
 from chatsvc.tools.catalog import ToolCatalog
 from chatsvc.tools.python import PythonTool
 from chatsvc.turns.admission import Admission
+from chatsvc.turns.answer_planner import AnswerPlanner
 from chatsvc.turns.handover import HandoverService
+from chatsvc.turns.message_planner import MessagePlanner
 from chatsvc.turns.pipeline import TurnPipeline
-from chatsvc.turns.plan import Planner
 from chatsvc.turns.prompting import PromptBuilder
 from chatsvc.turns.recorder import SqlRecorder
 from chatsvc.turns.run import RunContext
@@ -179,11 +180,13 @@ class Service:
             TurnStreams(stores, worker),
             RunContext(schedulers, wording, settings.limits.tool_result_chars),
         )
+        answer_planner = AnswerPlanner(stores.turns, clock)
         self.pipeline = TurnPipeline(
             stores,
             admission,
             retries,
-            Planner(stores.turns, stores.branches, profiles, matcher, streams, clock),
+            MessagePlanner(stores.turns, stores.branches, profiles, matcher, streams, answer_planner),
+            answer_planner,
             self.sessions,
             worker,
             streams,

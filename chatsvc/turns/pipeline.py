@@ -36,7 +36,9 @@ from chatsvc.storage.stores import Stores
 from chatsvc.storage.turns.writes import IdempotencyKey, NewTurn
 from chatsvc.tools.calls import after_failure, with_answers
 from chatsvc.turns.admission import Admission, AdmittedTurn
-from chatsvc.turns.plan import Append, Create, Fork, Plan, Planner, Repeat, Resume, SetAside, Settle, Stop, Wait
+from chatsvc.turns.answer_planner import AnswerPlanner
+from chatsvc.turns.message_planner import MessagePlanner
+from chatsvc.turns.plan import Append, Create, Fork, Plan, Repeat, Resume, SetAside, Settle, Stop, Wait
 from chatsvc.turns.recorder import SqlRecorder
 from chatsvc.turns.run import RunContext, TurnRun
 from chatsvc.turns.stream import TurnHandle, TurnStreams
@@ -56,7 +58,8 @@ class TurnPipeline:
     stores: Stores
     admission: Admission
     retries: RetryDetector
-    planner: Planner
+    messages: MessagePlanner
+    answers: AnswerPlanner
     sessions: SessionService
     worker: TurnWorker
     streams: TurnStreams
@@ -85,8 +88,8 @@ class TurnPipeline:
                 case (its_session, turn) if turn.status != "failed":
                     return Repeat(its_session, turn)
                 case (its_session, turn):
-                    return self.planner.resuming(its_session, turn, Answers(), None if turn.used_tools else own)
-            return self.planner.for_request(caller, session, own)
+                    return self.answers.resuming(its_session, turn, Answers(), None if turn.used_tools else own)
+            return self.messages.for_request(caller, session, own)
 
         try:
             return self._carry_out(caller, plan)
@@ -121,7 +124,7 @@ class TurnPipeline:
         for index, result in enumerate(answers.results):
             require_length(f"results.{index}.output", as_text(result.output), self.context.max_result_chars)
         try:
-            return self._carry_out(caller, lambda _: self.planner.for_answers(self._as_now(session), number, answers))
+            return self._carry_out(caller, lambda _: self.answers.for_answers(self._as_now(session), number, answers))
         except NotFound:
             if (now := self._as_now(session)).user == session.user:
                 raise
@@ -132,7 +135,7 @@ class TurnPipeline:
         session = self.stores.sessions.get_owned(caller.user, session_id)
         if not (turn := self.streams.of(session, self.stores.turns.get(session, number)).cancel()).open_requests:
             return turn
-        self._carry_out(caller, lambda _: self.planner.for_lapse(self._as_now(session), number, "request_withdrawn"))
+        self._carry_out(caller, lambda _: self.answers.for_lapse(self._as_now(session), number, "request_withdrawn"))
         return self.stores.turns.get(session, number)
 
     def expire_requests(self) -> None:
@@ -141,7 +144,7 @@ class TurnPipeline:
             with suppress(NotFound, Conflict):
                 session = self.stores.sessions.get(session_id)
                 self.stores.turn_writes.make_idle(session, keep=approvals.EVERYONE)
-                if isinstance(plan := self.planner.for_lapse(session, number, "request_expired"), Settle):
+                if isinstance(plan := self.answers.for_lapse(session, number, "request_expired"), Settle):
                     self._lapse(plan, "request_expired")
 
     def advance_queue(self, session: Session) -> None:
