@@ -199,7 +199,9 @@ class Chat:
         )
 
     def staff_decides(self, turn, approved=True, by="agent-1", key=None, **fields):
-        asked = [call for call in of_type(turn, "tool_call") if call.get("approver") == "agent"]
+        """Answers the calls of `turn` that need staff, or all of them if none does."""
+        made = of_type(turn, "tool_call")
+        asked = [call for call in made if call.get("approver") == "agent"] or made
         approvals = [{"id": it["id"], "approved": approved, **fields} for it in asked]
         path = f"admin/{self.path}/turns/{turn['number']}/resume"
         return self.api.staff(by).post(path, {"Idempotency-Key": key} if key else None, approvals=approvals)
