@@ -13,9 +13,10 @@ SIZES, SESSION_TURNS, SEED_SESSIONS, SAMPLES = (100_000, 1_000_000), 50, 20, 40
 EPOCH = datetime(2025, 1, 1, tzinfo=UTC)
 # The seed's rows are copied in SQL, search entries included; copy n has its own keys, users and hour.
 COPY = """
-INSERT INTO sessions (key, id, user_id, profile, title, metadata, turn_count, created_at, last_active_at, version)
+INSERT INTO sessions (key, id, user_id, profile, title, metadata, turn_count, created_at, last_active_at, version,
+        reindex_from)
     SELECT key + {shift}, 'c' || n || id, 'user' || n % 10, profile, title, metadata, turn_count,
-        created_at + {later}, last_active_at + {later}, version FROM sessions, {copies} WHERE key <= {seeds};
+        created_at + {later}, last_active_at + {later}, version, NULL FROM sessions, {copies} WHERE key <= {seeds};
 INSERT INTO turns (session_key, number, user_id, profile, status, rating, created_at, message, reply)
     SELECT session_key + {shift}, number, 'user' || n % 10, profile, status, rating, created_at + {later},
         message, reply FROM {copies}, turns WHERE session_key <= {seeds} ORDER BY n;

@@ -3,6 +3,7 @@
 Both run in this process, one turn at a time. The count of calls hardly depends on the machine or its load.
 """
 
+import gc
 import sys
 import threading
 import time
@@ -81,6 +82,7 @@ def measure(client, new_session, stages, settle):
     seconds, calls, bearer = Counter(), Counter(), f"Bearer {token()}"
     for number in range(ROUNDS):
         take_turns(session := new_session(), 0, 2)
+        gc.freeze()  # as the server does, or one full collection would be charged to whichever stage it fell in
         with timing(stages, seconds):
             take_turns(session, 2 * number * TURNS, TURNS)
         with counting(calls):

@@ -257,9 +257,8 @@ def measure(stack, only):
         if any(part in name for part in only.split("|")):
             bystander, began = Bystander(node, trickling), time.perf_counter()
             statuses = " ".join(sorted({str(answer.status_code) for answer in run()}))
-            yield name, statuses, time.perf_counter() - began, *bystander.finish()
+            yield name, statuses, time.perf_counter() - began, *bystander.finish(), peak_megabytes(worker)
     assert node.workers() == [worker], "the worker died"
-    print(f"\nPeak memory: {peak_megabytes(worker)} MB")
 
 
 def peak_megabytes(pid):
@@ -272,7 +271,7 @@ def main(only=""):
         with rig(postgresql=database == "PostgreSQL") as stack:
             table(
                 database,
-                ["request", "status", "seconds", "longest stall, ms", "stream completed"],
+                ["request", "status", "seconds", "longest stall, ms", "stream completed", "peak so far, MB"],
                 measure(stack, only),
             )
 
