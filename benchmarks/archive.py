@@ -52,6 +52,7 @@ def query_times(nodes):
         "a page near the far end": ("admin/turns", {"cursor": deep}),
         "turns with a rare term": ("admin/turns", {"q": "SO-2026-0042"}),
         "sessions with a rare term": ("admin/sessions", {"q": "SO-2026-0042"}),
+        "turns with a word that nearly all have": ("admin/turns", {"q": "time"}),
         "a user's own search for a common word": ("sessions", {"q": "time"}),
         "a user's own search for a rare term": ("sessions", {"q": "SO-2026-0042"}),
     }

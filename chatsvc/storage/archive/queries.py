@@ -153,7 +153,7 @@ class ArchiveQueries:
         query = SELECT_TURNS.where(*self.turn_conditions(filters.model_copy(update={"q": None})))
         search = filters.q and self._search(filters.q)
         order = [turns.c.created_at, turns.c.session_key, turns.c.number]
-        return self._turns.page(query, order, request, search.ranks(search.selects_turn) if search else ())
+        return self._turns.page(query, order, request, search.turn_ranks() if search else ())
 
     def turns_with_any(self, user: str, words: Iterable[str], request: PageRequest) -> Page[Turn]:
         """A page of the user's turns that have one of these words."""

@@ -23,19 +23,14 @@ class TextSearch:
         """The conditions for exact matches and for the others, given one of the methods below."""
         return [condition(self.exact), condition(self.loose) & ~condition(self.exact)]
 
-    def in_turn(self, search: Search) -> Condition:
-        """A condition on `turns`: the turn matches."""
-        return sa.tuple_(turns.c.session_key, turns.c.number).in_(sa.select(_hits(self._dialect, search)))
+    def turn_ranks(self) -> list[Condition]:
+        """The same for `selects_turn`. On a large archive, NOT IN would compare each turn with every exact match."""
+        others = sa.except_(*(sa.select(self._selected(it)) for it in (self.loose, self.exact)))
+        return [self.selects_turn(self.exact), _is_among(others.subquery())]
 
     def selects_turn(self, search: Search) -> Condition:
-        """The same; or in the loose form, it is of a session in which only the title matches."""
-        if search is not self.loose:
-            return self.in_turn(search)
-        hits, others = _hits(self._dialect, search), turns.alias()
-        by_title = sa.select(hits.c.session_key).group_by(hits.c.session_key).having(sa.func.max(hits.c.number) == 0)
-        their_turns = sa.select(others.c.session_key, others.c.number).where(others.c.session_key.in_(by_title))
-        selected = sa.union_all(sa.select(_hits(self._dialect, search)), their_turns).subquery()
-        return sa.tuple_(turns.c.session_key, turns.c.number).in_(sa.select(selected))
+        """A condition on `turns`: the turn matches; or in the loose form, only its session's title does."""
+        return _is_among(self._selected(search))
 
     def first_turn(self) -> sa.ColumnElement[int]:
         """A column for `sessions`: the number of its first current turn that matches, exactly if any does."""
@@ -44,7 +39,7 @@ class TextSearch:
 
     def in_any_entry(self, search: Search) -> Condition:
         """A condition on `sessions`: its title or any of its turns matches."""
-        return sessions.c.key.in_(sa.select(_hits(self._dialect, search).c.session_key))
+        return sessions.c.key.in_(sa.select(_hits(self._dialect, search).c.session_key).distinct())
 
     def in_current_turns(self, search: Search) -> Condition:
         """A condition on `sessions`: its title, or a turn that is not superseded, matches."""
@@ -55,6 +50,14 @@ class TextSearch:
     def in_own_entries(self, search: Search) -> Condition:
         """The same as `in_current_turns`, but it reads each session's own entries, and not the whole index once."""
         return self._first_own_entry(search, 0).is_not(None)
+
+    def _selected(self, search: Search) -> sa.Subquery:
+        if search is not self.loose:
+            return _hits(self._dialect, search)
+        hits, others = _hits(self._dialect, search), turns.alias()
+        by_title = sa.select(hits.c.session_key).group_by(hits.c.session_key).having(sa.func.max(hits.c.number) == 0)
+        their_turns = sa.select(others.c.session_key, others.c.number).where(others.c.session_key.in_(by_title))
+        return sa.union_all(sa.select(_hits(self._dialect, search)), their_turns).subquery()
 
     def _first_own_entry(self, search: Search, from_number: int) -> sa.ScalarSelect[int]:
         first = sessions.c.key * ROWS_PER_SESSION_SQL
@@ -71,7 +74,7 @@ class TextSearch:
 
 def has_any_word(dialect: str, words: Iterable[str]) -> Condition:
     """A condition on `turns`: the turn has one of these words."""
-    return sa.tuple_(turns.c.session_key, turns.c.number).in_(sa.select(_hits(dialect, any_word_search(words))))
+    return _is_among(_hits(dialect, any_word_search(words)))
 
 
 def has_metadata(dialect: str, name: str, value: str) -> Condition:
@@ -85,6 +88,11 @@ def _hits(dialect: str, search: Search) -> sa.Subquery:
         (entries.c.rowid % ROWS_PER_SESSION_SQL).label("number"),
     )
     return sa.select(*columns).where(_matches(dialect, search)).subquery()
+
+
+def _is_among(places: sa.Subquery) -> Condition:
+    # Without DISTINCT, PostgreSQL expects a quarter of all turns to match, and reads them all in search of a page.
+    return sa.tuple_(turns.c.session_key, turns.c.number).in_(sa.select(places).distinct())
 
 
 def _is_not_superseded(session_key: sa.ColumnElement[int], number: sa.ColumnElement[int]) -> Condition:
