@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from chatsvc.domain.errors import StorageUnavailable
 from chatsvc.storage.sql.database import Database
+from tests.support.servers import eventually
 
 
 @dataclass
@@ -67,6 +68,11 @@ def intercept(monkeypatch, handle):
 
     monkeypatch.setattr(Database, "execute_batch", intercepted)
     return handle
+
+
+def lose_worker(stack):
+    """Ends the lease of the only turn, and waits until its failure is recorded."""
+    eventually(lambda: stack.sql("UPDATE turns SET lease_until = 0 RETURNING status") == [("failed",)])
 
 
 class Interleaving:

@@ -7,7 +7,7 @@ import httpx
 import pytest
 
 from tests.support.api import ok, parts_of, refusal, states, text_of
-from tests.support.database_faults import Outage, intercept
+from tests.support.database_faults import Outage, intercept, lose_worker
 from tests.support.model import Held, calls, data, refuses, says, writes
 from tests.support.servers import eventually
 
@@ -75,7 +75,7 @@ def test_a_run_that_lost_its_lease_commits_nothing_even_when_its_worker_has_the_
     with ThreadPoolExecutor() as pool:
         first = pool.submit(chat.send, "Go", key="k")
         slow.reached.wait(30)
-        eventually(lambda: stack.sql("UPDATE turns SET lease_until = 0 RETURNING status") == [("failed",)])
+        lose_worker(stack)
         turn = ok(chat.send("Go", key="k"))
         slow.release()
         first.result()
@@ -149,7 +149,7 @@ def test_a_follower_that_misses_the_failure_is_not_sent_the_next_attempts_text(l
     chat, other = lite.start(sessions={"lease_seconds": 1}).session(), lite.start()
     with chat.stream("Go"), chat.through(other).follow(1) as follower:
         assert (next(follower).name, next(follower).data) == ("start", {"text": "I have not"})
-        eventually(lambda: lite.sql("UPDATE turns SET lease_until = 0 RETURNING status") == [("failed",)])
+        lose_worker(lite)
         with chat.api.events("POST", f"{chat.path}/turns/1/resume", {"stream": True}):
             eventually(lambda: chat.turn(1)["reply"] == "It is all refunded")
             assert [(it.name, it.data["status"]) for it in follower] == [("done", "failed")]

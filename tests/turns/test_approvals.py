@@ -6,7 +6,7 @@ from itertools import count
 import pytest
 
 from tests.support.api import Api, Chat, of_type, ok, read_events, refusal, states
-from tests.support.database_faults import Interleaving, Outage, intercept
+from tests.support.database_faults import Interleaving, Outage, intercept, lose_worker
 from tests.support.model import Held, calls, refuses, says
 from tests.support.openai_api import CHAT_WEATHER
 from tests.support.servers import eventually
@@ -53,10 +53,6 @@ def interrupted(request, lite, looking_up):
         assert ok(chat.api.admin.request("POST", "admin/import", export))["problems"] == []
     eventually(lambda: chat.turn(1)["status"] == "failed")
     return chat
-
-
-def lose_worker(stack):
-    eventually(lambda: stack.sql("UPDATE turns SET lease_until = 0 RETURNING status") == [("failed",)])
 
 
 def listed(chat):
