@@ -71,7 +71,7 @@ class MessagePlanner:
     profiles: Profiles
     matcher: HistoryMatcher
     streams: TurnStreams
-    answers: AnswerPlanner
+    answer_planner: AnswerPlanner
 
     def for_request(self, caller: Caller, session: Session | None, request: TurnRequest) -> Plan:
         """The plan for a request, in the session that it names, if any."""
@@ -268,7 +268,7 @@ class MessagePlanner:
             if is_last and not turn.cancel_requested and (awaited or (is_as_before and turn.is_retryable)):
                 # Requests that bring the same results are repeats of each other, with or without a key.
                 answers = Answers(awaited, (), request.idempotency_key or "results")
-                return self.answers.for_answers(session, turn.number, answers, request)
+                return self.answer_planner.for_answers(session, turn.number, answers, request)
             has_run_tools = any(call.step > step and not call.by_caller for call in calls_of(turn.content))
             answered_at = turn.finished_at or session.last_active_at
             is_retry = request.attempt and request.attempt.looks_like_retry(answered_at, answered_at)

@@ -58,8 +58,8 @@ class TurnPipeline:
     stores: Stores
     admission: Admission
     retries: RetryDetector
-    messages: MessagePlanner
-    answers: AnswerPlanner
+    message_planner: MessagePlanner
+    answer_planner: AnswerPlanner
     sessions: SessionService
     worker: TurnWorker
     streams: TurnStreams
@@ -88,8 +88,8 @@ class TurnPipeline:
                 case (its_session, turn) if turn.status != "failed":
                     return Repeat(its_session, turn)
                 case (its_session, turn):
-                    return self.answers.resuming(its_session, turn, Answers(), None if turn.used_tools else own)
-            return self.messages.for_request(caller, session, own)
+                    return self.answer_planner.resuming(its_session, turn, Answers(), None if turn.used_tools else own)
+            return self.message_planner.for_request(caller, session, own)
 
         try:
             return self._carry_out(caller, plan)
@@ -124,7 +124,9 @@ class TurnPipeline:
         for index, result in enumerate(answers.results):
             require_length(f"results.{index}.output", as_text(result.output), self.context.max_result_chars)
         try:
-            return self._carry_out(caller, lambda _: self.answers.for_answers(self._as_now(session), number, answers))
+            return self._carry_out(
+                caller, lambda _: self.answer_planner.for_answers(self._as_now(session), number, answers)
+            )
         except NotFound:
             if (now := self._as_now(session)).user == session.user:
                 raise
@@ -135,7 +137,9 @@ class TurnPipeline:
         session = self.stores.sessions.get_owned(caller.user, session_id)
         if not (turn := self.streams.of(session, self.stores.turns.get(session, number)).cancel()).open_requests:
             return turn
-        self._carry_out(caller, lambda _: self.answers.for_lapse(self._as_now(session), number, "request_withdrawn"))
+        self._carry_out(
+            caller, lambda _: self.answer_planner.for_lapse(self._as_now(session), number, "request_withdrawn")
+        )
         return self.stores.turns.get(session, number)
 
     def expire_requests(self) -> None:
@@ -144,7 +148,7 @@ class TurnPipeline:
             with suppress(NotFound, Conflict):
                 session = self.stores.sessions.get(session_id)
                 self.stores.turn_writes.make_idle(session, keep=approvals.EVERYONE)
-                if isinstance(plan := self.answers.for_lapse(session, number, "request_expired"), Settle):
+                if isinstance(plan := self.answer_planner.for_lapse(session, number, "request_expired"), Settle):
                     self._lapse(plan, "request_expired")
 
     def advance_queue(self, session: Session) -> None:
